@@ -14,7 +14,7 @@ from relume._engine import messages
 from relume._engine.machine import Machine
 from relume._engine.options import Options
 from relume._engine.run import Label, Run
-from relume._engine.staging import Overlap, Stage, finish_device_work
+from relume._engine.staging import Stage, finish_device_work
 from relume._engine.votes import Votes
 from relume._group import Group, torch_rank
 from relume._policy.signals import watch
@@ -49,8 +49,6 @@ class Session:
         self.is_closed = False
         self._stage = Stage(machine)
         self._flight: threading.Thread | None = None
-        self._overlap: Overlap | None = None
-        self._hook: Any = None
         self._dropped: set[str] = set()
         self._key = os.path.realpath(options.folder.location), control.rank
         if earlier := _open.get(self._key):
@@ -91,7 +89,7 @@ class Session:
         if self._flight is not None:
             self._flight.join()
             self._flight = None
-        self.hold_optimizer()
+        self._stage.hold()
         self.control.broken = self.control.broken or self._background.broken
         if not self.control.broken:
             self.votes.settle()
@@ -135,14 +133,9 @@ class Session:
             return
         trouble: Exception | None = None
         try:
-            overlap = self._overlap = self._stage.fill(snapshot, self.options.overlap)
+            overlap = self._stage.fill(snapshot, self.options.overlap)
         except Exception as error:  # the other ranks are off already, and must hear of it there
             overlap, trouble = None, error
-        if overlap is not None and self._hook is None:
-            from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-            self._hook = register_optimizer_step_pre_hook(lambda *arguments: self.hold_optimizer())
-            self._resources.callback(self._hook.remove)
 
         def fly() -> None:
             try:
@@ -170,11 +163,6 @@ class Session:
     @property
     def _can_fly(self) -> bool:
         return self.options.background and self.machine.has_threads and self._background.allows_threads
-
-    def hold_optimizer(self) -> None:
-        overlap, self._overlap = self._overlap, None
-        if overlap is not None:
-            overlap.hold()
 
     def close(self, archive_patience_s: float | None = None) -> None:
         """Collective. Raises if the last save, or its copy to the archive, failed."""

@@ -88,8 +88,19 @@ class Stage:
         self._machine = machine
         self._buffer: Bytes = np.empty(0, np.uint8)
         self._pinning: Any = None
+        self._overlap: Overlap | None = None
+        self._hook: Any = None
+
+    def hold(self) -> None:
+        """Wait until the live tensors of the last `fill` may change."""
+        overlap, self._overlap = self._overlap, None
+        if overlap is not None:
+            overlap.hold()
 
     def release(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
         if self._pinning is not None:
             self._pinning.release()
         self._buffer, self._pinning = np.empty(0, np.uint8), None
@@ -123,7 +134,12 @@ class Stage:
                 else:
                     now.append((memory, flat))
         self._start(now)()
-        return Overlap(self._start(later), steady) if later else None
+        self._overlap = Overlap(self._start(later), steady) if later else None
+        if later and self._hook is None:
+            from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+            self._hook = register_optimizer_step_pre_hook(lambda *arguments: self.hold())
+        return self._overlap
 
     def _start(self, copies: Sequence[Copy]) -> Callable[[], None]:
         """Queue the device's copies. The result makes the host's, and waits for both."""
