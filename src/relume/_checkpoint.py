@@ -75,10 +75,10 @@ class Checkpoint:
                 with distrusting(), without_collection():
                     yield self._reading
             except _DamageError as error:
+                library.check_kept(self._record)
                 raise UnrecoverableError(
                     f"step {self.step} in {job.location} can't be read: {error}. If the run is spread over "
-                    'nodes, open its archive, or all their folders with "{node}"; if it is live, this step may have '
-                    "been rotated out."
+                    'nodes, open its archive, or all their folders with "{node}".'
                 ) from error
 
     def _merged(self) -> dict[str, Any]:
@@ -155,8 +155,8 @@ def open(
     if not history.has_trace:
         raise UnrecoverableError(f"{library.job.location} holds no checkpoint. Check the path.")
     record = history.find(choice)
-    if not choice.text and (lost := [why for each, why in history.unreadable.items() if each > record.id]):
-        warn(f"opening step {record.step}, since a newer checkpoint is lost: {lost[-1]}")
+    for text in history.warnings(choice, record):
+        warn(text)
     is_tagged = choice.tag in history.tags_of(record.id)
     return Checkpoint(lambda: library, record, choice.tag if is_tagged else _tag_of(history, record), reduce)
 
@@ -165,4 +165,7 @@ def checkpoints(location: str | os.PathLike[str]) -> list[Checkpoint]:
     """A run's committed checkpoints, oldest first. Empty if there is no such run."""
     library = _library(location)
     history = library.history
+    lost = [f"checkpoint {each} is lost, and is not listed: {why}" for each, why in history.unreadable.items()]
+    for text in (*history.doubts, *lost[-3:]):
+        warn(text)
     return [Checkpoint(lambda: library, each, _tag_of(history, each), None) for each in history.records.values()]

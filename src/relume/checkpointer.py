@@ -86,6 +86,9 @@ class Checkpointer:
     ) -> None:
         given = dict(locals())
         machine = self._new_machine()
+        self._restored: Checkpoint | None = None
+        self._resumes = 0
+        self._is_stopping = False
         control = connect(group, durations.seconds(timeout, "timeout"))
         try:
             with control.together(CheckpointError, "creating the Checkpointer", vote=False):
@@ -95,16 +98,11 @@ class Checkpointer:
                 control.insist(
                     "Checkpointer", options.shared() | {"every": [schedule.every_steps, schedule.interval_s]}
                 )
-            self._session = Session(control, machine, options)
         except BaseException:
             control.close()
             raise
+        self._session = Session(control, machine, options)
         self._pacer = Pacer(self._session, schedule, left_s)
-        self._restored: Checkpoint | None = None
-        self._step: int | None = None
-        """The last step restored or ended; None before `resume`."""
-        self._resumes = 0
-        self._is_stopping = False
 
     def track(self, **objects: Any) -> None:
         """Name the objects that make up the job's state.
@@ -116,7 +114,7 @@ class Checkpointer:
         values. Containers are read anew at each save. The global generators are always tracked.
         """
         self._session.check_open()
-        if self._step is not None:
+        if self._resumes:
             raise _OptionError(
                 f"track({', '.join(objects)}=...) comes after resume(), so it would not be restored. "
                 "Track everything first."
@@ -157,35 +155,29 @@ class Checkpointer:
                 "stats/steps" to `max`, `min`, `sum`, "mean", "first", or a function of all ranks' values.
         """
         session = self._session
-        with session.calling(CheckpointError, "resuming"):
-            choice = Choice.of(step, tag)
-            skipped = [skip] if isinstance(skip, str) else sorted(skip)
-            order = Restore(
-                session.objects,
-                Reducers(reduce),
-                skipped,
-                bool(reshard),
-                torch_ranks=frozenset(session.ranks_by_torch_rank),
-            )
-            arguments = {"step": choice.step, "tag": choice.tag, "init_from": init_from is not None}
-            session.control.insist("resume", arguments | {"required": bool(required), "reshard": bool(reshard)})
-        try:
+
+        def resume() -> int:
+            with session.calling(CheckpointError, "resuming"):
+                choice = Choice.of(step, tag)
+                order = Restore(
+                    session.objects,
+                    Reducers(reduce),
+                    [skip] if isinstance(skip, str) else sorted(skip),
+                    bool(reshard),
+                    torch_ranks=frozenset(session.ranks_by_torch_rank),
+                    on_touch=session.refuse_saves,
+                )
+                arguments = {"step": choice.step, "tag": choice.tag, "init_from": init_from is not None}
+                session.control.insist("resume", arguments | {"required": bool(required), "reshard": bool(reshard)})
             with without_collection():
                 found = session.run.resume(order, choice, init_from, bool(required))
-        except BaseException:
-            if order.has_touched:
-                session.refusal = (
-                    "a restore failed part-way, so the tracked objects hold a mix of old and new values, which "
-                    "must not be saved. Restart the job, or resume from another checkpoint."
-                )
-            raise
-        session.refusal = None
-        self._restored = Checkpoint._restored_from(*found, reduce) if found else None
-        self._step = found[1].step if found else 0
-        self._resumes += 1
-        self._pacer.metrics = {}
-        self._pacer.restart()
-        return self._step
+            self._restored = Checkpoint._restored_from(*found, reduce) if found else None
+            self._resumes += 1
+            self._pacer.restart(done := found[1].step if found else 0)
+            session.refusal = None
+            return done
+
+        return session.call(resume)
 
     @property
     def restored(self) -> Checkpoint | None:
@@ -227,7 +219,7 @@ class Checkpointer:
         Calls `step()` after each, and saves the last one durably.
         """
         total = durations.count(total, "total", 0)
-        return self._steps(self.resume() if self._step is None else self._step, total)
+        return self._steps(self.resume() if self._pacer.ended is None else self._pacer.ended, total)
 
     def _steps(self, done: int, total: int) -> Iterator[int]:
         self._is_stopping = False
@@ -245,9 +237,9 @@ class Checkpointer:
                         )
                     raise
                 if self._resumes != resumes:  # the body rolled back
-                    done = self._step or 0
+                    done = self._pacer.ended or 0
                     continue
-                done = self._step = done + 1
+                done += 1
                 self._pacer.step(done, is_last=done == total or self._is_stopping)
         finally:
             self._pacer.listen(False)
@@ -261,20 +253,28 @@ class Checkpointer:
 
     def mark_bad(self, *, step: int | None = None, tag: str | None = None) -> None:
         """Have `resume()` pass over a checkpoint, by default the newest. Its files stay for inspection."""
-        with self._session.calling(CheckpointError, "marking a checkpoint bad"):
-            choice = Choice.of(step, tag)
-            self._session.control.insist("mark_bad", {"step": choice.step, "tag": choice.tag})
-        self._session.run.mark_bad(choice)
-        self._pacer.restart()
+        session = self._session
+
+        def mark() -> None:
+            with session.calling(CheckpointError, "marking a checkpoint bad"):
+                choice = Choice.of(step, tag)
+                session.control.insist("mark_bad", {"step": choice.step, "tag": choice.tag})
+            session.run.mark_bad(choice)
+
+        session.call(mark)
 
     def wait(self) -> None:
         """Return once the save in flight is committed, or raise its failure."""
-        with self._session.calling(CheckpointError, "waiting"):
-            self._session.control.share("wait")
+
+        def wait() -> None:
+            with self._session.calling(CheckpointError, "waiting"):
+                self._session.control.share("wait")
+
+        self._session.call(wait)
 
     def close(self) -> None:
-        """Wait for the last save and its copy to the archive, raise if either failed, and free the folder."""
-        self._pacer.close()
+        """Wait for the last save and for the archive, raise if either lacks something, and free the folder."""
+        self._session.close()
 
     def __enter__(self) -> Checkpointer:
         return self

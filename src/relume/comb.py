@@ -20,7 +20,6 @@ import typing as _typing
 from contextlib import closing as _closing
 
 from relume._engine import messages as _messages
-from relume._engine.upkeep import erase as _erase
 from relume._format import ini as _ini
 from relume._group import connect as _connect
 from relume._storage import Folder as _Folder
@@ -50,6 +49,8 @@ class _State:
         self.buffers: dict[str, memoryview] = {}
         self.version = 0
         self.has_recovered = False
+        self.is_in_doubt = False
+        """Whether the folder may hold checkpoints that this program has failed to load."""
 
 
 _state: _State | None = None
@@ -153,10 +154,11 @@ def COMB_Recover() -> tuple[int, int]:
     """Fill the buffers from the newest checkpoint. Returns the status and its version: 0 if there never was one."""
     try:
         state = _current()
+        state.is_in_doubt = True
         state.version = state.checkpointer.resume(reshard=False)
     except _Error as error:
         return _failed("COMB_Recover", error), 0
-    state.has_recovered = True
+    state.has_recovered, state.is_in_doubt = True, False
     return COMB_SUCCESS, state.version
 
 
@@ -164,13 +166,17 @@ def COMB_Recover() -> tuple[int, int]:
 def COMB_Checkpoint() -> None:
     """Save the next version, and return once it is committed and protected."""
     state = _current()
+    state.is_in_doubt |= not state.has_recovered and not state.version
     state.checkpointer.save(state.version + 1, wait=True)
-    state.version += 1
+    state.version, state.is_in_doubt = state.version + 1, False
 
 
 @_with_status
 def COMB_Finalize(cleanup: bool | int) -> None:
-    """Let go of the folder. With `cleanup`, first remove Relume's files from it, and no others."""
+    """Let go of the folder. With `cleanup`, first remove Relume's files from it, and no others.
+
+    After a failed `COMB_Recover` it removes nothing, and fails.
+    """
     global _state
     state, _state = _current(), None
     with state.checkpointer as checkpointer:
@@ -178,5 +184,4 @@ def COMB_Finalize(cleanup: bool | int) -> None:
         with session.calling(_Error, "finalizing"):
             session.control.insist("COMB_Finalize", {"cleanup": bool(cleanup)})
         if cleanup:
-            with session.run.group.together(_Error, "cleaning up"):
-                _erase(session.run.job)
+            session.run.erase(keeps_any=state.is_in_doubt)

@@ -48,7 +48,11 @@ class _UnreachableError(CheckpointError):
 
 
 class _FencedError(SaveError):
-    """The archive belongs to a later start, or to another run."""
+    """The folder or the archive belongs to a later start, or to another run."""
+
+
+class _FullError(SaveError):
+    """A write has failed for lack of space."""
 
 
 class _DamageError(UnrecoverableError):

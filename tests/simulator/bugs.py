@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
-from relume._engine import protect, run, upkeep
+from relume._engine import custody, protect, run, sweeping
 from relume._engine.archive import Archiver
 from relume._engine.catalog import Catalog
 from relume._engine.save import Saver
@@ -69,8 +69,9 @@ def _record_before_data(real, saver, record, *rest):
 
 
 def _prune_before_commit(real, self, *rest):
-    doomed = sorted(self.catalog.records)[: max(0, len(self.catalog.records) + 1 - self.options.keep)]
-    self._sweep(upkeep.retire(self.job, self.catalog, self._token, doomed))
+    catalog = self.custody.catalog
+    doomed = sorted(catalog.records)[: max(0, len(catalog.records) + 1 - self.options.keep)]
+    sweeping.remove(self.job, catalog, self.custody._token, doomed)
     return real(self, *rest)
 
 
@@ -100,8 +101,8 @@ def _place_by_rank(real, nodes, width):
     return real(tuple(map(str, range(len(nodes)))), width)
 
 
-def _sweep_everything(real, catalog, listing):
-    return [*real(catalog, listing), *(name for name in listing if name.endswith(".txt"))]
+def _sweep_everything(real, catalog, listing, horizon=None):
+    return [*real(catalog, listing, horizon), *(name for name in listing if name.endswith(".txt"))]
 
 
 _LOST = ("needless refusal", "too old", "silent fresh start")
@@ -121,7 +122,7 @@ BUGS = {
         Catalog, "has_trace", lambda real, catalog: bool(catalog.records), _seeded("history"), ("silent fresh start",)
     ),
     "the record on one node only": Bug(Saver, "_commit", _record_on_one_node, _seeded("losses"), _LOST),
-    "no repair after a lost node": Bug(run, "mend", _nothing, _seeded("losses"), _LOST),
+    "no repair after a lost node": Bug(custody, "mend", _nothing, _seeded("losses"), _LOST),
     "wrong parity": Bug(codes, "encode", _parity_of_one_cell, _seeded("losses"), _LOST),
     "partners on one node": Bug(protect, "place", _place_by_rank, _seeded("losses"), _LOST),
     "a record archived without its files": Bug(
@@ -137,8 +138,10 @@ BUGS = {
     "rotation that ignores tags": Bug(
         retention, "special", lambda real, *arguments: set(), _seeded("history"), ("tag lost",)
     ),
-    "leftovers never removed": Bug(upkeep, "sweep", _nothing, _seeded("history"), ("unbounded disk",)),
+    "leftovers never removed": Bug(
+        sweeping, "sweep", lambda real, *arguments: sweeping.Swept(), _seeded("history"), ("unbounded disk",)
+    ),
     "a sweep that takes the user's files": Bug(
-        upkeep, "leftovers", _sweep_everything, _seeded("losses"), ("foreign file deleted",)
+        sweeping, "leftovers", _sweep_everything, _seeded("losses"), ("foreign file deleted",)
     ),
 }

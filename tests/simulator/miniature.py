@@ -19,6 +19,7 @@ _SIZES = {
     "_ROUND_REQUESTS": 12,
     "_BATCH_BYTES": 4096,
     "RECHECK_EVERY": 4,
+    "_RESERVE_BYTES": 16,
 }
 
 

@@ -63,6 +63,12 @@ class SimulatedSystem(System):
         self._enter("lock", descriptor[1])
         return self._job.locks.setdefault(descriptor[0], descriptor) is descriptor
 
+    def lock_scope(self, descriptor):
+        return self._author[1]
+
+    def truncate(self, descriptor, size_bytes):
+        descriptor[0].intended = descriptor[0].data = descriptor[0].data[:size_bytes]
+
     def size(self, descriptor):
         return len(descriptor[0].data)
 

@@ -19,7 +19,7 @@ def _counted(tally, heading):
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_a_fault_at_any_operation_leaves_a_whole_checkpoint(scenario):
     names = list(every_operation(scenario))
-    tally = run_cases(Random(1).sample(names, 160 // SCENARIOS[scenario].setup.ranks ** 2 + 10))
+    tally = run_cases(Random(1).sample(names, 160 // SCENARIOS[scenario].setup.ranks ** 2 + 40))
     assert tally.violations == []
     assert {"start and restore", "prune"} <= _counted(tally, "operations struck")
 

@@ -68,6 +68,7 @@ def repair(
             raise _OptionError("files can't be rebuilt in a bucket. Add --to FOLDER, and upload that.")
         with place.writing(is_locked=True) as job:
             library, scheme = place.library(job), _scheme(job, redundancy)
+            library.check_fresh()
             if scheme == schemes.NONE and library.catalog.guards:
                 raise _OptionError("repair does not take redundancy away. For a copy without it, use --to FOLDER.")
             audit = Audit(library, _records(library, choice, output), is_deep=True, watch=output.watch)

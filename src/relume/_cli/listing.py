@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from contextlib import suppress
 from itertools import takewhile
@@ -15,9 +14,9 @@ from relume._engine.audit import LOST, SOUND, Audit, Verdict
 from relume._engine.job import Job
 from relume._engine.library import Library
 from relume._engine.messages import size_text
-from relume._format import names
+from relume._engine.survey import logged_saves
+from relume._format.record import Record
 
-_MOST_LOG_BYTES = 4 << 20
 _TIMES = ("stall_s", "commit_s")
 
 
@@ -30,8 +29,12 @@ def ls(locations: Locations, archive: Archive = None, is_json: Json = False) -> 
         library = place.look()
         history, times = library.history, _save_times(library.job)
         verdicts = Audit(library, list(history.records.values()), is_deep=False).verdicts
-        rows = [_describe(library, each) | times.get(each.record.id, dict.fromkeys(_TIMES)) for each in verdicts]
-        chosen = next((row for row in reversed(rows) if row["state"] != LOST and not row["bad"]), None)
+        best = history.best()
+        rows = [_describe(library, each, best) | times.get(each.record.id, dict.fromkeys(_TIMES)) for each in verdicts]
+        usable = (row for row in reversed(rows) if row["state"] != LOST and not row["bad"] and not row["abandoned"])
+        chosen = next(usable, None)
+        for doubt in history.doubts:
+            output.warn(doubt)
         lost = [{"id": checkpoint, "reason": why} for checkpoint, why in history.unreadable.items()]
         resume = chosen and {"id": chosen["id"], "step": chosen["step"]}
         output.document({"run": history.run, "resume": resume, "checkpoints": rows, "unreadable": lost})
@@ -48,24 +51,18 @@ def ls(locations: Locations, archive: Archive = None, is_json: Json = False) -> 
 def _save_times(job: Job) -> dict[str, dict[str, Any]]:
     """From the event log, which is neither synced nor checksummed."""
     times = {}
-    for storage in job.led.values():
-        for name in (f"{names.EVENTS}.1", names.EVENTS):
-            with suppress(OSError):
-                for line in storage.read(name, 0, _MOST_LOG_BYTES).tobytes().splitlines():
-                    with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
-                        event = json.loads(line)
-                        if event["event"] == "save":
-                            times[str(event["checkpoint"])] = {key: float(event[key]) for key in _TIMES}
+    for event in (event for storage in job.led.values() for event in logged_saves(storage)):
+        with suppress(ValueError, TypeError, KeyError, OverflowError):
+            times[event["checkpoint"]] = {key: float(event[key]) for key in _TIMES}
     return {key: each for theirs in job.group.share("times", times) for key, each in theirs.items()}
 
 
-def _describe(library: Library, verdict: Verdict) -> dict[str, Any]:
+def _describe(library: Library, verdict: Verdict, best: Record | None) -> dict[str, Any]:
     record, history = verdict.record, library.history
     copies: dict[str, list[str]] = {}
     for file in record.files:
         for copy in library.catalog.inventory.get(file.name, ()):
             copies.setdefault(site_name(library.job, copy.site), []).append(copy.name)
-    is_best = record is history.best()
     return {
         "id": record.id,
         "step": record.step,
@@ -73,9 +70,10 @@ def _describe(library: Library, verdict: Verdict) -> dict[str, Any]:
         "size_bytes": record.size_bytes,
         "ranks": len(record.ranks),
         "metrics": record.metrics,
-        "tags": sorted({*history.tags_of(record.id), *(["best"] if is_best else [])}),
+        "tags": sorted({*history.tags_of(record.id), *(["best"] if record is best else [])}),
         "milestone": record.milestone,
         "bad": history.is_bad(record.id),
+        "abandoned": history.notes.is_abandoned(record.id),
         "state": verdict.state,
         "mark": history.notes.mark(record.id),
         "redundancy": str(verdict.scheme),
@@ -111,7 +109,7 @@ def _print(output: Output, rows: list[dict[str, Any]], chosen: dict[str, Any] | 
             files + ("" if row["mark"] == SOUND else f", marked {row['mark']}"),
             " + ".join(filter(None, [some(places, 4), "archive" if row["archived"] else ""])),
             *(None if row[key] is None else f"{row[key]:.3f} s" for key in _TIMES),
-            ", ".join([*row["tags"], *(["(milestone)"] if row["milestone"] else [])]),
+            ", ".join([*row["tags"], *(f"({key})" for key in ("milestone", "abandoned") if row[key])]),
             " ".join(metrics),
         ]
 

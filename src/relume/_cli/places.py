@@ -160,8 +160,8 @@ def choose(library: Library, choice: Choice, output: Output) -> Record:
         if history.unreadable or not history.records:
             raise
         raise _OptionError(str(error)) from None
-    if not choice.text and (lost := [why for each, why in history.unreadable.items() if each > record.id]):
-        output.warn(f"taking step {record.step}, since a newer checkpoint is lost: {lost[-1]}")
+    for text in history.warnings(choice, record):
+        output.warn(text)
     return record
 
 
@@ -178,6 +178,7 @@ def reading(output: Output, locations: Sequence[str], archive: str | None, choic
                 library.check_present(record)
                 yield library.read(record)
         except _DamageError as error:
+            library.check_kept(record)
             raise UnrecoverableError(
                 f"step {record.step} is damaged: {error}. `relume verify {place.arguments}` shows which are sound."
             ) from error

@@ -1,4 +1,4 @@
-"""`relume tag` and `relume mark-bad`. They take no lock: a live job takes in their notes at its next save."""
+"""`relume tag` and `relume mark-bad`. They take no lock: a live job takes in their notes when it saves or closes."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from relume._engine import upkeep
 from relume._engine.history import Choice, check_tag
 from relume._engine.job import lone_job
 from relume._engine.library import Library
+from relume._engine.shelf import arrived
 from relume._format import names
 from relume._format.notes import BAD, SOUND, Notes, Stamp
 from relume.errors import _OptionError
@@ -81,7 +82,4 @@ def _say(place: Place, library: Library, news: Callable[[Stamp], Notes]) -> None
     with place.writing(is_locked=False) as job:
         upkeep.note(job, catalog, place.token, notes, copies=2)
     if place.archive is not None and archived is not None and archived.run and place.group.rank == 0:
-        # A tag moves there only once its checkpoint has arrived, or the old one would be rotated out first.
-        tags = {name: said for name, said in notes.tags.items() if not said[1] or said[1] in archived.records}
-        portable = Notes(tags=tags, marks=notes.marks)
-        upkeep.note(lone_job(place.machine, [place.archive]), archived, place.token, portable, copies=2)
+        upkeep.note(lone_job(place.machine, [place.archive]), archived, place.token, arrived(notes, archived), copies=2)

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from relume._engine import upkeep
-from relume._engine.catalog import Catalog, Copy, list_site, survey
+from relume._engine import sweeping
+from relume._engine.catalog import Catalog, Copy
 from relume._engine.fetch import Fetcher, Need, read_or_nothing, verified_chunks
 from relume._engine.job import Job
 from relume._engine.library import Library
 from relume._engine.mend import standing
+from relume._engine.survey import list_site, survey
 from relume._format import names
 from relume._format.container import DataFile
 from relume._format.guard import Community, Scheme
@@ -65,12 +66,13 @@ class Verdict:
         return LOST if self.loss else REPAIRABLE if self.faults else SOUND
 
 
-def leftovers(job: Job, catalog: Catalog) -> list[Leftover]:
+def leftovers(job: Job, catalog: Catalog, horizon: str | None = None) -> list[Leftover]:
     """The files that we wrote and that nothing needs."""
     mine: list[Leftover] = []
     for site, storage in job.led.items():
         listing = list_site(storage)
-        mine += [Leftover(site, name, listing[name]) for name in upkeep.leftovers(catalog, listing) if name[-1] != "/"]
+        found = sweeping.leftovers(catalog, listing, horizon)
+        mine += [Leftover(site, name, listing[name]) for name in found if name[-1] != "/"]
     return [Leftover(*each) for theirs in job.group.share("leftovers", mine) for each in theirs]
 
 
@@ -86,7 +88,6 @@ class Audit:
         self._job, self._catalog = job, catalog = library.job, library.catalog
         self._is_deep = is_deep
         self._watch = watch
-        self._communities = catalog.communities_by_file()
         with job.group.together(CheckpointError, f"checking {job.location}"):
             self.damaged = self._inspect(records)
             """What is wrong with each damaged copy, by site and name."""
@@ -102,6 +103,8 @@ class Audit:
             if names.NOTE.fullmatch(name)
         ]
         """Damage that belongs to no one checkpoint."""
+        if catalog.lost_notes and not self.faults:
+            self.faults.append(Fault(None, f"{names.NOTES}/", "it is missing"))
 
     def _is_local(self, record: Record) -> bool:
         return record.id in self._catalog.records
@@ -115,9 +118,9 @@ class Audit:
     def _inspect(self, records: Sequence[Record]) -> dict[tuple[int, str], str]:
         job = self._job
         checks: dict[str, tuple[int, Callable[[Storage, str, Advance], None]]] = {}
-        for file in (file for record in records for file in record.files):
+        for file in dict.fromkeys(file for record in records for file in record.files):
             checks[file.name] = file.size_bytes, partial(self._read_data, file)
-            for community in self._communities.get(file.name, ()):
+            for community in self._catalog.communities_with(file.name):
                 for position in range(community.scheme.width):
                     if parity := parity_file(community, position):
                         checks[parity[0]] = parity[1], partial(self._read_parity, community, position, parity[1])
@@ -142,13 +145,11 @@ class Audit:
         return damaged | {(site, name): why for theirs in job.group.share("read", found) for site, name, why in theirs}
 
     def _read_data(self, file: DataFile, storage: Storage, name: str, advance: Advance) -> None:
-        block = 0
         try:
             for chunk in verified_chunks(storage, name, file, self._job.machine.scratch):
                 advance(len(chunk))
-                block += 1
-        except _DamageError:
-            raise _DamageError(f"{f'block {block}' if block else 'its index or block 0'} fails its checksum") from None
+        except _DamageError as error:
+            raise _DamageError(str(error).removeprefix(f"{name} in {storage.location}: ")) from None
 
     def _read_parity(
         self, community: Community, position: int, size_bytes: int, storage: Storage, name: str, advance: Advance
@@ -163,8 +164,7 @@ class Audit:
 
     def _judge(self, record: Record) -> Verdict:
         catalog = self._catalog
-        guard = max((name for name in catalog.guards if names.checkpoint_of(name) == record.id), default=None)
-        communities = catalog.guards[guard] if guard else []
+        guard, communities = max(catalog.guards.get(record.id, {}).items(), default=(None, []))
         verdict = Verdict(record, communities[0].scheme if communities else schemes.NONE, loss=self._loss(record))
         if not self._is_local(record):
             # Older ones are in the archive alone because they were rotated out here.
@@ -240,7 +240,7 @@ class Audit:
                     library.read(record)
                 elif library.archive_with(record) is None:
                     for file in broken:
-                        if file.name not in self._communities:
+                        if not any(self._catalog.communities_with(file.name)):
                             raise _DamageError(f"{file.name} has the wrong size, and there is no other copy")
         except _DamageError as error:
             if group.broken:
@@ -255,7 +255,7 @@ class Audit:
         """The fewest nodes whose loss would be the end of a file."""
         own = self._nodes_with(file.name)
         counts = [len(own)]
-        for community in self._communities.get(file.name, ()):
+        for community in self._catalog.communities_with(file.name):
             cells = range(min(community.scheme.data, -(-file.size_bytes // community.cell_bytes)))
             stripes = (Stripe.of_data(community, community.position_of(file.name), cell)[0] for cell in cells)
             counts.append(min(self._nodes_to_break(stripe, file, own, community.scheme) for stripe in stripes))

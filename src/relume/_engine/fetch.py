@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from contextlib import suppress
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -12,9 +13,8 @@ from relume._engine.catalog import Catalog, Copy
 from relume._engine.courier import Errand, Request, run_errands
 from relume._engine.job import Job
 from relume._format.container import INDEX, DataFile
-from relume._format.guard import Community
 from relume._redundancy.stripes import Stripe
-from relume._storage import Bytes, Storage, is_damage
+from relume._storage import Bytes, Storage, check_lease, is_damage
 from relume.errors import _DamageError, _UnreachableError
 
 
@@ -38,16 +38,29 @@ def read_or_nothing(storage: Storage, name: str, offset: int, size_bytes: int, s
         return np.empty(0, np.uint8)
 
 
+def _is_gone(storage: Storage, name: str) -> bool:
+    with suppress(OSError):
+        return not storage.exists(name)
+    return False
+
+
+def _part(block: int) -> str:
+    return "the index" if block == INDEX else f"block {block}"
+
+
 def verified_chunks(storage: Storage, name: str, file: DataFile, scratch: Bytes) -> Iterator[Bytes]:
     """One copy of a file from start to end. Each chunk is valid until the next."""
-    index = read_or_nothing(storage, name, *file.span(INDEX), scratch).tobytes()
-    if not file.is_sound(INDEX, index, b""):
-        raise _DamageError(f"{name} in {storage.location} is missing, or its index is damaged")
-    for block in range(file.blocks):
+
+    def sound(block: int, index: bytes) -> Bytes:
         data = read_or_nothing(storage, name, *file.span(block), scratch)
-        if not file.is_sound(block, data, index):
-            raise _DamageError(f"block {block} of {name} in {storage.location} is damaged")
-        yield data
+        if file.is_sound(block, data, index):
+            return data
+        fault = "it is missing" if _is_gone(storage, name) else f"{_part(block)} fails its checksum"
+        raise _DamageError(f"{name} in {storage.location}: {fault}")
+
+    index = sound(INDEX, b"").tobytes()
+    for block in range(file.blocks):
+        yield sound(block, index)
     yield np.frombuffer(index, np.uint8)
 
 
@@ -69,10 +82,6 @@ class Fetcher:
         self._catalog = catalog
         self._archive = archive
         self._indexes: dict[DataFile, bytes] = {}
-
-    @cached_property
-    def _communities(self) -> dict[str, list[Community]]:
-        return self._catalog.communities_by_file()
 
     def fetch(self, needs: Sequence[Need]) -> None:
         """Collective. Delivers each need once, on any thread and in any order, or raises."""
@@ -98,12 +107,15 @@ class Fetcher:
                 partial(self._from_archive, self._archive), [need for need in needs if not need.is_met]
             )
         if unmet := next((need for need in needs if not need.is_met), None):
-            part = "the index" if unmet.block == INDEX else f"block {unmet.block}"
-            fault = f"{part} fails its checksum" if self._copies(unmet.file.name) else "it is missing"
+            storages = self.job.storages
+            copies = self._copies(unmet.file.name)
+            is_missing = all(copy.site in storages and _is_gone(storages[copy.site], copy.name) for copy in copies)
+            fault = "it is missing" if is_missing else f"{_part(unmet.block)} fails its checksum"
             raise _DamageError(f"{unmet.file.name}: {fault}, and no copy or parity makes up for that")
 
     def _offer(self, need: Need, data: Bytes, source: str, copy: Copy | None = None) -> None:
         if need.file.is_sound(need.block, data, self._indexes.get(need.file, b"")):
+            check_lease()  # the memory of a restore that was broken off is the program's again
             need.deliver(data)
             need.is_met = True
             self.sources.add(source)
@@ -139,7 +151,7 @@ class Fetcher:
         return [Errand([request], lambda parts: self._offer(need, parts[0], "peer", copy))]
 
     def _from_parity(self, need: Need, turn: int) -> list[Errand]:
-        communities = [each for each in self._communities.get(need.file.name, ()) if each.scheme.parity]
+        communities = [each for each in self._catalog.communities_with(need.file.name) if each.scheme.parity]
         # As for copies, a second pass reads through other ranks of each site, whose view may be fresher.
         passes = 2 if len(self.job.sites) < len(self.job.seats) else 1
         if turn >= passes * len(communities):

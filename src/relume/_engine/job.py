@@ -127,9 +127,9 @@ def lock(job: Job, token: str) -> None:
     folders = [storage for storage in job.led.values() if isinstance(storage, Folder)]
     deadline_s = job.machine.monotonic() + min(_LOCK_PATIENCE_S, job.group.timeout_s / 2)
     while True:
-        taken = [folder.lock(names.LOCK, token.encode()) for folder in folders]
+        taken = [folder.try_lock(names.LOCK, token) for folder in folders]
         if None in taken:
-            messages.warn(f"{job.location} has no file locks, so a second job there would not be refused")
+            messages.warn(f"{job.location} has no file locks, so a second job there would take the run over")
         job.group.share("lock")
         # A stale listing may have hidden that two of our own sites are one.
         folders = [

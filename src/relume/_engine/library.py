@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
-from relume._engine.catalog import Catalog, survey
+from relume._engine.catalog import Catalog
 from relume._engine.fetch import Fetcher
 from relume._engine.history import Choice, History
 from relume._engine.job import Job, Seat
 from relume._engine.reading import Reading
 from relume._engine.restore import distrusting
+from relume._engine.survey import survey
 from relume._format.record import Record
 from relume._storage import Storage
 from relume.errors import CheckpointError, UnrecoverableError, _DamageError, _UnreachableError
@@ -48,11 +51,30 @@ class Library:
         inventory = self.archived.inventory if self.archived and not self.archive_failure else {}
         return self.archive if any(file.name in inventory for file in record.files) else None
 
-    def read(self, record: Record) -> Reading:
+    @cached_property
+    def _stored_bytes(self) -> int:
         inventories = (catalog.inventory for catalog in (self.catalog, self.archived) if catalog)
-        stored_bytes = sum(copy.size_bytes for each in inventories for copies in each.values() for copy in copies)
+        return sum(copy.size_bytes for each in inventories for copies in each.values() for copy in copies)
+
+    def read(self, record: Record) -> Reading:
         with distrusting():
-            return Reading(Fetcher(self.job, self.catalog, self.archive_with(record)), record, stored_bytes)
+            return Reading(Fetcher(self.job, self.catalog, self.archive_with(record)), record, self._stored_bytes)
+
+    def check_fresh(self) -> None:
+        """Raise if the listings are out of date. Whoever is to write must not go by them."""
+        if stale := self.catalog.stale or (self.archived and self.archived.stale):
+            raise CheckpointError(f"nothing was changed in {self.job.location}, since {stale}.")
+
+    def check_kept(self, record: Record) -> None:
+        """For a checkpoint that could not be read: raise if that is because it has been deleted meanwhile."""
+        is_deleted = False
+        with suppress(OSError, CheckpointError):
+            is_deleted = record.id in survey(self.job).notes.deleted
+        if is_deleted:
+            raise UnrecoverableError(
+                f"step {record.step} in {self.job.location} was rotated out or pruned after it was opened. Open the "
+                "run again; to keep a checkpoint of a live job, tag it."
+            ) from None
 
     def check_present(self, record: Record) -> None:
         archived = self.archived.inventory if self.archived and not self.archive_failure else {}
@@ -87,10 +109,7 @@ class Library:
                     self.archive_failure = str(error)
                 failures[record.id] = f"step {record.step}: {error}"
                 continue
-            lost = {
-                each: f"checkpoint {each}: {why}" for each, why in self.history.unreadable.items() if each > record.id
-            }
-            return Found(reading, failures | (lost if is_newest else {}))
+            return Found(reading, failures | (self.history.lost_after(record) if is_newest else {}))
         reasons = "".join(f"\n  - {reason}" for reason in list(failures.values())[:10])
         if self.archive_failure:
             reasons += f"\n  - {self.archive_failure}"

@@ -1,45 +1,66 @@
-"""The clock, randomness and threads that the engine runs on. A simulator brings its own."""
+"""The clock, randomness, threads and signals that the engine runs on. A simulator brings its own."""
 
 from __future__ import annotations
 
 import gc
 import os
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
+from relume._engine.tasks import Batch, Task, Thread
 from relume._format.container import BLOCK_BYTES
+from relume._policy import signals
 from relume._storage import Bytes, aligned_buffer
 
 _T = TypeVar("_T")
-_THREADS = 8  # they mostly wait for the disk, so even two cores need this many
 _SCRATCH_BYTES = BLOCK_BYTES + 8192  # room to round a direct read out at both ends
 
 
+class _Thread(threading.Thread):
+    """A thread whose `is_alive` stays true to the facts after an interrupted wait."""
+
+    def is_alive(self) -> bool:
+        return self in threading.enumerate()
+
+
 class Machine:
+    """The real machine, with a pool of threads for I/O."""
+
     has_threads = True
-    monotonic = staticmethod(time.monotonic)
-    now = staticmethod(time.time)
-    sleep = staticmethod(time.sleep)
+    pool_size = 8  # they mostly wait for the disk, so even two cores need this many
+    signals = signals.watch
 
     def __init__(self) -> None:
         self._local = threading.local()
-        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._turn = threading.Lock()
+        self._inbox: SimpleQueue[Batch | None] = self.queue()
+        self._workers: list[Task] = []
+        self._batches: set[Batch] = set()
+        """Those whose workers may still be busy."""
+        self._turn = threading.RLock()
 
-    def start(self) -> None:
-        """Until this and after `close`, all work is done by the thread that asks for it."""
-        # Not on demand, and not by concurrent.futures: neither works once the interpreter is ending.
-        for _ in range(_THREADS if self.has_threads else 0):
-            self._threads.append(threading.Thread(target=self._work, name="relume-io", daemon=True))
-            self._threads[-1].start()
+    def monotonic(self) -> float:
+        return time.monotonic()
+
+    def now(self) -> float:
+        return time.time()
+
+    def sleep(self, duration_s: float) -> None:
+        time.sleep(duration_s)
 
     def token(self) -> str:
         return os.urandom(8).hex()
+
+    def queue(self) -> SimpleQueue[Any]:
+        return SimpleQueue()
+
+    def start_thread(self, body: Callable[[], None], name: str, is_daemon: bool) -> Thread:
+        thread = _Thread(target=body, name=name, daemon=is_daemon)
+        thread.start()
+        return thread
 
     def buffer(self, size_bytes: int) -> Bytes:
         return aligned_buffer(size_bytes)
@@ -57,82 +78,73 @@ class Machine:
         """The calling thread's buffer of one block."""
         return self.kept_buffer("scratch", _SCRATCH_BYTES)
 
-    def _work(self) -> None:
-        while task := self._tasks.get():
-            task()
-            del task  # it may hold the job's arrays
+    def start(self) -> None:
+        """Start the pool. Until this and after `close`, all work is done by the thread that asks for it."""
+        # Not on demand, and not by concurrent.futures: neither works once the interpreter is ending.
+        for _ in range(self.pool_size if self.has_threads else 0):
+            self._start_worker(self._inbox)
+
+    def _start_worker(self, inbox: SimpleQueue[Batch | None]) -> None:
+        def work() -> None:
+            while batch := inbox.get():
+                batch.work(worker)
+
+        worker = Task(self, work)
+        self._workers.append(worker)
+        worker.start("relume-io")
 
     @contextmanager
     def running(self, function: Callable[[_T], object], items: Sequence[_T]) -> Iterator[Callable[[], None]]:
         """Apply `function` to `items` in the background. The block gets a way to wait, and ends with it."""
-        remaining = iter(items)
-        errors: list[BaseException] = []
-        finished = threading.Semaphore(0)
-        count = min(len(self._threads), len(items)) if len(items) > 1 else 0
-
-        def work() -> None:
-            try:
-                for item in remaining:
-                    if errors:
-                        break
-                    function(item)
-            except BaseException as error:
-                errors.append(error)
-            finally:
-                finished.release()
-
-        def join() -> None:
-            nonlocal count
-            while count:
-                finished.acquire()
-                count -= 1
-
-        def wait() -> None:
-            join()
-            if errors:
-                raise errors[0]
-
-        for _ in range(count):
-            self._tasks.put(work)
-        if not count:
-            work()
+        batch = Batch(self, function, items)
+        self._batches.add(batch)
         try:
-            yield wait
-            wait()
+            for _ in range(min(len(self._workers), len(items) - 1)):
+                self._inbox.put(batch)
+            yield batch.finish
+            batch.finish()
         finally:
-            errors.append(InterruptedError())
-            join()
-            errors.clear()
+            batch.abandon()
+            self._batches.discard(batch)
 
     def map(self, function: Callable[[_T], object], items: Sequence[_T]) -> None:
         with self.running(function, items):
             pass
 
+    def settle(self) -> None:
+        """Wait for the workers that an interrupt has left behind."""
+        for batch in tuple(self._batches):
+            batch.abandon()
+            self._batches.discard(batch)
+
     def close(self) -> None:
-        threads, self._threads = self._threads, []
-        for _ in threads:
-            self._tasks.put(None)
-        for thread in threads:
-            thread.join()
-        self._local = threading.local()
+        self.settle()
+        for _ in self._workers:
+            self._inbox.put(None)
+        for worker in self._workers:
+            worker.wait()
+        self._inbox, self._workers, self._local = self.queue(), [], threading.local()
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Have threads for one task. Tasks take turns."""
+        """Have the pool for a while. Threads take turns, and one that has its turn may ask again."""
         with self._turn:
-            self.start()
+            is_outermost = not self._workers
             try:
+                if is_outermost:
+                    self.start()
                 yield
             finally:
-                self.close()
+                if is_outermost:
+                    self.close()
 
 
 @contextmanager
 def without_collection() -> Iterator[None]:
     """Making objects for every tensor would set off full collections, which walk the job's whole heap."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if was_enabled:

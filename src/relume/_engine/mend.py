@@ -45,13 +45,22 @@ def is_standing(job: Job, catalog: Catalog, community: Community, damaged: Damag
 def standing(job: Job, catalog: Catalog, record: Record, scheme: Scheme, damaged: Damaged) -> list[Community]:
     """Communities of `scheme` that still protect files of `record`, each file at most once."""
     loose = {file.name for file in record.files}
-    by_file = catalog.communities_by_file()
     found = []
-    for community in {each.name: each for name in sorted(loose) for each in by_file.get(name, ())}.values():
+
+    def consider(community: Community) -> None:
         fits = community.scheme == scheme and loose.issuperset(community.file_names)
         if fits and is_standing(job, catalog, community, damaged):
             found.append(community)
             loose.difference_update(community.file_names)
+
+    # Its own are nearly always enough, and a frozen file may be in those of every other checkpoint.
+    for community in catalog.communities(record.id):
+        consider(community)
+    for name in sorted(loose):
+        for community in catalog.communities_with(name):
+            if name not in loose:
+                break
+            consider(community)
     return found
 
 
@@ -68,10 +77,10 @@ def mend(
     kept = standing(job, catalog, record, scheme, damaged)
     covered = {name for community in kept for name in community.file_names}
     loose = [file for file in record.files if file.name not in covered]
-    old_guards = sorted(name for name in catalog.guards if names.checkpoint_of(name) == record.id)
+    old_guards = catalog.guards.get(record.id, {})
     if scheme == NONE:
         loose = [file for file in loose if not _sites_with(catalog, file.name, file.size_bytes, damaged)]
-    is_recorded = scheme == NONE or (len(old_guards) == 1 and set(catalog.guards[old_guards[0]]) == set(kept))
+    is_recorded = scheme == NONE or (len(old_guards) == 1 and set(catalog.communities(record.id)) == set(kept))
     if not loose and is_recorded:
         return None
     homes = _choose_homes(job, catalog, record, loose)
@@ -94,8 +103,8 @@ def mend(
             for name, _, _ in holdings(community, position)
         }
         take_stock(job, catalog, planned)
-        catalog.guards = {name: each for name, each in catalog.guards.items() if name not in old_guards}
-        catalog.guards[guard] = communities
+        catalog.drop_guards(record.id)
+        catalog.add_guard(guard, communities)
         for present in catalog.sound_documents.values():
             present.add(guard)
     else:

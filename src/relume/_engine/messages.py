@@ -87,5 +87,8 @@ class Reporter:
         if self._callback is not None:
             try:
                 self._callback(event)
-            except Exception as error:
+            except BaseException as error:
+                # Only on the main thread can sys.exit() or Ctrl-C mean the program.
+                if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
+                    raise
                 warn(f"on_event raised {error!r}")

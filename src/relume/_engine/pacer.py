@@ -8,16 +8,17 @@ import numbers
 import os
 import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from relume._engine.history import check_tag
 from relume._engine.machine import without_collection
+from relume._engine.promises import Promises
 from relume._engine.run import Label
 from relume._engine.session import Session
 from relume._format.record import Metrics
-from relume._policy import durations, retention
+from relume._policy import durations
 from relume._policy.schedule import Schedule
-from relume._policy.signals import watch
 from relume._state.tracked import Tracked
 from relume.errors import Preempted, SaveError, _OptionError
 
@@ -44,9 +45,15 @@ def plain_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
 
 
 class Pacer:
+    """Owns the loop's state: the last step that has ended, its metrics, and the saves that are due."""
+
     def __init__(self, session: Session, schedule: Schedule, deadline_in_s: float) -> None:
+        self.ended: int | None = None
+        """The last step restored or ended; None before either."""
         self.metrics: Metrics = {}
-        """Of the step under way."""
+        """Reported since the last `step` or `save`."""
+        self._saved_metrics: tuple[int, Metrics] = (-1, {})
+        """Those that a `save` has taken, for when the same step is saved again or ended."""
         self._session = session
         self._options = session.options
         self._schedule = schedule
@@ -55,47 +62,54 @@ class Pacer:
         self._deadline_s = self._last_s + deadline_in_s
         self._margin_s = min(self._options.grace_s, max(deadline_in_s, 0) / 10)
         self._step_s = self._next_look_s = 0.0
-        self._best_score: float | None = None
+        self._signals = session.machine.signals
+        self._promises = Promises(session.run)
         self._owed: Label | None = None
         """A save that was put off."""
         self._leaving = self._steps_put_off = 0
         self._leaving_s = 0.0
         self._prefers_whole_steps = session.control.size > 1
         self._is_listening = False
-        session.on_commit = self._measured
+        session.on_commit, session.on_end = self._measured, self._report
 
     def _measured(self, stall_s: float, commit_s: float) -> None:
         if choice := self._schedule.measured(stall_s, commit_s):
             self._session.run.reporter.say(choice)
 
-    def restart(self) -> None:
-        """After a resume, or anything else that changes which checkpoint is best."""
+    def restart(self, step: int) -> None:
+        """Go on from a resume."""
+        self.ended, self.metrics, self._saved_metrics, self._owed = step, {}, (-1, {}), None
         self._last_s = self._monotonic()
         self._schedule.restart(self._last_s)
-        self._owed = None
-        best = self._session.run.history().best(self._options.best) if self._options.best else None
-        self._best_score = retention.score(best.metrics, self._options.best) if best else None
+        self._promises.forget()
+        self._promises.report()
+
+    def _end_step(self, step: int, *, is_final: bool) -> Metrics:
+        """Every `step` and `save` passes through here. Returns the metrics that were reported for `step`."""
+        metrics, (saved_step, saved) = self.metrics, self._saved_metrics
+        if saved_step == step:
+            metrics = saved | metrics
+        self.metrics, self._saved_metrics = {}, (-1 if is_final else step, metrics)
+        if is_final or self.ended is not None:  # after a save alone, steps() still resumes
+            self.ended = step
+        return metrics
 
     def listen(self, is_on: bool = True) -> None:
         """Only a program that reaches step boundaries can answer a signal."""
         self._is_listening = is_on
         if is_on:
-            watch.subscribe(self._session, self._options.grace_s)
+            self._signals.subscribe(self._session, self._options.grace_s)
         else:
-            watch.unsubscribe(self._session)
+            self._signals.unsubscribe(self._session)
 
-    def _is_best(self, metrics: Metrics) -> bool:
-        score = retention.score(metrics, self._options.best) if self._session.control.rank == 0 else None
-        return score is not None and (self._best_score is None or score < self._best_score)
-
-    def _flags(self) -> int:
+    def _flags(self, metrics: Metrics) -> int:
         now_s = self._monotonic()
         flags = _DUE if self._schedule.is_due(now_s) else 0
-        if self.metrics and self._options.best and self._is_best(self.metrics):
+        if metrics and self._options.best and self._promises.is_best(metrics):
             flags |= _BEST
         if self._session.failure is not None:
             flags |= _FAILED
-        if watch.received is not None:
+        if self._signals.received is not None:
             flags |= _SIGNAL
         if self._deadline_s < math.inf:
             # The next chance is one step away, and then the save takes its time.
@@ -117,43 +131,74 @@ class Pacer:
             self.listen()
         if type(step) is not int or step < 0:
             step = durations.count(step, "step", 0)
-        # Only rank 0 knows of a new best, and it is gone by the next step.
-        flags = session.votes.poll(step, self._flags, is_last=is_last, at_once=is_last or options.best is not None)
+        metrics = self._end_step(step, is_final=True)
+        if options.best:
+            self._promises.observe(metrics)
+        if session.control.size == 1:
+            flags = self._flags(metrics)
+        else:
+            # Only rank 0 knows of a new best, and it is gone by the next step.
+            at_once = is_last or options.best is not None
+            poll = partial(session.votes.poll, step, partial(self._flags, metrics), is_last=is_last, at_once=at_once)
+            flags = session.call(poll) if at_once or session.votes.is_due else poll()
         if is_last:
             flags &= ~(_DEADLINE | _STOP_FILE)
         if flags & _LEAVE and not self._leaving:
             self._leaving, self._leaving_s = flags & _LEAVE, self._monotonic()
         every = self._schedule.every_steps
         is_milestone = options.keep_every is not None and step > 0 and step % options.keep_every == 0
-        is_fixed = is_last or is_milestone or flags & _BEST or (every is not None and step % every == 0)
-        if flags & _FAILED and not self._leaving:
-            session.land()
-        if not (flags & _DUE or is_fixed or self._owed or self._leaving):
-            if self.metrics:
-                self.metrics = {}
+        is_fixed = is_last or is_milestone or (every is not None and step % every == 0)
+        is_wanted = bool(flags & _DUE or is_fixed or self._owed or self._leaving)
+        if not is_wanted and not flags & (_BEST | _FAILED):
             return False
-        metrics, self.metrics = self.metrics, {}
-        is_saved = self._save(
-            Label(step, metrics),
-            self._monotonic(),
-            wait=is_last or bool(self._leaving),
-            is_last=is_last,
-            may_wait=not is_fixed,
-        )
-        if is_saved and self._leaving:
-            self._leave(step)
-        return is_saved
+        start_s, label = self._monotonic(), self._label(step, metrics)
+
+        def save() -> bool:
+            # An earlier failure must not cost the job a checkpoint that it would keep, or its last chance to save.
+            failure = self._land(bool(is_last or is_milestone or flags & _BEST or self._leaving))
+            # The save that was in flight may have been a better one.
+            is_saved = is_wanted or session.control.share("best", self._promises.is_best(metrics))[0]
+            wait, may_wait = is_last or bool(self._leaving), not is_fixed and not flags & _BEST
+            is_saved = is_saved and self._save(label, start_s, wait=wait, is_last=is_last, may_wait=may_wait)
+            if is_saved and self._leaving:
+                self._leave(step)
+            if failure and not self._leaving:
+                raise failure
+            return is_saved
+
+        return session.call(save)
 
     def save(self, step: Any, metrics: Mapping[str, Any] | None, tag: str | None, wait: bool) -> None:
-        start_s = self._monotonic()
-        with self._session.calling(SaveError, "saving"):
-            check_tag(tag)
-            if tag == "best" and self._options.best:
-                raise _OptionError('with best=, the tag "best" follows that metric; choose another tag')
-            merged = self.metrics | plain_metrics(metrics)
-            label = Label(durations.count(step, "step", 0), merged, None if tag == "latest" else tag)
-            self._session.control.insist("save", {"step": label.step, "tag": label.tag, "wait": bool(wait)})
-        self._save(label, start_s, wait=bool(wait), is_explicit=True)
+        session, start_s = self._session, self._monotonic()
+
+        def save() -> None:
+            with session.calling(SaveError, "saving"):
+                check_tag(tag)
+                if tag == "best" and self._options.best:
+                    raise _OptionError('with best=, the tag "best" follows that metric; choose another tag')
+                number, given = durations.count(step, "step", 0), plain_metrics(metrics)
+                name = None if tag == "latest" else tag
+                session.control.insist("save", {"step": number, "tag": name, "wait": bool(wait)})
+            label = self._label(number, self._end_step(number, is_final=False) | given, name)
+            self._promises.observe(label.metrics)
+            self._save(label, start_s, wait=bool(wait), is_explicit=True)
+
+        session.call(save)
+
+    def _label(self, step: int, metrics: Metrics, tag: str | None = None) -> Label:
+        every = self._options.keep_every
+        return Label(step, metrics, tag, milestone=bool(every and step and step % every == 0))
+
+    def _land(self, is_kept: bool) -> SaveError | None:
+        """Wait for the save in flight. Its failure is raised, or with `is_kept` returned."""
+        try:
+            self._session.land()
+        except SaveError as error:
+            if not is_kept or self._session.control.broken:
+                raise
+            self._session.run.reporter.warn(str(error))
+            return error
+        return None
 
     @without_collection()
     def _save(
@@ -166,14 +211,12 @@ class Pacer:
         is_explicit: bool = False,
         may_wait: bool = False,
     ) -> bool:
-        session, owed, every = self._session, self._owed, self._options.keep_every
+        session, owed, promises = self._session, self._owed, self._promises
+        promises.settle()
         label = dataclasses.replace(
-            label,
-            tag=label.tag or (owed.tag if owed else None),
-            milestone=bool(every and label.step and label.step % every == 0) or bool(owed and owed.milestone),
+            label, tag=label.tag or (owed.tag if owed else None), milestone=label.milestone or promises.owes_milestone
         )
-        if self._leaving:
-            self._drop_failure()
+        promises.make(label)
         with session.calling(SaveError, f"saving step {label.step}"):
             is_hidden, is_mid_step = self._gradient_state(may_wait)
             snapshot = None if (is_hidden and not is_last) else session.capture()
@@ -191,23 +234,12 @@ class Pacer:
             session.run.reporter.warn(f"the last step is saved without its gradients, as {_HIDDEN}")
         self._owed, self._steps_put_off = None, 0
         if self._leaving:
-            watch.answer()
+            self._signals.answer()
         session.votes.forget(_DUE)
         self._schedule.saved(start_s)
-        if self._is_best(label.metrics):
-            self._best_score = retention.score(label.metrics, self._options.best)
         session.save(snapshot, label, start_s, wait=wait)
         self._schedule.restart(self._monotonic())
         return True
-
-    def _drop_failure(self) -> None:
-        """An earlier failure must not cost the job its last chance to save."""
-        try:
-            self._session.land()
-        except SaveError as error:
-            if self._session.control.broken:
-                raise
-            self._session.run.reporter.warn(str(error))
 
     def _gradient_state(self, may_wait: bool) -> tuple[bool, bool]:
         """Whether gradients are out of reach, and whether waiting would give a checkpoint that can be resharded."""
@@ -243,7 +275,8 @@ class Pacer:
             reporter.warn(str(error))
         raise Preempted(step, reason)
 
-    def close(self) -> None:
-        if self._owed is not None and not self._session.is_closed:
+    def _report(self) -> None:
+        if self._owed is not None:
             self._session.run.reporter.warn(f"the save of step {self._owed.step} was put off, and was never made")
-        self._session.close()
+            self._promises.forget()
+        self._promises.report()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from relume._engine import upkeep
+from relume._engine import claims, sweeping, upkeep
 from relume._engine.audit import LOST, REPAIRABLE, Advance, Audit, Watch, fitted
 from relume._engine.catalog import Catalog, Copy
 from relume._engine.fetch import Fetcher, Need
@@ -71,9 +72,7 @@ def repair(library: Library, audit: Audit, scheme: Scheme | None, token: str, wa
         return []
     with job.group.together(CheckpointError, f"repairing {job.location}"):
         attempt = _next_attempt(library)  # so that the new guards sort after the old
-        for storage in job.led.values():
-            upkeep.claim(storage, attempt, token)
-        job.group.share("claimed")
+        claims.take_over(job, catalog, names.claim(attempt, token))
         catalog.run, catalog.notes = library.history.run, library.history.notes
         damaged = set(audit.damaged)
         for sequence, verdict in enumerate(wanted, 1):
@@ -84,7 +83,6 @@ def repair(library: Library, audit: Audit, scheme: Scheme | None, token: str, wa
                 mend(job, catalog, record, layout, damaged, library.archive_with(record), guard_id)
             job.group.share("mended")
             catalog.add(record)
-            catalog.unreadable.pop(record.id, None)
         upkeep.spread(job, catalog)
         mended = [verdict.record for verdict in reversed(wanted)]
         stamp = catalog.notes.next_stamp(names.checkpoint_id(attempt, 0, token))
@@ -96,7 +94,7 @@ def repair(library: Library, audit: Audit, scheme: Scheme | None, token: str, wa
                 if site in job.led and names.original(name).endswith(".bin"):
                     job.led[site].delete(name)
         folders = {names.checkpoint_of(file.name) or record.id for record in mended for file in record.files}
-        if failure := upkeep.sweep(job, catalog, folders):
+        if failure := sweeping.sweep(job, catalog, folders).failure:
             raise CheckpointError(f"the repair is done, but the old redundancy could not be removed: {failure}")
     return mended
 
@@ -118,8 +116,8 @@ def copy_out(library: Library, records: Sequence[Record], target: Job, token: st
     """Write `records` whole into `target`, which holds no run. The source is only read."""
     history, catalog = library.history, Catalog(run=library.history.run)
     with target.group.together(CheckpointError, f"copying to {target.location}"):
-        for storage in target.led.values():
-            upkeep.claim(storage, _next_attempt(library), token)
+        claims.take_over(target, catalog, names.claim(_next_attempt(library), token))
+        upkeep.note(target, catalog, token)
         seats: dict[DataFile, int] = {}
         for record in records:
             fresh = [file for file in record.files if file not in seats]
@@ -133,4 +131,4 @@ def copy_out(library: Library, records: Sequence[Record], target: Job, token: st
         notes = history.notes.portable
         # A tag on a checkpoint that stays behind is removed, or an older record's own tag would come back.
         tags = {tag: (stamp, each if each in catalog.records else "") for tag, (stamp, each) in notes.tags.items()}
-        upkeep.note(target, catalog, token, Notes(tags=tags, marks=notes.marks), copies=2)
+        upkeep.note(target, catalog, token, dataclasses.replace(notes, tags=tags), copies=2)

@@ -36,8 +36,8 @@ class Restore:
     """False loads just these objects' values: no generators, no gradients, and no other name is missed."""
     ignores_others: bool = False
     torch_ranks: frozenset[int] = frozenset()
-    has_touched: bool = False
-    """Set once live objects may have changed."""
+    on_touch: Callable[[], object] = lambda: None
+    """Called before any live object changes."""
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def restore(reading: Reading, order: Restore) -> None:
     binding = _match(reading, order)
     wants = binding.targets.wants
     finish_device_work(want.memory for want in wants)
-    order.has_touched = True
+    order.on_touch()
     reading.fill(wants)
     overlapping = binding.targets.overlapping()
     if any(group.share("filled", bool(overlapping))):

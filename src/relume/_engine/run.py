@@ -4,33 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from bisect import bisect_right
+from collections.abc import Callable
 from typing import Any
 
-from relume._engine import upkeep
 from relume._engine.archiving import Archiving
-from relume._engine.catalog import Catalog
-from relume._engine.history import Choice, History
+from relume._engine.custody import Custody
+from relume._engine.history import Choice
 from relume._engine.job import lock, reading_job, unlock, writing_job
 from relume._engine.library import Found, Library
 from relume._engine.machine import Machine
-from relume._engine.mend import Damaged, mend
+from relume._engine.mend import Damaged
 from relume._engine.messages import Reporter, size_text
 from relume._engine.options import Options
 from relume._engine.restore import Restore, restore
 from relume._engine.save import Saver
 from relume._engine.staging import Overlap
-from relume._format import names
 from relume._format.guard import Scheme
-from relume._format.notes import BAD, DAMAGED, SOUND, Notes
-from relume._format.record import Metrics, Record
+from relume._format.notes import BAD, Notes
+from relume._format.record import Metrics, Ranges, Record
 from relume._group import Group
 from relume._policy import retention
 from relume._redundancy import schemes
 from relume._state.snapshot import Snapshot
 from relume._storage import open_storages
-from relume.errors import CheckpointError, SaveError, UnrecoverableError, _DamageError, _OptionError
+from relume.errors import CheckpointError, SaveError, UnrecoverableError, _FullError, _OptionError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,24 +42,26 @@ class Label:
 
 
 class Run:
+    """A job's run: which checkpoint it goes on from, and the line of saves that follows."""
+
     def __init__(self, group: Group, machine: Machine, options: Options) -> None:
         self.group = group
         self.machine = machine
         self.options = options
         self.reporter = Reporter(group.rank == 0, options.folder, machine.now, options.on_event)
         self.archiving: Archiving | None = None
-        self.catalog = Catalog()
+        self.line: list[Record] = []
+        """The usable checkpoints that the next one will follow on from. Any thread may read it."""
         self._saver: Saver | None = None
-        self._attempt = self._sequence = 0
-        self._is_claimed = False
         self._rollback: str | None = None
-        self._is_untidy = True
-        """Whether there may be leftovers anywhere, not just where the last rotation made them."""
+        self._abandoned: Ranges = ()
+        self._has_saved = False
         try:
             with group.together(SaveError, f"opening {options.folder.location} for writing"):
-                self._token: str = group.share("token", machine.token())[0]
-                self.job = writing_job(group, machine, options.folder, options.node, self._token)
-                lock(self.job, self._token)
+                token: str = group.share("token", machine.token())[0]
+                self.job = writing_job(group, machine, options.folder, options.node, token)
+                lock(self.job, token)
+                self.custody = Custody(self.job, token, self.reporter)
         except BaseException:
             options.folder.unlock()
             raise
@@ -70,15 +70,9 @@ class Run:
     def has_begun(self) -> bool:
         return self._saver is not None
 
-    def history(self) -> History:
-        return History(self.catalog)
-
-    def _next_id(self) -> str:
-        self._sequence += 1
-        return names.checkpoint_id(self._attempt, self._sequence, self._token)
-
     def _look(self) -> Library:
         library = Library(self.job, self.options.archive)
+        library.check_fresh()
         if library.archive_failure and not library.catalog.has_trace:
             raise CheckpointError(
                 f"{self.job.location} has no checkpoint, and the archive may have one but can't be reached, so this "
@@ -120,13 +114,25 @@ class Run:
                 self.reporter.say(f"no checkpoint in {self.job.location}: starting from step 0")
                 self._set_out(own, scheme, None)
                 return None
-            candidates = self._candidates(source, choice, is_own=source is own)
-            found = source.first_whole(candidates, lambda reading: restore(reading, order), is_newest=not choice.text)
-            record = found.reading.record
+            since = self._since_rollback(own, choice)
+            found = source.first_whole(
+                since or source.candidates(choice, self.options.best),
+                lambda reading: restore(reading, order),
+                is_newest=bool(since) or not choice.text,
+            )
+            record, is_rollback = found.reading.record, bool(choice.text and not since)
+            doubts = (
+                source.history.warnings(choice, record, self.options.best) if is_rollback else source.history.doubts
+            )
+            for doubt in doubts:
+                self.reporter.warn(doubt)
             damaged = self._announce(found, source, choice, self.machine.monotonic() - start_s)
             if not self.has_begun:  # a requeued script repeats only its first call
                 self._rollback = choice.text
-            self._set_out(own, scheme, record, found if source is own else None, damaged)
+            if source is own:
+                self._set_out(own, scheme, record, found, damaged, is_rollback=is_rollback)
+            else:
+                self._set_out(own, scheme, record)
             return source, record
 
     def _open_other(self, location: str | os.PathLike[str]) -> Library:
@@ -134,16 +140,17 @@ class Run:
         library = Library(reading_job(self.group, self.machine, storages, self.options.node))
         if not library.history.has_trace:
             raise UnrecoverableError(f"init_from={os.fspath(location)!r} holds no checkpoint. Check the path.")
+        library.check_fresh()
         return library
 
-    def _candidates(self, library: Library, choice: Choice, *, is_own: bool) -> list[Record]:
+    def _since_rollback(self, library: Library, choice: Choice) -> list[Record]:
         """A rollback that is asked for again, by a requeued script, goes on from its own saves."""
         since = []
-        for record in library.history.newest_first() if is_own and choice.text and not self.has_begun else ():
+        for record in library.history.newest_first() if choice.text and not self.has_begun else ():
             if record.rollback != choice.text:
                 break
             since.append(record)
-        return since or library.candidates(choice, self.options.best)
+        return since
 
     def _announce(self, found: Found, library: Library, choice: Choice, took_s: float) -> Damaged:
         fetcher, record = found.reading.fetcher, found.reading.record
@@ -195,8 +202,10 @@ class Run:
         previous: Record | None,
         found: Found | None = None,
         damaged: Damaged = (),
+        *,
+        is_rollback: bool = False,
     ) -> None:
-        """Take charge of the folder: claim an attempt, protect what is kept, and clear leftovers."""
+        """Get ready to save the checkpoints that follow `previous`."""
         asked = self.options.scheme
         if asked not in (None, scheme):
             self.reporter.warn(
@@ -206,111 +215,56 @@ class Run:
             self.reporter.say(f"redundancy: {schemes.describe(scheme)}")
         elif self._saver is None and asked is None and self.group.size > 1:
             self.reporter.say("redundancy: none, as all ranks share the folder; it survives what that storage does")
-        catalog = self.catalog = library.catalog
-        catalog.run = library.history.run or self._token
-        catalog.notes = library.history.notes
-        for checkpoint in catalog.unreadable.keys() & library.history.records.keys():  # the archive has its record
-            catalog.add(library.history.records[checkpoint])
-            del catalog.unreadable[checkpoint]
-        self._attempt = self._attempt or max(catalog.attempt, library.archived.attempt if library.archived else 0) + 1
-        self._saver = Saver(self.job, catalog, scheme, previous)
-        self._is_untidy = True
-        with self._tolerating("tidying up after the start"):
-            self._claim()
-            upkeep.spread(self.job, catalog)
-            if library.history.has_trace:
-                self._mend_all(library, scheme, found, damaged if found else ())
-            self._sweep(())
-        if self.options.archive is not None:
-            self.archiving = self.archiving or Archiving(
-                self.job, self.options, self.reporter, catalog.run, self._attempt, self._token
+        custody = self.custody
+        self._abandoned = _abandoned(library, previous if is_rollback else None)
+        custody.take(library, scheme, found, damaged)
+        if self.options.archive is not None and self.archiving is None:
+            self.archiving = Archiving(
+                self.job, self.options, self.options.archive, self.reporter, library, custody.claim
             )
-            self.archiving.catch_up(catalog, library.archived, library.archive_failure is None)
+            self.archiving.start()
+        self._has_saved = False
+        self._update(is_due=True)
+        self._saver = Saver(self.job, custody.catalog, scheme, previous, custody.claim)
 
-    def _claim(self) -> None:
-        if not self._is_claimed:
-            for storage in self.job.led.values():
-                upkeep.claim(storage, self._attempt, self._token)
-            self.group.share("claimed")
-            self._is_claimed = True
-
-    def _mend_all(self, library: Library, scheme: Scheme, found: Found | None, damaged: Damaged) -> None:
-        catalog = self.catalog
-        marks = dict.fromkeys(found.passed_over if found else (), DAMAGED)
-        if found and catalog.notes.mark(found.reading.record.id) == DAMAGED:
-            marks[found.reading.record.id] = SOUND
-        self._mark({each: mark for each, mark in marks.items() if each in catalog.records})
-        for record in reversed(retention.usable(catalog.records.values(), catalog.notes)):
-            archive = library.archive_with(record)
-            if archive is not None and catalog.missing(record):
-                continue  # the archive is its protection now
-            start_s = self.machine.monotonic()
-            try:
-                with self.group.together(SaveError, f"protecting step {record.step} again"):
-                    library.check_present(record)
-                    rebuilt_bytes = mend(self.job, catalog, record, scheme, damaged, archive, self._next_id())
-            except _DamageError as error:
-                self.reporter.warn(f"step {record.step} is damaged, and is left in place: {error}")
-                self._mark({record.id: DAMAGED})
-                continue
-            if rebuilt_bytes is not None:
-                took_s = self.machine.monotonic() - start_s
-                self.reporter.event(
-                    "repair",
-                    f"rebuilt {size_text(rebuilt_bytes)} of step {record.step}; "
-                    f"its redundancy is {scheme} ({took_s:.2f} s)",
-                    step=record.step,
-                    checkpoint=record.id,
-                    bytes=rebuilt_bytes,
-                    stall_s=took_s,
-                    source="redundancy" if archive is None else "redundancy+archive",
-                )
-
-    def _mark(self, marks: dict[str, str]) -> None:
-        catalog = self.catalog
-        stamp = catalog.notes.next_stamp(names.checkpoint_id(self._attempt, self._sequence, self._token))
-        news = Notes(marks={checkpoint: (stamp, mark) for checkpoint, mark in marks.items()})
-        catalog.notes |= news
-        upkeep.note(self.job, catalog, self._token, news, copies=2 if marks else 1)
+    def _update(self, *, is_due: bool = False) -> None:
+        """Work out from the catalog what follows from it."""
+        catalog = self.custody.catalog
+        # A rollback that no commit has made final yet counts here, and nowhere else.
+        pending = Notes() if self._has_saved else Notes(abandoned=("~", self._abandoned))
+        self.line = retention.live(catalog.records.values(), catalog.notes | pending)
+        if self.archiving is not None:
+            self.archiving.update(catalog, is_due=is_due)
 
     def mark_bad(self, choice: Choice) -> None:
         with self.group.together(CheckpointError, "marking a checkpoint bad"):
             library = self._look()
             record = library.history.find(choice, self.options.best)
+            for doubt in library.history.warnings(choice, record, self.options.best):
+                self.reporter.warn(doubt)
             if self._saver is None:
-                self.catalog = library.catalog
-                self.catalog.run, self.catalog.notes = library.history.run, library.history.notes
-            self._mark({record.id: BAD})
+                self.custody.adopt(library)
+            else:
+                self.custody.refresh()
+            self.custody.mark({record.id: BAD})
             self.reporter.say(f"marked step {record.step} bad")
-            if self.archiving is not None:
-                self.archiving.send_notes(self.catalog, record)
-
-    @contextmanager
-    def _tolerating(self, doing: str) -> Iterator[None]:
-        """For work without which every checkpoint is still safe."""
-        try:
-            with self.group.together(SaveError, doing):
-                yield
-        except CheckpointError as error:
-            if self.group.broken:
-                raise
-            self.reporter.warn(f"the job goes on, but {error}")
+            self._update()
 
     def save(
         self, snapshot: Snapshot, label: Label, overlap: Overlap | None, timing: Callable[[], dict[str, Any]]
     ) -> Record:
         """Commit, then report with the figures that `timing` gives at that moment, then rotate."""
-        saver = self._saver
-        if saver is None or self.catalog.run is None:
+        saver, custody = self._saver, self.custody
+        if saver is None or custody.catalog.run is None:
             raise SaveError("the run has not begun")
         with self.group.together(SaveError, f"saving step {label.step} in {self.job.location}", vote=False):
-            self._claim()
+            custody.renew_claim()
             created, metrics = self.group.share(
                 "label", None if self.group.rank else [self.machine.now(), label.metrics]
             )[0]
         draft = Record(
-            id=self._next_id(),
-            run=self.catalog.run,
+            id=custody.next_id(),
+            run=custody.catalog.run,
             step=label.step,
             created=created,
             ranks=[],
@@ -320,10 +274,18 @@ class Run:
             best=self.options.best,
             milestone=label.milestone,
             rollback=self._rollback,
+            abandoned=self._abandoned,
         )
-        was_untidy, self._is_untidy = self._is_untidy, True
-        record = saver.save(snapshot, draft, overlap)
-        self._is_untidy = was_untidy
+        try:
+            with custody.writing():
+                record = saver.save(snapshot, draft, overlap)
+        except _FullError:
+            # A job that was killed between a commit and its rotation has left one checkpoint too many.
+            kept = retention.live(custody.catalog.records.values(), custody.catalog.notes)
+            if custody.is_protected and kept[-1:] == [saver.previous] and not self.group.broken:
+                self._rotate()
+            raise
+        self._has_saved = True
         times = timing()
         self.reporter.event(
             "save",
@@ -335,32 +297,50 @@ class Run:
             source="memory",
             **times,
         )
-        if self.archiving is not None:
-            self.archiving.committed(self.catalog, record)
+        self.refresh()
         self.rotate()
         return record
 
-    def rotate(self) -> None:
-        with self._tolerating("removing old checkpoints"):
-            catalog = self.catalog
-            upkeep.absorb_notes(self.job, catalog)
-            expired = retention.expired(catalog.records.values(), catalog.notes, self.options.keep, self.options.best)
-            if self.archiving is not None:
-                pinned = {each for theirs in self.group.share("pinned", self.archiving.pinned()) for each in theirs}
-                expired = [checkpoint for checkpoint in expired if checkpoint not in pinned]
-            self._sweep(upkeep.retire(self.job, catalog, self._token, expired))
+    def refresh(self) -> None:
+        """Take in what has happened in the folder that this job does not know of."""
+        if self.has_begun:
+            self.custody.refresh()
+            self._update()
 
-    def _sweep(self, checkpoints: Collection[str]) -> None:
-        if checkpoints or self._is_untidy:
-            failure = upkeep.sweep(self.job, self.catalog, None if self._is_untidy else checkpoints)
-            self._is_untidy = failure is not None
-            if failure:
-                self.reporter.warn(f"old files could not be removed, and will be tried again: {failure}")
+    def rotate(self) -> None:
+        """Remove the checkpoints that are no longer kept. A job that has only looked removes none."""
+        if self._has_saved:
+            self._rotate()
+
+    def _rotate(self) -> None:
+        pinned = self.group.share("pinned", self.archiving.pinned()) if self.archiving else []
+        self.custody.rotate(self.options.keep, self.options.best, set().union(*pinned))
+
+    def erase(self, *, keeps_any: bool) -> None:
+        """Remove all of Relume's files. With `keeps_any`, raise instead if there is a checkpoint."""
+        with self.group.together(CheckpointError, "cleaning up"):
+            if keeps_any and self._look().history.has_trace:
+                raise CheckpointError(
+                    f"nothing was removed from {self.job.location}, since this job did not load the checkpoints "
+                    "there. If they are not needed, delete them by hand."
+                )
+            self.custody.erase()
+            self._saver = None
 
     def close(self) -> None:
         """Let go of everything. Not collective."""
-        try:
-            if self.archiving is not None:
-                self.archiving.close()
-        finally:
-            unlock(self.job)
+        if self.archiving is not None:
+            self.archiving.close()
+        unlock(self.job)
+
+
+def _abandoned(library: Library, target: Record | None) -> Ranges:
+    """The checkpoints that the next commit leaves off its line: after a rollback to `target`, all since that too."""
+    history = library.history
+    known = sorted({*history.records, *history.unreadable})
+    ranges = history.notes.abandoned[1] if target is None else (*target.abandoned, (target.id, known[-1]))
+    return tuple(
+        (after, last)
+        for after, last in ranges
+        if bisect_right(known, after) < bisect_right(known, last) or (library.archive_failure and after < last)
+    )

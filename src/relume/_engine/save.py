@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
-from relume._engine import upkeep
+from relume._engine import claims, sweeping
 from relume._engine.catalog import Catalog, Copy
 from relume._engine.fetch import is_intact, read_or_nothing, verified_chunks
 from relume._engine.image import Image
@@ -21,28 +21,41 @@ from relume._format.container import INDEX, MOST_MANIFEST_BYTES, DataFile
 from relume._format.document import MOST_DOCUMENT_BYTES, MOST_FILE_BYTES
 from relume._format.guard import Community, Scheme, dump_guard
 from relume._format.manifest import dump_manifest
-from relume._format.notes import IdSet, Notes
 from relume._format.record import Record
 from relume._plan.writes import SHAREABLE_FROM_BYTES
 from relume._redundancy.schemes import NONE
 from relume._state.snapshot import Snapshot
-from relume._storage import Bytes
-from relume.errors import CheckpointError, SaveError
+from relume._storage import Bytes, Folder, is_full
+from relume.errors import CheckpointError, SaveError, _FullError
 
 RECHECK_EVERY = 16
 """Files that checkpoints share are read back, and their redundancy made anew, once in this many saves."""
 
 
+@contextmanager
+def _telling_full(folder: Folder, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_full(error):
+            folder.free_reserve()
+            raise _FullError(
+                f"{doing} failed: {error}. Free some space; `relume prune` removes checkpoints."
+            ) from error
+        raise
+
+
 class Saver:
     """Lives from one survey to the next. Seat and rank are the same here."""
 
-    def __init__(self, job: Job, catalog: Catalog, scheme: Scheme, previous: Record | None) -> None:
+    def __init__(self, job: Job, catalog: Catalog, scheme: Scheme, previous: Record | None, claim: str) -> None:
         self.previous = previous
         self.written_bytes = 0
         """The data that the last save wrote, over all ranks."""
         self._job = job
         self._catalog = catalog
         self._scheme = scheme
+        self._claim = claim
         self._folder = job.folder(job.group.rank)
         self._layout = LayoutCheck()
         self._copies = CopyCheck()
@@ -53,9 +66,10 @@ class Saver:
         job, catalog = self._job, self._catalog
         record = None
         communities: list[Community] = []
+        doing = f"saving step {draft.step} in {job.location}"
         guard = f"{names.folder(draft.id)}/guard-{draft.id}.json"
         try:
-            with job.group.together(SaveError, f"saving step {draft.step} in {job.location}"):
+            with job.group.together(SaveError, doing), _telling_full(self._folder, doing):
                 if overlap is not None:
                     overlap.copy()
                 images = self._images(snapshot, draft.id)
@@ -116,7 +130,7 @@ class Saver:
         if len(previous) != job.group.size or label == names.MAIN or image.file.body_bytes < SHAREABLE_FROM_BYTES:
             return False
         earlier = next((file for file in previous[job.group.rank] if names.label(file.name) == label), None)
-        if earlier is None:
+        if earlier is None or not self._has_previous():
             return False
         index = read_or_nothing(self._folder, earlier.name, *earlier.span(INDEX), job.machine.scratch).tobytes()
         if not image.adopt(earlier, index):
@@ -127,6 +141,10 @@ class Saver:
             return True
         warn(f"{earlier.name}, which several checkpoints share, was damaged and is being written again")
         return False
+
+    def _has_previous(self) -> bool:
+        """A record goes before its files do, so while it is there they may be shared."""
+        return self.previous is not None and self._folder.exists(names.record(self.previous.id))
 
     def _write(self, images: list[Image], draft: Record) -> tuple[list[Community], list[Seated]]:
         job = self._job
@@ -175,13 +193,24 @@ class Saver:
         documents[names.record(record.id)] = record.dump()
         if max(map(len, documents.values())) > MOST_DOCUMENT_BYTES:
             raise SaveError(f"the record would pass its limit of {MOST_DOCUMENT_BYTES >> 20} MiB; report fewer metrics")
+        claims.check_claim(self._folder, self._claim)
         for name, data in documents.items():
             self._folder.put(name, data)
+        # Whoever starts or prunes from now on sees the record, and here we see whoever came before it.
+        claims.check_claim(self._folder, self._claim)
+        mine = (
+            file for seat in self._job.sites[self._job.seats[self._job.group.rank].site] for file in record.ranks[seat]
+        )
+        if any(names.checkpoint_of(file.name) != record.id for file in mine) and not self._has_previous():
+            raise SaveError(
+                f"the checkpoint that step {record.step} shares files with was pruned meanwhile. Save again."
+            )
 
     def _enter(self, record: Record, guards: dict[str, list[Community]]) -> None:
         catalog = self._catalog
         catalog.add(record)
-        catalog.guards.update(guards)
+        for name, communities in guards.items():
+            catalog.add_guard(name, communities)
         for rank, files in enumerate(record.ranks):
             for file in files:
                 catalog.add_copy(Copy(self._job.seats[rank].site, file.name, file.size_bytes))
@@ -193,16 +222,22 @@ class Saver:
         job = self._job
         if job.group.broken:
             return
-        is_gone = True
-        if record is not None and job.led:
-            try:
-                self._folder.delete(names.record(checkpoint))
-                with suppress(FileNotFoundError):
-                    self._folder.sync(names.COMMITS)
-            except OSError:
-                is_gone = False
-        with suppress(CheckpointError):
+        with suppress(CheckpointError), job.group.together(SaveError, "taking a save back"):
+            # A later start may have resumed from this very record.
+            is_fenced = False
+            with suppress(OSError):
+                is_fenced = bool(job.led) and claims.latest_claim(self._folder) > self._claim
+            if any(job.group.share("fenced", is_fenced)):
+                return
+            is_gone = True
+            if record is not None and job.led:
+                try:
+                    self._folder.delete(names.record(checkpoint))
+                    with suppress(FileNotFoundError):
+                        self._folder.sync(names.COMMITS)
+                except OSError:
+                    is_gone = False
             if all(job.group.share("withdrawn", is_gone)):
-                upkeep.sweep(job, self._catalog, [checkpoint])
+                sweeping.sweep(job, self._catalog, [checkpoint])
             else:  # It must not count as kept. The next rotation writes this down, and only then sweeps.
-                self._catalog.notes |= Notes(deleted=IdSet.of([checkpoint]))
+                self._catalog.forget([checkpoint])

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from relume._engine import messages
 from relume._engine.machine import Machine
 from relume._engine.options import Options
 from relume._engine.run import Label, Run
-from relume._engine.staging import Stage, finish_device_work
+from relume._engine.staging import Overlap, Stage, finish_device_work
+from relume._engine.tasks import Task
 from relume._engine.votes import Votes
 from relume._group import Group, torch_rank
-from relume._policy.signals import watch
 from relume._state.arrays import UnsupportedError
 from relume._state.capture import Capture
 from relume._state.snapshot import Snapshot, take_shares
 from relume._state.tracked import dropped
-from relume.errors import CheckpointError, SaveError
+from relume.errors import CheckpointError, Preempted, SaveError
 
+_T = TypeVar("_T")
 _open: dict[tuple[str, int], Session] = {}
 os.register_at_fork(after_in_child=_open.clear)
 
@@ -34,6 +35,8 @@ def _end_all() -> None:
 
 
 class Session:
+    """What a Checkpointer holds from its creation to its end."""
+
     def __init__(self, control: Group, machine: Machine, options: Options) -> None:
         """Takes `control` for calls and votes, and splits off another channel for the background."""
         self.control = control
@@ -46,27 +49,29 @@ class Session:
         """A background save's, until a call raises it."""
         self.refusal: str | None = None
         self.on_commit: Callable[[float, float], object] = lambda stall_s, commit_s: None
+        self.on_end: Callable[[], object] = lambda: None
         self.is_closed = False
         self._stage = Stage(machine)
-        self._flight: threading.Thread | None = None
+        self._flight: Task | None = None
         self._dropped: set[str] = set()
         self._key = os.path.realpath(options.folder.location), control.rank
         if earlier := _open.get(self._key):
             earlier.end_quietly(is_failing=False)
-        with ExitStack() as stack:
+        # Each may be called again after an interrupt. They run from the last to the first.
+        self._closers: list[Callable[[], object]] = [control.close, options.folder.unlock]
+        try:
             everyone = control.share("ranks", [torch_rank(), control.allows_threads])
             self.ranks_by_torch_rank = {each[0]: rank for rank, each in enumerate(everyone) if each[0] is not None}
             self._background = control.split()
-            stack.callback(self._background.close)
+            self._closers += [self._background.close, self._stage.release, machine.close]
             self._background.allows_threads = all(each[1] for each in everyone)
             machine.start()
-            stack.callback(machine.close)
             self.run = Run(self._background, machine, options)
-            stack.callback(self.run.close)
-            stack.callback(self._stage.release)
-            stack.callback(watch.unsubscribe, self)
-            self._resources = stack.pop_all()
-        _open[self._key] = self
+            self._closers += [self.run.close, lambda: machine.signals.unsubscribe(self)]
+            _open[self._key] = self
+        except BaseException:
+            self._release()
+            raise
         # Registered last, so that it runs before the libraries that it needs clean up.
         atexit.unregister(_end_all)
         atexit.register(_end_all)
@@ -76,6 +81,28 @@ class Session:
         if self.is_closed:
             raise CheckpointError("this Checkpointer is closed, or a newer one has taken over its folder")
 
+    def call(self, action: Callable[[], _T], *, waits: bool = True) -> _T:
+        """Run a collective call. A first Ctrl-C waits for its end, which keeps the ranks in step."""
+        if waits and self.control.size == 1:  # with no peers, a wait can be broken off at no cost
+            self._wait_for_workers()
+
+        def guarded() -> _T:
+            try:
+                return action()
+            except (Exception, Preempted):
+                raise
+            except BaseException:
+                if self.control.size > 1 and not self.control.broken:
+                    self.control.broken = f"rank {self.control.rank} was interrupted in a call. Restart the job."
+                raise
+
+        try:
+            return self.machine.signals.uninterrupted(guarded)
+        except KeyboardInterrupt as interrupt:
+            if isinstance(interrupt.__context__, CheckpointError):  # the program will see only the interrupt
+                messages.logger.error("%s", interrupt.__context__)
+            raise
+
     @contextmanager
     def calling(self, kind: type[CheckpointError], doing: str) -> Iterator[None]:
         """The start of a collective call. The block must end in a collective on `control`."""
@@ -84,11 +111,19 @@ class Session:
             self.land()
             yield
 
+    def _wait_for_workers(self) -> None:
+        """Afterwards no other thread uses the staging buffer, the tracked objects or the background channel."""
+        if (flight := self._flight) is not None:
+            flight.wait()
+            self._stage.abandon()
+            if flight.error is not None and self.failure is None:
+                self.failure = SaveError(f"a background save was broken off by {flight.error!r}")
+            self._flight = None
+        self.machine.settle()
+
     def land(self) -> None:
         """Wait for the save in flight, and raise its failure."""
-        if self._flight is not None:
-            self._flight.join()
-            self._flight = None
+        self._wait_for_workers()
         self._stage.hold()
         self.control.broken = self.control.broken or self._background.broken
         if not self.control.broken:
@@ -96,6 +131,13 @@ class Session:
         failure, self.failure = self.failure, None
         if failure is not None:
             raise failure
+
+    def refuse_saves(self) -> None:
+        """From the moment that a restore changes anything, until it has ended well."""
+        self.refusal = (
+            "a restore failed part-way, so the tracked objects hold a mix of old and new values, which "
+            "must not be saved. Restart the job, or resume from another checkpoint."
+        )
 
     def capture(self) -> Snapshot:
         if self.refusal:
@@ -132,10 +174,7 @@ class Session:
             run.save(snapshot, label, None, timing)
             return
         trouble: Exception | None = None
-        try:
-            overlap = self._stage.fill(snapshot, self.options.overlap)
-        except Exception as error:  # the other ranks are off already, and must hear of it there
-            overlap, trouble = None, error
+        overlap: Overlap | None = None
 
         def fly() -> None:
             try:
@@ -149,14 +188,20 @@ class Session:
                 if overlap is not None:
                     overlap.release()
 
-        stall_s.append(monotonic() - start_s)
-        # Not a daemon: the interpreter waits for it, however the script ends.
-        flight = threading.Thread(target=fly, name="relume-save", daemon=False)
+        flight = self._flight = Task(self.machine, fly)
         try:
-            flight.start()
-            self._flight = flight
-        except RuntimeError:  # some Pythons start no thread once the script has ended
-            fly()
+            try:
+                overlap = self._stage.fill(snapshot, self.options.overlap)
+            except Exception as error:  # the other ranks are off already, and must hear of it there
+                trouble = error
+            stall_s.append(monotonic() - start_s)
+            # Not a daemon: the interpreter waits for it, however the script ends.
+            if not flight.start("relume-save", is_daemon=False):
+                flight.run()
+        except BaseException:
+            if flight.cancel():
+                self._stage.abandon()
+            raise
         if trouble is not None and self.control.size == 1:
             self.land()
 
@@ -164,10 +209,15 @@ class Session:
     def _can_fly(self) -> bool:
         return self.options.background and self.machine.has_threads and self._background.allows_threads
 
-    def close(self, archive_patience_s: float | None = None) -> None:
-        """Collective. Raises if the last save, or its copy to the archive, failed."""
+    def close(self, archive_patience_s: float = math.inf) -> None:
+        """Collective. Raises if the last save failed, or the archive lacks something that it is owed."""
         if self.is_closed:
-            return
+            self._release()
+        else:
+            self.call(lambda: self._close(archive_patience_s), waits=False)
+
+    def _close(self, archive_patience_s: float) -> None:
+        run, has_time = self.run, archive_patience_s == math.inf
         try:
             with self.calling(SaveError, "closing"):
                 self.control.share("close")
@@ -178,10 +228,12 @@ class Session:
             self._release()
             raise
         try:
-            if archiving := self.run.archiving:
-                archiving.finish(self.run.catalog, archive_patience_s)
-                if archive_patience_s is None:
-                    self.run.rotate()  # what the copy held on to
+            run.refresh()
+            self.on_end()
+            if archiving := run.archiving:
+                archiving.finish(run.custody.catalog, archive_patience_s, checks=has_time)
+                if has_time:
+                    run.rotate()  # what the copy held on to
                 archiving.check()
         finally:
             self._release()
@@ -189,30 +241,41 @@ class Session:
     def end_quietly(self, *, is_failing: bool) -> None:
         """Finish what is under way, with no call that the peers would have to match."""
         if self.is_closed:
-            return
+            self._release()
+        else:
+            self.call(lambda: self._end(is_failing), waits=False)
+
+    def _end(self, is_failing: bool) -> None:
+        run = self.run
         try:
             if is_failing:
                 self.control.broken = self.control.broken or "the job is ending with an error"
             try:
                 self.land()
-            finally:
-                if self.run.archiving is not None and not self.control.broken:
-                    self.run.archiving.finish(self.run.catalog)
-            if self.run.archiving is not None and not self.control.broken:
-                self.run.archiving.check()
+            except CheckpointError as error:
+                messages.logger.error("%s", error)
+            if not self.control.broken:
+                if self.control.size == 1:
+                    run.refresh()
+                self.on_end()
+                if run.archiving is not None:
+                    run.archiving.finish(run.custody.catalog)
+                    run.archiving.check()
         except CheckpointError as error:
             messages.logger.error("%s", error)
         finally:
             self._release()
 
     def _release(self) -> None:
+        """Let go of everything, but only once no worker needs it. If it is interrupted, it can be called again."""
+        self._wait_for_workers()
         self.is_closed = True
+        failure, self.failure = self.failure, None
+        if failure is not None:
+            messages.logger.error("%s", failure)
+        while self._closers:
+            self._closers[-1]()
+            self._closers.pop()
+        self.objects = {}
         if _open.get(self._key) is self:
             del _open[self._key]
-        try:
-            if self._flight is not None:  # only after an interrupt; it still uses the buffer and the channel
-                self._flight.join()
-        finally:
-            self._resources.close()
-            self.control.close()
-            self.objects = {}

@@ -91,6 +91,10 @@ class Stage:
         self._overlap: Overlap | None = None
         self._hook: Any = None
 
+    def abandon(self) -> None:
+        if self._overlap is not None:
+            self._overlap.release()
+
     def hold(self) -> None:
         """Wait until the live tensors of the last `fill` may change."""
         overlap, self._overlap = self._overlap, None

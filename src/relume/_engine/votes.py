@@ -31,10 +31,13 @@ class Votes:
         self._is_long = True
         self._last_s = monotonic()
 
+    @property
+    def is_due(self) -> bool:
+        """Whether the next `poll` talks to the other ranks."""
+        return self._countdown == 1
+
     def poll(self, step: int, flags: Callable[[], int], *, is_last: bool = False, at_once: bool = False) -> int:
         """The flags that any rank has raised. With `at_once`, those of this very step."""
-        if self._group.size == 1:
-            return flags()
         self._countdown -= 1
         self._steps += 1
         if not self._countdown or at_once:

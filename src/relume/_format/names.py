@@ -52,6 +52,11 @@ def join_id(attempt: str, sequence: int) -> str:
     return checkpoint_id(int(attempt[:6]), sequence, attempt[7:])
 
 
+def claim(attempt: int, token: str) -> str:
+    """The file by which a start takes over a place. The later start has the later name."""
+    return f"{ATTEMPTS}/{split_id(checkpoint_id(attempt, 0, token))[0]}"
+
+
 def record(checkpoint: str) -> str:
     return f"{COMMITS}/{checkpoint}.json"
 

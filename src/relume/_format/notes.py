@@ -6,14 +6,16 @@ neither needs a history nor can undo one, and only the newest notes are kept.
 
 from __future__ import annotations
 
+import math
 import re
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from relume._format import names
 from relume._format.document import integer, row, seal, text, typed, unseal
-from relume._format.record import TAG
+from relume._format.record import TAG, Ranges, parse_ranges
 
 Stamp: TypeAlias = tuple[str, int]
 """When something was said: the id of the newest checkpoint then, and a count since."""
@@ -39,7 +41,9 @@ class IdSet:
 
     def __contains__(self, checkpoint: str) -> bool:
         attempt, sequence = names.split_id(checkpoint)
-        return any(first <= sequence <= last for first, last in self.runs.get(attempt, ()))
+        runs = self.runs.get(attempt, [])
+        at = bisect_right(runs, (sequence, math.inf))
+        return at > 0 and sequence <= runs[at - 1][1]
 
     def __or__(self, other: IdSet) -> IdSet:
         merged = dict(self.runs)
@@ -74,6 +78,8 @@ class IdSet:
 
 @dataclass(frozen=True)
 class Notes:
+    """All that is known of a run beyond its records."""
+
     committed: IdSet = field(default_factory=IdSet)
     """What was ever committed in this place, so that a vanished record is missed."""
     deleted: IdSet = field(default_factory=IdSet)
@@ -81,6 +87,10 @@ class Notes:
     tags: Latest = field(default_factory=dict)
     """Tag to checkpoint id; an empty id removes the tag."""
     marks: Latest = field(default_factory=dict)
+    abandoned: tuple[str, Ranges] = ("", ())
+    """The newest checkpoint that has left others behind, and which."""
+    held: IdSet = field(default_factory=IdSet)
+    """What rotation leaves alone, because it may have had a tag in notes that were lost."""
 
     def __or__(self, other: Notes) -> Notes:
         return Notes(
@@ -88,16 +98,21 @@ class Notes:
             self.deleted | other.deleted,
             _later(self.tags, other.tags),
             _later(self.marks, other.marks),
+            max(self.abandoned, other.abandoned),
+            self.held | other.held,
         )
 
     @property
     def portable(self) -> Notes:
         """The facts that hold in every place. The archive keeps and loses checkpoints on its own."""
         marks = {checkpoint: said for checkpoint, said in self.marks.items() if said[1] != DAMAGED}
-        return Notes(tags=self.tags, marks=marks)
+        return Notes(tags=self.tags, marks=marks, abandoned=self.abandoned)
 
     def mark(self, checkpoint: str) -> str:
         return self.marks[checkpoint][1] if checkpoint in self.marks else SOUND
+
+    def is_abandoned(self, checkpoint: str) -> bool:
+        return any(after < checkpoint <= last for after, last in self.abandoned[1])
 
     def next_stamp(self, newest: str) -> Stamp:
         stamps = [said[0] for said in (*self.tags.values(), *self.marks.values())]
@@ -105,18 +120,25 @@ class Notes:
         return checkpoint, count + 1
 
     def dump(self, run: str) -> bytes:
-        fields = {"committed": self.committed.runs, "deleted": self.deleted.runs}
+        fields: dict[str, Any] = {"committed": self.committed.runs, "deleted": self.deleted.runs}
+        if self.abandoned[0]:
+            fields["abandoned"] = self.abandoned
+        if self.held.runs:
+            fields["held"] = self.held.runs
         return seal("note", {"run": run, **fields, "tags": self.tags, "marks": self.marks})
 
     @classmethod
     def parse(cls, data: bytes, name: str) -> tuple[str, Notes]:
         """The run that a note belongs to, and what it says."""
         fields = unseal("note", data, name)
+        by, ranges = row(fields.get("abandoned", ["", []]), "a rollback", 2)
         return text(fields.get("run"), "run", names.TOKEN), cls(
             IdSet.parse(fields.get("committed")),
             IdSet.parse(fields.get("deleted")),
             _parse_latest(fields.get("tags"), TAG, _TARGET),
             _parse_latest(fields.get("marks"), names.ID, _MARK),
+            (text(by, "a rollback", _TARGET), parse_ranges(ranges)),
+            IdSet.parse(fields.get("held", {})),
         )
 
 

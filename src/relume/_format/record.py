@@ -10,9 +10,11 @@ from typing import Any, TypeAlias
 
 from relume._format import names
 from relume._format.container import DataFile
-from relume._format.document import MOST_RANKS, FormatError, integer, seal, text, typed, unseal
+from relume._format.document import MOST_RANKS, FormatError, integer, row, seal, text, typed, unseal
 
 Metrics: TypeAlias = dict[str, "float | int | str | bool"]
+Ranges: TypeAlias = tuple[tuple[str, str], ...]
+"""Checkpoints, as pairs of ids: those after the first, up to and including the second."""
 
 MOST_STEPS = (1 << 63) - 1
 TAG = re.compile(r"[^\x00-\x1f\x7f-\x9f]{1,200}")
@@ -21,6 +23,8 @@ BEST = re.compile(r"(min|max):(.+)")
 
 @dataclass(frozen=True)
 class Record:
+    """What a commit says of its checkpoint."""
+
     id: str
     run: str
     step: int
@@ -35,6 +39,8 @@ class Record:
     milestone: bool = False
     rollback: str | None = None
     """The request, such as "step=100", that this checkpoint's attempt was rolled back by."""
+    abandoned: Ranges = ()
+    """The earlier checkpoints that rollbacks have left off this one's line."""
 
     @property
     def files(self) -> Iterator[DataFile]:
@@ -50,7 +56,10 @@ class Record:
             name: [repr(value)] if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in self.metrics.items()
         }
-        return seal("record", {**vars(self), "metrics": metrics})
+        fields = {**vars(self), "metrics": metrics}
+        if not self.abandoned:
+            del fields["abandoned"]
+        return seal("record", fields)
 
     @classmethod
     def parse(cls, data: bytes, name: str) -> Record:
@@ -78,12 +87,19 @@ class Record:
             best=optional("best", BEST),
             milestone=typed(fields.get("milestone"), bool, "milestone"),
             rollback=optional("rollback", re.compile(".{1,300}")),
+            abandoned=parse_ranges(fields.get("abandoned", [])),
         )
         if not 0 <= record.created < 1e11:
             raise FormatError("its time is out of range")
         if names.record(record.id) != name:
             raise FormatError(f"it is the record of another checkpoint, {record.id}")
         return record
+
+
+def parse_ranges(value: Any) -> Ranges:
+    """Ranges of checkpoints, from their JSON."""
+    pairs = (row(pair, "a range", 2) for pair in typed(value, list, "ranges"))
+    return tuple((text(after, "an id", names.ID), text(last, "an id", names.ID)) for after, last in pairs)
 
 
 def _metric(value: Any) -> float | int | str | bool:

@@ -30,6 +30,11 @@ def usable(records: Iterable[Record], notes: Notes) -> list[Record]:
     return sorted((record for record in records if notes.mark(record.id) == SOUND), key=lambda record: record.id)
 
 
+def live(records: Iterable[Record], notes: Notes) -> list[Record]:
+    """The usable ones that no rollback has left behind, oldest first."""
+    return [record for record in usable(records, notes) if not notes.is_abandoned(record.id)]
+
+
 def best_of(records: Iterable[Record], best: str | None) -> Record | None:
     scored = [(value, record.id, record) for record in records if (value := score(record.metrics, best)) is not None]
     return min(scored, key=lambda row: row[:2])[2] if scored else None
@@ -39,15 +44,16 @@ def special(records: Iterable[Record], notes: Notes, best: str | None) -> set[st
     """The best, tagged and milestone checkpoints, which rotation and a slow archive never pass over."""
     sound = usable(records, notes)
     chosen = {target for _, target in notes.tags.values()} | {record.id for record in sound if record.milestone}
-    if winner := best_of(sound, best):
+    if winner := best_of(live(sound, notes), best):
         chosen.add(winner.id)
     return chosen
 
 
 def expired(records: Iterable[Record], notes: Notes, keep: int | None, best: str | None) -> list[str]:
     """What rotation removes. Bad and damaged checkpoints stay for inspection, and do not count."""
-    if keep is None:
-        return []
     sound = usable(records, notes)
-    kept = special(sound, notes, best)
-    return [record.id for record in sound[:-keep] if record.id not in kept]
+    line = live(sound, notes)
+    if keep is None or not line:
+        return []
+    kept = special(sound, notes, best) | {record.id for record in line[-keep:]}
+    return [record.id for record in sound if record.id not in kept and record.id not in notes.held]

@@ -11,11 +11,15 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from relume._policy.interrupts import uninterrupted
+
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 class _Watch:
     """Signals belong to the process, so all Checkpointers share one of these."""
+
+    uninterrupted = staticmethod(uninterrupted)
 
     def __init__(self) -> None:
         self.received: tuple[int, float] | None = None

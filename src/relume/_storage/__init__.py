@@ -6,18 +6,22 @@ import glob
 import os
 import re
 
-from relume._storage.base import Bytes, Storage, UnreachableError, aligned_buffer, is_damage
+from relume._storage.base import Bytes, Storage, UnreachableError, aligned_buffer, is_damage, is_full
 from relume._storage.folder import Folder, Writer
+from relume._storage.lease import Lease, check_lease
 from relume.errors import _OptionError
 
 __all__ = [
     "Bytes",
     "Folder",
+    "Lease",
     "Storage",
     "UnreachableError",
     "Writer",
     "aligned_buffer",
+    "check_lease",
     "is_damage",
+    "is_full",
     "is_url",
     "open_storage",
     "open_storages",

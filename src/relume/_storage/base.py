@@ -31,6 +31,11 @@ def is_damage(error: OSError) -> bool:
     return error.errno in _DAMAGE
 
 
+def is_full(error: OSError) -> bool:
+    """Whether a write failed for lack of space."""
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def aligned_buffer(size_bytes: int) -> Bytes:
     """Page-aligned memory, as direct I/O needs, that goes back to the system when dropped."""
     huge_bytes = size_bytes - size_bytes % _HUGE_PAGE_BYTES
@@ -75,3 +80,11 @@ class Storage(ABC):
 
     def put(self, name: str, data: bytes) -> None:
         self.store(name, len(data), [np.frombuffer(data, np.uint8)])
+
+    def exists(self, name: str) -> bool:
+        """Ask for a file by its name, which a stale listing does not affect."""
+        try:
+            self.read(name, 0, 0)
+        except FileNotFoundError:
+            return False
+        return True

@@ -10,6 +10,7 @@ from datetime import timedelta
 import numpy as np
 
 from relume._storage.base import Bytes, Storage, UnreachableError
+from relume._storage.lease import check_lease
 from relume.errors import _missing_extra, _OptionError
 
 try:
@@ -73,13 +74,16 @@ class Bucket(Storage):
     def store(self, name: str, size_bytes: int, chunks: Iterable[Bytes]) -> None:
         part_bytes = max(_PART_BYTES, -(-size_bytes // _MOST_PARTS))
         copies = (chunk.tobytes() for chunk in chunks)  # obstore holds on to what it is given
+        whole = b"".join(copies) if size_bytes <= part_bytes else None
+        check_lease()
         with self._asking(name):
-            if size_bytes <= part_bytes:
-                obstore.put(self._store, name, b"".join(copies), use_multipart=False)
+            if whole is not None:
+                obstore.put(self._store, name, whole, use_multipart=False)
             else:
                 obstore.put(self._store, name, copies, chunk_size=part_bytes, max_concurrency=4)
 
     def delete(self, name: str) -> None:
+        check_lease(deleting=name)
         if not name.endswith("/"):
             with suppress(FileNotFoundError), self._asking(name):
                 obstore.delete(self._store, name)

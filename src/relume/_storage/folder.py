@@ -10,7 +10,9 @@ from types import TracebackType
 
 import numpy as np
 
-from relume._storage.base import ALIGNMENT_BYTES, Bytes, Storage
+from relume._storage.base import ALIGNMENT_BYTES, Bytes, Storage, is_full
+from relume._storage.lease import check_lease
+from relume._storage.lock import Lock
 from relume._storage.system import System
 
 # Below this, the page cache is as fast, and a second descriptor is not worth opening.
@@ -30,7 +32,9 @@ class Writer:
         self._temporary = f"{path}.{system.token()}.tmp"
         self._descriptors = [system.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL)]
         self._direct: int | None = None
-        self._finished = False
+        self._finished = self._is_closed = False
+        self._writes: set[int] = set()
+        """The offsets of the writes under way."""
         if size_bytes >= _DIRECT_FROM_BYTES:
             system.allocate(self._descriptors[0], size_bytes)
             with suppress(OSError):
@@ -39,6 +43,18 @@ class Writer:
                 self._descriptors.append(self._direct)
 
     def write(self, offset: int, data: Bytes) -> None:
+        # A descriptor that was closed under a write could by then belong to another file.
+        self._writes.add(offset)
+        try:
+            check_lease()
+            if self._is_closed:
+                raise OSError(errno.EBADF, "the file was given up", self._path)
+            self._write(offset, data)
+        finally:
+            self._writes.discard(offset)
+            self._close_if_idle()
+
+    def _write(self, offset: int, data: Bytes) -> None:
         done = 0
         direct = self._direct
         whole = len(data) - len(data) % ALIGNMENT_BYTES
@@ -63,8 +79,14 @@ class Writer:
         self._system.sync_file(self._descriptors[0])
         while self._descriptors:  # NFS may report a failed write only now
             self._system.close(self._descriptors.pop())
+        check_lease()
         self._system.rename(self._temporary, self._path)
         self._finished = True
+
+    def _close_if_idle(self) -> None:
+        while self._is_closed and not self._writes and self._descriptors:
+            with suppress(OSError, IndexError):
+                self._system.close(self._descriptors.pop())
 
     def __enter__(self) -> Writer:
         return self
@@ -72,20 +94,22 @@ class Writer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        while self._descriptors:
-            with suppress(OSError):
-                self._system.close(self._descriptors.pop())
+        self._is_closed = True
+        self._close_if_idle()
         if not self._finished:
             with suppress(OSError):
                 self._system.unlink(self._temporary)
 
 
 class Folder(Storage):
+    """A run's files on a file system."""
+
     def __init__(self, path: str | os.PathLike[str], system: System | None = None) -> None:
         # Absolute, so that a later chdir does not move the run.
         self.location = os.path.abspath(os.path.expanduser(path))
         self._system = system or System()
-        self._lock: int | None = None
+        self.lock: Lock | None = None
+        """The lock that this process holds here."""
         self._is_anchored = False
 
     def _path(self, name: str) -> str:
@@ -153,6 +177,7 @@ class Folder(Storage):
         return scratch[lead : lead + size_bytes] if count >= lead + size_bytes else None
 
     def create(self, name: str, size_bytes: int) -> Writer:
+        check_lease()
         path = self._path(name)
         try:
             return Writer(self._system, path, size_bytes)
@@ -169,7 +194,16 @@ class Folder(Storage):
             writer.finish()
         self.sync(os.path.dirname(name))
 
+    def put(self, name: str, data: bytes) -> None:
+        try:
+            super().put(name, data)
+        except OSError as error:
+            if not (is_full(error) and self.free_reserve()):
+                raise
+            super().put(name, data)
+
     def delete(self, name: str) -> None:
+        check_lease(deleting=name)
         with suppress(FileNotFoundError):
             if not name.endswith("/"):
                 self._system.unlink(self._path(name))
@@ -210,30 +244,22 @@ class Folder(Storage):
         if size_bytes > limit_bytes:
             self._system.rename(path, f"{path}.1")
 
-    def lock(self, name: str, holder: bytes) -> bool | None:
+    def try_lock(self, name: str, holder: str) -> bool | None:
         """Try to lock the folder until `unlock` or death. None: this file system has no locks."""
         self._make(self.location)
-        descriptor = self._system.open(self._path(name), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
-        taken = None
-        try:
-            taken = self._system.lock(descriptor)
-        finally:
-            if not taken:
-                self._system.close(descriptor)
-        if taken:
-            self._lock = descriptor
-            with suppress(OSError):  # on a full disk the lock still holds
-                done = 0
-                while count := self._system.write(descriptor, done, np.frombuffer(holder, np.uint8)[done:]):
-                    done += count
-                self._system.sync_file(descriptor)
+        self.lock = Lock(self._system, self._path(name))
+        if (taken := self.lock.take(holder)) is False:
+            self.unlock()
         return taken
 
+    def free_reserve(self) -> bool:
+        """Give up the space that the lock has set aside. False if there is none."""
+        return self.lock is not None and self.lock.free_reserve()
+
     def unlock(self) -> None:
-        descriptor, self._lock = self._lock, None
-        if descriptor is not None:
-            with suppress(OSError):
-                self._system.close(descriptor)
+        if self.lock is not None:
+            self.lock.release()
+            self.lock = None
 
     def move(self, target: str) -> None:
         """Give the whole folder, or a file in its place, another name durably."""

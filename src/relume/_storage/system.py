@@ -7,11 +7,14 @@ import errno
 import fcntl
 import functools
 import os
+import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from relume._storage.base import Bytes
+from relume.errors import _OptionError
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
@@ -37,8 +40,22 @@ def _fallocate() -> Callable[[int, int, int, int], int] | None:
     return call
 
 
+def _wants_direct_io() -> bool:
+    setting = os.environ.get("RELUME_DIRECT_IO", "")
+    word = setting.strip().lower()
+    if word not in ("", "1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise _OptionError(f"RELUME_DIRECT_IO must be 0 or 1, not {setting!r}")
+    return word not in ("0", "false", "no", "off")
+
+
 class System:
     """The real machine."""
+
+    is_direct = True
+    """Whether to use O_DIRECT and preallocation."""
+
+    def __init__(self) -> None:
+        self.is_direct = _wants_direct_io()
 
     def token(self) -> str:
         return os.urandom(4).hex()
@@ -50,7 +67,7 @@ class System:
     def open_direct(self, path: str, flags: int) -> int | None:
         """A descriptor that bypasses the page cache, or None where there is no such thing."""
         try:
-            return self.open(path, flags | _DIRECT) if _DIRECT else None
+            return self.open(path, flags | _DIRECT) if _DIRECT and self.is_direct else None
         except OSError as error:
             if error.errno in _UNSUPPORTED:
                 return None
@@ -62,7 +79,7 @@ class System:
 
     def allocate(self, descriptor: int, size_bytes: int) -> None:
         """A hint. If it fails for lack of space, so will the writes."""
-        if call := _fallocate():
+        if self.is_direct and (call := _fallocate()):
             call(descriptor, 0, 0, size_bytes)
 
     def read(self, descriptor: int, offset: int, out: Bytes) -> int:
@@ -70,6 +87,9 @@ class System:
 
     def write(self, descriptor: int, offset: int, data: Bytes) -> int:
         return os.pwrite(descriptor, data.data, offset)
+
+    def truncate(self, descriptor: int, size_bytes: int) -> None:
+        os.ftruncate(descriptor, size_bytes)
 
     def size(self, descriptor: int) -> int:
         return os.fstat(descriptor).st_size
@@ -127,3 +147,10 @@ class System:
             raise
         _locks.add(descriptor)
         return True
+
+    def lock_scope(self, descriptor: int) -> str:
+        """Names this boot and mount. Within them a lock is sure to be seen, even where locks are local to a client."""
+        boot = ""
+        with suppress(OSError):
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()}/{boot}/{os.fstat(descriptor).st_dev}"

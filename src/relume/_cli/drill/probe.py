@@ -123,7 +123,7 @@ class _Probe:
             if not session.is_closed:
                 session.land()
                 if _plan.splits_nodes and session.run.archiving is not None:
-                    session.run.archiving.finish(session.run.catalog)
+                    session.run.archiving.finish(session.run.custody.catalog)
         trace.write(_plan, self._rank, "halted", saved_step=watched.saved_step)
         _await_kill()
 
