@@ -46,12 +46,12 @@ def late(monkeypatch):
 @pytest.mark.parametrize("device", DEVICES)
 def test_overlap_saves_the_state_at_the_call_and_holds_the_optimizer(tmp_path, late, monkeypatch, device):
     model, optimizer = build(device)
-    backward(model)
-    optimizer.step()
     real = staging.Overlap.hold
     monkeypatch.setattr(staging.Overlap, "hold", lambda self: late.set() or real(self))
     with relume.Checkpointer(tmp_path, overlap=True) as ckpt:
         ckpt.track(model=model, optimizer=optimizer)
+        backward(model)
+        optimizer.step()
         expected = copy.deepcopy((model.state_dict(), optimizer.state[model[1].weight]))
         ckpt.save(1)
         backward(model)
@@ -67,6 +67,8 @@ def test_a_change_outside_the_optimizer_fails_an_overlapped_save(tmp_path, late)
     model, optimizer = build()
     with relume.Checkpointer(tmp_path, overlap=True) as ckpt:
         ckpt.track(model=model, optimizer=optimizer)
+        backward(model)
+        optimizer.step()
         ckpt.save(1)
         with torch.no_grad():
             model[1].weight.mul_(0.5)

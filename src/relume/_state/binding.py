@@ -18,6 +18,7 @@ from relume._format.manifest import MOST_DEPTH
 from relume._state import containers, generators, reducers, stateful, values
 from relume._state.arrays import Node, UnsupportedError, allocate, check_array, is_torch
 from relume._state.containers import join
+from relume._state.memory import finish_device_work
 from relume._state.shard import Shard
 from relume._state.skeleton import arrays_in
 from relume._state.targets import Layout, Targets
@@ -44,8 +45,8 @@ class Binding:
         self.layout = layout
         self.is_training = is_training
         """Whether gradients and DDP's buckets are restored too."""
-        self.targets = Targets(layout, memo.reserved)
-        self.early = Targets(dataclasses.replace(layout, may_reshard=True), {})
+        self.targets = Targets(layout, memo.reserved, tracked.accelerator)
+        self.early = Targets(dataclasses.replace(layout, may_reshard=True), {}, tracked.accelerator)
         """Arrays to read first, since binding needs their values."""
         self.actions: list[Callable[[], object]] = []
         self.joint_actions: list[Callable[[], object]] = []
@@ -96,6 +97,7 @@ class Binding:
         count = len(self.problems)
         if self.bind(node, live, name, DIRECT) is not live and len(self.problems) == count and not self.early.wants:
             self.problems.append(f"{name} is a {type(live).__name__} here, and {_kind(node)} in the checkpoint")
+        self.actions.append(finish_device_work)  # the job's other streams know nothing of what its actions queue
 
     def detach(self, node: Any, path: str) -> Any:
         """A node's value on its own, with shards joined. `ABSENT` until its arrays have been read."""

@@ -13,6 +13,7 @@ from relume._format.manifest import ALL_RANKS, MOST_DEPTH
 from relume._state import containers, generators, values
 from relume._state.arrays import Live, Node, UnsupportedError, describe, is_tensor, is_torch
 from relume._state.containers import join
+from relume._state.memory import finish_device_work
 from relume._state.shard import Shard
 from relume._state.snapshot import Array, Snapshot
 from relume._state.tracked import PLAIN_LOADER, Tracked, is_module, is_optimizer
@@ -41,6 +42,7 @@ class Capture:
         """Where each container and generator was first met. None inside a `state_dict`."""
 
     def run(self) -> Snapshot:
+        finish_device_work()  # the walk reads gradients, and a state_dict() may read anything
         for name, value in self.tracked.objects.items():
             self.name = name
             self.snapshot.skeletons[name] = self.encode(value, name)

@@ -1,7 +1,9 @@
-"""A block of an array as raw bits, however it lies in memory."""
+"""A block of an array as raw bits, however it lies in memory, and the devices that it may lie on."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any
 
@@ -36,6 +38,7 @@ class Memory:
     """Host memory. Offsets count bytes in C order, whatever the strides are."""
 
     __slots__ = ("_words", "flat", "item_bytes", "origin", "shape", "size_bytes")
+    device: Device | None = None
 
     def __init__(self, shape: Extent, item_bytes: int, flat: Bytes | None, words: Any = None) -> None:
         self.shape = shape
@@ -118,6 +121,57 @@ class Memory:
             return self.flat[start : start + size_bytes]
         self.read(start, scratch[:size_bytes])
         return scratch[:size_bytes]
+
+
+Copy = tuple[Memory, Bytes]
+
+
+class Device(ABC):
+    """An accelerator. It runs queued work late, and in order only within one stream.
+
+    It owns the streams and the pinning that copies need. No copy waits for the job's streams: `synchronize` first.
+    """
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all work queued so far, on every stream."""
+
+    @abstractmethod
+    def copy_out(self, words: Any, out: np.ndarray) -> None:
+        """Copy some of a memory's `words` to the host, and wait for that."""
+
+    @abstractmethod
+    def copy_in(self, words: Any, data: np.ndarray) -> None:
+        """Overwrite some of a memory's `words`, and wait until every stream would see that."""
+
+    @abstractmethod
+    def snapshot(self, memories: Sequence[Memory]) -> list[Memory]:
+        """Finished, contiguous copies on the device itself."""
+
+    def can_queue(self, memory: Memory) -> bool:
+        """Whether `queue_copies` takes it."""
+        return False
+
+    def queue_copies(self, copies: Sequence[Copy], buffer: Bytes) -> Callable[[], None]:
+        """Start copies, in order, into parts of `buffer`, which stays pinned until `unpin`. The result waits."""
+        raise NotImplementedError
+
+    def finish_copies(self) -> None:  # noqa: B027
+        """Wait for whatever `queue_copies` has started, even in a call that was interrupted."""
+
+    def unpin(self, buffer: Bytes) -> None:  # noqa: B027
+        """Call before freeing `buffer`, once every device has finished its copies."""
+
+
+device_finders: list[Callable[[], Iterable[Device]]] = []
+"""Each lists the devices that this process has used through one library."""
+
+
+def finish_device_work(memories: Iterable[Memory] = ()) -> None:
+    """Wait for the devices of `memories`, and for all others in use: they may be copying to or from the host."""
+    in_use = {device for find in device_finders for device in find()}
+    for device in in_use | {memory.device for memory in memories if memory.device is not None}:
+        device.synchronize()
 
 
 class Comparison(Memory):

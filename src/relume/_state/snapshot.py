@@ -9,6 +9,7 @@ from typing import Any
 from relume._plan.writes import file_labels, my_rows
 from relume._state.arrays import Live, Node
 from relume._state.memory import Memory, word_bytes
+from relume._state.steady import Steady
 
 
 class Array:
@@ -27,8 +28,7 @@ class Array:
         self.turn: tuple[int, int, int] | None = None
         """If replicated: this rank's place among the holders, their number, and what tells them from others."""
         self.is_frozen = False
-        self.steady: Any = None
-        """Its tensor, if that is expected to change only in an optimizer's step."""
+        self.steady: Steady | None = None
 
 
 Piece = tuple[Array, list[int], Memory]

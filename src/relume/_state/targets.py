@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 from relume._format.document import FormatError
-from relume._state.arrays import Live, Node, UnsupportedError, allocate, check_array, describe, is_torch
+from relume._state.arrays import Live, Node, UnsupportedError, allocate, check_array, describe, is_torch, torch_support
 from relume._state.memory import Memory
 from relume._state.shard import Shard
 from relume._state.values import ABSENT
@@ -40,7 +41,7 @@ class Layout:
 
 
 class Targets:
-    def __init__(self, layout: Layout, reserved: dict[Hashable, Hashable]) -> None:
+    def __init__(self, layout: Layout, reserved: dict[Hashable, Hashable], accelerator: Callable[[str], Any]) -> None:
         self.wants: list[Want] = []
         self.filled: list[tuple[str, Live, range]] = []
         """Each live array to be filled in place: its path, and its wants."""
@@ -48,6 +49,7 @@ class Targets:
         self.warnings: list[str] = []
         self._layout = layout
         self._reserved = reserved
+        self._accelerator = cache(accelerator)
         self._strict_types = (Shard, sys.modules["torch"].nn.Parameter) if "torch" in sys.modules else (Shard,)
         self._claims: dict[Hashable, tuple[Hashable, str, bool]] = {}
         self._bound: dict[tuple[str, int], Any] = {}
@@ -127,13 +129,20 @@ class Targets:
             if memory.size_bytes:
                 self.wants.append(Want(source[0], source[1], offset, memory))
 
+    def device_for(self, node: Node, live: Any) -> Any:
+        """Where a new tensor goes: on the accelerator of the one it replaces, else on the job's of the saved kind."""
+        if is_torch(live, "Tensor") and not live.is_cpu:
+            return live.device
+        kind = node.get("device", "cpu")
+        return "cpu" if kind == "cpu" else self._accelerator(kind) or torch_support().devices.available(kind)
+
     def _new(self, node: Node, live: Any, target: Live | None) -> Any:
         layout = self._layout
         if target is not None and target.mesh and target.shape == node["shape"]:
             from relume._state.torch.tensors import allocate_like
 
             return allocate_like(live, node)
-        device = live.device if is_torch(live, "Tensor") and live.device.type == node.get("device", "cpu") else None
+        device = self.device_for(node, live) if node["library"] == "torch" else None
         sharded = node.get("sharded")
         if sharded == "shard" and len(layout.held.get(node["key"], ())) == 1:
             offset, shape = layout.held[node["key"]][0]

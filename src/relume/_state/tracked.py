@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from relume._format.manifest import MOST_DEPTH
 from relume._state import containers, generators, values
-from relume._state.arrays import UnsupportedError, describe, is_torch
+from relume._state.arrays import UnsupportedError, describe, is_tensor, is_torch
 from relume._state.shard import Shard
 from relume.errors import _OptionError
 
@@ -33,6 +34,8 @@ class Tracked:
         self.objects = dict(sorted(objects.items(), key=lambda item: (_turn(item[1]), item[0])))
         self.modules: dict[str, Any] = {}
         self.optimizers: list[Any] = []
+        self.renormed: set[int] = set()
+        """The `id`s of parameters that a forward pass writes to, in the modules walked so far."""
         self._names: dict[int, str] = {}
         self._views: dict[int, Any] = {}
         self._shards: dict[Hashable, Shard] = {}
@@ -76,6 +79,15 @@ class Tracked:
             for name, parameter in self.view(module).parameters.items():
                 names.setdefault(id(parameter), f"{path}/{name}")
         return self._names | names
+
+    def accelerator(self, kind: str) -> Any:
+        """The device of that kind that the job's tensors are on, if any is."""
+        tensors = chain(
+            (each for module in self.modules.values() for each in chain(module.parameters(), module.buffers())),
+            (each for optimizer in self.optimizers for group in optimizer.param_groups for each in group["params"]),
+            filter(is_tensor, self.objects.values()),
+        )
+        return next((each.device for each in tensors if each.device.type == kind), None)
 
     def declare(self, shard: Shard) -> None:
         with suppress(UnsupportedError):  # reported, with its path, when the walk gets there

@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from relume._state.arrays import Node, UnsupportedError
-from relume._state.torch.tensors import allocate_like, is_dtensor, local_of
+from relume._state.torch import steps
+from relume._state.torch.tensors import allocate_like, is_dtensor, local_of, version_of
 from relume._state.values import ABSENT
 
 if TYPE_CHECKING:
@@ -22,15 +23,9 @@ if TYPE_CHECKING:
 _ZEROS = "zeros"
 
 
-def version_of(gradient: Any) -> int:
-    local = local_of(gradient)
-    return int(gradient._version + (local._version if local is not gradient else 0))
-
-
-def _mark_spent(optimizer: Any, arguments: Any, keywords: Any) -> None:
-    if torch.compiler.is_compiling():
-        return
-    gradients = [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+def _after_step(optimizer: Any) -> None:
+    steps.after_step(optimizer)
+    gradients = [each.grad for each in steps.parameters_of(optimizer) if each.grad is not None]
     # A tensor that is marked twice belongs to a loop that zeroes its gradients in place, new ones too.
     is_kept = any(hasattr(gradient, "_relume_spent") for gradient in gradients)
     for gradient in gradients:
@@ -39,8 +34,9 @@ def _mark_spent(optimizer: Any, arguments: Any, keywords: Any) -> None:
 
 @functools.cache
 def watch_optimizers() -> None:
-    """From now on, tell the gradients that a step has used from those still being gathered."""
-    register_optimizer_step_post_hook(_mark_spent)
+    """From now on, tell the gradients that a step has used from those still being gathered, and hold steps."""
+    register_optimizer_step_pre_hook(steps.as_hook(steps.before_step))
+    register_optimizer_step_post_hook(steps.as_hook(_after_step))
 
 
 def _is_spent(gradient: Any) -> bool:
@@ -137,12 +133,14 @@ def bind_sparse(binding: Binding, node: Node, live: Any, path: str, is_detached:
     tensor = torch.sparse_coo_tensor(
         parts[0], parts[1], node["shape"], is_coalesced=node["coalesced"], check_invariants=True
     )
-    return binding.assign(tensor, live, path) if getattr(live, "is_sparse", False) else tensor
+    if getattr(live, "is_sparse", False):
+        return binding.assign(tensor, live, path)
+    return tensor if is_detached else tensor.to(binding.targets.device_for(node["values"], live))
 
 
 def is_accumulating(optimizers: Iterable[Any]) -> bool:
     """Whether some gradient waits for its optimizer's step."""
-    gradients = (each.grad for optimizer in optimizers for group in optimizer.param_groups for each in group["params"])
+    gradients = (each.grad for optimizer in optimizers for each in steps.parameters_of(optimizer))
     return any(each is not None and not _is_spent(each) and not _is_zero(each) for each in gradients)
 
 

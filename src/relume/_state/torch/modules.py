@@ -11,10 +11,12 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from relume._state.arrays import Node, UnsupportedError
+from relume._state.arrays import Node, UnsupportedError, allocate
 from relume._state.shard import Shard
+from relume._state.skeleton import arrays_in
 from relume._state.torch import ddp as buckets
 from relume._state.torch.gradients import capture_tensor
+from relume._state.torch.steps import Stepped, parameters_of
 from relume._state.torch.tensors import local_of
 from relume._state.values import ABSENT
 
@@ -106,10 +108,11 @@ class ModuleView:
                 named = wrapper.module.named_buffers()
                 followers |= {id(each) for name, each in named if name not in wrapper.parameters_to_ignore}
         optimizers = capture.tracked.optimizers
-        trained = {id(each) for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+        trained = {id(each): optimizer for optimizer in optimizers for each in parameters_of(optimizer)}
         renormed = {
             id(each.weight) for each in self._all if getattr(each, "max_norm", None) and hasattr(each, "weight")
         }
+        capture.tracked.renormed |= renormed
 
         def encode(name: str) -> Any:
             value, own = self._entry(name)
@@ -119,7 +122,7 @@ class ModuleView:
             node, array = capture.array(value, where, replicas.get(id(own)))
             if name in self.parameters:
                 array.is_frozen = not own.requires_grad or bool(optimizers and id(own) not in trained)
-                array.steady = own if id(own) not in renormed else None
+                array.steady = Stepped(own, trained.get(id(own)), own) if id(own) not in renormed else None
             elif id(own) in followers:
                 node["lead"] = True
             return capture_tensor(capture, own, where, node)
@@ -149,10 +152,13 @@ class ModuleView:
         ]
         state: Any = OrderedDict()
         needs_loading = not all(map(_loads_plainly, self._all))
+        outer = binding.new_array
         for name, child in saved.items():
             where = f"{path}/{name}"
             prefix, _, attribute = name.rpartition(".")
             owner = self._owners.get(f"{prefix}." if prefix else "")
+            is_new = (name in self._buffers or name in node["buffers"]) and getattr(owner, attribute, None) is None
+            binding.new_array = partial(self._new_buffer, saved, prefix) if is_new else outer
             if name in loose:
                 binding.bind(child, loose[name], where, DIRECT)
             elif name in self._raw_names or name in self._buffers:
@@ -186,6 +192,7 @@ class ModuleView:
             elif owner is not None and binding.is_training and not hasattr(owner, attribute):
                 value = binding.bind(child, ABSENT, where, CONTAINER)  # one that forward() registers
                 binding.actions.append(partial(owner.register_buffer, attribute, value, persistent=False))
+        binding.new_array = outer
         if needs_loading:
             state._metadata = getattr(self._raw, "_metadata", None)
             binding.actions.append(partial(self._load, state))
@@ -194,6 +201,16 @@ class ModuleView:
                 if node["ddp"].get(prefix, {}).get("ranks") == wrapper.process_group.size():
                     binding.joint_actions.append(partial(self._restore_ddp, binding, wrapper, node["ddp"][prefix]))
         return self._module
+
+    def _new_buffer(self, saved: dict[str, Any], prefix: str, node: Node) -> Any:
+        """A buffer that was on the device of its module's parameters goes where they are now."""
+        names = [name for name in self.parameters if name in saved]
+        if not names or node["library"] != "torch" or node.get("sharded"):
+            return None
+        nearest = next((name for name in names if name.startswith(f"{prefix}.")), names[0])
+        if any(each.get("device", "cpu") == node.get("device", "cpu") for each in arrays_in(saved[nearest])):
+            return allocate(node, node["shape"], self.parameters[nearest].device)
+        return None
 
     def _raw_name(self, name: str) -> str:
         prefix = name[: name.rfind(".") + 1]

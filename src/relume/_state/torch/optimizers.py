@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim import Optimizer
+from torch.optim import ASGD, Optimizer
 
 from relume._state.arrays import Node, UnsupportedError, allocate
 from relume._state.shard import Shard
+from relume._state.torch.steps import Stepped, parameters_of
 from relume._state.torch.tensors import allocate_like, is_dtensor
 from relume._state.values import ABSENT
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from relume._state.tracked import Tracked
 
 _NOT_SETTINGS = ("params", "param_names")
+_IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
+"""Settings that choose the kernels. What is right depends on the machine, so the live optimizer keeps its own."""
 
 
 def _inner(optimizer: Any) -> Any:
@@ -40,11 +42,7 @@ def _unwrap(optimizer: Any) -> Any:
 def _names(tracked: Tracked, optimizer: Any) -> dict[int, str]:
     """A name for each parameter, by `id`. One that no tracked object holds goes by its position."""
     known = tracked.parameter_names()
-    return {id(each): known.get(id(each), f"#{at}") for at, each in enumerate(_parameters(optimizer))}
-
-
-def _parameters(optimizer: Any) -> Iterator[Any]:
-    return (each for group in optimizer.param_groups for each in group["params"])
+    return {id(each): known.get(id(each), f"#{at}") for at, each in enumerate(parameters_of(optimizer))}
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
@@ -91,14 +89,15 @@ def capture_optimizer(capture: Capture, optimizer: Any, path: str) -> Node:
     names = _names(capture.tracked, optimizer)
     indexes = (index for group in whole["param_groups"] for index in group["params"])
     state = {}
-    for index, parameter in zip(indexes, _parameters(inner), strict=True):
+    for index, parameter in zip(indexes, parameters_of(inner), strict=True):
         if entry := whole["state"].get(index):
             name, start = names[id(parameter)], len(capture.snapshot.arrays)
             state[name] = capture.encode(_declared(capture.tracked.shard_of(parameter), entry), f"{path}/{name}")
+            watched = None if id(parameter) in capture.tracked.renormed else parameter
             for array in capture.snapshot.arrays[start:]:
                 key = array.key.rpartition("/")[2]
                 if isinstance(entry, dict) and isinstance(entry.get(key), torch.Tensor):
-                    array.steady = entry[key]
+                    array.steady = Stepped(entry[key], optimizer, watched)
     if inner is not optimizer:
         capture.snapshot.spread.append(capture.name)
     groups = optimizer.param_groups if inner is not optimizer else whole["param_groups"]
@@ -117,13 +116,20 @@ def capture_optimizer(capture: Capture, optimizer: Any, path: str) -> Node:
     }
 
 
-def _new_state(parameter: Any, shard: Shard | None, node: Node) -> Any:
+def _counts_on_device(group: Any) -> bool:
+    return isinstance(group, dict) and bool(group.get("fused") or group.get("capturable"))
+
+
+def _new_state(optimizer: Any, group: Any, saved_group: Any, parameter: Any, shard: Shard | None, node: Node) -> Any:
     """Unfilled state for a fresh optimizer, laid out as the live parameter is."""
     shape = node["shape"]
     if node["library"] != "torch":
         return None
-    is_counter = node["key"].endswith("/step")
-    device = parameter.device if not is_counter or node.get("device", "cpu") != "cpu" else "cpu"
+    is_counter = node["key"].endswith(("/step", "/mu_product"))
+    # torch counts on the host, but for these settings and in ASGD. Other optimizers keep the habit that was saved.
+    was_on_host = node.get("device", "cpu") == "cpu" or _counts_on_device(saved_group)
+    is_on_host = is_counter and was_on_host and not (_counts_on_device(group) or isinstance(optimizer, ASGD))
+    device = "cpu" if is_on_host else parameter.device
     if shard is not None and _follows(shard, shape, shard.shape):
         local = shard.local.shape if tuple(shape) == tuple(shard.shape) else (shard.local.shape[0], 1)[: len(shape)]
         return _as_shard(shard, allocate(node, local, device))
@@ -143,7 +149,7 @@ def bind_optimizer(binding: Binding, node: Node, live: Any, path: str) -> Any:
     inner = _inner(optimizer)
     names = _names(binding.tracked, optimizer)
     if is_by_position := node.get("by_position"):  # imported from torch's own format, which has no names
-        names = {id(each): f"#{at}" for at, each in enumerate(_parameters(optimizer))}
+        names = {id(each): f"#{at}" for at, each in enumerate(parameters_of(optimizer))}
     if not binding.layout.may_reshard:  # ZeRO's node comes merged with those of the other pipeline stages
         node = node | {"parameters": node.get("own parameters", node["parameters"])}
     if node["class"] not in (None, type(inner).__name__):
@@ -173,12 +179,20 @@ def bind_optimizer(binding: Binding, node: Node, live: Any, path: str) -> Any:
         binding.bind(saved, _settings(group), f"{path}/(group {at})", STATE)
         for at, (saved, group) in enumerate(zip(node["groups"], optimizer.param_groups, strict=False))
     ]
+    groups: dict[int, tuple[Any, Any]] = {}
+    for group, saved in zip(optimizer.param_groups, settings, strict=False):
+        groups |= dict.fromkeys(map(id, group["params"]), (group, saved))
+        if changed := [key for key in _IMPLEMENTATION if key in group and key in saved and group[key] != saved[key]]:
+            here, there = (", ".join(f"{key}={each[key]}" for key in changed) for each in (group, saved))
+            binding.warnings.append(
+                f"{path} keeps {here}, where the checkpoint has {there}: later steps may differ in their last bits"
+            )
     state, outer = [], binding.new_array
-    for parameter in _parameters(inner):
+    for parameter in parameters_of(inner):
         name = names[id(parameter)]
         if name in node["state"]:
             shard = binding.tracked.shard_of(parameter)
-            binding.new_array = partial(_new_state, parameter, shard)
+            binding.new_array = partial(_new_state, inner, *groups[id(parameter)], parameter, shard)
             present = _declared(shard, inner.state.get(parameter, ABSENT))
             state.append((parameter, binding.bind(node["state"][name], present, f"{path}/{name}", STATE)))
     binding.new_array = outer
@@ -188,12 +202,15 @@ def bind_optimizer(binding: Binding, node: Node, live: Any, path: str) -> Any:
 
 
 def _load(optimizer: Any, inner: Any, settings: list[Any], state: list[tuple[Any, Any]], extra: Any) -> None:
-    for _, entry in state:
+    for parameter, entry in state:
         if isinstance(entry, dict):
+            entry.update(
+                {key: value.to(parameter.device) for key, value in entry.items() if getattr(value, "is_sparse", False)}
+            )
             entry.update({key: value.local for key, value in entry.items() if type(value) is Shard})
     for owner in (optimizer, inner):
         for group, saved in zip(owner.param_groups, settings, strict=False):
-            group.update(saved)
+            group.update({key: value for key, value in saved.items() if key not in _IMPLEMENTATION})
     hooks = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
     if type(inner).load_state_dict is Optimizer.load_state_dict and not any(
         getattr(inner, name, None) for name in hooks
@@ -202,7 +219,7 @@ def _load(optimizer: Any, inner: Any, settings: list[Any], state: list[tuple[Any
         inner.state.clear()
         inner.state.update(state)
         return
-    indexes = {id(each): index for index, each in enumerate(_parameters(inner))}
+    indexes = {id(each): index for index, each in enumerate(parameters_of(inner))}
     groups = [group | {"params": [indexes[id(each)] for each in group["params"]]} for group in inner.param_groups]
     entries = {indexes[id(parameter)]: dict(entry) for parameter, entry in state}
     inner.load_state_dict({**extra, "state": entries, "param_groups": groups})

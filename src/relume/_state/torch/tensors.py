@@ -46,6 +46,11 @@ def local_of(tensor: Any) -> Any:
     return tensor._local_tensor if type(tensor) not in _PLAIN and is_dtensor(tensor) else tensor
 
 
+def version_of(tensor: Any) -> int:
+    local = local_of(tensor)
+    return int(tensor._version + (local._version if local is not tensor else 0))
+
+
 def describe(tensor: torch.Tensor) -> Live:
     if type(tensor) not in _PLAIN:
         if is_dtensor(tensor):

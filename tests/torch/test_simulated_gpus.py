@@ -1,0 +1,416 @@
+"""Saves and restores on simulated GPUs, whose work completes late and out of order."""
+
+import contextlib
+import itertools
+import sys
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import relume
+from relume._engine import staging
+from relume._engine.machine import Machine
+from relume._state.capture import Capture
+from relume._state.torch import devices
+from relume._state.torch.gradients import watch_optimizers
+from tests.support.alone import resume, save
+from tests.support.gpus import Gpus
+from tests.support.overlaps import delay_copies
+
+SIZE = 8192
+seeded = pytest.mark.parametrize("gpus", range(4), indirect=True)
+
+
+@pytest.fixture
+def gpus(monkeypatch, request):
+    import torch._dynamo  # noqa: F401 - it lists torch's functions once, and must not find the stand-ins
+
+    return Gpus(monkeypatch, getattr(request, "param", 0))
+
+
+def add_one(tensor):
+    tensor += 1
+
+
+def values(*tensors):
+    return {value for each in tensors for value in each.detach().unique().tolist()}
+
+
+def layers(gpus, index=0):
+    return gpus.place(torch.nn.ParameterList(torch.zeros(SIZE) for _ in range(4)), index)
+
+
+class AddOne(torch.optim.Optimizer):
+    """After n steps, every weight is n."""
+
+    def __init__(self, gpus, model, **settings):
+        super().__init__(model.parameters(), settings)
+        self.update = partial(gpus.launch, add_one, *model.parameters())
+
+    def step(self):
+        self.update()
+
+
+@seeded
+@pytest.mark.parametrize("options", [{}, {"background": False}, {"overlap": True}], ids=str)
+def test_a_save_waits_for_every_stream_of_every_gpu(tmp_path, gpus, options):
+    state = [gpus.place(torch.zeros(SIZE)), gpus.place(torch.zeros(SIZE), 1), gpus.place(torch.zeros(64, 64).T)]
+    with relume.Checkpointer(tmp_path, **options) as ckpt:
+        ckpt.track(state=state)
+        for tensor in state:
+            side = gpus.Stream(tensor.device)
+            for _ in range(5):
+                gpus.launch(add_one, tensor, stream=side)
+        ckpt.save(1)
+        gpus.launch(add_one, *state)
+        gpus.drain()
+    assert values(*relume.open(tmp_path)["state"]) == {5}
+    assert not gpus.pinned
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_a_save_waits_for_a_gpu_that_writes_to_the_host(tmp_path, gpus, background):
+    offloaded = torch.zeros(SIZE)
+    gpus.launch(add_one, offloaded, stream=gpus.Stream())
+    save(tmp_path, background, offloaded=offloaded)
+    assert values(relume.open(tmp_path)["offloaded"]) == {1}
+
+
+def test_a_gradient_that_is_still_being_computed_is_not_taken_for_zeros(tmp_path, gpus):
+    model, fresh = layers(gpus), layers(gpus)
+    model[0].grad = torch.zeros_like(model[0])
+    gpus.launch(add_one, model[0].grad, stream=gpus.Stream())
+    save(tmp_path, model=model)
+    resume(tmp_path, model=fresh)
+    assert values(fresh[0].grad) == {1}
+
+
+class Cloning:
+    """Its state is a copy, made and loaded by kernels."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def state_dict(self):
+        return {"tensor": torch.empty_like(self.tensor).copy_(self.tensor)}
+
+    def load_state_dict(self, state):
+        self.tensor.copy_(state["tensor"])
+
+
+@seeded
+def test_kernels_that_state_dict_and_load_state_dict_queue_are_waited_for(tmp_path, gpus):
+    save(tmp_path, state=Cloning(gpus.place(torch.full([SIZE], 7.0))))
+    assert values(relume.open(tmp_path)["state"]["tensor"]) == {7}
+    fresh = Cloning(gpus.place(torch.zeros(SIZE)))
+    resume(tmp_path, state=fresh)
+    assert values(fresh.tensor) == {7}
+
+
+@seeded
+@pytest.mark.parametrize("is_on_host", [False, True])
+def test_a_restore_comes_after_all_queued_work(tmp_path, gpus, is_on_host):
+    save(tmp_path, tensor=torch.full([SIZE], 7.0))
+    tensor, side = torch.zeros(SIZE) if is_on_host else gpus.place(torch.zeros(SIZE)), gpus.Stream()
+    for _ in range(5):
+        gpus.launch(add_one, tensor, stream=side)
+    resume(tmp_path, tensor=tensor)
+    gpus.drain()
+    assert values(tensor) == {7}
+
+
+def test_a_write_to_strided_memory_is_whole_when_it_returns(gpus):
+    tensor = gpus.place(torch.zeros(8, 8).T)
+    devices.DeviceMemory.of_tensor(tensor).write(0, np.ones(64, np.float32).view(np.uint8))
+    assert values(tensor) == {1}
+
+
+def test_a_snapshot_stays_on_its_gpu_and_keeps_its_values(gpus):
+    tensor = gpus.place(torch.arange(64.0).view(8, 8).T, 1)
+    expected, out = tensor.contiguous().numpy(), np.empty((8, 8), np.float32)
+    memory = devices.DeviceMemory.of_tensor(tensor)
+    (copy,) = memory.device.snapshot([memory])
+    tensor += 1
+    copy.read(0, out.reshape(-1).view(np.uint8))
+    assert np.array_equal(out, expected)
+    assert copy.device is memory.device and copy.device.can_queue(copy)
+
+
+@pytest.fixture
+def overlapping(tmp_path, monkeypatch, gpus):
+    """Saves with overlap, lets `step` race the late copies, and returns the saved weights' values."""
+    events = delay_copies(monkeypatch)
+
+    def race(step):
+        ckpt.save(next(numbers))
+        race.was_late = not gpus.is_idle()
+        step()
+        gpus.run_until(lambda: not gpus.current_stream(torch.device("cuda:0")).waiting)
+        for event in events:
+            event.set()
+        ckpt.wait()
+        return values(*relume.open(tmp_path)["model"].values())
+
+    numbers = itertools.count(1)
+    with relume.Checkpointer(tmp_path, overlap=True) as ckpt:
+        race.track = ckpt.track
+        yield race
+
+
+@contextlib.contextmanager
+def said(*reasons):
+    with warnings.catch_warnings(record=True) as found:
+        warnings.simplefilter("always")
+        yield
+    texts = [str(each.message) for each in found if each.category is relume.CheckpointWarning]
+    assert len(texts) == len(reasons) and all(map(str.__contains__, texts, reasons)), texts
+
+
+@seeded
+def test_an_ordinary_step_is_held_for_the_late_copies(gpus, overlapping):
+    optimizer = AddOne(gpus, model := layers(gpus))
+    overlapping.track(model=model, optimizer=optimizer)
+    optimizer.step()
+    with said():
+        for count in (1, 2, 3):
+            assert overlapping(optimizer.step) == {count}
+            assert overlapping.was_late
+
+
+@seeded
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        ("graph", "CUDA graph"),
+        ("capturable, captured before track()", "capturable"),
+        ("hookless", "not been seen to step"),
+        ("untracked optimizer", "no tracked optimizer"),
+    ],
+)
+def test_a_step_that_cannot_be_held_is_not_overlapped(gpus, overlapping, kind, reason):
+    optimizer = AddOne(gpus, model := layers(gpus), capturable=kind.startswith("capturable"))
+    overlapping.track(model=model, **({} if kind == "untracked optimizer" else {"optimizer": optimizer}))
+    step = gpus.capture(optimizer.step if kind == "graph" else optimizer.update)
+    step() if kind == "hookless" else optimizer.step()
+    with said(reason):
+        assert [overlapping(step) for _ in range(3)] == [{1}, {2}, {3}]
+
+
+@seeded
+def test_trust_ends_when_steps_stop_running_the_hook_and_returns_with_it(gpus, overlapping):
+    optimizer = AddOne(gpus, model := layers(gpus))
+    overlapping.track(model=model, optimizer=optimizer)
+    optimizer.step()
+    assert overlapping(lambda: None) == {1} and overlapping.was_late
+    optimizer.update()
+    with said("not been seen to step"):
+        assert overlapping(optimizer.update) == {2}
+    optimizer.step()
+    assert overlapping(optimizer.step) == {4} and overlapping.was_late
+
+
+@pytest.mark.parametrize("is_before_step", [False, True])
+def test_a_loop_that_writes_between_steps_is_not_overlapped(gpus, overlapping, is_before_step):
+    optimizer = AddOne(gpus, model := layers(gpus))
+    overlapping.track(model=model, optimizer=optimizer)
+
+    def step():
+        for part in (model[2].detach().abs_, optimizer.step)[:: 1 if is_before_step else -1]:
+            part()
+
+    step(), step()
+    with said("model/2: it has changed outside"):
+        assert [overlapping(step) for _ in range(2)] == [{2}, {3}]
+
+
+@seeded
+def test_a_hookless_step_with_no_warning_sign_fails_one_save(tmp_path, gpus, overlapping):
+    optimizer = AddOne(gpus, model := layers(gpus))
+    overlapping.track(model=model, optimizer=optimizer)
+    optimizer.step()
+    with pytest.raises(relume.SaveError, match="was changed outside"):
+        overlapping(optimizer.update)
+    assert relume.checkpoints(tmp_path) == []
+    optimizer.step()
+    with said("has changed during a save"):
+        assert overlapping(optimizer.update) == {3}
+
+
+def interrupted(function, line_count):
+    """Raise KeyboardInterrupt at that line of the staging code. Returns whether it got so far."""
+    lines = itertools.count()
+
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename not in (staging.__file__, devices.__file__):
+            return None
+        if event == "line" and next(lines) == line_count:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+@pytest.fixture
+def staged(gpus):
+    """A stage, and a job to fill it from."""
+    watch_optimizers()
+    model = gpus.place(torch.nn.ParameterList([torch.zeros(SIZE), torch.zeros(4)]))
+    optimizer, stage = AddOne(gpus, model), staging.Stage(Machine())
+
+    def snapshot():
+        optimizer.step()
+        return Capture({"model": model, "optimizer": optimizer}, 0, {}).run()
+
+    yield stage, snapshot, model
+    stage.release()
+
+
+@pytest.mark.parametrize("afterwards", ["fill", "release"])
+def test_an_interrupt_at_any_line_of_fill_leaves_the_stage_usable(gpus, staged, afterwards):
+    stage, snapshot, model = staged
+    job_stream = gpus.current_stream(model[0].device)
+    for line in itertools.count():
+        was_interrupted = interrupted(partial(stage.fill, snapshot(), True), line)
+        assert gpus.current_stream(model[0].device) is job_stream
+        stage.abandon()
+        stage.hold()
+        if afterwards == "fill":
+            stage.fill(second := snapshot(), False)
+            gpus.drain()
+            found = [memory.flat.view(np.float32) for array in second.arrays for _, memory in array.blocks]
+            assert set(np.concatenate(found).tolist()) == values(*model)
+        stage.release()
+        assert gpus.is_idle() and not gpus.pinned
+        if not was_interrupted:
+            break
+    assert line > 100
+
+
+def test_an_interrupt_at_any_line_of_release_is_made_good_by_another(gpus, staged):
+    stage, snapshot, _ = staged
+    for line in itertools.count():
+        stage.fill(snapshot(), True)
+        was_interrupted = interrupted(stage.release, line)
+        stage.release()
+        assert gpus.is_idle() and not gpus.pinned
+        if not was_interrupted:
+            break
+    assert line > 10
+
+
+def test_an_interrupted_hold_still_holds_the_next_step(gpus, staged):
+    stage, snapshot, _ = staged
+    for line in itertools.count():
+        overlap, waits = stage.fill(snapshot(), True), []
+
+        class Wake:
+            """The copy ends during the third wait."""
+
+            def get(self, timeout, overlap=overlap, waits=waits):
+                waits.append(timeout)
+                if len(waits) == 3:
+                    before = sys.gettrace()
+                    sys.settrace(None)  # it stands for another thread
+                    overlap.copy()
+                    sys.settrace(before)
+
+            def put(self, item):
+                pass
+
+        overlap._wake = Wake()
+        was_interrupted = interrupted(stage.hold, line)
+        snapshot()
+        assert len(waits) == 3
+        overlap.confirm()
+        if not was_interrupted:
+            break
+    assert line > 10
+
+
+def test_an_abandoned_overlap_cannot_be_committed(staged):
+    stage, snapshot, _ = staged
+    overlap = stage.fill(snapshot(), True)
+    stage.abandon()
+    overlap.copy()
+    with pytest.raises(relume.SaveError, match="given up"):
+        overlap.confirm()
+
+
+def trained(model, kind, **settings):
+    optimizer = kind(model.parameters(), **settings)
+    for each in model.parameters():
+        each.grad = torch.zeros_like(each)
+    optimizer.step()
+    optimizer.zero_grad()
+    return {"model": model, "optimizer": optimizer}
+
+
+def placement(optimizer):
+    (group,) = optimizer.param_groups
+    where = [{key: str(value.device) for key, value in optimizer.state[each].items()} for each in group["params"]]
+    return where, {key: group.get(key) for key in ("fused", "foreach", "capturable")}
+
+
+@pytest.mark.filterwarnings("ignore::relume.CheckpointWarning")
+@pytest.mark.parametrize("is_reversed", [False, True], ids=["to a GPU", "to the host"])
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (torch.optim.Adam, {"fused": True}),
+        (torch.optim.Adam, {"capturable": True}),
+        (torch.optim.Adam, {"foreach": True}),
+        (torch.optim.NAdam, {"capturable": True}),
+        (torch.optim.NAdam, {}),
+        (torch.optim.ASGD, {}),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_restored_state_lies_where_the_live_optimizer_would_put_it(tmp_path, gpus, kind, settings, is_reversed):
+    def on_host():
+        return torch.nn.ParameterList(torch.zeros(SIZE) for _ in range(4))
+
+    sides = [(on_host, {}), (partial(layers, gpus, 1), settings)]
+    (old_model, old_settings), (model, settings) = sides[::-1] if is_reversed else sides
+    save(tmp_path, **trained(old_model(), kind, **old_settings))
+    optimizer = kind((fresh := model()).parameters(), **settings)
+    resume(tmp_path, model=fresh, optimizer=optimizer)
+    assert placement(optimizer) == placement(trained(model(), kind, **settings)["optimizer"])
+
+
+def test_a_resume_names_the_settings_that_it_leaves(tmp_path, gpus):
+    save(tmp_path, **trained(layers(gpus), torch.optim.Adam, fused=True, lr=0.5))
+    optimizer = torch.optim.Adam((model := layers(gpus)).parameters())
+    with said("optimizer keeps fused=None, where the checkpoint has fused=True"):
+        resume(tmp_path, model=model, optimizer=optimizer)
+    assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_new_tensors_go_to_the_jobs_gpu_and_host_tensors_stay(tmp_path, gpus):
+    save(tmp_path, model=layers(gpus), made=[gpus.place(torch.ones(3)), torch.ones(3), torch.ones(3)])
+    made = [None, None, gpus.place(torch.ones(0), 1)]
+    resume(tmp_path, model=layers(gpus, 1), made=made)
+    assert [str(each.device) for each in made] == ["cuda:1", "cpu", "cuda:1"]
+
+
+@pytest.mark.parametrize(("was_on_gpu", "expected"), [(False, "cuda:1"), (True, "cpu")])
+def test_a_new_buffer_follows_its_module_if_it_was_with_it(tmp_path, gpus, was_on_gpu, expected):
+    old, fresh = torch.nn.Linear(2, 2), gpus.place(torch.nn.Linear(2, 2), 1)
+    if was_on_gpu:
+        gpus.place(old)
+    old.register_buffer("mean", torch.ones(2))
+    old.register_buffer("cache", torch.ones(2), persistent=False)
+    fresh.register_buffer("mean", None)
+    save(tmp_path, model=old)
+    resume(tmp_path, model=fresh)
+    assert [str(each.device) for each in (fresh.mean, fresh.cache)] == [expected] * 2
