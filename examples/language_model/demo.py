@@ -1,6 +1,7 @@
 """Kills a training job, erases its nodes' disks, and checks that it goes on from the bits it had.
 
-Each "node" is one rank of train.py under torchrun, with a folder that no other rank uses.
+Each "node" is one rank of train.py under torchrun, with a folder that no other rank uses. The ranks use
+this machine's GPUs if it has any, and share them if it has too few.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ class Attempt:
 
     output: list[str] = field(default_factory=list)
     pids: list[int] = field(default_factory=list)
+    devices: set[str] = field(default_factory=set)
     steps: dict[int, str] = field(default_factory=dict)
     """Each step's data position, token count and loss."""
     starts: list[str] = field(default_factory=list)
@@ -39,6 +41,8 @@ class Attempt:
         self.output.append(line)
         if found := re.fullmatch(r"rank \d+ of \d+ is process (\d+)", line):
             self.pids.append(int(found[1]))
+        elif found := re.fullmatch(r"rank \d+ runs on (\S+)", line):
+            self.devices.add(found[1])
         elif found := re.fullmatch(r"step (\d+) (.*)", line):
             self.steps[int(found[1])] = found[2]
         elif found := re.fullmatch(r"rank \d+ (starts|ends) after step \d+ with state (\w+)", line):
@@ -56,7 +60,7 @@ def command(run: Path, nodes: list[str], steps: int) -> list[str]:
 
 def launch(run: Path, nodes: list[str], steps: int, *, kill_after: int | None = None, quiet: bool = False) -> Attempt:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     attempt = Attempt()
     with subprocess.Popen(
         command(run, nodes, steps), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
@@ -93,6 +97,7 @@ def tell(folder: Path, ranks: int) -> None:
 
     print(f"1. For reference, train for {STEPS} steps on {ranks} nodes with no interruption.")
     reference = launch(folder / "reference", nodes, STEPS, quiet=True)
+    print(f"   on {', '.join(sorted(reference.devices))}")
     state = reference.ends[0]
     check(reference.ends == [state] * ranks and state not in reference.starts, f"all ranks end with state {state}")
 

@@ -61,11 +61,25 @@ def fingerprint(model: nn.Module, optimizer: torch.optim.Optimizer) -> str:
     return digest.hexdigest()[:32]
 
 
-def train(options: argparse.Namespace) -> None:
+def choose_device() -> tuple[torch.device, str]:
+    """This rank's device, and the backend that joins it to the others."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu"), "gloo"
+    # A resumed run can equal an uninterrupted one only if the kernels are repeatable.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+    torch.cuda.set_device(device)
+    return device, "nccl" if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus else "gloo"  # NCCL shares no GPU
+
+
+def train(options: argparse.Namespace, device: torch.device) -> None:
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     log.info("rank %d of %d is process %d", rank, ranks, os.getpid())
+    log.info("rank %d runs on %s", rank, device)
     torch.manual_seed(options.seed + rank)  # each rank's own dropout; DDP copies rank 0's weights
-    network = LanguageModel(CONTEXT)
+    network = LanguageModel(CONTEXT).to(device)
     model = DistributedDataParallel(network) if ranks > 1 else network
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(warm_up_then_cosine, options.steps))
@@ -79,9 +93,9 @@ def train(options: argparse.Namespace) -> None:
         log.info("rank %d starts after step %d with state %s", rank, step, fingerprint(model, optimizer))
 
         for step in ckpt.steps(options.steps):
-            loss = torch.zeros(())
+            loss = torch.zeros((), device=device)
             for left in reversed(range(options.accumulate)):
-                tokens = next(batches)
+                tokens = next(batches).to(device)
                 with model.no_sync() if ranks > 1 and left else nullcontext():
                     logits = model(tokens[:, :-1])
                     part = functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()) / options.accumulate
@@ -121,9 +135,10 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
 
+    device, backend = choose_device()
     if "RANK" in os.environ:  # set by torchrun
-        dist.init_process_group("gloo")
-    train(options)
+        dist.init_process_group(backend)
+    train(options, device)
     if dist.is_initialized():
         dist.destroy_process_group()
 
