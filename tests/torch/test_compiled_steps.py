@@ -42,7 +42,7 @@ def test_a_compiled_step_is_held_and_is_not_compiled_again(tmp_path, monkeypatch
     assert not is_accumulating([optimizer])
 
 
-class Descent(torch.optim.Optimizer):
+class Descent(torch.optim.SGD):
     """Its step has no graph break."""
 
     @torch.no_grad()
@@ -53,7 +53,7 @@ class Descent(torch.optim.Optimizer):
 
 def test_a_step_still_compiles_as_one_graph_and_is_then_not_overlapped(tmp_path):
     model = torch.nn.Linear(128, 128)
-    optimizer = Descent(model.parameters(), {})
+    optimizer = Descent(model.parameters())
     step = torch.compile(lambda: optimizer.step(), backend="aot_eager", fullgraph=True)
     with relume.Checkpointer(tmp_path, overlap=True) as ckpt:
         ckpt.track(model=model, optimizer=optimizer)

@@ -37,14 +37,18 @@ def parameters_of(optimizer: Any) -> Iterator[Any]:
     return (each for group in optimizer.param_groups for each in group["params"])
 
 
+def _breaks_graph(optimizer: Any) -> bool:
+    return "differentiable" in optimizer.defaults and type(optimizer).step.__module__.startswith("torch.optim.")
+
+
 def as_hook(function: Callable[[Any], None]) -> Callable[..., None]:
     """A step hook that calls `function` with the optimizer, and never lets `torch.compile` trace it."""
     untraced = _disable_dynamo(function)  # torch.compiler.disable would import Dynamo now
 
     def hook(optimizer: Any, arguments: Any, keywords: Any) -> None:
-        # The call breaks the graph, as a step with this setting does anyway. Any other may be compiled
-        # with fullgraph=True, where a break is an error: that one goes unseen.
-        if not torch.compiler.is_compiling() or "differentiable" in optimizer.defaults:
+        # The call breaks the graph. A step with no break of its own may be compiled with fullgraph=True,
+        # where that is an error, so it goes unseen.
+        if not torch.compiler.is_compiling() or _breaks_graph(optimizer):
             untraced(optimizer)
 
     return hook

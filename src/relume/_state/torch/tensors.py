@@ -47,8 +47,8 @@ def local_of(tensor: Any) -> Any:
 
 
 def version_of(tensor: Any) -> int:
-    local = local_of(tensor)
-    return int(tensor._version + (local._version if local is not tensor else 0))
+    version: int = tensor._version
+    return version if type(tensor) in _PLAIN or not is_dtensor(tensor) else version + tensor._local_tensor._version
 
 
 def describe(tensor: torch.Tensor) -> Live:
