@@ -9,12 +9,11 @@ from typing import Any
 
 from relume._engine.messages import warn
 from relume._engine.reading import Reading
-from relume._engine.staging import finish_device_work
 from relume._format.document import FormatError, digest, dumps
 from relume._state import generators
 from relume._state.arrays import UnsupportedError
 from relume._state.binding import Binding, Memo
-from relume._state.memory import Comparison
+from relume._state.memory import Comparison, finish_device_work
 from relume._state.reducers import Reducers
 from relume._state.targets import Layout
 from relume._state.tracked import Tracked
@@ -73,6 +72,7 @@ def restore(reading: Reading, order: Restore) -> None:
     source = group.share("applied", first and digest(dumps(first).encode()))[0]
     for action in binding.joint_actions:
         action()
+    finish_device_work()
     if order.is_training and source:
         if group.rank in reading.manifests:
             generators.restore_globals(reading.manifests[group.rank].skeletons[generators.GLOBALS])

@@ -14,12 +14,13 @@ from relume._engine import messages
 from relume._engine.machine import Machine
 from relume._engine.options import Options
 from relume._engine.run import Label, Run
-from relume._engine.staging import Overlap, Stage, finish_device_work
+from relume._engine.staging import Overlap, Stage
 from relume._engine.tasks import Task
 from relume._engine.votes import Votes
 from relume._group import Group, torch_rank
 from relume._state.arrays import UnsupportedError
 from relume._state.capture import Capture
+from relume._state.memory import finish_device_work
 from relume._state.snapshot import Snapshot, take_shares
 from relume._state.tracked import dropped
 from relume.errors import CheckpointError, Preempted, SaveError

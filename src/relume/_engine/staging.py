@@ -13,8 +13,7 @@ import numpy as np
 from relume._engine import messages
 from relume._engine.machine import Machine
 from relume._format.container import BLOCK_BYTES
-from relume._state.memory import SMALL_BYTES, Copy, Device, Memory
-from relume._state.memory import finish_device_work as finish_device_work
+from relume._state.memory import SMALL_BYTES, Copy, Device, Memory, finish_device_work
 from relume._state.snapshot import Array, Snapshot
 from relume._state.steady import Steady, holds, ticks
 from relume._storage import Bytes
@@ -101,10 +100,6 @@ class Stage:
         self._fill_tick = 0
         self._distrust: str | None = None
         self._has_warned = False
-
-    def abandon(self) -> None:
-        if self._overlap is not None:
-            self._overlap.release()
 
     def hold(self) -> None:
         """Wait until the live tensors of the last `fill` may change."""

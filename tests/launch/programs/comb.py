@@ -192,7 +192,12 @@ def a_buffer_of_another_size_fails(world, folder):
     with _printing("COMB_Recover failed", "buffer0"):
         assert COMB_Recover() == (COMB_FAILED, 0)
     assert not grid.any()
-    assert COMB_Finalize(False) == COMB_SUCCESS
+    with _printing("COMB_Finalize failed", "did not load"):
+        assert COMB_Finalize(True) == COMB_FAILED
+    _start(world, config)
+    with _printing("COMB_Checkpoint failed", "COMB_Finalize failed"):
+        assert [COMB_Checkpoint(), COMB_Finalize(True)] == [COMB_FAILED] * 2
+    _write_versions(world, config, 2, 2)
 
 
 def cleanup_removes_only_our_files(world, folder):
