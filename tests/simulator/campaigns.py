@@ -4,14 +4,16 @@ A case is a few of them in one world, and is made again from its name alone.
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from random import Random
 
-from tests.simulator import faults
-from tests.simulator.job import EXCHANGE_DEATH, FULL_DISK, IO_ERROR, KILL, NEEDS_SPACE, POWER_CUT, RANK_DEATH, Plan
+from tests.simulator import faults, plans
+from tests.simulator.plans import CHANGES, NEEDS_SPACE, Plan, Setup
+from tests.simulator.random_plans import LOCK_FAULTS, REACTIONS, random_plan, random_setup
+from tests.simulator.rules import Violation
 from tests.simulator.theory import kind_of, shape_of
-from tests.simulator.world import Setup, Violation, World
+from tests.simulator.world import World
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,14 @@ class Scenario:
     earlier_saves: int = 2
     saves: int = 1
     lost: tuple = ()
+    style: Plan = field(default_factory=Plan)
+
+    @property
+    def plan(self):
+        return replace(self.style, saves=self.saves)
 
 
+_THREADS = Plan(has_threads=True, calls=("save",))
 SCENARIOS = {
     "first": Scenario(Setup(keep=1), earlier_saves=0, saves=2),
     "prune": Scenario(Setup(keep=1, has_frozen=True), saves=2),
@@ -33,22 +41,11 @@ SCENARIOS = {
     "partner": Scenario(Setup(2, redundancy="partner:2", keep=1, has_frozen=True), lost=("node0",)),
     "xor": Scenario(Setup(3, redundancy="xor:3", keep=1), lost=("node1",)),
     "rs": Scenario(Setup(4, redundancy="rs:2+2", keep=1), saves=0, lost=("node0", "node2")),
-}
-# Nodes, ranks on each, redundancy, and how often. Small worlds are cheap, and have most of the protocol.
-_LAYOUTS = {
-    (1, 1, "auto"): 50,
-    (1, 2, "auto"): 4,
-    (2, 1, "none"): 3,
-    (2, 1, "auto"): 20,
-    (3, 1, "auto"): 8,
-    (3, 1, "partner:2"): 2,
-    (3, 1, "partner:3"): 1,
-    (2, 2, "partner:2"): 2,
-    (4, 1, "xor:3"): 1,
-    (4, 1, "rs:2+2"): 1.5,
-    (5, 1, "rs:3+2"): 0.3,
-    (3, 2, "xor:3"): 0.3,
-    (6, 1, "partner:2+xor:3"): 0.3,
+    "background": Scenario(Setup(keep=1, has_frozen=True), saves=2, style=replace(_THREADS, pool_size=2)),
+    "uploads": Scenario(Setup(keep=1, has_archive=True, has_tag=True), saves=2, style=_THREADS),
+    "best": Scenario(Setup(keep=1, has_best=True, keep_every=5), 4, 2, style=replace(_THREADS, calls=("step",))),
+    "rollback": Scenario(Setup(has_tag=True), 4, style=replace(_THREADS, rollback=("step", 3), marks="last")),
+    "two-ranks": Scenario(Setup(2, keep=1), style=replace(_THREADS, pool_size=1)),
 }
 TWO_KEPT = (
     Setup(),
@@ -66,6 +63,7 @@ _REDUNDANT = (
     Setup(4, 1, "rs:2+2", keep=1),
     Setup(6, 1, "partner:2+xor:3", keep=1),
 )
+_FILLED = (Setup(), Setup(has_frozen=True), Setup(2, is_shared=True), Setup(2, redundancy="partner:2"))
 _FLIPPED = (*TWO_KEPT, Setup(keep=1, has_frozen=True), Setup(4, redundancy="rs:2+2", keep=1, has_frozen=True))
 
 
@@ -104,16 +102,20 @@ class Case:
 
     def every(self, scenario, way, at):
         """One fault at one operation, then a restart; and now and then a power cut, and another."""
-        fault, survival = _STRIKES[way]
+        fields, survival = _STRIKES[way]
         world = self.world = _prepared(scenario).copy()
-        plan = Plan(SCENARIOS[scenario].saves, fault, int(at), burst=4 if way == "burst" else 1)
+        plan = replace(SCENARIOS[scenario].plan, at=int(at), **fields)
+        if plan.fault in plans.INTERRUPTS:
+            plan = replace(plan, reaction=self.random.choice(REACTIONS), is_late=self.random.random() < 0.5)
+        if plan.intruder:
+            plan = replace(plan, locks=self.random.choice(LOCK_FAULTS), intruder_saves=self.random.randrange(3))
         job = world.run(plan, survival=survival)
         if not job.struck:
             raise Violation("not replayable", "the operation that was to fail never came")
         self.tally.counts["operations struck", job.struck[3]] += 1
         # What a kill leaves unsynced is still there for the restart to see, and to count on.
         choice = 1 if way == "kill" and job.struck[1] == "sync folder" else self.random.random()
-        self.tally.judged("every operation", [fault], world.run(self._plan(saves=int(choice < 0.25))))
+        self.tally.judged("every operation", _faults_of(job), world.run(self._plan(saves=int(choice < 0.25))))
         if choice > 0.75:
             for disk in world.disks_in_use():
                 disk.cut_power(self.random, 0)
@@ -157,75 +159,87 @@ class Case:
     def history(self, seed):
         """A run's life: job after job, each the judge of the faults since the last."""
         random = self.random
-        nodes, ranks_per_node, redundancy = random.choices(list(_LAYOUTS), list(_LAYOUTS.values()))[0]
-        setup = Setup(
-            nodes,
-            ranks_per_node,
-            redundancy,
-            keep=random.choice((1, 2, 2)),
-            is_shared=nodes > 1 and random.random() < 0.2,
-            has_archive=random.random() < 0.25,
-            has_frozen=random.random() < 0.25,
-            has_replica=random.random() < 0.2,
-            has_tag=random.random() < 0.2,
-        )
+        setup = random_setup(random)
         world = self.world = World(setup) if random.random() < 0.25 else _saved(setup, 2).copy()
         if world.jobs and random.random() < 0.1:
             world.add_foreign_files()
         pending, refusals = set(), 0
+        is_gentle = random.random() < 0.5  # the rules on what is kept can be strict only while no file is damaged
         for _ in range(10):
-            for _ in range(random.choice((0, 1, 1, 1, 2, 2, 3)) if world.jobs else 0):
+            for _ in range(random.choice((0, 1, 1, 1, 2, 2, 3)) if world.jobs and not is_gentle else 0):
                 kind = random.choice(list(faults.BETWEEN_JOBS))
                 is_lone = len(world.placement) == 1 and not world.archive
                 if is_lone and kind in ("lost node", "resized job") and random.random() < 0.8:
                     continue
                 if faults.BETWEEN_JOBS[kind](world, random):
                     pending.add(kind)
-            plan = self._random_plan()
+            plan = random_plan(random, world, is_disturbed=bool(pending & faults.BETWEEN_JOBS.keys()))
             job = world.run(plan, survival=random.choice((0, 0.5, 0.5, 0.9)))
             pending.update(["lagging listing"] * (plan.hides_record or plan.lagging_rank is not None))
+            pending.update(["stale listing"] * plan.is_stale)
             pending.update(["short reads and writes"] * plan.is_short)
             if pending and (any(job.returns) or not job.struck):
                 self.tally.judged("random", pending, job)
                 pending = set()
-            pending.update([plan.fault] if job.struck else [])
-            refusals += not job.struck and not any(job.returns)
+            pending.update(_faults_of(job))
+            self.tally.counts.update(("jobs with", kind) for kind in _features_of(job))
+            refusals += not (job.struck or job.intruder or plan.rollback or plan.is_stale or any(job.returns))
             if refusals == 2:
                 return
         if pending:
             self.tally.judged("random", pending, world.run(self._plan()))
 
-    def _random_plan(self):
-        random, world = self.random, self.world
-        size, saves = len(world.placement), random.choice((0, 0, 1, 1, 1, 2))
-        fault = random.choice((None, None, KILL, POWER_CUT, FULL_DISK, IO_ERROR, RANK_DEATH, EXCHANGE_DEATH))
-        if size == 1 and fault in (RANK_DEATH, EXCHANGE_DEATH):
-            fault = POWER_CUT
-        calls = size * (55 + 45 * saves) * (2 if world.archive else 1) * (1.5 if size > 1 else 1)
-        can_lag = world.setup.is_shared and len(set(world.placement)) > 1
-        lagging_rank = random.randrange(size) if can_lag and random.random() < 0.4 else None
-        if lagging_rank is not None and fault == IO_ERROR:
-            fault = None
-        return self._plan(
-            saves=saves,
-            fault=fault,
-            at=int(random.random() * (size * (35 + 15 * saves) if fault == EXCHANGE_DEATH else calls)),
-            burst=random.choice((1, 1, 3, 6)),
-            is_short=random.random() < 0.03,
-            lagging_rank=lagging_rank,
-            hides_record=lagging_rank is None and world.is_unharmed and random.random() < 0.1,
-        )
+    def full(self, seed):
+        """A kill leaves files behind, and then the disk has no room at all. A start or a prune must make some."""
+        random = self.random
+        world = self.world = _saved(random.choice(_FILLED), 2).copy()
+        calls = world.copy().run(Plan(1)).calls
+        points = [at for at, (call, path) in enumerate(calls) if call in ("sync", "rename") and "/data/" in path]
+        world.run(Plan(1, plans.KILL, random.choice(points)))
+        disk, command = world.disks_in_use()[0], random.choice((None, plans.PRUNE))
+        job = world.run(self._plan(fault=plans.NO_ROOM), command=command)
+        kept = [world.checkpoints[step] for step in ((2,) if command else (1, 2))]
+        left = [name for name in disk.files() if "-main." in name and name.split("/")[1] not in kept]
+        if left or job.errors[0]:
+            raise Violation("no room made", f"{left} is left: {job.errors[0]}")
+        self.tally.judged("full disks", [plans.KILL, plans.NO_ROOM], world.run(self._plan(saves=1)))
+
+
+def _faults_of(job):
+    plan = job.plan
+    return [plan.fault] * bool(job.struck) + [each for each in (plan.intruder, plan.locks) if each and job.intruder]
+
+
+def _features_of(job):
+    plan, setup = job.plan, job.setup
+    features = {
+        "threads": plan.has_threads,
+        "a pool": plan.has_threads and plan.pool_size,
+        "best=": setup.has_best,
+        "milestones": setup.keep_every,
+        "a mark": job.has_marked,
+        "a rollback": plan.rollback and job.newest_saved(),
+    }
+    return [name for name, is_used in features.items() if is_used]
 
 
 _STRIKES = {
-    "kill": (KILL, 1),
-    "cut": (POWER_CUT, 0),
-    "tear": (POWER_CUT, 0.5),
-    "full": (FULL_DISK, 1),
-    "error": (IO_ERROR, 1),
-    "burst": (IO_ERROR, 1),
-    "death": (RANK_DEATH, 1),
-    "exchange": (EXCHANGE_DEATH, 1),
+    "kill": ({"fault": plans.KILL}, 1),
+    "cut": ({"fault": plans.POWER_CUT}, 0),
+    "tear": ({"fault": plans.POWER_CUT}, 0.5),
+    "full": ({"fault": plans.FULL_DISK}, 1),
+    "error": ({"fault": plans.IO_ERROR}, 1),
+    "burst": ({"fault": plans.IO_ERROR, "burst": 4}, 1),
+    "death": ({"fault": plans.RANK_DEATH}, 1),
+    "exchange": ({"fault": plans.EXCHANGE_DEATH}, 1),
+    "ctrl-c": ({"fault": plans.CTRL_C}, 1),
+    "second": ({"fault": plans.SECOND_CTRL_C}, 1),
+    "third": ({"fault": plans.SECOND_CTRL_C, "burst": 2}, 1),
+    "thread": ({"fault": plans.THREAD_EXIT}, 1),
+    "callback": ({"fault": plans.CALLBACK_EXIT}, 1),
+    "stall": ({"fault": plans.STALL}, 1),
+    "rival": ({"fault": plans.STALL, "intruder": plans.SECOND_JOB}, 1),
+    "prune": ({"fault": plans.STALL, "intruder": plans.PRUNE}, 1),
 }
 
 
@@ -266,14 +280,17 @@ def forget_worlds():
 
 
 def every_operation(scenario, ways=tuple(_STRIKES), is_wanted=lambda call, path: True):
-    """The names of the cases that strike each system call and each exchange of a scenario, in each way."""
-    job = _prepared(scenario).copy().run(Plan(SCENARIOS[scenario].saves))
+    """The names of the cases that strike each system call, wait, exchange and event of a scenario, in each way."""
+    job = _prepared(scenario).copy().run(SCENARIOS[scenario].plan)
     for at, (call, path) in enumerate(job.calls):
-        possible = ["kill", "cut", "tear", "error"] + ["full", "burst"] * (call in NEEDS_SPACE)
-        possible += ["death"] * (len(job.nodes) > 1)
+        possible = [] if call == "wait" else ["kill", "cut", "tear", "error"] + ["death"] * (len(job.nodes) > 1)
+        possible += ["full", "burst"] * (call in NEEDS_SPACE)
+        if job.plan.has_threads:
+            possible += ["ctrl-c", "second", "third"] + ["thread"] * (at in job.background_calls)
+            possible += ["stall", "rival", "prune"] * (call in CHANGES)
         yield from (f"every:{scenario}:{way}:{at}" for way in possible if way in ways and is_wanted(call, path))
-    if "exchange" in ways:
-        yield from (f"every:{scenario}:exchange:{at}" for at in range(job.exchanges))
+    for way, count in (("exchange", job.exchanges), ("callback", len(job.events))):
+        yield from (f"every:{scenario}:{way}:{at}" for at in range(count) if way in ways)
 
 
 def every_file():

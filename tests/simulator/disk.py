@@ -103,6 +103,17 @@ class Disk:
             if entry is not FOLDER
         }
 
+    def used_bytes(self):
+        """An empty file takes room too."""
+        return sum(1 + len(each.data) for files in self.folders.values() for each in files.values() if each is not FOLDER)
+
+    def sizes(self):
+        """What a listing of each folder shows."""
+        return {
+            folder: {name: None if each is FOLDER else len(each.data) for name, each in entries.items()}
+            for folder, entries in self.folders.items()
+        }
+
     def set(self, name, file):
         """Put a file in, or with None take it away, from outside and for good."""
         folder, name, _ = self.locate(f"{self.root}/{name}")

@@ -119,10 +119,25 @@ def cut_power(world, random):
     return bool(disks)
 
 
+def lose_folders(world, random):
+    """As in a careless copy of the run, from one disk or from all."""
+    lost = random.choice((("commits/",), ("notes/",), ("commits/", "notes/")))
+    lost += ("relume-events",) * (random.random() < 0.5)
+    disks = world.disks_in_use()
+    disks = disks if random.random() < 0.5 else [random.choice(disks)]
+    doomed = [(disk, name) for disk, name, _ in _files(world) if disk in disks and name.startswith(lost)]
+    for disk, name in doomed:
+        disk.set(name, None)
+        world.hurt(disk)
+    world.tell(f"lost {lost} on {[disk.name for disk in disks]}")
+    return bool(doomed)
+
+
 DAMAGES = ("bit rot", "truncated file", "missing file")
 BETWEEN_JOBS = {
     **{how: _damaging(how) for how in DAMAGES},
     "swapped files": swap_files,
+    "lost record folders": lose_folders,
     "lost node": lose_node,
     "stale node returns": return_node,
     "shuffled job": shuffle,

@@ -1,152 +1,134 @@
-"""One launch of the user's program: resume, some saves, close. One fault may strike while it runs."""
+"""One launch of the user's program, or of a command. One fault may strike while it runs, and one intruder start."""
 
 import errno
 import gc
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from random import Random
 
-import numpy as np
+from greenlet import getcurrent
 
-import relume
-from relume._engine import session
-from relume._group import Solo
 from relume._storage import Folder
+from tests.simulator import plans
+from tests.simulator.commands import run_command
 from tests.simulator.disk import fail
-from tests.simulator.network import Killed, Network, SimulatedGroup
-from tests.simulator.system import SimulatedMachine, SimulatedSystem
-
-KILL, POWER_CUT, FULL_DISK, IO_ERROR = "kill", "power cut", "full disk", "I/O error"
-RANK_DEATH, EXCHANGE_DEATH = "rank dies at a system call", "rank dies mid-exchange"
-_MOST_OPERATIONS = 200_000  # far more than any job here needs, so that an endless loop counts as a hang
-NEEDS_SPACE = frozenset(("create", "write", "sync", "close", "make folder", "rename"))
-
-
-@dataclass(frozen=True)
-class Plan:
-    saves: int = 0
-    fault: str | None = None
-    at: int = 0  # the number of the system call, or of the exchange, that the fault strikes
-    seed: int = 0
-    burst: int = 1  # how many calls in a row an I/O error fails on its disk
-    is_short: bool = False  # reads and writes move only some of their bytes
-    lagging_rank: int | None = None
-    hides_record: bool = False  # every listing lacks the newest record
-
-
-@lru_cache(maxsize=256)
-def _numbers(seed, count):
-    return (np.arange(count, dtype=np.uint32) + np.uint32(seed * 7919)) * np.uint32(2654435761)
-
-
-def _state(setup, step, rank, size):
-    """What a rank holds after `step`. No two saves in a world have the same step."""
-
-    def shard(seed, count):
-        first, last = (count * each * (each + 9) // (size * (size + 9)) for each in (rank, rank + 1))
-        return relume.Shard(_numbers(seed, count)[first:last].copy(), offset=(first,), shape=(count,))
-
-    state = {"rows": shard(step, 90 * setup.ranks), "stats": {"step": step}}
-    if setup.has_replica:
-        state["stats"]["replica"] = _numbers(step + 1, 260).copy()
-    if setup.has_frozen:
-        state["frozen"] = shard(1 if step else 0, 800 * setup.ranks)
-    return state
-
-
-def _bits(state):
-    shards = [each.local.tobytes() for name, each in state.items() if name != "stats"]
-    return shards, {name: np.asarray(each).tobytes() for name, each in state["stats"].items()}
+from tests.simulator.machine import Signals
+from tests.simulator.network import Network
+from tests.simulator.plans import CHANGES, NEEDS_SPACE, TIMEOUT_S, Plan
+from tests.simulator.program import INTERRUPTS, Program
+from tests.simulator.scheduler import Killed, Scheduler
+from tests.simulator.system import SimulatedSystem
 
 
 class Job:
-    def __init__(self, world, plan):
-        self.plan, self.setup, self.number = plan, world.setup, world.jobs
-        self.nodes = list(world.placement)
+    def __init__(self, world, plan, *, command=None, beside=None):
+        self.plan, self.setup, self.number, self.command = plan, world.setup, world.jobs, command
         self.random = Random(plan.seed)
-        self.published = world.published
-        self.disks = [world.disk_of(node) for node in self.nodes]
-        self.archive = world.archive
-        self.steps = range(world.last_step + 1, world.last_step + 1 + plan.saves)
-        self.locks, self.descriptors = {}, 0
-        self.calls, self.exchanges = [], 0
+        self.disks = [world.disk_of(node) for node in world.placement]
+        self.nodes = world.placement[: 1 if command else None]
+        if beside and plan.locks == plans.LOCAL_LOCKS:
+            self.nodes = [f"other-{node}" for node in self.nodes]
+        self.archive, self.published = world.archive, world.published
+        self.steps = world.take_steps(plan.steps)
+        self.scheduler = beside.scheduler if beside else Scheduler(self.random)
+        self.locks = beside.locks if beside else {}
+        self.processes = [self.scheduler.process() for _ in self.nodes]
+        self.signals = [Signals() for _ in self.nodes]
+        self.network = Network(self, is_framed=self.random.random() < 0.1)
+        self.stale = {disk: dict(world.earlier.get(disk.name, {})) for disk in self.disks if plan.is_stale}
+        self.calls, self.exchanges, self.events = [], 0, []
+        self.background_calls = set()  # the numbers of those that are not on a main thread
         self.struck = None  # (disk, call, path, phase), once the fault has struck
-        self.events = []
         self.returns = [[] for _ in self.nodes]  # each rank's (call, result), as far as it got
         self.errors = [None] * len(self.nodes)
-        self.wrong = []
-        self._phases = ["start"] * len(self.nodes)
+        self.interrupted = set()  # the ranks whose program has seen an interrupt
+        self.wrong, self.repeated, self.leaks = [], [], []
         self.unreadable = set()  # (disk, name) of each failed read
-        self._full_disk = self._failing_disk = None
+        self.has_deaths = self.has_marked = self.was_in_time = False
+        self.target = None  # what a command has tagged or marked
+        self.intruder = None
+        self.owed_at_start = max([beside.newest_saved(), world.debt.owed]) if beside else ""
+        self.capacities = {}
+        self._world = world
+        self._full_disk = self._failing_disk = self._again_at = None
         self._failures = 0
-        self._restlessness = self.random.choice((0, 0.05, 0.3)) if len(self.nodes) > 1 else 0
-        self.network = Network(len(self.nodes), self.random, self._exchange, is_framed=self.random.random() < 0.1)
 
     def run(self):
+        plan = self.plan
+        self.scheduler.restlessness = self.random.choice((0.02, 0.1, 0.3) if plan.has_threads else (0, 0.05, 0.3))
+        if plan.fault == plans.NO_ROOM:
+            disk = self.disks[plan.at % len(self.disks)]
+            self.capacities[disk] = disk.used_bytes() + plan.room_bytes
         gc.disable()
         try:
-            self.network.run(self._main)
+            self._start()
+            self.scheduler.run()
         finally:
             gc.enable()
-            session._open.clear()
         return self
 
+    def _start(self):
+        for rank, process in enumerate(self.processes):
+            process.start(partial(self._main, rank), "main")
+
     def _main(self, rank):
+        process = self.processes[rank]
         try:
-            self._program(rank)
-        except Killed:
-            pass
-        except Exception as error:
-            self.errors[rank] = error
+            run_command(self, rank) if self.command else Program(self, rank).run()
+        except (Exception, *INTERRUPTS) as error:
+            self.errors[rank] = None if process.is_dead else error
+        getcurrent().pending = None
+        threads = process.exit()
+        self.leaks += threads + ["a descriptor"] * process.descriptors
 
-    def _program(self, rank):
-        setup, size, returns = self.setup, len(self.nodes), self.returns[rank]
-        checkpointer = _Checkpointer(
-            SimulatedMachine(self),
-            self._folder(rank, self.disks[rank]),
-            keep=setup.keep,
-            redundancy=setup.redundancy,
-            archive=self.archive and self._folder(rank, self.archive),
-            group=SimulatedGroup(self.network, rank) if size > 1 else Solo(),
-            node=self.nodes[rank],
-            on_event=self.events.append,
-        )
-        with checkpointer:
-            state = _state(setup, 0, rank, size)
-            checkpointer.track(**state)
-            step = checkpointer.resume()
-            if _bits(state) != _bits(_state(setup, step, rank, size)):
-                self.wrong.append(rank)
-            returns.append(("resume", step))
-            self._phases[rank] = "save"
-            for step in self.steps:
-                for name, value in _state(setup, step, rank, size).items():
-                    if name == "stats":
-                        state[name].update(value)
-                    else:
-                        state[name].local = value.local
-                try:
-                    checkpointer.save(step, tag=setup.tag_of(step))
-                    returns.append(("save", step))
-                except relume.SaveError as error:  # a program may go on, and try again later
-                    returns.append(("failed save", f"{step}: {error}"))
-                    if self.network.dead:
-                        raise
-        returns.append(("close", None))
-
-    def _folder(self, rank, disk):
+    def folder(self, rank, disk):
         return Folder(disk.root, SimulatedSystem(self, rank, disk))
 
+    def newest_commit(self):
+        return max(self._world.checkpoints.values(), default="")
+
+    def newest_saved(self):
+        return max((event["checkpoint"] for event in self.events if event["event"] == "save"), default="")
+
+    @property
+    def warnings(self):
+        return [text for process in self.processes for text in process.warnings]
+
+    @property
+    def may_break(self):
+        """Whether the fault excuses ranks that lose one another."""
+        is_rough = self.plan.fault == plans.STALL or self.plan.fault in plans.RAW_INTERRUPTS
+        return self.has_deaths or bool(self.struck and is_rough and len(self.nodes) > 1)
+
+    def on_event(self, event):
+        self.events.append(event)
+        if self.plan.fault == plans.CALLBACK_EXIT and len(self.events) == self.plan.at + 1:
+            self.struck = None, "callback", event["event"], "callback"
+            raise SystemExit(1)
+        if self.plan.step_s:
+            self.scheduler.sleep(self.plan.step_s)
+
     def operation(self, rank, disk, call, path):
-        network, plan = self.network, self.plan
-        if self._restlessness and rank not in network.dead and self.random.random() < self._restlessness:
-            network.give_way(rank)
-        if rank in network.dead:
-            raise Killed
+        """Before each system call, and with no disk before each wait."""
+        plan, thread = self.plan, getcurrent()
+        self.scheduler.turn()
+        if plan.archive_call_s and disk is self.archive and call in CHANGES:
+            self.scheduler.sleep(plan.archive_call_s)
+        thread.check()
+        if thread.name != "main":
+            self.background_calls.add(len(self.calls))
         self.calls.append((call, path))
-        self._check_progress()
-        if plan.at < len(self.calls) and plan.fault and not self.struck and plan.fault != EXCHANGE_DEATH:
-            self._strike(rank, disk, call, path)
+        if plan.at < len(self.calls):
+            if plan.fault and not self.struck:
+                self._strike(rank, disk, call, path)
+            elif not plan.fault and plan.at + 1 == len(self.calls):
+                self._world.remember_listings()
+                self._intrude()
+            elif len(self.calls) == self._again_at:
+                self._interrupt(rank)
+            if thread.pending and not (plan.is_late and call in ("rename", "unlink")):
+                thread.check()
+        if disk is None:
+            return
         if disk is self._failing_disk and self._failures < plan.burst:
             self._failures += 1
             if call in ("open", "read", "scan"):
@@ -155,46 +137,91 @@ class Job:
         if disk is self._full_disk and call in ("create", "write", "make folder"):
             fail(errno.ENOSPC, path)
 
-    def _check_progress(self):
-        if len(self.calls) + self.exchanges > _MOST_OPERATIONS:
-            self.network.has_hung = True
-            self.network.dead.update(range(len(self.nodes)))
+    def take_room(self, disk, call, path, size_bytes):
+        if disk in self.capacities and size_bytes > 0 and disk.used_bytes() + size_bytes > self.capacities[disk]:
+            self.struck = self.struck or (disk, call, path, self._phase(0, disk, call, path))
+            fail(errno.ENOSPC, path)
 
     def _strike(self, rank, disk, call, path):
         fault = self.plan.fault
-        if fault == FULL_DISK and call not in NEEDS_SPACE:
+        if not self._can_strike(fault, disk, call):
             return
         self.struck = disk, call, path, self._phase(rank, disk, call, path)
-        if fault == FULL_DISK:
+        if fault == plans.FULL_DISK:
             self._full_disk = disk
             fail(errno.ENOSPC, path)
-        if fault == IO_ERROR:
+        elif fault == plans.IO_ERROR:
             self._failing_disk = disk
+        elif fault == plans.STALL:
+            self._intrude()
+            self.scheduler.stall(TIMEOUT_S * self.random.choice((1.3, 2, 4)))
+        elif fault == plans.CTRL_C:
+            self._press_ctrl_c()
+        elif fault == plans.SECOND_CTRL_C:
+            self._interrupt(self.random.randrange(len(self.nodes)))
+            self._again_at = len(self.calls) + self.random.randint(1, 12) if self.plan.burst > 1 else None
+        elif fault == plans.THREAD_EXIT:
+            getcurrent().interrupt(SystemExit(1))
+        else:
+            self._kill([rank] if fault == plans.RANK_DEATH else range(len(self.nodes)))
+
+    def _can_strike(self, fault, disk, call):
+        if fault == plans.THREAD_EXIT:
+            return getcurrent().name != "main"
+        if fault == plans.FULL_DISK:
+            return call in NEEDS_SPACE
+        if fault in (plans.IO_ERROR, plans.STALL):
+            return disk is not None
+        return fault not in (plans.EXCHANGE_DEATH, plans.CALLBACK_EXIT, plans.NO_ROOM)
+
+    def _press_ctrl_c(self):
+        if len(self.nodes) == 1 and not self.signals[0].is_in_call:
+            self._interrupt(0)
             return
-        self.network.dead.update([rank] if fault == RANK_DEATH else range(len(self.nodes)))
+        # Every rank gets it in the first call that none has left yet.
+        call = max(each.calls + (not each.is_in_call) for each in self.signals)
+        for each in self.signals:
+            each.held_in = call
+
+    def _interrupt(self, rank):
+        self.processes[rank].threads[0].interrupt(KeyboardInterrupt())
+
+    def _kill(self, ranks):
+        self.has_deaths = True
+        for rank in ranks:
+            self.processes[rank].kill()
         raise Killed
 
+    def _intrude(self):
+        plan = self.plan
+        if not plan.intruder:
+            return
+        if plan.locks == plans.REMOVED_LOCK:
+            for disk in self.disks:
+                if "relume.lock" in disk.files():
+                    disk.set("relume.lock", None)
+        is_job = plan.intruder == plans.SECOND_JOB
+        saves, has_threads = plan.intruder_saves * is_job, plan.has_threads and is_job
+        theirs = Plan(saves, at=-1, seed=plan.seed + 1_000_003, has_threads=has_threads, locks=plan.locks)
+        self.intruder = Job(self._world, theirs, command=None if is_job else plan.intruder, beside=self)
+        self.scheduler.restlessness = self.scheduler.restlessness or 0.02
+        self.intruder._start()
+
     def _phase(self, rank, disk, call, path):
+        if disk is None:
+            return "wait"
         if disk is self.archive:
             return "archive copy"
         if call in ("unlink", "remove folder") or "/notes" in path:
             return "prune"
-        if self._phases[rank] == "start":
+        if not self.returns[rank]:
             return "rebuild" if "/data" in path and call not in ("open", "read", "scan") else "start and restore"
         return "commit" if "/commits" in path or "/guard-" in path else "save"
 
-    def _exchange(self, rank):
-        if rank not in self.network.dead:
-            self.exchanges += 1
-            self._check_progress()
-            if self.plan.fault != EXCHANGE_DEATH or self.exchanges != self.plan.at + 1:
-                return
+    def exchange(self, rank):
+        self.scheduler.turn()
+        getcurrent().check()
+        self.exchanges += 1
+        if self.plan.fault == plans.EXCHANGE_DEATH and self.exchanges == self.plan.at + 1:
             self.struck = None, "exchange", "", "exchange"
-            self.network.dead.add(rank)
-        raise Killed
-
-
-class _Checkpointer(relume.Checkpointer):
-    def __init__(self, machine, directory, **options):
-        self._new_machine = lambda: machine
-        super().__init__(directory, **options)
+            self._kill([rank])

@@ -4,14 +4,16 @@ import gc
 import importlib
 import logging
 import sys
-import warnings
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
-from relume import CheckpointWarning
+from greenlet import getcurrent
+
+from tests.simulator import scheduler, values
 
 _SIZES = {
-    "BLOCK_BYTES": 1024,
+    "BLOCK_BYTES": values.BLOCK_BYTES,
     "MOST_CELL_BYTES": 768,
     "SHAREABLE_FROM_BYTES": 2048,
     "_SPLIT_FROM_BYTES": 512,
@@ -21,28 +23,41 @@ _SIZES = {
     "RECHECK_EVERY": 4,
     "_RESERVE_BYTES": 16,
 }
+_THREADING = SimpleNamespace(
+    Lock=scheduler.Lock, current_thread=getcurrent, main_thread=lambda: getcurrent().process.threads[0]
+)
+_WARNINGS = SimpleNamespace(warn=lambda text, *arguments, **keywords: getcurrent().process.warnings.append(text))
 
 
 @contextmanager
 def miniature():
     # First the import: a module loaded later would keep the small sizes for good.
     importlib.import_module("relume.checkpointer")
+    importlib.import_module("tests.simulator.commands")
     from relume._engine import messages, session
     from relume._state import generators
 
-    with ExitStack() as stack, warnings.catch_warnings():
+    with ExitStack() as stack:
         for name, module in list(sys.modules.items()):
             if name.startswith("relume._") and ".torch" not in name:
                 for constant in _SIZES.keys() & vars(module).keys():
                     stack.enter_context(mock.patch.object(module, constant, _SIZES[constant]))
         stack.enter_context(mock.patch.object(generators, "_global_generators", lambda wanted=(): {}))
         stack.enter_context(mock.patch.object(session, "atexit", _NoExit))
-        stack.enter_context(mock.patch.object(session, "_open", {}))
-        warnings.simplefilter("ignore", CheckpointWarning)
+        stack.enter_context(mock.patch.object(session, "_open", _NoneOpen()))
+        stack.enter_context(mock.patch.object(messages, "threading", _THREADING))
+        stack.enter_context(mock.patch.object(messages, "warnings", _WARNINGS))
         stack.callback(messages.logger.setLevel, messages.logger.level)
         messages.logger.setLevel(logging.CRITICAL)
         stack.callback(gc.enable)  # ranks that take turns can leave it off
         yield
+
+
+class _NoneOpen(dict):
+    """Each simulated process has one Checkpointer, and must not find another's here."""
+
+    def __setitem__(self, key, session):
+        pass
 
 
 class _NoExit:

@@ -1,18 +1,14 @@
-"""Ranks as coroutines that take turns in a seeded order, and the group between them."""
+"""The group between a job's ranks."""
 
 import json
 from collections import defaultdict, deque
 
 import numpy as np
-from greenlet import getcurrent, greenlet
 
 from relume._group import Group
+from tests.simulator.plans import TIMEOUT_S
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
-
-
-class Killed(BaseException):
-    """Unwinds a dead rank, none of whose calls has any effect from then on."""
 
 
 class Meeting:
@@ -23,48 +19,27 @@ class Meeting:
 
 
 class Network:
-    def __init__(self, size, random, on_exchange, *, is_framed):
-        self.size, self.on_exchange, self.is_framed = size, on_exchange, is_framed
-        self.dead = set()
-        self.has_hung = False
+    def __init__(self, job, *, is_framed):
+        self.size, self.on_exchange, self.is_framed = len(job.nodes), job.exchange, is_framed
+        self.has_timed_out = False
         self.meetings = {}
         self.unmatched = defaultdict(deque)
-        self._random = random
-        self._ready, self._blocked = [], {}
-
-    def run(self, body):
-        self._hub = getcurrent()
-        ranks = [greenlet(lambda rank=rank: body(rank)) for rank in range(self.size)]
-        ready = self._ready = list(range(self.size))
-        while ready or self._blocked:
-            if not ready:  # Nobody can move, so a timeout passes. Only a death excuses that.
-                self.has_hung |= not self.dead
-                self._wake(min(self._blocked))
-            ranks[ready.pop(int(self._random.random() * len(ready)))].switch()
-
-    def _wake(self, rank):
-        self._blocked.pop(rank).waiting.remove(rank)
-        self._ready.append(rank)
-
-    def give_way(self, rank):
-        self._ready.append(rank)
-        self._hub.switch()
+        self._scheduler = job.scheduler
 
     def arrive(self, meeting, place, part):
         meeting.parts[place] = part
         meeting.missing -= 1
-        while meeting.waiting and not meeting.missing:
-            self._wake(meeting.waiting[0])
+        if not meeting.missing:
+            self._scheduler.wake_all(meeting.waiting)
 
-    def wait(self, rank, meeting):
-        if meeting.missing and rank not in self.dead:
-            meeting.waiting.append(rank)
-            self._blocked[rank] = meeting
-            self._hub.switch()
-        if rank in self.dead:
-            raise Killed
-        if meeting.missing:
-            raise TimeoutError("timed out")
+    def wait(self, meeting):
+        scheduler = self._scheduler
+        end_s = scheduler.now_s + TIMEOUT_S
+        while meeting.missing:
+            if scheduler.now_s >= end_s:
+                self.has_timed_out = True
+                raise TimeoutError("timed out")
+            scheduler.wait(meeting.waiting, end_s)
         return meeting.parts
 
 
@@ -72,7 +47,7 @@ class SimulatedGroup(Group):
     """Nothing is buffered: a send returns only once its receive has been posted."""
 
     def __init__(self, network, rank, channel=()):
-        self.rank, self.size = rank, network.size
+        self.rank, self.size, self.timeout_s = rank, network.size, TIMEOUT_S
         self._network, self._channel = network, channel
         self._splits = self._collectives = 0
 
@@ -99,7 +74,7 @@ class SimulatedGroup(Group):
         meeting = self._link(self._meet, (purpose, _encode(value).encode()))
 
         def finish():
-            purposes, parts = zip(*self._link(self._network.wait, self.rank, meeting), strict=True)
+            purposes, parts = zip(*self._link(self._network.wait, meeting), strict=True)
             self._compare(purposes, parts)
             return json.loads((b"[%s]" % b",".join(parts)).decode())
 
@@ -107,7 +82,7 @@ class SimulatedGroup(Group):
 
     def _gather(self, mine, everyone):
         meeting = self._meet(mine.tobytes())
-        return lambda: _fill(everyone, b"".join(self._network.wait(self.rank, meeting)))
+        return lambda: _fill(everyone, b"".join(self._network.wait(meeting)))
 
     def _all_to_all(self, sent, sent_sizes, received, sizes):
         data, parts = sent.tobytes(), []
@@ -115,7 +90,7 @@ class SimulatedGroup(Group):
             parts.append(data[:size_bytes])
             data = data[size_bytes:]
         meeting = self._meet(parts)
-        return lambda: _fill(received, b"".join(each[self.rank] for each in self._network.wait(self.rank, meeting)))
+        return lambda: _fill(received, b"".join(each[self.rank] for each in self._network.wait(meeting)))
 
     def _pair(self, sender, receiver, place, part):
         network = self._network
@@ -127,7 +102,7 @@ class SimulatedGroup(Group):
         network.arrive(meeting, place, part)
         if not meeting.missing:
             _fill(meeting.parts[1], meeting.parts[0].tobytes())
-        return lambda: network.wait(self.rank, meeting)
+        return lambda: network.wait(meeting)
 
     def _send(self, peer, data):
         return self._pair(self.rank, peer, 0, data)

@@ -1,22 +1,31 @@
-"""One rank's system calls and clock. Each call is a point at which the job may be stopped or failed."""
+"""One rank's system calls. Each call is a point at which the job may be stopped or failed."""
 
 import errno
 import os
 
-import numpy as np
+from greenlet import getcurrent
 
-from relume._engine.machine import Machine
 from relume._storage.system import System
 from tests.simulator.disk import FOLDER, File, fail
+from tests.simulator.plans import GRANTING_LOCKS, LOCAL_LOCKS
+
+_CURRENT = "current"
 
 
 class SimulatedSystem(System):
     def __init__(self, job, rank, disk):
         self._job, self._rank, self._disk = job, rank, disk
         self._author = job.number, job.nodes[rank]
+        self._process = job.processes[rank]
+        self._stale = job.stale.get(disk)
 
     def _enter(self, call, path):
         self._job.operation(self._rank, self._disk, call, path)
+
+    def _change(self, folder, change):
+        self._disk.change(folder, change)
+        if self._stale is not None:  # a client drops what it has cached of a folder that it changes
+            self._stale[folder] = _CURRENT
 
     def _part(self, size_bytes):
         job = self._job
@@ -37,14 +46,15 @@ class SimulatedSystem(System):
         if file is FOLDER:
             fail(errno.EISDIR, path)
         if flags & os.O_CREAT and file is None:
+            self._job.take_room(self._disk, "create", path, 1)
             file = File(author=self._author)
-            self._disk.change(folder, {name: file})
+            self._change(folder, {name: file})
         elif flags & os.O_EXCL:
             fail(errno.EEXIST, path)
         elif file is None or (not flags & os.O_CREAT and name != "relume.lock" and self._is_unseen(file)):
             fail(errno.ENOENT, path)
-        self._job.descriptors += 1
-        return file, path, flags
+        self._process.descriptors += 1
+        return [file, path, flags]
 
     def open_direct(self, path, flags):
         return None
@@ -53,20 +63,27 @@ class SimulatedSystem(System):
         pass
 
     def close(self, descriptor):
-        self._job.descriptors -= 1
-        if self._job.locks.get(descriptor[0]) is descriptor:
-            del self._job.locks[descriptor[0]]
+        self._process.descriptors -= 1
+        if (key := self._lock_key(descriptor)) in self._job.locks and self._job.locks[key][0] is descriptor:
+            del self._job.locks[key]
         if descriptor[2]:  # NFS reports failed writes here
             self._enter("close", descriptor[1])
 
     def lock(self, descriptor):
         self._enter("lock", descriptor[1])
-        return self._job.locks.setdefault(descriptor[0], descriptor) is descriptor
+        locks, key = self._job.locks, self._lock_key(descriptor)
+        if key not in locks or locks[key][1].is_gone:
+            locks[key] = descriptor, self._process
+        return locks[key][0] is descriptor or self._job.plan.locks == GRANTING_LOCKS
+
+    def _lock_key(self, descriptor):
+        return descriptor[0], self._job.plan.locks == LOCAL_LOCKS and self._author[1]
 
     def lock_scope(self, descriptor):
         return self._author[1]
 
     def truncate(self, descriptor, size_bytes):
+        self._enter("truncate", descriptor[1])
         descriptor[0].intended = descriptor[0].data = descriptor[0].data[:size_bytes]
 
     def size(self, descriptor):
@@ -82,6 +99,7 @@ class SimulatedSystem(System):
         file, path, _ = descriptor
         self._enter("write", path)
         part = data.tobytes()[: self._part(len(data))]
+        self._job.take_room(self._disk, "write", path, offset + len(part) - len(file.data))
         file.write(offset, part)
         return len(part)
 
@@ -101,22 +119,24 @@ class SimulatedSystem(System):
             fail(errno.ENOENT, source)
         if target_folder != folder:
             fail(errno.EXDEV, target)
-        self._disk.change(folder, {name: None, target_name: file})
+        self._change(folder, {name: None, target_name: file})
         self._job.published(target[len(self._disk.root) + 1 :], file, replaced)
+        getcurrent().check()
 
     def unlink(self, path):
         self._enter("unlink", path)
         folder, name, file = self._disk.locate(path)
         if type(file) is not File:
             fail(errno.EISDIR if file else errno.ENOENT, path)
-        self._disk.change(folder, {name: None})
+        self._change(folder, {name: None})
+        getcurrent().check()
 
     def make_folder(self, path):
         self._enter("make folder", path)
         folder, name, entry = self._disk.locate(path)
         if entry is not None:
             fail(errno.EEXIST, path)
-        self._disk.change(folder, {name: FOLDER})
+        self._change(folder, {name: FOLDER})
         self._disk.folders[path] = {}
 
     def remove_folder(self, path):
@@ -124,11 +144,13 @@ class SimulatedSystem(System):
         if self._disk.entries(path):
             fail(errno.ENOTEMPTY, path)
         folder, name, _ = self._disk.locate(path)
-        self._disk.change(folder, {name: None})
+        self._change(folder, {name: None})
         del self._disk.folders[path]
 
     def scan(self, path):
         self._enter("scan", path)
+        if self._stale is not None and self._stale.get(path) is not _CURRENT:
+            return dict(self._stale[path]) if path in self._stale else fail(errno.ENOENT, path)
         entries = self._disk.entries(path)
         found = {
             name: None if each is FOLDER else len(each.data)
@@ -138,29 +160,3 @@ class SimulatedSystem(System):
         if self._job.plan.hides_record and path.endswith("/commits") and found:
             del found[max(found)]
         return found
-
-
-class SimulatedMachine(Machine):
-    has_threads = False
-
-    def __init__(self, job):
-        super().__init__()
-        self._job = job
-        self._elapsed_s = 0.0
-        self._epoch_s = job.random.uniform(1e9, 2e9)  # no two clocks agree, and they go back between jobs
-
-    def token(self):
-        return f"{self._job.random.getrandbits(64):016x}"
-
-    def monotonic(self):
-        self._elapsed_s += 0.001
-        return self._elapsed_s
-
-    def now(self):
-        return self._epoch_s + self._elapsed_s
-
-    def sleep(self, duration_s):
-        self._elapsed_s += duration_s
-
-    def buffer(self, size_bytes):
-        return np.empty(size_bytes, np.uint8)

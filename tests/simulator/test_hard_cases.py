@@ -6,9 +6,9 @@ import pytest
 
 from tests.simulator import faults
 from tests.simulator.campaigns import every_operation, run_cases
-from tests.simulator.job import KILL, Plan
+from tests.simulator.plans import KILL, Plan, Setup
 from tests.simulator.theory import kind_of
-from tests.simulator.world import Setup, World
+from tests.simulator.world import World
 
 
 def _newest(disk, kind):

@@ -9,7 +9,7 @@ from tests.simulator.__main__ import main
 from tests.simulator.bugs import BUGS
 from tests.simulator.campaigns import SCENARIOS, Case, Tally, every_file, every_operation, run_cases
 from tests.simulator.disk import FOLDER, Disk, File
-from tests.simulator.job import EXCHANGE_DEATH, FULL_DISK, IO_ERROR, KILL, POWER_CUT, RANK_DEATH
+from tests.simulator.plans import EXCHANGE_DEATH, FULL_DISK, IO_ERROR, KILL, POWER_CUT, RANK_DEATH
 
 
 def _counted(tally, heading):

@@ -21,6 +21,7 @@ _KINDS = {
     "log": r"relume-events.*",
 }
 _KIND = re.compile("|".join(f"({pattern})" for pattern in _KINDS.values()))
+_LOGGED_SAVE = re.compile(rb'^{"event": "save"[^{\n]*}$', re.MULTILINE)
 parsed = lru_cache(maxsize=1024)(json.loads)
 
 
@@ -47,10 +48,12 @@ class Place:
     def __init__(self, listings, unreadable=()):
         self.sound, self.records, self.notes, self.communities = set(), {}, [], []
         self.has_trace = False
+        kinds = set()
         for disk, files in listings.items():
             for name, (data, is_intact) in files.items():
                 kind = kind_of(name)
                 self.has_trace |= kind == "record"
+                kinds.add(kind)
                 if not is_intact or kind == "temporary" or (disk, name) in unreadable:
                     continue
                 self.sound.add(name.partition(".copy")[0])
@@ -60,17 +63,26 @@ class Place:
                     self.notes.append(parsed(data))
                 elif kind == "guard":
                     self.communities += parsed(data)["communities"]
+                elif kind == "log":
+                    self.has_trace |= bool(_LOGGED_SAVE.search(data))
         witnesses = [*self.records.values(), *(note for note in self.notes if note["committed"])]
         self.runs = {each["run"] for each in witnesses}
-        self.has_trace |= bool(witnesses)
+        # A start writes a note before any data.
+        self.has_trace |= bool(witnesses) or ("data" in kinds and "note" not in kinds)
 
     def is_deleted(self, checkpoint):
+        return self.is_noted("deleted", checkpoint)
+
+    def is_noted(self, heading, checkpoint):
         attempt, sequence, token = checkpoint.split("-")
-        ranges = (each for note in self.notes for each in note["deleted"].get(f"{attempt}-{token}", ()))
+        ranges = (each for note in self.notes for each in note.get(heading, {}).get(f"{attempt}-{token}", ()))
         return any(first <= int(sequence) <= last for first, last in ranges)
 
     def kept(self):
         return {checkpoint: each for checkpoint, each in self.records.items() if not self.is_deleted(checkpoint)}
+
+    def is_whole(self, record):
+        return all(self.can_give(name) for name in files_of(record))
 
     def can_give(self, name):
         """Some copy is sound, or no more of the file's parity set is hurt than the set has parity."""
@@ -91,8 +103,47 @@ def listing(disk):
     return {name: (file.data, file.is_intact) for name, file in disk.files().items()}
 
 
-def newest_recoverable(local, archive):
-    for checkpoint, record in sorted((local.kept() | archive.kept()).items(), reverse=True):
-        if all(file[0] in archive.sound or local.can_give(file[0]) for files in record["ranks"] for file in files):
-            return checkpoint
-    return ""
+def files_of(record):
+    return [file[0] for files in record["ranks"] for file in files]
+
+
+def covers(ranges, checkpoint):
+    return any(after < checkpoint <= last for after, last in ranges)
+
+
+class Run:
+    """What a folder and its archive say between them. Of two things said, the later holds."""
+
+    def __init__(self, local, archive=None):
+        self.local, self.archive = local, archive or Place({})
+        self.records = dict(sorted((self.archive.kept() | local.kept()).items()))
+        notes = [*local.notes, *self.archive.notes]
+        tags = [(each["tag"], [[at, 0], at]) for at, each in self.records.items() if each["tag"]]
+        tags += [said for note in notes for said in note["tags"].items()]
+        self.tags = {tag: said[1] for tag, said in sorted(tags)}
+        marks = [said for note in local.notes for said in note["marks"].items()]
+        marks += [said for note in self.archive.notes for said in note["marks"].items() if said[1][1] != "damaged"]
+        self.marks = {at: said[1] for at, said in sorted(marks) if said[1] != "sound"}
+        rollbacks = [[at, each["abandoned"]] for at, each in self.records.items() if "abandoned" in each]
+        self.abandoned = max([["", []], *rollbacks, *(note["abandoned"] for note in notes if "abandoned" in note)])[1]
+
+    def is_passed_over(self, checkpoint):
+        return self.marks.get(checkpoint) == "bad" or covers(self.abandoned, checkpoint)
+
+    def line(self):
+        """The checkpoints that count towards `keep`, oldest first."""
+        return [at for at in self.records if at not in self.marks and not covers(self.abandoned, at)]
+
+    def best(self):
+        losses = [(self.records[at]["metrics"].get("loss"), at) for at in self.line()]
+        return min((each for each in losses if each[0] is not None), default=(0, ""))[1]
+
+    def special(self):
+        milestones = [at for at, record in self.records.items() if record["milestone"]]
+        return ({*self.tags.values(), self.best(), *milestones} & self.records.keys()) - self.marks.keys()
+
+    def is_whole(self, checkpoint):
+        return all(name in self.archive.sound or self.local.can_give(name) for name in files_of(self.records[checkpoint]))
+
+    def newest_recoverable(self):
+        return next((at for at in reversed(self.records) if not self.is_passed_over(at) and self.is_whole(at)), "")
