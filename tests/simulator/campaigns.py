@@ -196,7 +196,8 @@ class Case:
         calls = world.copy().run(Plan(1)).calls
         points = [at for at, (call, path) in enumerate(calls) if call in ("sync", "rename") and "/data/" in path]
         world.run(Plan(1, plans.KILL, random.choice(points)))
-        disk, command = world.disks_in_use()[0], random.choice((None, plans.PRUNE))
+        disk, *others = world.disks_in_use()
+        command = None if others else random.choice((None, plans.PRUNE))  # it can't vouch for another node's lock
         job = world.run(self._plan(fault=plans.NO_ROOM), command=command)
         kept = [world.checkpoints[step] for step in ((2,) if command else (1, 2))]
         left = [name for name in disk.files() if "-main." in name and name.split("/")[1] not in kept]

@@ -104,8 +104,7 @@ class Disk:
         }
 
     def used_bytes(self):
-        """An empty file takes room too."""
-        return sum(1 + len(each.data) for files in self.folders.values() for each in files.values() if each is not FOLDER)
+        return sum(len(each.data) for files in self.folders.values() for each in files.values() if each is not FOLDER)
 
     def sizes(self):
         """What a listing of each folder shows."""

@@ -109,8 +109,10 @@ def _agreement(trial, job):
             raise Violation("split outcome", f"{job.returns} {job.errors}")
     # A stalled call keeps its thread, and an interrupt of the clean-up itself leaves the rest to the process's end.
     is_excused = job.struck and job.plan.fault in (plans.STALL, plans.SECOND_CTRL_C)
-    if job.leaks and not job.has_deaths and not is_excused:
-        raise Violation("leak", f"{job.leaks} outlived the Checkpointer")
+    is_cut_short = any(job.errors) or job.interrupted  # and then an upload is abandoned, not waited for
+    leaks = [each for each in job.leaks if not (each == "relume-upload" and is_cut_short)]
+    if leaks and not job.has_deaths and not is_excused:
+        raise Violation("leak", f"{leaks} outlived the Checkpointer")
 
 
 def _commits(trial):

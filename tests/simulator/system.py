@@ -46,7 +46,6 @@ class SimulatedSystem(System):
         if file is FOLDER:
             fail(errno.EISDIR, path)
         if flags & os.O_CREAT and file is None:
-            self._job.take_room(self._disk, "create", path, 1)
             file = File(author=self._author)
             self._change(folder, {name: file})
         elif flags & os.O_EXCL:

@@ -35,6 +35,10 @@ class Debt:
         return self.checkpoint if len(self.hurt) <= self.allowance else ""
 
 
+def _has_lost_notes(job):
+    return any("may have been forgotten" in text for text in job.warnings)
+
+
 class World:
     def __init__(self, setup):
         self.setup = setup
@@ -125,6 +129,8 @@ class World:
         for each in jobs:
             self.tell((each.command or each.nodes, each.plan, each.struck and each.struck[1:]))
             self.tell(("   ", max(each.returns, key=len), each.errors, *each.warnings))
+        if any(kind_of(name) == "note" or name == "notes" for _, name in job.unreadable) and _has_lost_notes(job):
+            self.is_unharmed = False  # nobody can tell a failed read from a damaged file
         trial = Trial(self, job, before)
         judge(trial)
         self._incur(trial, disks)
@@ -163,7 +169,7 @@ class World:
 
     def _incur_notes(self, trial):
         job, intruder = trial.job, trial.job.intruder
-        if any("may have been forgotten" in text for text in job.warnings):
+        if _has_lost_notes(job):
             self.bad = frozenset()  # the user has been told
         if job.has_marked:
             self.bad |= trial.newly_bad
