@@ -6,7 +6,8 @@ import pytest
 
 from tests.simulator import faults
 from tests.simulator.campaigns import every_operation, run_cases
-from tests.simulator.plans import KILL, Plan, Setup
+from tests.simulator.disk import Disk
+from tests.simulator.plans import CTRL_C, KILL, Plan, Setup
 from tests.simulator.theory import kind_of
 from tests.simulator.world import World
 
@@ -84,3 +85,11 @@ def test_a_job_killed_at_the_same_point_again_and_again_leaves_no_more_behind():
         assert world.run(Plan(1, KILL, at, seed)).struck
         counts.append(len(world.disks["node0"].files()))
     assert max(counts) <= counts[0] + 2
+
+
+def test_after_a_ctrl_c_no_archive_thread_waits_for_one_that_has_left():
+    world = World(Setup(2, has_archive=True))
+    world.run(Plan(saves=1, seed=1))
+    world.archive = Disk("archive", "/vault")  # so that the start owes it a copy
+    for seed in range(2, 12):
+        assert world.copy().run(Plan(0, CTRL_C, 100, seed, has_threads=True, reaction="raise")).interrupted

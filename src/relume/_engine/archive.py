@@ -75,7 +75,7 @@ class Archiver:
         self._stragglers: list[tuple[Task, Lease]] = []
         self._stop_reason: str | None = None
         self._settled = self._copies = self._moved_bytes = self._last_failures = 0
-        self._is_draining = self._is_abandoned = False
+        self._is_draining = self._is_abandoned = self._has_ended = False
         self._bell, self._progress = machine.queue(), machine.queue()
         self._task = Task(machine, self._work)
         self._has_thread = machine.has_threads and group.allows_threads
@@ -132,8 +132,11 @@ class Archiver:
 
     def _work(self) -> None:
         pause_s = 0.0
-        while not self._is_abandoned and not self._stop_reason:
-            if not self._is_owing():
+        while not self._has_ended and not self._stop_reason:
+            # While anything is owed the peers expect a round, so an abandoned thread leaves by way of its vote.
+            if self._settled == self.debt.serial:
+                if self._is_abandoned:
+                    return
                 pause(self._bell, None)
             elif self._round():
                 pause_s = 0.0
@@ -155,9 +158,11 @@ class Archiver:
         item, is_last_try = "", False
         try:
             with self._group.together(SaveError, "archiving"):
-                serials, draining, lists = zip(
-                    *self._group.share("archive", [debt.serial, self._is_draining, pending]), strict=True
-                )
+                vote = [debt.serial, self._is_draining, self._is_abandoned, pending]
+                serials, draining, abandoned, lists = zip(*self._group.share("archive", vote), strict=True)
+                if any(abandoned):
+                    self._is_abandoned = self._has_ended = True
+                    return True
                 is_last_try = all(draining)
                 common = set(pending).intersection(*lists) if self._last_failures < _MOST_LAST_FAILURES else ()
                 item = min(common, key=lambda each: (self._tries[each], each), default="")
@@ -293,7 +298,7 @@ class Archiver:
                 *self._group.share("archiving", [is_done or is_stuck, self._is_abandoned]), strict=True
             )
             if any(is_abandoned):
-                self._is_abandoned = True
+                self._is_abandoned = self._has_ended = True
                 raise SaveError(_ENDED)
             if all(is_over):
                 return
