@@ -7,7 +7,7 @@ import pytest
 from tests.simulator import faults
 from tests.simulator.campaigns import every_operation, run_cases
 from tests.simulator.disk import Disk
-from tests.simulator.plans import CTRL_C, KILL, Plan, Setup
+from tests.simulator.plans import CTRL_C, GRANTING_LOCKS, KILL, PRUNE, STALL, Plan, Setup
 from tests.simulator.theory import kind_of
 from tests.simulator.world import World
 
@@ -85,6 +85,16 @@ def test_a_job_killed_at_the_same_point_again_and_again_leaves_no_more_behind():
         assert world.run(Plan(1, KILL, at, seed)).struck
         counts.append(len(world.disks["node0"].files()))
     assert max(counts) <= counts[0] + 2
+
+
+def test_a_prune_does_not_count_on_a_record_that_a_live_job_may_take_back():
+    world = World(Setup(keep=1, has_frozen=True))
+    world.run(Plan(saves=1, seed=1))
+    calls = world.copy().run(Plan(1)).calls
+    at = max(at for at, call in enumerate(calls) if call == ("sync folder", "/job/commits"))
+    job = world.run(Plan(1, STALL, at, intruder=PRUNE, locks=GRANTING_LOCKS))
+    assert job.intruder.returns == [[(PRUNE, None)]]
+    assert world.run(Plan(seed=2)).returns[0][0] == ("resume", 2)
 
 
 def test_after_a_ctrl_c_no_archive_thread_waits_for_one_that_has_left():

@@ -11,6 +11,7 @@ from relume._engine import claims, sweeping, upkeep
 from relume._engine.audit import LOST, SOUND, Audit, Leftover, Watch, leftovers, unwatched
 from relume._engine.job import Job
 from relume._engine.library import Library
+from relume._engine.survey import logged_saves
 from relume._format import names
 from relume._format.notes import IdSet
 from relume._format.record import Record
@@ -50,6 +51,10 @@ def prune(
         )
     audit = Audit(library, list(history.records.values()), is_deep=bool(keep or named or bad or damaged), watch=watch)
     states = {verdict.record.id: verdict.state for verdict in audit.verdicts}
+    is_job_folder = _is_job_folder(job)
+    horizon = claims.horizon(job, catalog) if is_job_folder and not is_dry else None
+    if horizon is not None and (newest := max(states, default="")) and not _is_logged(job, newest):
+        del states[newest]  # a live job takes a record back if its save fails, so nothing may count on this one
     reasons = _by_rule(library, states, keep, bad, damaged)
     for record in named:
         if tags := history.tags_of(record.id):
@@ -60,8 +65,7 @@ def prune(
     after = copy.deepcopy(catalog, {id(record): record for record in catalog.records.values()})
     emptied = after.forget(reasons)
     # An archive is filled in any order, so a stray file there may be a live job's upload. That job tidies up itself.
-    folders = None if _is_job_folder(job) else emptied
-    horizon = claims.horizon(job, catalog) if folders is None and not is_dry else None
+    folders = None if is_job_folder else emptied
     stray = [file for file in leftovers(job, after) if folders is None or _checkpoint_of(file.name) in folders]
     safe = set(sweeping.leftovers(after, (file.name for file in stray), horizon))
     files = [file for file in stray if file.name in safe]
@@ -117,6 +121,11 @@ def _by_rule(library: Library, states: dict[str, str], keep: int | None, bad: bo
 
 def _is_job_folder(job: Job) -> bool:
     return any(job.group.share("log", any(names.EVENTS in storage.list("") for storage in job.led.values())))
+
+
+def _is_logged(job: Job, checkpoint: str) -> bool:
+    saves = (event for storage in job.led.values() for event in logged_saves(storage))
+    return any(job.group.share("logged", any(event["checkpoint"] == checkpoint for event in saves)))
 
 
 def _checkpoint_of(name: str) -> str | None:
