@@ -36,8 +36,8 @@ def _soak(options):
             _run([name for scenario in SCENARIOS for name in every_operation(scenario)], tally, apply)
             _run(list(every_file()), tally, apply)
         _run([f"flip:{options.seed}-{number}" for number in range(options.flips)], tally, apply)
-        _run([f"losses:{options.seed}-{number}" for number in range(options.schedules // 500)], tally, apply)
-        _run([f"full:{options.seed}-{number}" for number in range(options.schedules // 500)], tally, apply)
+        for campaign in ("losses", "full", "folders", "loop"):
+            _run([f"{campaign}:{options.seed}-{number}" for number in range(options.schedules // 500)], tally, apply)
         done = 0
         while (left := options.schedules - _schedules(tally)) > 0:
             count = min(left // 8 + 1, 2000)

@@ -1,19 +1,25 @@
 """Bugs to plant in the real engine, each with the cases that must catch it and the verdict expected."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
-from relume._engine import custody, protect, run, sweeping
+from relume._engine import claims, custody, library, protect, run, sweeping, upkeep
 from relume._engine.archive import Archiver
+from relume._engine.archiving import Archiving
 from relume._engine.catalog import Catalog
+from relume._engine.pacer import Pacer
+from relume._engine.promises import Promises
 from relume._engine.save import Saver
+from relume._engine.tasks import Task
 from relume._format import names
 from relume._format.container import DataFile
 from relume._group import Group
 from relume._policy import retention
 from relume._redundancy import codes
 from relume._storage import Folder, Writer
+from relume.errors import SaveError, _FullError
 from tests.simulator.campaigns import every_operation, forget_worlds
 
 
@@ -105,12 +111,50 @@ def _sweep_everything(real, catalog, listing, horizon=None):
     return [*real(catalog, listing, horizon), *(name for name in listing if name.endswith(".txt"))]
 
 
+def _wait_like_join(real, task, *rest):
+    """`Thread.join`, once interrupted, reports a running thread as finished."""
+    try:
+        return real(task, *rest)
+    except KeyboardInterrupt:
+        task.is_done, task._thread = True, SimpleNamespace(join=lambda: None)
+        raise
+
+
+def _trace_by_listed_records(real, job):
+    catalog = real(job)
+    return catalog if catalog.records or catalog.note_names else Catalog(sound_documents=catalog.sound_documents)
+
+
+def _best_once_tried(real, promises, metrics):
+    tried = promises._open.get("the new best")
+    return real(promises, metrics) and (tried is None or metrics["loss"] <= tried.metrics["loss"])
+
+
+def _no_room_no_deletion(real, *arguments, **keywords):
+    try:
+        real(*arguments, **keywords)
+    except _FullError as error:
+        raise SaveError(str(error)) from None
+
+
+def _metrics_stick(real, pacer, step, *, is_final):
+    pacer.metrics = metrics = real(pacer, step, is_final=is_final)
+    return dict(metrics)
+
+
+def _step_leaves_no_trace(real, pacer, step, *, is_final):
+    ended, metrics = pacer.ended, real(pacer, step, is_final=is_final)
+    pacer.ended = ended
+    return metrics
+
+
 _LOST = ("needless refusal", "too old", "silent fresh start")
+_BROKEN = ("broken checkpoint",)
 BUGS = {
     "no file sync": Bug(Writer, "finish", _finish_unsynced, _every("prune", "cut"), _LOST),
     "no folder sync": Bug(Folder, "sync", _nothing, _every("prune", "cut"), _LOST),
-    "the record before the data": Bug(Saver, "_commit", _record_before_data, _every("first", "kill"), _LOST),
-    "pruning before the commit": Bug(run.Run, "save", _prune_before_commit, _every("prune", "kill"), _LOST),
+    "the record before the data": Bug(Saver, "_commit", _record_before_data, _every("first", "kill"), _BROKEN),
+    "pruning before the commit": Bug(run.Run, "save", _prune_before_commit, _every("prune", "kill"), ("rotated too soon",)),
     "a skipped checksum": Bug(
         DataFile,
         "is_sound",
@@ -126,7 +170,7 @@ BUGS = {
     "wrong parity": Bug(codes, "encode", _parity_of_one_cell, _seeded("losses"), _LOST),
     "partners on one node": Bug(protect, "place", _place_by_rank, _seeded("losses"), _LOST),
     "a record archived without its files": Bug(
-        Archiver, "_upload", lambda real, *arguments: 0, _every("archive", "kill"), _LOST
+        Archiver, "_upload", lambda real, *arguments: 0, _every("archive", "kill"), _BROKEN
     ),
     "an attempt number used again": Bug(
         names, "checkpoint_id", _same_attempt_again, _seeded("history"), ("wrong order",)
@@ -143,5 +187,34 @@ BUGS = {
     ),
     "a sweep that takes the user's files": Bug(
         sweeping, "leftovers", _sweep_everything, _seeded("losses"), ("foreign file deleted",)
+    ),
+    "a buffer reused after an interrupted wait": Bug(
+        Task, "wait", _wait_like_join, _every("background", "ctrl-c"), ("wrong checkpoint",)
+    ),
+    "data with no record taken for leftovers": Bug(
+        library, "survey", _trace_by_listed_records, _seeded("folders"), ("silent fresh start",)
+    ),
+    "a failed best that hides the next": Bug(
+        Promises, "is_best", _best_once_tried, _every("best", "error"), ("best lost",)
+    ),
+    "a failed milestone forgotten": Bug(
+        Promises, "owes_milestone", lambda real, promises: False, _every("best", "error"), ("milestone lost",)
+    ),
+    "a close that ignores what the archive lacks": Bug(
+        Archiving, "check", _nothing, _every("archive", "full"), ("not archived",)
+    ),
+    "a prune that trusts its lock": Bug(
+        claims, "horizon", _nothing, _every("background", "prune"), _BROKEN
+    ),
+    "a writer that never looks at the claims": Bug(
+        claims, "check_claim", _nothing, _every("background", "rival"), ("wrong order",)
+    ),
+    "a rollback forgotten": Bug(
+        run, "_abandoned", lambda real, *arguments: (), _every("rollback", "ctrl-c"), ("wrong branch",)
+    ),
+    "a deletion that needs room": Bug(upkeep, "note", _no_room_no_deletion, _seeded("full"), ("no room made",)),
+    "metrics that stick": Bug(Pacer, "_end_step", _metrics_stick, _seeded("loop"), ("wrong label",)),
+    "steps() that repeats what step() ended": Bug(
+        Pacer, "_end_step", _step_leaves_no_trace, _seeded("loop"), ("repeated step",)
     ),
 }

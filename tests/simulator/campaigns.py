@@ -189,6 +189,23 @@ class Case:
         if pending:
             self.tally.judged("random", pending, world.run(self._plan()))
 
+    def folders(self, seed):
+        """The folders of records or notes are lost, perhaps with a mark in them."""
+        world = self.world = _saved(self.random.choice(TWO_KEPT), 2).copy()
+        if self.random.random() < 0.5:
+            world.run(self._plan(marks="last"))
+        faults.lose_folders(world, self.random)
+        self.tally.judged("lost folders", ["lost record folders"], world.run(self._plan(saves=1)))
+
+    def loop(self, seed):
+        """Many steps, ended in every way, with best=, milestones and one failed call."""
+        random = self.random
+        world = self.world = _saved(Setup(keep=1, has_best=True, keep_every=4), 2).copy()
+        calls = tuple(random.choices(("wait", "save", "step", "step", "steps"), k=6))
+        plan = self._plan(saves=6, fault=plans.IO_ERROR, at=random.randrange(80, 300), has_threads=True, calls=calls)
+        job = world.run(plan)
+        self.tally.judged("long loops", _faults_of(job), world.run(self._plan(rollback=("tag", "best"))))
+
     def full(self, seed):
         """A kill leaves files behind, and then the disk has no room at all. A start or a prune must make some."""
         random = self.random

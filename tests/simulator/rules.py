@@ -109,7 +109,7 @@ def _agreement(trial, job):
             raise Violation("split outcome", f"{job.returns} {job.errors}")
     # A stalled call keeps its thread, and an interrupt of the clean-up itself leaves the rest to the process's end.
     is_excused = job.struck and job.plan.fault in (plans.STALL, plans.SECOND_CTRL_C)
-    is_cut_short = any(job.errors) or job.interrupted  # and then an upload is abandoned, not waited for
+    is_cut_short = any(job.errors) or is_interrupted  # and then an upload is abandoned, not waited for
     leaks = [each for each in job.leaks if not (each == "relume-upload" and is_cut_short)]
     if leaks and not job.has_deaths and not is_excused:
         raise Violation("leak", f"{leaks} outlived the Checkpointer")
@@ -199,6 +199,8 @@ def _order(trial):
     newest = max([*run.local.records, *(run.archive.records if is_read else ())], default="")
     if early := [each for each in trial.saved if each <= newest]:
         raise Violation("wrong order", f"{early[0]} does not sort after {newest}")
+    if (in_time_order := [each for each in trial.world.records if each in trial.saved]) != sorted(in_time_order):
+        raise Violation("wrong order", f"a later save counts as older: {in_time_order}")
 
 
 def _failures(trial):
@@ -290,7 +292,7 @@ def _rollback(trial):
     """The ranges that `theory` goes by are those that the program's requests call for."""
     run, records = trial.before, trial.world.records
     restored = trial.world.checkpoints.get(trial.resumed)
-    is_rollback = trial.plan.rollback and restored and not _since_rollback(trial, run) and not trial.plan.marks
+    is_rollback = trial.plan.rollback and restored and not _since_rollback(trial, run) and trial.plan.marks != "first"
     if not trial.commits and trial.after.abandoned != run.abandoned and not run.archive.records:
         raise Violation("wrong branch", "a job that saved nothing has changed which checkpoints count")
     if not trial.commits or (trial.plan.rollback and not is_rollback):
@@ -304,7 +306,7 @@ def _rollback(trial):
 def _best_and_milestones(trial):
     world, setup, run = trial.world, trial.setup, trial.before
     restored = world.checkpoints.get(trial.resumed, "")
-    is_rollback = trial.plan.rollback and not trial.plan.marks and not _since_rollback(trial, run)
+    is_rollback = trial.plan.rollback and trial.plan.marks != "first" and not _since_rollback(trial, run)
     rivals = [at for at in run.records if at <= restored] if is_rollback else list(run.records)
     rivals = rivals if trial.plan.rollback else run.line()
     for step in trial.steps("passed"):

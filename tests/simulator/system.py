@@ -69,8 +69,9 @@ class SimulatedSystem(System):
             self._enter("close", descriptor[1])
 
     def lock(self, descriptor):
-        self._enter("lock", descriptor[1])
         locks, key = self._job.locks, self._lock_key(descriptor)
+        if key not in locks or locks[key][0] is not descriptor:  # so calls keep their numbers however locks fail
+            self._enter("lock", descriptor[1])
         if key not in locks or locks[key][1].is_gone:
             locks[key] = descriptor, self._process
         return locks[key][0] is descriptor or self._job.plan.locks == GRANTING_LOCKS

@@ -53,8 +53,9 @@ def test_with_two_kept_no_single_file_stops_a_resume():
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(name):
     bug = BUGS[name]
+    cases = bug.cases()
     with bug.planted():
-        found = (each for case in bug.cases() for each in run_cases([case]).violations)
+        found = (each for case in cases for each in run_cases([case]).violations)
         caught = next((case for case, verdict, _ in found if verdict in bug.verdicts), None)
     assert caught is not None
     assert run_cases([caught]).violations == [], "the bug is not what made that case fail"
