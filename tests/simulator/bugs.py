@@ -15,6 +15,7 @@ from relume._engine.save import Saver
 from relume._engine.tasks import Task
 from relume._format import names
 from relume._format.container import DataFile
+from relume._format.notes import Notes
 from relume._group import Group
 from relume._policy import retention
 from relume._redundancy import codes
@@ -122,7 +123,9 @@ def _wait_like_join(real, task, *rest):
 
 def _trace_by_listed_records(real, job):
     catalog = real(job)
-    return catalog if catalog.records or catalog.note_names else Catalog(sound_documents=catalog.sound_documents)
+    if not catalog.records and not catalog.note_names:
+        catalog.unreadable, catalog.notes = {}, Notes()
+    return catalog
 
 
 def _best_once_tried(real, promises, metrics):

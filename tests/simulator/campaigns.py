@@ -211,7 +211,7 @@ class Case:
         random = self.random
         world = self.world = _saved(random.choice(_FILLED), 2).copy()
         calls = world.copy().run(Plan(1)).calls
-        points = [at for at, (call, path) in enumerate(calls) if call in ("sync", "rename") and "/data/" in path]
+        points = [at for at, (call, path) in enumerate(calls) if call in ("sync", "rename") and "-main." in path]
         world.run(Plan(1, plans.KILL, random.choice(points)))
         disk, *others = world.disks_in_use()
         command = None if others else random.choice((None, plans.PRUNE))  # it can't vouch for another node's lock
