@@ -72,6 +72,8 @@ class Program:
 
     def _save_again(self):
         if self._ended is None:
+            if self._plan.rollback:  # asked for twice, it would be another rollback
+                return
             self._resume()
         for step in self._job.steps[-2:]:  # the first try may only hear of the save before it
             if self._end_step(step, "wait"):

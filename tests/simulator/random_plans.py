@@ -90,7 +90,8 @@ def random_plan(random, world, *, is_disturbed):
     if fault in (None, plans.STALL) and random.random() < 0.55:
         locks = random.choice((None, *LOCK_FAULTS))
         return replace(plan, intruder=random.choice(_INTRUDERS), intruder_saves=random.randrange(3), locks=locks)
-    if world.earlier and not is_disturbed and random.random() < 0.5:
+    # Only the event log can give some stale listings away, so it must be readable.
+    if world.earlier and not is_disturbed and fault != plans.IO_ERROR and random.random() < 0.5:
         return replace(plan, is_stale=True)
     return replace(plan, hides_record=random.random() < 0.1)
 

@@ -228,7 +228,8 @@ def _interrupts(trial):
         return  # the rule on resumes says whether that one had to work
     if isinstance(error, CheckpointError) and (trial.world.is_unharmed or _NOT_ARCHIVED not in str(error)):
         raise Violation("stuck after an interrupt", f"it could not close: {error}")
-    if plan.reaction == "save" and ("close", None) in trial.returns and not {*job.steps[-2:]} & {*trial.steps("save")}:
+    has_tried = plan.reaction == "save" and trial.resumed is not None and ("close", None) in trial.returns
+    if has_tried and not {*job.steps[-2:]} & {*trial.steps("save")}:
         raise Violation("stuck after an interrupt", f"it could not save: {trial.returns}")
 
 

@@ -4,12 +4,24 @@ from random import Random
 
 import pytest
 
-from tests.simulator import faults
+from tests.simulator import faults, plans
 from tests.simulator.campaigns import every_operation, run_cases
 from tests.simulator.disk import Disk
-from tests.simulator.plans import CTRL_C, GRANTING_LOCKS, KILL, PRUNE, STALL, Plan, Setup
+from tests.simulator.plans import GRANTING_LOCKS, KILL, PRUNE, STALL, Plan, Setup
 from tests.simulator.theory import kind_of
 from tests.simulator.world import World
+
+
+def _last(world, plan, call, part):
+    """The number of the last such call that `plan` makes on a path with `part` in it."""
+    calls = world.copy().run(plan).calls
+    return max(at for at, (each, path) in enumerate(calls) if each == call and part in path)
+
+
+def _saved(setup, saves=1):
+    world = World(setup)
+    world.run(Plan(saves, seed=1))
+    return world
 
 
 def _newest(disk, kind):
@@ -88,18 +100,15 @@ def test_a_job_killed_at_the_same_point_again_and_again_leaves_no_more_behind():
 
 
 def test_a_prune_does_not_count_on_a_record_that_a_live_job_may_take_back():
-    world = World(Setup(keep=1, has_frozen=True))
-    world.run(Plan(saves=1, seed=1))
-    calls = world.copy().run(Plan(1)).calls
-    at = max(at for at, call in enumerate(calls) if call == ("sync folder", "/job/commits"))
+    world = _saved(Setup(keep=1, has_frozen=True))
+    at = _last(world, Plan(1), "sync folder", "/commits")
     job = world.run(Plan(1, STALL, at, intruder=PRUNE, locks=GRANTING_LOCKS))
     assert job.intruder.returns == [[(PRUNE, None)]]
     assert world.run(Plan(seed=2)).returns[0][0] == ("resume", 2)
 
 
 def test_after_a_ctrl_c_no_archive_thread_waits_for_one_that_has_left():
-    world = World(Setup(2, has_archive=True))
-    world.run(Plan(saves=1, seed=1))
+    world = _saved(Setup(2, has_archive=True))
     world.archive = Disk("archive", "/vault")  # so that the start owes it a copy
     for seed in range(2, 12):
-        assert world.copy().run(Plan(0, CTRL_C, 100, seed, has_threads=True, reaction="raise")).interrupted
+        assert world.copy().run(Plan(0, plans.CTRL_C, 100, seed, has_threads=True, reaction="raise")).interrupted
