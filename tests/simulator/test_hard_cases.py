@@ -1,5 +1,6 @@
 """Rare combinations of faults, which a quick random share would seldom meet."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -112,3 +113,10 @@ def test_after_a_ctrl_c_no_archive_thread_waits_for_one_that_has_left():
     world.archive = Disk("archive", "/vault")  # so that the start owes it a copy
     for seed in range(2, 12):
         assert world.copy().run(Plan(0, plans.CTRL_C, 100, seed, has_threads=True, reaction="raise")).interrupted
+
+
+@pytest.mark.parametrize("has_threads", [False, True])
+def test_ranks_stay_in_step_when_one_cannot_read_what_it_is_to_archive(has_threads):
+    world, plan = _saved(Setup(2, has_archive=True)), Plan(1, has_threads=has_threads)
+    job = world.run(replace(plan, fault=plans.IO_ERROR, at=_last(world, plan, "read", "/job/data/000002")))
+    assert all("the local copy is damaged" in str(error) for error in job.errors)

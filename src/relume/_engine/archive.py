@@ -227,10 +227,7 @@ class Archiver:
                 )
             return
         self._copies += 1
-        try:
-            moved_bytes = sum(self._patiently(lambda: self._upload(upload, set(present))))
-        except _DamageError as error:
-            raise _DamageError(f"the local copy is damaged: {error}") from error
+        moved_bytes = sum(self._patiently(lambda: self._upload(upload, set(present))))
         if self._on_first(lambda: shelf.commit(record, notes)) or moved_bytes:
             took_s = self._machine.monotonic() - start_s
             self._reporter.event(
@@ -259,7 +256,10 @@ class Archiver:
                 is_trusted or is_intact(counted(verified_chunks(archive, file.name, file, scratch)))
             ):
                 continue
-            archive.store(file.name, file.size_bytes, counted(verified_chunks(storage, name, file, scratch)))
+            try:
+                archive.store(file.name, file.size_bytes, counted(verified_chunks(storage, name, file, scratch)))
+            except _DamageError as error:
+                raise _DamageError(f"the local copy is damaged: {error}") from error
             moved_bytes += file.size_bytes
         return moved_bytes
 
