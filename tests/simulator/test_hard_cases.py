@@ -120,3 +120,10 @@ def test_ranks_stay_in_step_when_one_cannot_read_what_it_is_to_archive(has_threa
     world, plan = _saved(Setup(2, has_archive=True)), Plan(1, has_threads=has_threads)
     job = world.run(replace(plan, fault=plans.IO_ERROR, at=_last(world, plan, "read", "/job/data/000002")))
     assert all("the local copy is damaged" in str(error) for error in job.errors)
+
+
+def test_a_job_whose_files_a_later_start_has_swept_says_so():
+    world = _saved(Setup())
+    at = _last(world, Plan(1), "rename", "/data/")
+    job = world.run(Plan(1, STALL, at, intruder=plans.SECOND_JOB, locks=GRANTING_LOCKS))
+    assert "a later start" in dict(job.returns[0])["failed save"]

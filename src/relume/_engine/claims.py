@@ -20,13 +20,18 @@ def latest_claim(storage: Storage) -> str:
     return max(filter(names.CLAIM.fullmatch, storage.list(names.ATTEMPTS)), default="")
 
 
+def fenced(storage: Storage) -> _FencedError:
+    """The error for a job whose claim no longer holds."""
+    return _FencedError(
+        f"a later start of this run has claimed {storage.location}, so this job no longer writes or deletes "
+        "there. If it is the one to go on, stop the other and restart this one."
+    )
+
+
 def check_claim(storage: Storage, mine: str) -> bool:
     """Raise if a later start has claimed the place. Returns whether our own claim is there."""
     if (latest := latest_claim(storage)) > mine:
-        raise _FencedError(
-            f"a later start of this run has claimed {storage.location}, so this job no longer writes or deletes "
-            "there. If it is the one to go on, stop the other and restart this one."
-        )
+        raise fenced(storage)
     return latest == mine
 
 

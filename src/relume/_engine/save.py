@@ -79,7 +79,9 @@ class Saver:
                 everyone = job.group.share("written", [image.file for image in images])
                 record = dataclasses.replace(draft, ranks=[[DataFile(*file) for file in files] for files in everyone])
                 self._commit(record, guard, communities)
-        except CheckpointError:
+        except CheckpointError as error:
+            if self._is_fenced():  # it may have resumed from this very record, or have swept the files away
+                raise claims.fenced(self._folder) from error
             self._withdraw(draft.id, record)
             raise
         self._enter(record, {guard: communities} if communities else {})
@@ -217,18 +219,21 @@ class Saver:
         for site in self._job.led:
             catalog.sound_documents[site].update([names.record(record.id), *guards])
 
+    def _is_fenced(self) -> bool:
+        """Whether a later start has claimed any site."""
+        is_fenced = False
+        with suppress(OSError):
+            is_fenced = bool(self._job.led) and claims.latest_claim(self._folder) > self._claim
+        with suppress(CheckpointError):  # with the group broken, nothing is taken back either
+            return any(self._job.group.share("fenced", is_fenced))
+        return False
+
     def _withdraw(self, checkpoint: str, record: Record | None) -> None:
         """Take back a failed save. Its files stay for as long as any site may have its record."""
         job = self._job
         if job.group.broken:
             return
         with suppress(CheckpointError), job.group.together(SaveError, "taking a save back"):
-            # A later start may have resumed from this very record.
-            is_fenced = False
-            with suppress(OSError):
-                is_fenced = bool(job.led) and claims.latest_claim(self._folder) > self._claim
-            if any(job.group.share("fenced", is_fenced)):
-                return
             is_gone = True
             if record is not None and job.led:
                 try:
