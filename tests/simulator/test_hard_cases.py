@@ -127,3 +127,10 @@ def test_a_job_whose_files_a_later_start_has_swept_says_so():
     at = _last(world, Plan(1), "rename", "/data/")
     job = world.run(Plan(1, STALL, at, intruder=plans.SECOND_JOB, locks=GRANTING_LOCKS))
     assert "a later start" in dict(job.returns[0])["failed save"]
+
+
+def test_a_tag_from_outside_outlives_the_sweep_of_a_job_that_is_starting():
+    world = _saved(Setup())
+    for seed in range(2, 60):
+        job = world.copy().run(Plan(seed=seed, at=20, has_threads=True, intruder=plans.TAG))
+        assert job.intruder.returns[0]

@@ -60,6 +60,13 @@ def absorb_notes(job: Job, catalog: Catalog) -> set[str]:
     return emptied
 
 
+def _put_note(storage: Storage, name: str, data: bytes) -> None:
+    try:
+        storage.put(name, data)
+    except FileNotFoundError:  # the command takes no lock, so a job's sweep may take its temporary file
+        storage.put(name, data)
+
+
 def note(job: Job, catalog: Catalog, token: str, news: Notes | None = None, *, copies: int = 1) -> None:
     """Write down the notes with `news`. What no record implies should have two `copies`."""
     notes = catalog.notes | (news or Notes())
@@ -75,7 +82,7 @@ def note(job: Job, catalog: Catalog, token: str, news: Notes | None = None, *, c
     try:
         for storage in job.led.values():
             for name in new:
-                storage.put(name, notes.dump(catalog.run or token))
+                _put_note(storage, name, notes.dump(catalog.run or token))
     except OSError as error:
         if not is_full(error):
             raise
