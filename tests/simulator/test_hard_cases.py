@@ -134,3 +134,12 @@ def test_a_tag_from_outside_outlives_the_sweep_of_a_job_that_is_starting():
     for seed in range(2, 60):
         job = world.copy().run(Plan(seed=seed, at=20, has_threads=True, intruder=plans.TAG))
         assert job.intruder.returns[0]
+
+
+def test_a_checkpoint_deleted_with_no_room_for_a_note_stays_deleted():
+    world = _saved(Setup(keep=1))
+    world.run(Plan(1, plans.FULL_DISK, _last(world, Plan(1), "create", "/notes/")))
+    for seed in range(8):
+        twin = world.copy()
+        twin.disks["node0"].cut_power(Random(seed), 0.5)
+        assert twin.run(Plan(seed=2)).warnings == []

@@ -136,6 +136,12 @@ def remove(
     except _FullError:
         is_noted = False
     emptied = catalog.forget(doomed)
+    if doomed and not is_noted:  # then nothing else keeps a power cut from bringing a record back without its files
+        for storage in job.led.values():
+            for checkpoint in doomed:
+                storage.delete(names.record(checkpoint))
+            with suppress(FileNotFoundError):
+                storage.sync(names.COMMITS)
     folders = None if also is None else emptied.union(also)
     swept = sweep(job, catalog, folders, horizon) if folders is None or folders else Swept()
     if not is_noted:
