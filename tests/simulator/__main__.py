@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
+from random import Random
 
 from tests.simulator.campaigns import SCENARIOS, Case, Tally, every_file, every_operation, run_cases
 from tests.simulator.miniature import miniature
@@ -26,6 +27,13 @@ def _run(names, tally, apply):
         tally.add(part)
 
 
+def _sample(scenario, options):
+    """Fewer cases of the scenarios that cost more."""
+    names = list(every_operation(scenario))
+    count = len(names) if options.exhaustive else options.schedules // 80 // SCENARIOS[scenario].setup.ranks
+    return Random(options.seed).sample(names, min(count, len(names)))
+
+
 def _soak(options):
     tally, start_s = Tally(), time.monotonic()
     with ExitStack() as stack:
@@ -33,7 +41,7 @@ def _soak(options):
         if options.jobs > 1:
             apply = partial(stack.enter_context(multiprocessing.get_context("fork").Pool(options.jobs)).imap)
         if not options.random_only:
-            _run([name for scenario in SCENARIOS for name in every_operation(scenario)], tally, apply)
+            _run([name for scenario in SCENARIOS for name in _sample(scenario, options)], tally, apply)
             _run(list(every_file()), tally, apply)
         _run([f"flip:{options.seed}-{number}" for number in range(options.flips)], tally, apply)
         for campaign in ("losses", "full", "folders", "loop"):
@@ -68,6 +76,7 @@ def main(arguments=None):
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=1, help="processes; the counts do not depend on it")
     parser.add_argument("--random-only", action="store_true", help="leave out every-operation and every-file cases")
+    parser.add_argument("--exhaustive", action="store_true", help="run all every-operation cases, not a sample")
     parser.add_argument("--replay", metavar="SEED", help="run one case, named as in a violation, and tell its story")
     options = parser.parse_args(arguments)
     with miniature():
