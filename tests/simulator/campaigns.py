@@ -42,6 +42,7 @@ SCENARIOS = {
     "xor": Scenario(Setup(3, redundancy="xor:3", keep=1), lost=("node1",)),
     "rs": Scenario(Setup(4, redundancy="rs:2+2", keep=1), saves=0, lost=("node0", "node2")),
     "background": Scenario(Setup(keep=1, has_frozen=True), saves=2, style=replace(_THREADS, pool_size=2)),
+    "first-threads": Scenario(Setup(keep=1), earlier_saves=0, saves=2, style=_THREADS),
     "uploads": Scenario(Setup(keep=1, has_archive=True, has_tag=True), saves=2, style=_THREADS),
     "best": Scenario(Setup(keep=1, has_best=True, keep_every=5), 4, 2, style=replace(_THREADS, calls=("step",))),
     "rollback": Scenario(Setup(has_tag=True), 4, style=replace(_THREADS, rollback=("step", 3), marks="last")),

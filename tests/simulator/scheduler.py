@@ -43,6 +43,8 @@ class Process:
         for thread in self.threads[1:]:
             if not thread.is_daemon:
                 thread.join()
+        if any(thread.is_alive() for thread in self.threads[1:]):
+            self.scheduler.sleep(0.001)  # for those that have nothing left to wait for
         left = [thread.name for thread in self.threads[1:] if thread.is_alive()]
         self.kill()
         return left
