@@ -143,3 +143,13 @@ def test_a_checkpoint_deleted_with_no_room_for_a_note_stays_deleted():
         twin = world.copy()
         twin.disks["node0"].cut_power(Random(seed), 0.5)
         assert twin.run(Plan(seed=2)).warnings == []
+
+
+@pytest.mark.parametrize("saves", [0, 1])
+def test_a_start_that_stalls_in_its_claim_does_not_go_on_past_the_saves_of_another(saves):
+    world = _saved(Setup(), saves) if saves else World(Setup())
+    at = _last(world, Plan(), "rename", "/attempts/")
+    for seed in range(2, 8):
+        plan = Plan(1, STALL, at, seed, intruder=plans.SECOND_JOB, intruder_saves=2, locks=GRANTING_LOCKS)
+        job = (twin := world.copy()).run(plan)
+        assert job.errors[0] and twin.run(Plan(seed=1_000)).returns[0][0] == ("resume", job.intruder.steps[-1])

@@ -95,7 +95,7 @@ class Custody:
         self.adopt(library)
         self.is_protected = False
         catalog = self.catalog
-        if not self._attempt:
+        if is_first := not self._attempt:
             # A job that is saving there now keeps the folder, as it would under a lock that worked.
             for storage in job.led.values():
                 claims.check_unchanged(storage, catalog)
@@ -105,13 +105,16 @@ class Custody:
             try:
                 with job.group.together(SaveError, "tidying up after the start"):
                     self.renew_claim()
+                    if is_first:  # a claim can take so long that another job has started and saved meanwhile
+                        for storage in job.led.values():
+                            claims.check_unchanged(storage, catalog)
                     upkeep.spread(job, catalog)
                     if library.history.has_trace:
                         self._mend_all(library, scheme, found, damaged)
                 self.is_protected = True
                 break
             except CheckpointError as error:
-                if job.group.broken:
+                if job.group.broken or (is_first and isinstance(error, _FencedError)):
                     raise
                 if is_retry or isinstance(error, _FencedError):
                     self._reporter.warn(f"the job goes on, but {error}")
