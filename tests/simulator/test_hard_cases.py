@@ -153,3 +153,21 @@ def test_a_start_that_stalls_in_its_claim_does_not_go_on_past_the_saves_of_anoth
         plan = Plan(1, STALL, at, seed, intruder=plans.SECOND_JOB, intruder_saves=2, locks=GRANTING_LOCKS)
         job = (twin := world.copy()).run(plan)
         assert job.errors[0] and twin.run(Plan(seed=1_000)).returns[0][0] == ("resume", job.intruder.steps[-1])
+
+
+@pytest.mark.parametrize("locks", [GRANTING_LOCKS, plans.LOCAL_LOCKS])
+@pytest.mark.parametrize("saves", [0, 1])
+@pytest.mark.parametrize("call", ["create", "rename"])
+def test_a_first_record_that_lands_after_another_start_leaves_a_run_that_goes_on(locks, saves, call):
+    world = World(Setup())
+    at = _last(world, Plan(1), call, "/commits/")
+    assert world.run(Plan(1, STALL, at, intruder=plans.SECOND_JOB, intruder_saves=saves, locks=locks)).intruder
+    assert world.run(Plan(1, seed=2)).errors == [None]
+
+
+def test_two_first_starts_never_leave_two_runs():
+    at = _last(World(Setup()), Plan(1), "create", "/commits/")
+    for seed in range(30):
+        world = World(Setup())
+        world.run(Plan(1, None, at - seed, seed, has_threads=True, intruder=plans.SECOND_JOB, locks=GRANTING_LOCKS))
+        assert world.run(Plan(seed=100)).errors == [None]

@@ -48,11 +48,12 @@ class Place:
     def __init__(self, listings, unreadable=()):
         self.sound, self.records, self.notes, self.communities = set(), {}, [], []
         self.has_trace = False
-        kinds = set()
+        kinds, recorded = set(), set()
         for disk, files in listings.items():
             for name, (data, is_intact) in files.items():
                 kind = kind_of(name)
-                self.has_trace |= kind == "record"
+                if kind == "record":
+                    recorded.add(name.removeprefix("commits/").removesuffix(".json"))
                 kinds.add(kind)
                 if not is_intact or kind == "temporary" or (disk, name) in unreadable:
                     continue
@@ -65,8 +66,10 @@ class Place:
                     self.communities += parsed(data)["communities"]
                 elif kind == "log":
                     self.has_trace |= bool(_LOGGED_SAVE.search(data))
-        witnesses = [*self.records.values(), *(note for note in self.notes if note["committed"])]
+        witnesses = [*self.kept().values(), *(note for note in self.notes if note["committed"])]
         self.runs = {each["run"] for each in witnesses}
+        # A record that lands after its files were swept, and noted as deleted, was never a commit.
+        self.has_trace |= not all(map(self.is_deleted, recorded))
         # A start writes a note before any data.
         self.has_trace |= bool(witnesses) or ("data" in kinds and "note" not in kinds)
 

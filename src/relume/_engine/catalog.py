@@ -28,6 +28,8 @@ class Catalog:
     """What the ranks see between them. Every rank holds the same one."""
 
     run: str | None = None
+    noted_run: str | None = None
+    """The run in the newest note, even if that is of a start that has committed nothing."""
     records: dict[str, Record] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
     """Checkpoints that were committed, or may have been, and have no sound record, with the reason."""

@@ -100,6 +100,8 @@ class Custody:
             for storage in job.led.values():
                 claims.check_unchanged(storage, catalog)
             self._horizon = claims.horizon(job, catalog, trusts_other_hosts=True)
+            if self._horizon and not library.history.run:  # its first record may yet land beside ours
+                catalog.run = catalog.noted_run or catalog.run
             self._attempt = max(catalog.attempt, library.archived.attempt if library.archived else 0) + 1
         for is_retry in (False, True):
             try:
@@ -225,5 +227,5 @@ class Custody:
             self._reporter.warn(f"old files could not be removed, and will be tried again: {swept.failure}")
         # Should the record of a stalled job still land, it must not count without its files.
         others = [each for each in swept.unfinished if self._token not in each]
-        if others and self.catalog.has_trace:
+        if others:
             upkeep.note(self._job, self.catalog, self._token, Notes(deleted=IdSet.of(others)))

@@ -158,20 +158,22 @@ def _enter_documents(catalog: Catalog, documents: dict[tuple[str, str], Any]) ->
     for (name, _), parsed in sorted(documents.items()):
         if isinstance(parsed, Record):
             records.append(parsed)
-            runs.setdefault(parsed.run, name)
         elif isinstance(parsed, tuple):
-            if parsed[1] != Notes():  # a start that committed nothing belongs to no run
+            if parsed[1] != Notes(deleted=parsed[1].deleted):  # a start that committed nothing belongs to no run
                 runs.setdefault(parsed[0], name)
+            catalog.noted_run = parsed[0]
             catalog.notes |= parsed[1]
         else:
             catalog.add_guard(name, parsed)
+    records = [record for record in records if record.id not in catalog.notes.deleted]
+    runs |= {record.run: names.record(record.id) for record in reversed(records)}
     if len(runs) > 1:
         raise CheckpointError(
             f"the checkpoints of two different runs are mixed here ({' and '.join(list(runs.values())[:2])}). "
             "Move one run's files away, or give each run a folder of its own."
         )
     catalog.run = next(iter(runs), None)
-    catalog.add(*(record for record in records if record.id not in catalog.notes.deleted))
+    catalog.add(*records)
 
 
 def _enter_files(catalog: Catalog, listings: dict[int, Listing]) -> None:
