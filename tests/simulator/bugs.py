@@ -157,7 +157,9 @@ BUGS = {
     "no file sync": Bug(Writer, "finish", _finish_unsynced, _every("prune", "cut"), _LOST),
     "no folder sync": Bug(Folder, "sync", _nothing, _every("prune", "cut"), _LOST),
     "the record before the data": Bug(Saver, "_commit", _record_before_data, _every("first", "kill"), _BROKEN),
-    "pruning before the commit": Bug(run.Run, "save", _prune_before_commit, _every("prune", "kill"), ("rotated too soon",)),
+    "pruning before the commit": Bug(
+        run.Run, "save", _prune_before_commit, _every("prune", "kill"), ("rotated too soon",)
+    ),
     "a skipped checksum": Bug(
         DataFile,
         "is_sound",
@@ -206,9 +208,7 @@ BUGS = {
     "a close that ignores what the archive lacks": Bug(
         Archiving, "check", _nothing, _every("archive", "full"), ("not archived",)
     ),
-    "a prune that trusts its lock": Bug(
-        claims, "horizon", _nothing, _every("background", "prune"), _BROKEN
-    ),
+    "a prune that trusts its lock": Bug(claims, "horizon", _nothing, _every("background", "prune"), _BROKEN),
     "a writer that never looks at the claims": Bug(
         claims, "check_claim", _nothing, _every("background", "rival"), ("wrong order",)
     ),

@@ -1,5 +1,6 @@
 """What every job must satisfy. Like `theory`, it shares no code with the engine."""
 
+import copy
 from functools import cached_property
 
 from relume import CheckpointError, UnrecoverableError
@@ -135,19 +136,16 @@ def _owed(trial, run, *debts):
 def _resume(trial):
     world, job, plan, run = trial.world, trial.job, trial.plan, trial.before
     local, archive, error = run.local, run.archive, job.errors[0]
-    if trial.resumed is None and (job.struck or job.intruder):
-        if plan.fault != plans.NO_ROOM or plan.marks == "first":
-            return
+    is_excused = job.struck and (plan.fault != plans.NO_ROOM or plan.marks == "first")  # a resume needs no room
+    if trial.resumed is None and (is_excused or job.intruder):
+        return
     if trial.resumed is None and plan.is_stale and "out of date" in str(error):
         return
     is_mixed = len(local.runs | archive.runs) > 1
-    if any(disk is world.archive for disk, _ in job.unreadable):
-        run = Run(local)
-        run.marks, run.abandoned = trial.before.marks, trial.before.abandoned
-    if plan.marks == "first" or plan.intruder == plans.MARK:
-        run = Run(run.local, run.archive)
-        run.marks = trial.before.marks | dict.fromkeys(trial.newly_bad, "bad")
-        run.abandoned = trial.before.abandoned
+    run = Run(local) if any(disk is world.archive for disk, _ in job.unreadable) else copy.copy(run)
+    is_marked_first = plan.marks == "first" or plan.intruder == plans.MARK
+    run.marks = trial.before.marks | dict.fromkeys(trial.newly_bad if is_marked_first else (), "bad")
+    run.abandoned = trial.before.abandoned
     if plan.rollback:
         if not is_mixed and not job.unreadable and not job.intruder and trial.sees_all:
             _chosen(trial, run)

@@ -146,7 +146,9 @@ class Run:
         return ({*self.tags.values(), self.best(), *milestones} & self.records.keys()) - self.marks.keys()
 
     def is_whole(self, checkpoint):
-        return all(name in self.archive.sound or self.local.can_give(name) for name in files_of(self.records[checkpoint]))
+        return all(
+            name in self.archive.sound or self.local.can_give(name) for name in files_of(self.records[checkpoint])
+        )
 
     def newest_recoverable(self):
         return next((at for at in reversed(self.records) if not self.is_passed_over(at) and self.is_whole(at)), "")
