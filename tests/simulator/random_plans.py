@@ -10,7 +10,7 @@ REACTIONS = ("save", "save", "close", "raise")
 LOCK_FAULTS = (plans.REMOVED_LOCK, plans.GRANTING_LOCKS, plans.LOCAL_LOCKS)
 # Nodes, ranks on each, redundancy, and how often. Small worlds are cheap, and have most of the protocol.
 _LAYOUTS = {
-    (1, 1, "auto"): 80,
+    (1, 1, "auto"): 130,
     (1, 2, "auto"): 4,
     (2, 1, "none"): 3,
     (2, 1, "auto"): 16,
