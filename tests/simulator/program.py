@@ -76,7 +76,7 @@ class Program:
                 return
             self._resume()
         for step in self._job.steps[-2:]:  # the first try may only hear of the save before it
-            if self._end_step(step, "wait"):
+            if self._end_step(step, "wait" if self._plan.calls[0] == "wait" else "save and wait"):
                 return
 
     def _resume(self):
@@ -104,9 +104,11 @@ class Program:
         metrics, tag = self._setup.metrics_of(step), self._setup.tag_of(step)
         ended, self._ended = self._ended, -1
         try:
-            if tag or call in ("wait", "save"):
+            if tag or call in ("wait", "save", "save and wait"):
                 checkpointer.save(step, metrics=metrics, tag=tag, wait=call == "wait")
-                outcome = "save" if call == "wait" else "started"
+                if call == "save and wait":
+                    checkpointer.wait()
+                outcome = "save" if call.endswith("wait") else "started"
             elif call == "steps" and ended == step - 1:
                 for given in checkpointer.steps(step):
                     if given != step:

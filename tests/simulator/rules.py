@@ -139,7 +139,8 @@ def _resume(trial):
     is_excused = job.struck and (plan.fault != plans.NO_ROOM or plan.marks == "first")  # a resume needs no room
     if trial.resumed is None and (is_excused or job.intruder):
         return
-    if trial.resumed is None and plan.is_stale and "out of date" in str(error):
+    # The claim that a stale listing had hidden looks like one that has just been made.
+    if trial.resumed is None and plan.is_stale and any(each in str(error) for each in ("out of date", *_KEPT_OUT)):
         return
     is_mixed = len(local.runs | archive.runs) > 1
     run = Run(local) if any(disk is world.archive for disk, _ in job.unreadable) else copy.copy(run)
@@ -209,7 +210,9 @@ def _failures(trial):
     if job.errors[0] and (trial.world.is_unharmed or _NOT_ARCHIVED not in str(job.errors[0])):
         failures.append(str(job.errors[0]))
     if job.intruder and plan.intruder in (plans.SECOND_JOB, plans.PRUNE):
-        failures = [text for text in failures if not any(reason in text for reason in _KEPT_OUT)]
+        # The other may have deleted a checkpoint that was on its way to the archive.
+        reasons = (*_KEPT_OUT, _NOT_ARCHIVED) if plan.locks else _KEPT_OUT
+        failures = [text for text in failures if not any(reason in text for reason in reasons)]
     if failures:
         raise Violation("needless failure", failures[0])
 
