@@ -171,3 +171,10 @@ def test_two_first_starts_never_leave_two_runs():
         world = World(Setup())
         world.run(Plan(1, None, at - seed, seed, has_threads=True, intruder=plans.SECOND_JOB, locks=GRANTING_LOCKS))
         assert world.run(Plan(seed=100)).errors == [None]
+
+
+def test_a_start_that_finds_a_checkpoint_sound_again_does_not_undo_a_mark_given_meanwhile():
+    world = _saved(Setup(), 2)
+    assert world.run(Plan(0, plans.IO_ERROR, _last(world, Plan(), "read", "/data/"))).returns[0][0] == ("resume", 1)
+    world.run(Plan(0, STALL, _last(world, Plan(seed=2), "read", "/data/"), seed=2, intruder=plans.MARK))
+    assert world.run(Plan(seed=3)).returns[0][0] == ("resume", 1)

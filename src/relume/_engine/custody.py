@@ -135,7 +135,9 @@ class Custody:
         job, catalog = self._job, self.catalog
         marks = dict.fromkeys(found.passed_over if found else (), DAMAGED)
         if found and catalog.notes.mark(found.reading.record.id) == DAMAGED:
-            marks[found.reading.record.id] = SOUND
+            # Under one stamp SOUND wins over DAMAGED. A new stamp would also undo a BAD that was given meanwhile.
+            stamp, _ = catalog.notes.marks[found.reading.record.id]
+            catalog.notes |= Notes(marks={found.reading.record.id: (stamp, SOUND)})
         with suppress(_FullError):  # the next note will have them
             self.mark({each: mark for each, mark in marks.items() if each in catalog.records})
         lost: dict[str, str] = {}
