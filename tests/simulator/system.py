@@ -61,10 +61,13 @@ class SimulatedSystem(System):
     def allocate(self, descriptor, size_bytes):
         pass
 
-    def close(self, descriptor):
-        self._process.descriptors -= 1
+    def unlock(self, descriptor):
         if (key := self._lock_key(descriptor)) in self._job.locks and self._job.locks[key][0] is descriptor:
             del self._job.locks[key]
+
+    def close(self, descriptor):
+        self._process.descriptors -= 1
+        self.unlock(descriptor)
         if descriptor[2]:  # NFS reports failed writes here
             self._enter("close", descriptor[1])
 

@@ -73,15 +73,15 @@ class Lock:
         return signer == token and (scope == _CLOSED or is_proof)
 
     def release(self) -> None:
+        """It can be called again after an interrupt, which then costs a descriptor at most, and never the lock."""
         while self._descriptors:
-            try:
-                if self._signer is not None:
-                    signer, self._signer = self._signer, None
-                    self.free_reserve()
-                    self._write(1, signer + _CLOSED)
-            finally:
-                with suppress(OSError):
-                    self._system.close(self._descriptors.pop())
+            if self._signer is not None:
+                self.free_reserve()
+                self._write(1, self._signer + _CLOSED)
+            with suppress(OSError):
+                self._system.unlock(self._descriptors[0])
+            with suppress(OSError):
+                self._system.close(self._descriptors.pop())
 
     def _write(self, field: int, text: str) -> None:
         with suppress(OSError):  # on a full disk the lock still holds

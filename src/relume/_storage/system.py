@@ -148,6 +148,9 @@ class System:
         _locks.add(descriptor)
         return True
 
+    def unlock(self, descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+
     def lock_scope(self, descriptor: int) -> str:
         """Names this boot and mount. Within them a lock is sure to be seen, even where locks are local to a client."""
         boot = ""

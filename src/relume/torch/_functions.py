@@ -150,6 +150,8 @@ def load_checkpoint(
         found = library.first_whole(library.candidates(Choice()), load, is_newest=True)
     for index, balancer in (load_balancers or {}).items():
         balancer.load_state_dict(small["load_balancers"][index])
+    for doubt in library.history.doubts:
+        messages.warn(doubt)
     if found.passed_over:
         messages.warn(f"fell back to an older checkpoint in {path}: {'; '.join(found.passed_over.values())}")
     checkpoint = Checkpoint._restored_from(library, found.reading.record, None)
