@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from relume._cli.arguments import Archive, Json, Locations, Step, Tag
-from relume._cli.output import DATA_LOST, NEEDS_ATTENTION, Output, answering, count, some
+from relume._cli.output import DATA_LOST, NEEDS_ATTENTION, Output, answering
 from relume._cli.places import Place, choose, opened, site_name
 from relume._engine import repair as repairing
 from relume._engine.audit import LOST, REPAIRABLE, SOUND, Audit, Fault, Verdict, fitted, leftovers
@@ -21,6 +21,7 @@ from relume._format.guard import Scheme
 from relume._format.record import Record
 from relume._redundancy import schemes
 from relume._storage import Folder, is_url
+from relume._text import count, some
 from relume.errors import UnrecoverableError, _OptionError
 
 _MOST_FAULTS = 10

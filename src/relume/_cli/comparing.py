@@ -14,13 +14,14 @@ import typer
 from relume._cli import launch, places
 from relume._cli.arguments import Json, Only, Skip
 from relume._cli.leaves import Leaf, Span, Window, check_paths, leaves_of, select, windows
-from relume._cli.output import NEEDS_ATTENTION, Output, answering, count
+from relume._cli.output import NEEDS_ATTENTION, Output, answering
 from relume._engine.history import Choice
 from relume._engine.reading import Reading
 from relume._format.document import dumps
 from relume._state.arrays import Node, UnsupportedError, numpy_dtype
 from relume._state.memory import as_words
 from relume._storage import Bytes
+from relume._text import count
 from relume.errors import UnrecoverableError, _DamageError, _OptionError
 
 _SEPARATOR = "vs"

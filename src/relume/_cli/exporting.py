@@ -16,7 +16,7 @@ import typer
 from relume._cli import launch, places, safetensors
 from relume._cli.arguments import Archive, Json, Locations, Only, Skip, Step, Tag
 from relume._cli.leaves import Leaf, Window, check_paths, leaves_of, select, windows
-from relume._cli.output import answering, count, some
+from relume._cli.output import answering
 from relume._cli.safetensors import Entry
 from relume._engine.audit import Advance
 from relume._engine.history import Choice
@@ -25,6 +25,7 @@ from relume._engine.reading import Reading
 from relume._format.document import FormatError, parse
 from relume._state.arrays import Node, UnsupportedError, numpy_dtype
 from relume._storage import Bytes, Folder, Storage, open_storage
+from relume._text import count, some
 from relume.errors import _OptionError
 
 _FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}

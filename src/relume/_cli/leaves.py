@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from relume._cli.output import some
 from relume._engine.reading import Reading
 from relume._format.document import FormatError
 from relume._format.manifest import MOST_DEPTH
@@ -21,6 +20,7 @@ from relume._state.memory import Memory
 from relume._state.skeleton import describe
 from relume._state.targets import Want
 from relume._storage import Bytes
+from relume._text import some
 from relume.errors import _OptionError
 
 WINDOW_BYTES = 32 << 20

@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from relume._cli.arguments import Archive, Json, Locations
-from relume._cli.output import Output, answering, some
+from relume._cli.output import Output, answering
 from relume._cli.places import opened, site_name
 from relume._engine.audit import LOST, SOUND, Audit, Verdict
 from relume._engine.job import Job
@@ -16,6 +16,7 @@ from relume._engine.library import Library
 from relume._engine.messages import size_text
 from relume._engine.survey import logged_saves
 from relume._format.record import Record
+from relume._text import some
 
 _TIMES = ("stall_s", "commit_s")
 

@@ -19,6 +19,7 @@ from rich.text import Text
 
 from relume._engine.audit import Advance
 from relume._engine.messages import size_text
+from relume._text import plain
 from relume.errors import CheckpointError, UnrecoverableError
 
 NEEDS_ATTENTION, WRONG_USAGE, DATA_LOST = 1, 2, 3
@@ -26,20 +27,6 @@ NEEDS_ATTENTION, WRONG_USAGE, DATA_LOST = 1, 2, 3
 _COLOURS = {"sound": "green", "repairable": "yellow", "lost": "red"}
 _UNLIMITED_COLUMNS = 100_000
 _LOG_EVERY_S = 30.0
-
-
-def plain(text: object) -> str:
-    """`text` with its control and direction characters spelled out."""
-    text = str(text)
-    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def some(items: Sequence[str], most: int = 8) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def _finite(value: Any) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from relume._cli import launch
-from relume._cli.output import Output, some
+from relume._cli.output import Output
 from relume._engine.history import Choice
 from relume._engine.job import Job, lock, lone_job, reading_job, unlock, writing_job
 from relume._engine.library import Library
@@ -19,6 +19,7 @@ from relume._format import names
 from relume._format.record import Record
 from relume._group import Group, Solo
 from relume._storage import Folder, Storage, open_storage, open_storages
+from relume._text import some
 from relume.errors import CheckpointError, UnrecoverableError, _DamageError, _OptionError
 
 _OURS = {names.COMMITS, names.NOTES, names.ATTEMPTS, names.LOCK, names.EVENTS}

@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 
 from relume._cli.arguments import Json, Locations
-from relume._cli.output import answering, count
+from relume._cli.output import answering
 from relume._cli.places import choose, opened, site_name
 from relume._engine import prune as pruning
 from relume._engine.history import Choice
 from relume._engine.library import Library
 from relume._engine.messages import size_text
+from relume._text import count
 
 
 def prune(

@@ -12,10 +12,11 @@ import typer
 from relume._cli import launch, places
 from relume._cli.arguments import Archive, Json, Locations, Only, Step, Tag
 from relume._cli.leaves import Leaf, check_paths, leaves_of, select
-from relume._cli.output import answering, count, some
+from relume._cli.output import answering
 from relume._engine.history import Choice
 from relume._engine.messages import size_text
 from relume._engine.reading import Reading
+from relume._text import count, some
 
 
 def show(

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from relume._cli.importing.stored import Stored
-from relume._cli.output import some
 from relume._format.record import MOST_STEPS, Metrics
 from relume._state.arrays import UnsupportedError, numpy_dtype
 from relume._state.generators import GLOBALS
+from relume._text import some
 from relume.errors import _OptionError
 
 MODULE, OPTIMIZER, STATEFUL, PLAIN = KINDS = ("module", "optimizer", "stateful", "plain")

@@ -12,7 +12,6 @@ import xxhash
 
 from relume._cli.importing.objects import MODULE, OPTIMIZER, STATEFUL, Found
 from relume._cli.importing.stored import Read, Stored
-from relume._cli.output import some
 from relume._engine.audit import Advance
 from relume._format.container import BLOCK_BYTES
 from relume._state.arrays import Live, Node
@@ -20,6 +19,7 @@ from relume._state.capture import Capture
 from relume._state.memory import Memory
 from relume._state.snapshot import Array, Snapshot
 from relume._storage import Bytes
+from relume._text import some
 from relume.errors import _OptionError
 
 _ELEMENTWISE = ("exp_avg", "momentum_buffer", "square_avg", "sum", "ax", "prev")

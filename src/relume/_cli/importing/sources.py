@@ -8,10 +8,10 @@ from typing import Any
 
 from relume._cli import safetensors
 from relume._cli.importing.stored import Stored
-from relume._cli.output import some
 from relume._format import names
 from relume._format.document import FormatError, parse, typed
 from relume._storage import Bytes, Folder, is_url
+from relume._text import some
 from relume.errors import CheckpointError, _missing_extra, _OptionError
 
 _DCP_METADATA = ".metadata"
