@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from relume._format.ini import MAX_SIZE_BYTES, CombConfig, parse
+from relume._ini import MAX_SIZE_BYTES, CombConfig, parse
 from relume.errors import CheckpointError
 
 TEXT = """\

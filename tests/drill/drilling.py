@@ -6,7 +6,7 @@ import textwrap
 
 import typer
 
-from relume._cli.drill import command
+from relume._drill import command
 from tests.support.command import RUNNER
 
 app = typer.Typer()

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from relume._cli.drill.launch import objection
+from relume._drill.launch import objection
 from tests.drill.drilling import SOUND, assert_exact, drill, script
 from tests.support.processes import ROOT, kill_tree, run, start
 

@@ -9,7 +9,11 @@ from typing import Annotated
 import typer
 
 import relume
-from relume._cli import checking, comparing, drill, exporting, importing, listing, pruning, showing, tagging
+from relume import _drill as drill
+from relume._cli import checking, listing, pruning, showing, tagging
+from relume._convert import diff as comparing
+from relume._convert import export as exporting
+from relume._convert import importers as importing
 
 app = typer.Typer(
     name="relume",

@@ -11,8 +11,8 @@ import typer
 
 from relume._cli import launch, places
 from relume._cli.arguments import Archive, Json, Locations, Only, Step, Tag
-from relume._cli.leaves import Leaf, check_paths, leaves_of, select
 from relume._cli.output import answering
+from relume._convert.leaves import Leaf, check_paths, leaves_of, select
 from relume._engine.history import Choice
 from relume._engine.messages import size_text
 from relume._engine.reading import Reading

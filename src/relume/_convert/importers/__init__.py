@@ -11,9 +11,9 @@ import typer
 from relume._checkpoint import checkpoints
 from relume._cli import launch
 from relume._cli.arguments import Json
-from relume._cli.importing import objects, sources
-from relume._cli.importing.snapshot import snapshot_of
 from relume._cli.output import answering
+from relume._convert.importers import objects, sources
+from relume._convert.importers.snapshot import snapshot_of
 from relume._engine.history import check_tag
 from relume._engine.messages import size_text
 from relume._engine.run import Label

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from relume._cli.drill.compare import ABSENT, GLOBALS, Reference
-from relume._cli.drill.report import Cause, Difference, listed
-from relume._cli.drill.trace import Rank, Variable
+from relume._drill.compare import ABSENT, GLOBALS, Reference
+from relume._drill.report import Cause, Difference, listed
+from relume._drill.trace import Rank, Variable
 
 _MOST_CAUSES = 4
 _TRACK = "Pass it to track()."

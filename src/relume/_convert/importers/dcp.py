@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from relume._cli.importing import pickles
-from relume._cli.importing.stored import Stored
+from relume._convert.importers import pickles
+from relume._convert.importers.stored import Stored
 from relume._format.document import FormatError
 from relume._format.manifest import check_extent
 from relume._plan.boxes import tiling_fault

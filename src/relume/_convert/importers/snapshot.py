@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from relume._cli.importing.objects import MODULE, OPTIMIZER, STATEFUL, Found
-from relume._cli.importing.stored import Read, Stored
+from relume._convert.importers.objects import MODULE, OPTIMIZER, STATEFUL, Found
+from relume._convert.importers.stored import Read, Stored
 from relume._engine.audit import Advance
 from relume._format.container import BLOCK_BYTES
 from relume._state.arrays import Live, Node

@@ -12,7 +12,7 @@ from safetensors import deserialize
 from safetensors.numpy import load_file
 
 import relume
-from relume._cli import leaves
+from relume._convert import leaves
 from tests.support.command import COLUMNS, ROWS, contents, field, flip, make_run, relume_, save_alone
 from tests.support.ranks import run_ranks
 

@@ -13,11 +13,12 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import typer
 
-from relume._cli import launch, places, safetensors
+from relume._cli import launch, places
 from relume._cli.arguments import Archive, Json, Locations, Only, Skip, Step, Tag
-from relume._cli.leaves import Leaf, Window, check_paths, leaves_of, select, windows
 from relume._cli.output import answering
-from relume._cli.safetensors import Entry
+from relume._convert import safetensors
+from relume._convert.leaves import Leaf, Window, check_paths, leaves_of, select, windows
+from relume._convert.safetensors import Entry
 from relume._engine.audit import Advance
 from relume._engine.history import Choice
 from relume._engine.messages import size_text

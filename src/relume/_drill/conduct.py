@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from relume._cli.drill import causes
-from relume._cli.drill.compare import GLOBALS, Reference
-from relume._cli.drill.launch import Launch, Launcher, objection
-from relume._cli.drill.report import Cause, Difference, Report, listed, printable
+from relume._drill import causes
+from relume._drill.compare import GLOBALS, Reference
+from relume._drill.launch import Launch, Launcher, objection
+from relume._drill.report import Cause, Difference, Report, listed, printable
 from relume._policy import durations
 from relume.errors import CheckpointError
 

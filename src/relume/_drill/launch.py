@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from relume._cli.drill.trace import GUARD, PLAN_VARIABLE, Plan, Rank, Trace
+from relume._drill.trace import GUARD, PLAN_VARIABLE, Plan, Rank, Trace
 
 _CODE = Path(__file__).parent
 _POLL_S = 0.03

@@ -6,8 +6,8 @@ import os
 from functools import partial
 from typing import Any
 
-from relume._cli import safetensors
-from relume._cli.importing.stored import Stored
+from relume._convert import safetensors
+from relume._convert.importers.stored import Stored
 from relume._format import names
 from relume._format.document import FormatError, parse, typed
 from relume._storage import Bytes, Folder, is_url
@@ -48,7 +48,7 @@ def _read_file(path: str) -> Any:
     if not start.startswith((_ZIP, _PICKLE)):
         raise _OptionError(f"{path} is neither a torch.save file nor safetensors")
     _need_torch("a torch.save file")
-    from relume._cli.importing import pickles
+    from relume._convert.importers import pickles
 
     return pickles.stored(pickles.load(path, path, is_mapped=start.startswith(_ZIP)))
 
@@ -58,7 +58,7 @@ def _read_folder(folder: Folder) -> Any:
     files = folder.list("", inner.append)
     if _DCP_METADATA in files:
         _need_torch("a DCP folder")
-        from relume._cli.importing import dcp
+        from relume._convert.importers import dcp
 
         return dcp.read(folder, _DCP_METADATA, files)
     if safetensors.INDEX in files:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
-from relume._cli.drill.report import Difference
-from relume._cli.drill.trace import Moment, Rank, Variable
+from relume._drill.report import Difference
+from relume._drill.trace import Moment, Rank, Variable
 
 GLOBALS = "(generators)/"
 ABSENT = "absent"

@@ -13,8 +13,8 @@ import typer
 
 from relume._cli import launch, places
 from relume._cli.arguments import Json, Only, Skip
-from relume._cli.leaves import Leaf, Span, Window, check_paths, leaves_of, select, windows
 from relume._cli.output import NEEDS_ATTENTION, Output, answering
+from relume._convert.leaves import Leaf, Span, Window, check_paths, leaves_of, select, windows
 from relume._engine.history import Choice
 from relume._engine.reading import Reading
 from relume._format.document import dumps

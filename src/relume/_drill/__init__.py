@@ -33,7 +33,7 @@ def command(
     Runs it twice for a few steps, then with kills and restarts, and compares every step's state. Its
     checkpoints go to a scratch folder. Exit 0: exact. 1: not exact. 2: it could not be drilled.
     """
-    from relume._cli.drill.conduct import Request, conduct
+    from relume._drill.conduct import Request, conduct
 
     request = Request(words, steps, erase_node, ignore or [], timeout, scratch, keep)
     try:

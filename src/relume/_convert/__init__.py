@@ -1,0 +1,1 @@
+"""Between checkpoints and other formats: import, export and diff."""
