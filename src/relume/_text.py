@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-def plain(text: object) -> str:
+def printable(text: object) -> str:
     """`text` with its control and direction characters spelled out."""
     text = str(text)
     return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

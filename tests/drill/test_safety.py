@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from relume._drill.launch import objection
+from relume._drill.launch import why_unsupported
 from tests.drill.drilling import SOUND, assert_exact, drill, script
 from tests.support.processes import ROOT, kill_tree, run, start
 
@@ -69,7 +69,7 @@ def test_a_command_that_cannot_be_drilled_is_not_started(words, says):
 
 def test_a_wrapper_may_extend_the_path():
     Path("job.sh").write_text('# PYTHONPATH=a\nexport PYTHONPATH="$(pwd -P):${PYTHONPATH}"\npython -u train.py -E\n')
-    assert objection(["sh", "job.sh"]) is None
+    assert why_unsupported(["sh", "job.sh"]) is None
 
 
 @pytest.mark.parametrize(("option", "value"), [("--timeout", "soon"), ("--scratch", "missing")])

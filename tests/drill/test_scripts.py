@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import relume
-from relume._drill.conduct import kill_points
+from relume._drill.runner import kill_points
 from tests.drill.drilling import SOUND, assert_exact, drill, invoke, named, script
 from tests.support.processes import ROOT, mpiexec, torchrun
 

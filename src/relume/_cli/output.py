@@ -19,7 +19,7 @@ from rich.text import Text
 
 from relume._engine.audit import Advance
 from relume._engine.messages import size_text
-from relume._text import plain
+from relume._text import printable
 from relume.errors import CheckpointError, UnrecoverableError
 
 NEEDS_ATTENTION, WRONG_USAGE, DATA_LOST = 1, 2, 3
@@ -51,15 +51,15 @@ class Output:
 
     def line(self, text: str = "") -> None:
         if self.is_speaker and not self.is_json:
-            print(plain(text), flush=True)
+            print(printable(text), flush=True)
 
     def warn(self, text: str) -> None:
         if self.is_speaker:
-            print(f"relume: {plain(text)}", file=sys.stderr, flush=True)
+            print(f"relume: {printable(text)}", file=sys.stderr, flush=True)
 
     def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         """Columns with nothing in them are left out."""
-        cells = [[plain("" if cell is None else cell) for cell in row] for row in rows]
+        cells = [[printable("" if cell is None else cell) for cell in row] for row in rows]
         if not self.is_speaker or self.is_json or not cells:
             return
         used = [at for at in range(len(headings)) if any(row[at] for row in cells)]

@@ -105,7 +105,7 @@ def _pair(ours: Sequence[Leaf], theirs: Sequence[Leaf]) -> list[tuple[str, Leaf 
 
 
 @dataclass
-class _Tally:
+class _ArrayDiff:
     differing: int = 0
     largest: float | None = None
     """NaN where one side is NaN and the other is not; None for what is not a number."""
@@ -159,7 +159,7 @@ def _compare(
         if a and b and a.is_array and b.is_array and a.node["shape"] == b.node["shape"]
     }
     nodes = list(arrays.values())
-    tallies = [_Tally() for _ in nodes]
+    tallies = [_ArrayDiff() for _ in nodes]
     ours, theirs = Window(first, [a for a, _ in nodes]), Window(second, [b for _, b in nodes])
     sizes = [(a, a["item_bytes"] and b["item_bytes"] and max(a["item_bytes"], b["item_bytes"])) for a, b in nodes]
     with output.watch("comparing", sum(prod(a["shape"]) * a["item_bytes"] for a, _ in nodes)) as advance:
@@ -187,7 +187,7 @@ def _content(leaf: Leaf) -> str:
     return dumps(node)
 
 
-def _difference(path: str, a: Leaf | None, b: Leaf | None, tally: _Tally | None) -> dict[str, Any] | None:
+def _difference(path: str, a: Leaf | None, b: Leaf | None, tally: _ArrayDiff | None) -> dict[str, Any] | None:
     row: dict[str, Any] = {"path": path, "a": a and a.text, "b": b and b.text}
     row |= dict.fromkeys(("elements", "differing", "largest_difference"))
     if a is None or b is None:

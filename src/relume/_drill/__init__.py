@@ -1,8 +1,8 @@
 """`relume drill`: kill and restart a user's own script, and compare it with a run that was left alone.
 
-In the drill's process, `conduct` orders the launches, `launch` and `keeper` run one, `compare` and
+In the drill's process, `runner` orders the launches, `launch` and `supervisor` run one, `compare` and
 `causes` judge it, and `report` words the result. In the script's processes, `startup` loads `probe`,
-which writes what `checksums` and `survey` find to a `trace`. Those four import each other relatively,
+which writes what `checksums` and `variables` find to a `trace`. Those four import each other relatively,
 because they are loaded without the command line around them.
 """
 
@@ -33,11 +33,11 @@ def command(
     Runs it twice for a few steps, then with kills and restarts, and compares every step's state. Its
     checkpoints go to a scratch folder. Exit 0: exact. 1: not exact. 2: it could not be drilled.
     """
-    from relume._drill.conduct import Request, conduct
+    from relume._drill.runner import DrillOptions, run_drill
 
-    request = Request(words, steps, erase_node, ignore or [], timeout, scratch, keep)
+    request = DrillOptions(words, steps, erase_node, ignore or [], timeout, scratch, keep)
     try:
-        report = conduct(request, lambda line: typer.echo(line, err=True))
+        report = run_drill(request, lambda line: typer.echo(line, err=True))
     except KeyboardInterrupt:
         typer.echo("interrupted; the script's processes have been ended", err=True)
         raise typer.Exit(130) from None

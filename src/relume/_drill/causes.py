@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from relume._drill.compare import ABSENT, GLOBALS, Reference
 from relume._drill.report import Cause, Difference, listed
-from relume._drill.trace import Rank, Variable
+from relume._drill.trace import RankTrace, Variable
 
 _MOST_CAUSES = 4
 _TRACK = "Pass it to track()."
@@ -39,7 +39,7 @@ _CLOCK = re.compile(r"time|elapsed|second|duration|clock|per_s|_s$|_ms$", re.IGN
 
 
 @dataclass(frozen=True)
-class Loss:
+class LostVariable:
     """A variable that a restarted rank has otherwise than the reference."""
 
     variable: Variable
@@ -85,12 +85,12 @@ class Loss:
         return Cause("loader" if self.kind == "plain loader" else self.kind, name, text)
 
 
-def losses(reference: Reference, ranks: Mapping[int, Rank], start: int) -> list[Loss]:
+def lost_variables(reference: Reference, ranks: Mapping[int, RankTrace], start: int) -> list[LostVariable]:
     """Of a launch that resumed, and went on with the reference's `start`th step."""
-    return [loss for number, rank in ranks.items() for loss in _losses(reference, number, rank, start)]
+    return [loss for number, rank in ranks.items() for loss in _lost_on_rank(reference, number, rank, start)]
 
 
-def _losses(reference: Reference, number: int, rank: Rank, start: int) -> Iterator[Loss]:
+def _lost_on_rank(reference: Reference, number: int, rank: RankTrace, start: int) -> Iterator[LostVariable]:
     expected = [moment.variables for moment in reference.ranks[number].steps]
     restored = rank.restored.variables if rank.restored else {}
     for key, variable in rank.steps[0].variables.items():
@@ -110,10 +110,10 @@ def _losses(reference: Reference, number: int, rank: Rank, start: int) -> Iterat
         if wanted is not None and (kind == "plain loader" or is_stale or (wrong[0] and not is_restored)):
             has_started_over = wrong[0] and variable.value == history[0]
             moves = len(set(history)) > 1
-            yield Loss(variable, kind, wanted, is_stale, wrong[0], all(wrong), has_started_over, moves)
+            yield LostVariable(variable, kind, wanted, is_stale, wrong[0], all(wrong), has_started_over, moves)
 
 
-def _causes(found: list[Loss]) -> list[Cause]:
+def _causes(found: list[LostVariable]) -> list[Cause]:
     causes: dict[str, Cause] = {}
     for loss in sorted(found, key=lambda loss: _ORDER.index(loss.kind)):
         cause = loss.cause()
@@ -124,7 +124,7 @@ def _causes(found: list[Loss]) -> list[Cause]:
 
 
 def of_divergence(
-    reference: Reference, ranks: Mapping[int, Rank], start: int, differences: list[Difference]
+    reference: Reference, ranks: Mapping[int, RankTrace], start: int, differences: list[Difference]
 ) -> list[Cause]:
     step = reference.steps[start - 1]
     if differences[0].path == "(step)" and any(rank.steps[0].step != reference.steps[start] for rank in ranks.values()):
@@ -139,7 +139,7 @@ def of_divergence(
             "count from 1, and go on with n + 1."
         )
         return [Cause("loop", "resume()", text)]
-    found = losses(reference, ranks, start)
+    found = lost_variables(reference, ranks, start)
     weight = max((loss.weight for loss in found), default=0)
     causes = _causes([loss for loss in found if loss.weight == weight > 0])
     unrestored = reference.differences(start - 1, {key: rank.restored for key, rank in ranks.items() if rank.restored})
@@ -160,21 +160,21 @@ def of_divergence(
     return causes[:_MOST_CAUSES] or [Cause("unknown", "", text)]
 
 
-def lost_state(found: list[Loss]) -> list[Loss]:
+def lost_state(found: list[LostVariable]) -> list[LostVariable]:
     """What makes a resume inexact although the tracked state has not shown it yet."""
     return [loss for loss in found if loss.is_lasting and loss.kind in (*_STATE, "array")]
 
 
-def of_lost_state(lost: list[Loss]) -> list[Cause]:
+def of_lost_state(lost: list[LostVariable]) -> list[Cause]:
     return _causes([loss for loss in lost if loss.kind != "array"] or lost)[:_MOST_CAUSES]
 
 
-def lost_values(found: list[Loss]) -> list[str]:
+def lost_values(found: list[LostVariable]) -> list[str]:
     """Names that may only serve a log, or may matter later in a run."""
     return [cause.name for cause in _causes([loss for loss in found if loss.is_lasting and loss.weight >= 3])]
 
 
-def of_chance(reference: Reference, differences: list[Difference]) -> list[Cause]:
+def of_nondeterminism(reference: Reference, differences: list[Difference]) -> list[Cause]:
     """Why two runs with no kill differ."""
     if all(_CLOCK.search(each.path) and "[" not in each.expected for each in differences):
         text = "`{0}` looks like a reading of the clock. If it may differ, pass --ignore '{0}'."

@@ -25,13 +25,13 @@ _MOST_ITEMS = 16
 _MOST_LETTERS = 60
 
 
-def mark(value: Any) -> str:
+def json_checksum(value: Any) -> str:
     """The checksum of any JSON."""
     return f"#{xxhash.xxh3_64_hexdigest(json.dumps(value).encode())}"
 
 
 def shorten(text: str) -> str:
-    return text if len(text) <= _MOST_LETTERS else f"{text[: _MOST_LETTERS - 20]}… {mark(text)}"
+    return text if len(text) <= _MOST_LETTERS else f"{text[: _MOST_LETTERS - 20]}… {json_checksum(text)}"
 
 
 def array_text(dtype: str, shape: Sequence[int], blocks: Iterable[Memory], most_chunks: int | None = None) -> str:
@@ -67,7 +67,7 @@ class Checksums:
                     spans.append((str(live.span[0]), *live.span[1:], prefix + array.key))
             for name, node in snapshot.skeletons.items():
                 if name == GLOBALS:
-                    self.state |= {f"{GLOBALS}/{library}": mark(each) for library, each in node.items()}
+                    self.state |= {f"{GLOBALS}/{library}": json_checksum(each) for library, each in node.items()}
                 else:
                     self._flatten(node, prefix + name)
             self.objects |= {prefix + name: value for name, value in session.objects.items()}
@@ -122,7 +122,7 @@ class Checksums:
         if kind == "array":
             return self._arrays[node["key"]]
         if kind == "generator":
-            return f"generator {mark(node)}"
+            return f"generator {json_checksum(node)}"
         if kind == "scalar" or kind == "float":
-            return f"{skeleton.describe(node)} {mark(node)}"
+            return f"{skeleton.describe(node)} {json_checksum(node)}"
         return shorten(json.dumps(node) if kind or type(node) is list else repr(node))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from relume._drill.report import Difference
-from relume._drill.trace import Moment, Rank, Variable
+from relume._drill.trace import RankTrace, StepState, Variable
 
 GLOBALS = "(generators)/"
 ABSENT = "absent"
@@ -15,7 +15,7 @@ ABSENT = "absent"
 class Reference:
     """The two runs that were left alone."""
 
-    def __init__(self, first: Mapping[int, Rank], second: Mapping[int, Rank], ignored: Iterable[str]) -> None:
+    def __init__(self, first: Mapping[int, RankTrace], second: Mapping[int, RankTrace], ignored: Iterable[str]) -> None:
         self.ranks = first
         self.steps = [moment.step for moment in next(iter(first.values())).steps]
         patterns = [".*".join(map(re.escape, pattern.split("*"))) for pattern in ignored]
@@ -44,7 +44,7 @@ class Reference:
         """Whether a tracked value changes from step to step."""
         return any(len({moment.state.get(path) for moment in rank.steps}) > 1 for rank in self.ranks.values())
 
-    def differences(self, index: int, moments: Mapping[int, Moment]) -> list[Difference]:
+    def differences(self, index: int, moments: Mapping[int, StepState]) -> list[Difference]:
         """How each rank's moment differs from the `index`th step here."""
         found: dict[str, Difference] = {}
         for number, moment in moments.items():
@@ -58,7 +58,7 @@ class Reference:
         # Plain values say more than checksums do.
         return sorted(found.values(), key=lambda each: "#" in each.expected)
 
-    def first_difference(self, ranks: Mapping[int, Rank], start: int) -> tuple[int, list[Difference]] | None:
+    def first_difference(self, ranks: Mapping[int, RankTrace], start: int) -> tuple[int, list[Difference]] | None:
         """The index of the first step that differs, in a launch that began at the `start`th."""
         for index in range(start, len(self.steps)):
             moments = {

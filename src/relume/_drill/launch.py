@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from relume._drill.trace import GUARD, PLAN_VARIABLE, Plan, Rank, Trace
+from relume._drill.trace import GUARD, PLAN_VARIABLE, Plan, RankTrace, Trace
 
 _CODE = Path(__file__).parent
 _POLL_S = 0.03
@@ -26,18 +26,18 @@ _UNREACHED = (
 
 @dataclass
 class Launch:
-    ranks: dict[int, Rank]
+    ranks: dict[int, RankTrace]
     refusal: str | None
     failure: str | None
     """How it ended, if neither well nor by the planned kill."""
     output: list[str]
 
     @property
-    def first(self) -> Rank:
+    def first(self) -> RankTrace:
         return next(iter(self.ranks.values()))
 
 
-def objection(words: list[str]) -> str | None:
+def why_unsupported(words: list[str]) -> str | None:
     """Why this command is not to be started at all."""
     if shutil.which(words[0]) is None:
         hint = f" To run a script, put python before it: -- python {words[0]}" if words[0].endswith(".py") else ""
@@ -86,27 +86,27 @@ class Launcher:
         trace, log = Trace(folder), folder / "output.txt"
         with (
             log.open("wb") as output,
-            # Leaving the block, however that happens, closes the keeper's input: its order to kill.
+            # Leaving the block, however that happens, closes the supervisor's input: its order to kill.
             subprocess.Popen(
-                [sys.executable, "-I", "-S", str(_CODE / "keeper.py"), *self._words],
+                [sys.executable, "-I", "-S", str(_CODE / "supervisor.py"), *self._words],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 env=self._environment(plan),
                 start_new_session=True,
-            ) as keeper,
+            ) as supervisor,
         ):
             try:
-                failure = self._follow(keeper, trace)
+                failure = self._follow(supervisor, trace)
             finally:
-                keeper.communicate()
+                supervisor.communicate()
         trace.read()
         self._rank_count = self._rank_count or len(trace.ranks)
         with log.open("rb") as file:
             file.seek(max(log.stat().st_size - _MOST_TEXT_BYTES, 0))
             text = file.read().decode(errors="replace")
         unreached = f"the script runs without the drill's PYTHONPATH, {_UNREACHED}" if GUARD in text else None
-        return Launch(trace.ranks, trace.refusal or unreached, failure, _last_words(text))
+        return Launch(trace.ranks, trace.refusal or unreached, failure, _error_excerpt(text))
 
     def _environment(self, plan: Plan) -> dict[str, str]:
         paths = [str(self._scratch / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -119,10 +119,10 @@ class Launcher:
             PLAN_VARIABLE: plan.encode(),
         }
 
-    def _follow(self, keeper: subprocess.Popen[bytes], trace: Trace) -> str | None:
+    def _follow(self, supervisor: subprocess.Popen[bytes], trace: Trace) -> str | None:
         """Wait until it is time to kill. Returns what went wrong, if anything did."""
         news_s = time.monotonic()
-        while keeper.poll() is None:
+        while supervisor.poll() is None:
             time.sleep(_POLL_S)
             if trace.read():
                 news_s = time.monotonic()
@@ -136,10 +136,10 @@ class Launcher:
                     return None
             if quiet_s > self._timeout_s:
                 return f"ended no step for {self._timeout_s:g} s (if it is only slow, raise --timeout)"
-        return f"exited with code {keeper.returncode}" if keeper.returncode else None
+        return f"exited with code {supervisor.returncode}" if supervisor.returncode else None
 
 
-def _last_words(text: str) -> list[str]:
+def _error_excerpt(text: str) -> list[str]:
     """The end of the first traceback, which launchers bury under their own; else the end of the output."""
     lines = [line.rstrip() for line in text.splitlines() if line.strip()]
     start = next((index for index, line in enumerate(lines) if "Traceback (most recent call last)" in line), None)

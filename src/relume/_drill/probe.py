@@ -23,7 +23,7 @@ from relume._storage import Storage, is_url, open_storages
 
 from . import trace
 from .checksums import Checksums
-from .survey import survey
+from .variables import find_variables
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 _plan = trace.Plan.current()
@@ -81,7 +81,7 @@ class _Probe:
 
     def moment(self, step: int) -> dict[str, Any]:
         checksums = Checksums([session for session in self.watched if not session.is_closed])
-        return {"step": step, "state": checksums.state, "variables": survey(checksums)}
+        return {"step": step, "state": checksums.state, "variables": find_variables(checksums)}
 
     @property
     def wants_save(self) -> bool:

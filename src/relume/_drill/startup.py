@@ -45,7 +45,7 @@ class _Finder:
         return spec
 
 
-def _run_the_one_we_hide() -> None:
+def _run_shadowed_sitecustomize() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     ours = sys.modules.pop(__name__)
@@ -60,4 +60,4 @@ def _run_the_one_we_hide() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _Finder())
-    _run_the_one_we_hide()
+    _run_shadowed_sitecustomize()

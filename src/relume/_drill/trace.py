@@ -57,7 +57,7 @@ class Variable(NamedTuple):
 
 
 @dataclass
-class Moment:
+class StepState:
     """One rank at the end of a step, or right after a restore. Values are short texts, equal if the bits are."""
 
     step: int
@@ -66,12 +66,12 @@ class Moment:
 
 
 @dataclass
-class Rank:
+class RankTrace:
     """What one rank did in one launch."""
 
-    steps: list[Moment] = field(default_factory=list)
-    restored: Moment | None = None
-    repeated: Moment | None = None
+    steps: list[StepState] = field(default_factory=list)
+    restored: StepState | None = None
+    repeated: StepState | None = None
     """The restored step, if the script ended it a second time."""
     has_called_resume: bool = False
     directory: str = ""
@@ -92,11 +92,11 @@ class Trace:
     def __init__(self, folder: Path) -> None:
         self.refusal: str | None = None
         self._folder = folder
-        self._ranks: dict[int, Rank] = {}
+        self._ranks: dict[int, RankTrace] = {}
         self._offsets: dict[Path, int] = {}
 
     @property
-    def ranks(self) -> dict[int, Rank]:
+    def ranks(self) -> dict[int, RankTrace]:
         """Those that have ended a step."""
         return {number: rank for number, rank in sorted(self._ranks.items()) if rank.steps}
 
@@ -115,20 +115,20 @@ class Trace:
         return has_news
 
     def _take(self, facts: dict[str, Any]) -> None:
-        rank, event = self._ranks.setdefault(facts["rank"], Rank()), facts["event"]
+        rank, event = self._ranks.setdefault(facts["rank"], RankTrace()), facts["event"]
         if event == "refused":
             self.refusal = facts["reason"]
         elif event == "began":
             rank.directory, rank.node, rank.job_size = facts["directory"], facts["node"], facts["job_size"]
             rank.has_called_resume = facts["has_called_resume"]
-            rank.restored = facts["restored"] and _moment(facts["restored"])
+            rank.restored = facts["restored"] and _step_state(facts["restored"])
         elif event == "step":
-            rank.steps.append(_moment(facts))
+            rank.steps.append(_step_state(facts))
         elif event == "repeated":
-            rank.repeated = _moment(facts)
+            rank.repeated = _step_state(facts)
         elif event == "halted":
             rank.saved_step, rank.is_halted = facts["saved_step"], True
 
 
-def _moment(facts: dict[str, Any]) -> Moment:
-    return Moment(facts["step"], facts["state"], {key: Variable(*row) for key, row in facts["variables"].items()})
+def _step_state(facts: dict[str, Any]) -> StepState:
+    return StepState(facts["step"], facts["state"], {key: Variable(*row) for key, row in facts["variables"].items()})

@@ -24,7 +24,7 @@ class Patches(ExitStack):
         setattr(owner, name, partial(wrapper, getattr(owner, name)))
 
 
-def lacking(root: Any, attributes: Iterable[str], methods: Mapping[str, tuple[str, ...]]) -> list[str]:
+def missing_names(root: Any, attributes: Iterable[str], methods: Mapping[str, tuple[str, ...]]) -> list[str]:
     """Those of the dotted names that `root` lacks. A method must take the parameters listed for it."""
     found = []
     for path in (*attributes, *methods):
@@ -37,7 +37,7 @@ def lacking(root: Any, attributes: Iterable[str], methods: Mapping[str, tuple[st
     return found
 
 
-def changed_framework(package: str, version: str, tested: str, names: Iterable[str]) -> CheckpointError:
+def unsupported_version(package: str, version: str, tested: str, names: Iterable[str]) -> CheckpointError:
     return CheckpointError(
         f"relume.{package} can't work with {package} {version}, which lacks or has changed {', '.join(names)}. "
         f"Install {package}=={tested}, or a later Relume."

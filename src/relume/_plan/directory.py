@@ -18,17 +18,17 @@ Entry = Sequence[Any]
 
 
 def route(entries: Iterable[Entry], ranks: int) -> dict[int, list[Entry]]:
-    mail: defaultdict[int, list[Entry]] = defaultdict(list)
+    messages: defaultdict[int, list[Entry]] = defaultdict(list)
     for entry in entries:
-        mail[crc32(entry[0].encode()) % ranks].append(entry)
-    return mail
+        messages[crc32(entry[0].encode()) % ranks].append(entry)
+    return messages
 
 
-def layout_faults(mail: Mapping[int, Sequence[Entry]]) -> list[str]:
+def layout_faults(messages: Mapping[int, Sequence[Entry]]) -> list[str]:
     """Check claims of (key, domain, dtype, shape, boxes to be written), by sender."""
     arrays: dict[tuple[str, int], tuple[int, str, Any, list[Any]]] = {}
     faults: dict[str, str] = {}
-    for rank, claims in mail.items():
+    for rank, claims in messages.items():
         for key, domain, dtype, shape, boxes in claims:
             first = arrays.get((key, domain))
             if first is None:
@@ -68,9 +68,9 @@ class Pieces:
             pieces = [pieces[number] for number in self._indexes[key, domain].near((offset, shape))]
         return [piece for piece in pieces if intersect((piece[2], piece[3]), (offset, shape))]
 
-    def answer(self, mail: Mapping[int, Sequence[Entry]]) -> dict[int, list[Any]]:
+    def answer(self, messages: Mapping[int, Sequence[Entry]]) -> dict[int, list[Any]]:
         """For questions of (key, domain, offset, shape, number), by sender: (number, pieces)."""
         return {
             rank: [(number, self.overlapping(key, domain, at, shape)) for key, domain, at, shape, number in asked]
-            for rank, asked in mail.items()
+            for rank, asked in messages.items()
         }

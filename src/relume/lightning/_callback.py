@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from lightning.pytorch import LightningModule, Trainer, callbacks, strategies
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from relume._frameworks.run import check_options
+from relume._frameworks.checkpointer import check_options
 from relume.errors import _OptionError
 from relume.lightning._fit import Fit
 from relume.lightning._internals import Internals, is_tuning

@@ -1,4 +1,4 @@
-"""The training loaders of one `fit`, turned into feeds."""
+"""The training loaders of one `fit`, made resumable."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
 
-from relume._frameworks import feeds
+from relume._frameworks import loaders
 from relume.errors import MismatchError, _OptionError
 from relume.lightning._internals import Internals, cycles_shorter_loaders
 from relume.torch import DataLoader
-from relume.torch._seeding import borrowed_generators, derive_seed
+from relume.torch._seeding import derive_seed, forked_generators
 
 
-class Data:
+class TrainingData:
     def __init__(self, trainer: Any, internals: Internals) -> None:
         self._trainer = trainer
         self._internals = internals
-        self._feeds: list[feeds.Feed] = []
+        self._loaders: list[loaders.ResumableLoader] = []
         self._seed: int = trainer.strategy.broadcast(torch.initial_seed())
 
     def load_training(self, request: Callable[[], Any]) -> Any:
@@ -30,25 +30,25 @@ class Data:
         # A resumed run asks for a reloaded loader at another point, and must get the same one.
         is_reloaded = trainer.reload_dataloaders_every_n_epochs > 0
         seed = derive_seed("reload", self._seed, trainer.current_epoch, self._own_rank())
-        with borrowed_generators(seed) if is_reloaded else nullcontext():
+        with forked_generators(seed) if is_reloaded else nullcontext():
             given = request()
         is_combined = isinstance(given, CombinedLoader)
         combined = given if is_combined else CombinedLoader(given, "max_size_cycle")
-        self._feeds = [self._feed(loader, at) for at, loader in enumerate(combined.flattened)]
-        if len(self._feeds) > 1:
-            for feed in self._feeds:
-                if not isinstance(feed, feeds.Indexed):
+        self._loaders = [self._resumable(loader, at) for at, loader in enumerate(combined.flattened)]
+        if len(self._loaders) > 1:
+            for loader in self._loaders:
+                if not isinstance(loader, loaders.MapStyleLoader):
                     raise _OptionError("Several training loaders can be resumed only if all have map-style datasets.")
                 if cycles_shorter_loaders(combined):
-                    feed.passes = -(-max(map(len, self._feeds)) // max(len(feed), 1))
+                    loader.passes = -(-max(map(len, self._loaders)) // max(len(loader), 1))
         self.begin()
-        combined.flattened = self._feeds
+        combined.flattened = self._loaders
         return combined
 
     def load_validation(self, request: Callable[[], Any]) -> Any:
         given = request()
         for loader in (given if isinstance(given, CombinedLoader) else CombinedLoader(given)).flattened:
-            feeds.spare_global_generator(loader)
+            loaders.isolate_generator(loader)
         return given
 
     def _own_rank(self) -> int:
@@ -59,31 +59,31 @@ class Data:
         place = self._trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         return place["rank"], place["num_replicas"]
 
-    def _feed(self, loader: Any, at: int) -> feeds.Feed:
+    def _resumable(self, loader: Any, at: int) -> loaders.ResumableLoader:
         trainer = self._trainer
-        if isinstance(loader, feeds.Feed):  # in a CombinedLoader that has been here before
+        if isinstance(loader, loaders.ResumableLoader):  # in a CombinedLoader that has been here before
             return loader
-        if not feeds.is_indexed(loader):
-            return feeds.Stream(loader, self._seed, *self._place())
+        if not loaders.is_map_style(loader):
+            return loaders.IterableLoader(loader, self._seed, *self._place())
         if isinstance(loader, DataLoader) and not trainer.overfit_batches:
-            return feeds.Indexed(loader)
+            return loaders.MapStyleLoader(loader)
         is_split = self._internals.splits_data and self._place()[1] > 1
         group: Any = None if is_split else "self"
         if is_split and isinstance(trainer.strategy, ModelParallelStrategy):
             group = trainer.strategy.device_mesh["data_parallel"].get_group()
         sampler: Any = None
-        if trainer.overfit_batches and not feeds.has_distributed_sampler(loader):
+        if trainer.overfit_batches and not loaders.has_distributed_sampler(loader):
             sampler = data.SequentialSampler(loader.dataset)
         elif is_split and isinstance(loader.sampler, data.SequentialSampler):
             sampler = data.RandomSampler(loader.dataset)  # Lightning shuffles whatever it splits
-        return feeds.adopt(loader, derive_seed(self._seed, at, self._own_rank()) >> 65, group, sampler)
+        return loaders.make_resumable(loader, derive_seed(self._seed, at, self._own_rank()) >> 65, group, sampler)
 
     def begin(self) -> None:
-        for feed in self._feeds:
-            feed.begin(self._trainer.current_epoch)
+        for loader in self._loaders:
+            loader.begin(self._trainer.current_epoch)
 
     def gather(self) -> dict[str, Any]:
-        return {"seed": self._seed, "loaders": [feed.position() for feed in self._feeds]}
+        return {"seed": self._seed, "loaders": [loader.position() for loader in self._loaders]}
 
     def restore(self, state: Mapping[str, Any] | None, counters: Mapping[str, Any], batches: int) -> int:
         """Go on after `batches` batches of this epoch. Returns how many that is on this layout."""
@@ -92,11 +92,13 @@ class Data:
         if state is None:
             self.begin()
             return 0
-        if len(state["loaders"]) != len(self._feeds):
+        if len(state["loaders"]) != len(self._loaders):
             raise MismatchError(
-                f"There were {len(state['loaders'])} training loader(s), and there are {len(self._feeds)} now. "
+                f"There were {len(state['loaders'])} training loader(s), and there are {len(self._loaders)} now. "
                 'To start the epoch\'s data over, pass resume={"skip": ["data"]}.'
             )
         epoch = self._trainer.current_epoch
-        done = [each.restore(saved, epoch, batches) for each, saved in zip(self._feeds, state["loaders"], strict=True)]
+        done = [
+            each.restore(saved, epoch, batches) for each, saved in zip(self._loaders, state["loaders"], strict=True)
+        ]
         return done[0] if len(done) == 1 else batches

@@ -8,11 +8,11 @@ from typing import Any
 
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ProgressBar, Timer
 
+from relume._frameworks.checkpointer import TrainerCheckpointer
 from relume._frameworks.patches import Patches
-from relume._frameworks.run import Run
 from relume.errors import _OptionError
-from relume.lightning import _program
-from relume.lightning._data import Data
+from relume.lightning import _user_state
+from relume.lightning._data import TrainingData
 from relume.lightning._internals import Internals
 
 Original = Callable[..., Any]
@@ -21,8 +21,8 @@ Original = Callable[..., Any]
 class Fit:
     """A save falls between two batches, or else after all that ends an epoch: never on its last batch."""
 
-    _run: Run
-    _first_switches: dict[str, dict[str, bool]]
+    _run: TrainerCheckpointer
+    _first_flags: dict[str, dict[str, bool]]
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Fit:
         self._trainer = trainer
         self._internals = internals
         self._directory, self._options, self._resume = directory, options, resume
-        self._data = Data(trainer, internals)
+        self._data = TrainingData(trainer, internals)
         self._is_mid_epoch = False
         """Whether the last step boundary lay inside an epoch."""
         self._is_reentering = False
@@ -67,8 +67,8 @@ class Fit:
                 "start from that file's weights, make the module with load_from_checkpoint."
             )
         self._internals.release_signals()
-        self._first_switches = _program.switches(trainer.lightning_module)
-        self._run = Run(self._directory, self._options)
+        self._first_flags = _user_state.module_flags(trainer.lightning_module)
+        self._run = TrainerCheckpointer(self._directory, self._options)
         with self._run.checkpointer:
             objects = {
                 "model": trainer.strategy.model,  # with DDP's wrapper, whose bucket order is state too
@@ -87,7 +87,7 @@ class Fit:
             "logged": self._internals.logged(),
             "is_mid_epoch": self._is_mid_epoch,
             "has_stopped_early": self._has_stopped_early(),
-            **_program.gather(self._trainer, self._first_switches),
+            **_user_state.gather(self._trainer, self._first_flags),
         }
 
     def _has_stopped_early(self) -> bool:
@@ -106,7 +106,7 @@ class Fit:
         trainer, internals = self._trainer, self._internals
         self._is_reentering = state["is_mid_epoch"]
         internals.restore_counters(state["counters"])
-        _program.restore(trainer, state)
+        _user_state.restore(trainer, state)
         internals.restore_logged(state["logged"])
         # A stop by max_time is judged anew, so that raising it lets the run go on.
         trainer.should_stop = trainer.strategy.broadcast(state["has_stopped_early"] or self._is_out_of_time())

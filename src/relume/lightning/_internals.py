@@ -16,7 +16,7 @@ import lightning
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.trainer.connectors.logger_connector import result
 
-from relume._frameworks.patches import Patches, changed_framework, lacking
+from relume._frameworks.patches import Patches, missing_names, unsupported_version
 
 _TESTED = "2.6.6"
 _ATTRIBUTES = (
@@ -78,8 +78,8 @@ def set_update_count(metric: Any, count: int) -> None:
 
 class Internals:
     def __init__(self, trainer: Any) -> None:
-        if missing := lacking(trainer, _ATTRIBUTES, _METHODS) + lacking(result, (), _RESULT_PARTS):
-            raise changed_framework("lightning", lightning.__version__, _TESTED, missing)
+        if missing := missing_names(trainer, _ATTRIBUTES, _METHODS) + missing_names(result, (), _RESULT_PARTS):
+            raise unsupported_version("lightning", lightning.__version__, _TESTED, missing)
         self._trainer = trainer
         self._fit = trainer.fit_loop
         self._epoch = trainer.fit_loop.epoch_loop

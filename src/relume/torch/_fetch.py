@@ -11,16 +11,16 @@ import torch
 from torch.utils import data
 
 from relume._policy.workers import shield_loader
-from relume.torch._order import Order
-from relume.torch._seeding import borrowed_generators, derive_seed, seed_generators
-from relume.torch._split import Split
+from relume.torch._order import EpochOrder
+from relume.torch._seeding import derive_seed, forked_generators, seed_generators
+from relume.torch._split import EpochSplit
 
 _LOOKUP_ITEMS = 16384  # how many places of the order are looked up at once
 
 Task = tuple[int, list[Any]]  # a batch's seed and its items
 
 
-def list_tasks(order: Order, split: Split, offset: int, key: int) -> Iterator[Task]:
+def list_tasks(order: EpochOrder, split: EpochSplit, offset: int, key: int) -> Iterator[Task]:
     """This rank's batches from `offset` to the end of the epoch."""
     while split.step_size(offset):
         steps = []
@@ -34,7 +34,7 @@ def list_tasks(order: Order, split: Split, offset: int, key: int) -> Iterator[Ta
             yield derive_seed(key, start), list(itertools.islice(items, len(places)))
 
 
-class Fetcher:
+class BatchFetcher:
     """Turns tasks into batches with the options of `loader`. Persistent workers live as long as it does."""
 
     def __init__(self, loader: data.DataLoader[Any], whole_batches: bool) -> None:
@@ -85,7 +85,7 @@ class _Batches(data.Dataset[Any]):
         if self.in_worker:  # nobody else draws there
             seed_generators(seed)
             return self._load(items)
-        with borrowed_generators(seed):
+        with forked_generators(seed):
             return self._load(items)
 
     def _load(self, items: list[Any]) -> Any:

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch.utils import data
 
 from relume.errors import CheckpointError, CheckpointWarning, MismatchError, _OptionError
-from relume.torch._fetch import Fetcher, list_tasks
-from relume.torch._order import Order, Source
+from relume.torch._fetch import BatchFetcher, list_tasks
+from relume.torch._order import EpochOrder, OrderFactory
 from relume.torch._seeding import derive_seed
-from relume.torch._split import Split
+from relume.torch._split import EpochSplit
 
 _Sample = TypeVar("_Sample", covariant=True)
 
@@ -33,7 +33,7 @@ class _Position:
 
 
 @dataclass
-class _Turn:
+class _Loop:
     """An iterator's hold on the loader's position."""
 
     start: _Position
@@ -115,19 +115,19 @@ class DataLoader(data.DataLoader[_Sample]):
         batches: Any = self.batch_sampler
         self._whole_batches = batches is not None and type(batches) is not data.BatchSampler
         if batches is None or self._whole_batches:
-            self._source = Source(self.sampler if batches is None else batches)
+            self._source = OrderFactory(self.sampler if batches is None else batches)
             self._batch_size, self._drop_last = 1, getattr(batches, "drop_last", False) is True
         else:
-            self._source = Source(batches.sampler)
+            self._source = OrderFactory(batches.sampler)
             self._batch_size, self._drop_last = batches.batch_size, batches.drop_last
         if self._source.distributed and self.seed is None:
             self.seed = self._source.sampler.seed
 
         self._position = _Position()
-        self._turn: _Turn | None = None
+        self._loop: _Loop | None = None
         self._moves = 0  # how often the position was set from outside
-        self._order: tuple[int, Order] | None = None  # with its epoch
-        self._fetcher: Fetcher | None = None  # kept only for its persistent workers
+        self._order: tuple[int, EpochOrder] | None = None  # with its epoch
+        self._fetcher: BatchFetcher | None = None  # kept only for its persistent workers
         self._warned = False
 
     @property
@@ -147,8 +147,8 @@ class DataLoader(data.DataLoader[_Sample]):
             raise _OptionError(f"epoch must be 0 or more, not {epoch}.")
         if epoch != self.epoch:
             self._move(_Position(epoch))
-        elif self._turn is not None:
-            self._turn.stay = True
+        elif self._loop is not None:
+            self._loop.stay = True
 
     def cycle(self) -> Iterator[Any]:
         """Batches without end, epoch after epoch. It may be made before or after a resume."""
@@ -228,22 +228,22 @@ class DataLoader(data.DataLoader[_Sample]):
             )
         return own
 
-    def _split(self, size: int) -> Split:
+    def _split(self, size: int) -> EpochSplit:
         rank, ranks = self._place()
         drop_multiple = 1
         if self._drop_last:
             drop_multiple = ranks * self._batch_size
         elif self._source.distributed and self._source.sampler.drop_last:
             drop_multiple = ranks
-        return Split(size, rank, ranks, self._batch_size, drop_multiple)
+        return EpochSplit(size, rank, ranks, self._batch_size, drop_multiple)
 
     def _move(self, position: _Position) -> None:
-        self._position, self._turn, self._order = position, None, None
+        self._position, self._loop, self._order = position, None, None
         self._moves += 1
 
-    def _take_turn(self, endless: bool) -> _Turn:
+    def _start_loop(self, endless: bool) -> _Loop:
         """Settles what the iterator before this one left unfinished."""
-        last, position = self._turn, self._position
+        last, position = self._loop, self._position
         if last is not None and not last.endless and last.batches and last.start.epoch == position.epoch:
             if last.first and last.batches == 1:  # next(iter(loader)), to look at the data
                 self._position = last.start
@@ -255,8 +255,8 @@ class DataLoader(data.DataLoader[_Sample]):
                     f"The loop over epoch {position.epoch} was left after batch {position.batch_index}, so "
                     "this one starts the next epoch; a checkpoint saved in between would go back into it."
                 )
-        self._turn = _Turn(self._position, endless, first=last is None)
-        return self._turn
+        self._loop = _Loop(self._position, endless, first=last is None)
+        return self._loop
 
     def _warn(self, what: str) -> None:
         if not self._warned:
@@ -264,7 +264,7 @@ class DataLoader(data.DataLoader[_Sample]):
             advice = "To end an epoch early, call loader.set_epoch(loader.epoch + 1) right after the loop."
             warnings.warn(f"{what} {advice}", CheckpointWarning, stacklevel=4)
 
-    def _open(self) -> _Stream:
+    def _open(self) -> _EpochBatches:
         """Starts loading at the position."""
         position, seed = self._position, self._seed()
         if self._order is None or self._order[0] != position.epoch or not position.offset:
@@ -278,17 +278,17 @@ class DataLoader(data.DataLoader[_Sample]):
             )
         split = self._split(order.size)
         if not split.step_size(position.offset):
-            return _Stream(iter(()), split, order.digest)
-        fetcher = self._fetcher or Fetcher(self, self._whole_batches)
+            return _EpochBatches(iter(()), split, order.digest)
+        fetcher = self._fetcher or BatchFetcher(self, self._whole_batches)
         self._fetcher = fetcher if self.persistent_workers else None
         key = derive_seed("batches", seed, position.epoch, split.rank)
-        return _Stream(fetcher.start(list_tasks(order, split, position.offset, key), key), split, order.digest)
+        return _EpochBatches(fetcher.start(list_tasks(order, split, position.offset, key), key), split, order.digest)
 
 
 @dataclass(frozen=True)
-class _Stream:
+class _EpochBatches:
     batches: Iterator[Any]
-    split: Split
+    split: EpochSplit
     digest: str
 
     def after(self, position: _Position) -> _Position:
@@ -302,9 +302,9 @@ class _Iterator:
     def __init__(self, loader: DataLoader[Any], endless: bool) -> None:
         self._loader = loader
         self._endless = endless
-        self._turn: _Turn | None = None
+        self._loop: _Loop | None = None
         self._moves = -1
-        self._stream: _Stream | None = None
+        self._stream: _EpochBatches | None = None
         self._past_failure: _Position | None = None
         self._finished = False
 
@@ -323,10 +323,10 @@ class _Iterator:
         if self._finished:
             raise StopIteration
         loader = self._loader
-        if self._turn is None or self._moves != loader._moves:
+        if self._loop is None or self._moves != loader._moves:
             self._stream = self._past_failure = None
-            self._turn, self._moves = loader._take_turn(self._endless), loader._moves
-        elif self._turn is not loader._turn:
+            self._loop, self._moves = loader._start_loop(self._endless), loader._moves
+        elif self._loop is not loader._loop:
             self._stream = None
             raise CheckpointError(
                 "Another loop has used this loader since this one's last batch, and a loader has a single "
@@ -346,11 +346,11 @@ class _Iterator:
                 raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
             raise
         loader._position = stream.after(loader._position)
-        self._turn.batches += 1
-        self._turn.stay = False
+        self._loop.batches += 1
+        self._loop.stay = False
         return batch
 
-    def _find_batch(self) -> _Stream:
+    def _find_batch(self) -> _EpochBatches:
         """A stream that has a batch left. Ends the epoch if there is none."""
         loader = self._loader
         while True:

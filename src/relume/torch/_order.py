@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch.utils import data
 
 from relume.errors import _OptionError
-from relume.torch._seeding import borrowed_generators, derive_seed
+from relume.torch._seeding import derive_seed, forked_generators
 
 _SORTED_SHUFFLE_LIMIT = 1 << 16
 _FEISTEL_ROUNDS = 6
@@ -25,13 +25,13 @@ _RANK_COUNT_NAMES = ("num_replicas", "world_size", "num_processes")
 
 
 @dataclass(frozen=True)
-class Order:
+class EpochOrder:
     size: int
     take: Callable[[list[int]], list[Any]]  # from places in the order to what is there
     digest: str  # tells it from another order with the same kind, seed and epoch
 
 
-class Source:
+class OrderFactory:
     """Makes each epoch's order from a sampler, or from a batch sampler's whole batches."""
 
     def __init__(self, sampler: Any) -> None:
@@ -69,16 +69,16 @@ class Source:
     def __len__(self) -> int:
         return len(self.sampler.dataset if self.distributed else self.sampler)
 
-    def order(self, seed: int, epoch: int) -> Order:
+    def order(self, seed: int, epoch: int) -> EpochOrder:
         size, key = len(self), derive_seed("order", seed, epoch)
         if self.kind == "sequential":
-            return Order(size, list, f"{size} samples")
+            return EpochOrder(size, list, f"{size} samples")
         if self.kind == "shuffled":
-            return Order(size, partial(_shuffle, size, key), f"{size} samples")
+            return EpochOrder(size, partial(_shuffle, size, key), f"{size} samples")
         if self.distributed:
             generator = torch.Generator().manual_seed(seed + epoch)  # as that sampler does
             indices = torch.randperm(size, generator=generator, device="cpu").numpy()
-            return Order(size, partial(_pick_from_array, indices), xxhash.xxh3_64_hexdigest(indices.data))
+            return EpochOrder(size, partial(_pick_from_array, indices), xxhash.xxh3_64_hexdigest(indices.data))
         items = self._draw(key, epoch)
         digest = _digest(items)
         if not self._proved and _digest(self._draw(key, epoch)) != digest:
@@ -88,10 +88,10 @@ class Source:
                 "from the number passed to its set_epoch(epoch)."
             )
         self._proved = True
-        return Order(len(items), partial(_pick_from_list, items), digest)
+        return EpochOrder(len(items), partial(_pick_from_list, items), digest)
 
     def _draw(self, key: int, epoch: int) -> list[Any]:
-        with borrowed_generators(key):
+        with forked_generators(key):
             sampler = _with_own_generators(self.sampler, key)
             for layer in _layers(sampler):
                 if hasattr(layer, "set_epoch"):

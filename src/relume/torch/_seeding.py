@@ -27,7 +27,7 @@ def seed_generators(seed: int) -> None:
 
 
 @contextmanager
-def borrowed_generators(seed: int) -> Iterator[None]:
+def forked_generators(seed: int) -> Iterator[None]:
     """Seeds the global generators of Python, NumPy and torch, and afterwards puts them back."""
     python_state = random.getstate()
     numpy_state: Any = np.random.get_state(legacy=False)

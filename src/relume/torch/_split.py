@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Split:
+class EpochSplit:
     """One rank's part in an epoch of `size` items.
 
     Every step takes the next items of the epoch's order, so a single offset says what all ranks

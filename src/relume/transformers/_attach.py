@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from relume._frameworks.run import check_options
+from relume._frameworks.checkpointer import check_options
 from relume.errors import _OptionError
 from relume.transformers._internals import Internals
 from relume.transformers._training import Training

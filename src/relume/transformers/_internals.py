@@ -11,7 +11,7 @@ from typing import Any
 
 import transformers
 
-from relume._frameworks.patches import Patches, changed_framework, lacking
+from relume._frameworks.patches import Patches, missing_names, unsupported_version
 
 _TESTED = "5.27.1"
 _METHODS = {
@@ -42,18 +42,18 @@ def _names_in(method: str) -> tuple[str, ...]:
 
 class Internals:
     def __init__(self, trainer: Any) -> None:
-        missing = lacking(trainer, ("current_flos",), _METHODS)
+        missing = missing_names(trainer, ("current_flos",), _METHODS)
         # Python 3.10 has only releases that skip batches through a function of their module.
         owner, skip = trainer, "get_resumed_dataloader"
         if not hasattr(owner, skip):
             owner, skip = transformers.trainer, "skip_first_batches"
         self._skipping = owner, skip
-        missing += lacking(owner, (), {skip: ("dataloader", "num_batches")})
+        missing += missing_names(owner, (), {skip: ("dataloader", "num_batches")})
         if skip not in _names_in("_run_epoch"):
             missing.append("get_resumed_dataloader")
         missing += [name for name in _LOSS_ATTRIBUTES if name not in _names_in("_inner_training_loop")]
         if missing:
-            raise changed_framework("transformers", transformers.__version__, _TESTED, missing)
+            raise unsupported_version("transformers", transformers.__version__, _TESTED, missing)
         self._trainer = trainer
 
     def wrap_start(self, patches: Patches, loader: Callable[[], Any], start: Callable[[], int]) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 
 from accelerate.utils import send_to_device
 
-from relume._frameworks import feeds
+from relume._frameworks import loaders
+from relume._frameworks.checkpointer import TrainerCheckpointer
 from relume._frameworks.patches import Patches
-from relume._frameworks.run import Run
 from relume.torch import DataLoader
 from relume.transformers import _progress
 from relume.transformers._internals import Internals
@@ -23,8 +23,8 @@ Original = Callable[..., Any]
 class Training(Patches):
     """A save falls between two steps, or else after all that ends an epoch: never on its last step."""
 
-    _run: Run
-    _feed: feeds.Feed
+    _run: TrainerCheckpointer
+    _loader: loaders.ResumableLoader
 
     def __init__(
         self,
@@ -48,18 +48,18 @@ class Training(Patches):
         self.wrap(trainer, "get_eval_dataloader", self._load_evaluation)
         self.wrap(trainer, "get_batch_samples", self._fetch)
         self.wrap(trainer.callback_handler, "on_train_begin", self._begin)
-        internals.wrap_start(self, lambda: self._feed, self._start)
+        internals.wrap_start(self, lambda: self._loader, self._start)
         internals.wrap_epoch(self, self._run_epoch)
         internals.replace_saves(self, self._request_save)
         internals.wrap_end(self, self._end)
 
     def _load_training(self, request: Original) -> Any:
-        if "_feed" in vars(self):  # a callback is asking
+        if "_loader" in vars(self):  # a callback is asking
             return request()
         args, to_split = self._trainer.args, []
 
         def prepare(original: Original, loader: Any, *others: Any, **named: Any) -> Any:
-            if not feeds.is_indexed(loader):
+            if not loaders.is_map_style(loader):
                 return original(loader, *others, **named)
             to_split.append(loader)
             return loader
@@ -69,18 +69,18 @@ class Training(Patches):
             loader = request()
         seed = args.seed if args.data_seed is None else args.data_seed
         if isinstance(loader, DataLoader):
-            self._feed = feeds.Indexed(loader)
-        elif not feeds.is_indexed(loader):
-            self._feed = feeds.Stream(loader, seed, args.process_index, args.world_size)
+            self._loader = loaders.MapStyleLoader(loader)
+        elif not loaders.is_map_style(loader):
+            self._loader = loaders.IterableLoader(loader, seed, args.process_index, args.world_size)
         elif any(each is loader for each in to_split):
-            self._feed = feeds.adopt(loader, seed, None)
+            self._loader = loaders.make_resumable(loader, seed, None)
         else:  # a subclass has kept it from Accelerate, so it is this rank's own
-            self._feed = feeds.adopt(loader, seed + args.process_index, "self")
-        return self._feed
+            self._loader = loaders.make_resumable(loader, seed + args.process_index, "self")
+        return self._loader
 
     def _load_evaluation(self, request: Original, *others: Any, **named: Any) -> Any:
         loader = request(*others, **named)
-        feeds.spare_global_generator(loader)
+        loaders.isolate_generator(loader)
         return loader
 
     def _default_options(self) -> dict[str, Any]:
@@ -98,20 +98,20 @@ class Training(Patches):
     def _start(self) -> int:
         """Resume. Returns the epoch to begin with."""
         trainer = self._trainer
-        self._run = Run(self._directory, self._default_options() | dict(self._options))
+        self._run = TrainerCheckpointer(self._directory, self._default_options() | dict(self._options))
         self.enter_context(self._run.checkpointer)
         # The model with DDP's wrapper, whose bucket order is state too.
         objects = {"model": trainer.model_wrapped, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         if trainer.accelerator.scaler is not None:
             objects["scaler"] = trainer.accelerator.scaler
         self._names = [*objects, "trainer", "data"]
-        state, data = self._run.resume(self._resume, objects, self._gather, self._feed.position)
+        state, data = self._run.resume(self._resume, objects, self._gather, self._loader.position)
         if state is None:
             return 0
         self._restored, self._epoch, self._has_stopped = state, state["epoch"], state["has_stopped"]
         _progress.restore(trainer, state)
         self._ended_step = trainer.state.global_step
-        self._batches = 0 if data is None else self._feed.restore(data, self._epoch, state["batches"])
+        self._batches = 0 if data is None else self._loader.restore(data, self._epoch, state["batches"])
         self._is_reentering = data is not None and state["batches"] > 0
         if trainer.args.eval_on_start:
             self.callback(setattr, trainer.args, "eval_on_start", True)
@@ -146,7 +146,7 @@ class Training(Patches):
         trainer = self._trainer
         self._rewind(is_last_time=True)
         if not self._is_reentering:
-            self._feed.begin(epoch)
+            self._loader.begin(epoch)
         self._epoch, self._has_trained, self._is_reentering = epoch, True, False
         run(self._batches - self._batches % trainer.args.gradient_accumulation_steps)
         is_stopping = trainer.control.should_training_stop
@@ -157,7 +157,7 @@ class Training(Patches):
 
     def _is_exhausted(self) -> bool:
         try:
-            return self._batches >= len(self._feed)
+            return self._batches >= len(self._loader)
         except TypeError:
             return False
 

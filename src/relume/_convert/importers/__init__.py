@@ -58,7 +58,7 @@ def command(
         check_tag(tag)
         if is_url(destination) or "{node}" in destination or os.path.isfile(destination):
             raise _OptionError(f"RUN must be one folder, not {destination}. Any job can start from it with init_from.")
-        wishes = objects.Wishes(
+        options = objects.ImportOptions(
             _pairs(take, "--take NAME=PATH"),
             _pairs(kinds, "--kind NAME=KIND"),
             _pairs(ties, "--tie ABSENT=PRESENT"),
@@ -68,7 +68,7 @@ def command(
         if checkpoints(destination):
             raise _OptionError(f"{destination} holds checkpoints already. Import into a new folder.")
         with Solo().together(CheckpointError, f"reading {source}"):
-            found = objects.sort_out(sources.read(source), wishes)
+            found = objects.plan_import(sources.read(source), options)
         with (
             Solo().together(CheckpointError, f"importing {source}"),
             output.watch("importing", found.size_bytes) as advance,

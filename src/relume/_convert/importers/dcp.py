@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from relume._convert.importers import pickles
-from relume._convert.importers.stored import Stored
+from relume._convert.importers import torch_save
+from relume._convert.importers.lazy import LazyTensor
 from relume._format.document import FormatError
 from relume._format.manifest import check_extent
 from relume._plan.boxes import tiling_fault
@@ -91,13 +91,13 @@ class _Reader:
 
     def load(self, item: _Item) -> Any:
         data = self._folder.read(item.file, item.offset, item.size_bytes).tobytes()
-        return pickles.stored(pickles.load(data, f"{item.key} in {item.file}"))
+        return torch_save.with_lazy_tensors(torch_save.load(data, f"{item.key} in {item.file}"))
 
     def read(self, item: _Item, dtype: str, shape: Sequence[int], start: int, out: Bytes) -> None:
         try:
             with self._turn:
                 chunk = self._chunk(item)
-            if not isinstance(chunk, Stored) or (chunk.dtype, list(chunk.shape)) != (dtype, list(shape)):
+            if not isinstance(chunk, LazyTensor) or (chunk.dtype, list(chunk.shape)) != (dtype, list(shape)):
                 raise FormatError(f"{item.key} in {item.file} is not what the metadata says")
         except FormatError as error:
             raise CheckpointError(f"{self._folder.location} is damaged: {error}") from None
@@ -139,10 +139,10 @@ def _rebuild(reader: _Reader, metadata: dict[str, Any], files: Mapping[str, int]
     return root
 
 
-def _tensor(reader: _Reader, key: str, fields: dict[str, Any], items: Mapping[Any, _Item]) -> Stored:
+def _tensor(reader: _Reader, key: str, fields: dict[str, Any], items: Mapping[Any, _Item]) -> LazyTensor:
     properties, shape = fields["properties"].state, list(fields["size"])
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    tensor = Stored(str(dtype).removeprefix("torch."), dtype.itemsize, shape, [])
+    tensor = LazyTensor(str(dtype).removeprefix("torch."), dtype.itemsize, shape, [])
     check_extent(shape)
     for chunk in fields["chunks"]:
         offset, part = list(chunk.state["offsets"]), list(chunk.state["sizes"])

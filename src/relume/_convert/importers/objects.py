@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from relume._convert.importers.stored import Stored
+from relume._convert.importers.lazy import LazyTensor
 from relume._format.record import MOST_STEPS, Metrics
 from relume._state.arrays import UnsupportedError, numpy_dtype
 from relume._state.generators import GLOBALS
@@ -24,7 +24,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ImportOptions:
     take: dict[str, str]
     kinds: dict[str, str]
     ties: dict[str, str]
@@ -33,7 +33,7 @@ class Wishes:
 
 
 @dataclass
-class Part:
+class ImportedObject:
     kind: str
     path: str
     """Where it was in the source."""
@@ -44,7 +44,7 @@ class Part:
         found, waiting = set(), [self.value]
         while waiting:
             value = waiting.pop()
-            if isinstance(value, Stored):
+            if isinstance(value, LazyTensor):
                 found.add(value)
             elif isinstance(value, (dict, list, tuple)):
                 waiting += value.values() if isinstance(value, dict) else value
@@ -52,8 +52,8 @@ class Part:
 
 
 @dataclass
-class Found:
-    objects: dict[str, Part] = field(default_factory=dict)
+class ImportPlan:
+    objects: dict[str, ImportedObject] = field(default_factory=dict)
     step: int = 0
     metrics: Metrics = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Found:
 def _is_module(value: Any) -> bool:
     if not isinstance(value, dict) or not value or not all(type(key) is str for key in value):
         return False
-    return all(isinstance(each, Stored) or key.endswith("_extra_state") for key, each in value.items())
+    return all(isinstance(each, LazyTensor) or key.endswith("_extra_state") for key, each in value.items())
 
 
 def _is_optimizer(value: Any) -> bool:
@@ -88,7 +88,7 @@ def _kind(value: Any) -> str:
 
 def _number(value: Any) -> float | int | str | bool | None:
     """A bare number or string, or the number in a tensor with no axes."""
-    if isinstance(value, Stored) and not value.shape:
+    if isinstance(value, LazyTensor) and not value.shape:
         data = np.empty(value.item_bytes, np.uint8)
         value.blocks[0][1](0, data)
         try:
@@ -98,13 +98,17 @@ def _number(value: Any) -> float | int | str | bool | None:
     return value if isinstance(value, (float, int, str)) else None
 
 
-def sort_out(source: Any, wishes: Wishes) -> Found:
+def plan_import(source: Any, options: ImportOptions) -> ImportPlan:
     if not isinstance(source, dict) or not source:
         what = (
-            "a lone tensor" if isinstance(source, Stored) else "nothing" if not source else f"a {type(source).__name__}"
+            "a lone tensor"
+            if isinstance(source, LazyTensor)
+            else "nothing"
+            if not source
+            else f"a {type(source).__name__}"
         )
         raise _OptionError(f"the source holds {what}, and import needs a dict of named values")
-    found, top, prefix = Found(), source, ""
+    found, top, prefix = ImportPlan(), source, ""
     if _kind(source) != PLAIN:
         top = {}
         whole = {MODULE: "model", OPTIMIZER: "optimizer", STATEFUL: "state"}[_kind(source)]
@@ -119,26 +123,26 @@ def sort_out(source: Any, wishes: Wishes) -> Found:
             and {*map(_kind, inner.values())} - {PLAIN}
         ):
             top, prefix = inner, f"{only_key}/"
-        paths = _default_paths(top, prefix, found, is_chosen=bool(wishes.take))
-    for name, path in (wishes.take or paths).items():
+        paths = _default_paths(top, prefix, found, is_chosen=bool(options.take))
+    for name, path in (options.take or paths).items():
         value = _follow(source, path)
-        if name == GLOBALS or not isinstance(value, (dict, list, Stored)):
+        if name == GLOBALS or not isinstance(value, (dict, list, LazyTensor)):
             raise _OptionError(f"{name}={path} can't be tracked: take a dict, a list or a tensor")
-        found.objects[name] = Part(_kind(value), path, value)
+        found.objects[name] = ImportedObject(_kind(value), path, value)
     if not found.objects:
         raise _OptionError("the source holds no tensor, state_dict or container to import")
-    _apply_kinds(found, wishes.kinds)
-    _settle_names(found, wishes)
-    _settle_step(found, wishes.step)
+    _apply_kinds(found, options.kinds)
+    _normalize_names(found, options)
+    _choose_step(found, options.step)
     return found
 
 
-def _default_paths(top: dict[Any, Any], prefix: str, found: Found, *, is_chosen: bool) -> dict[str, str]:
+def _default_paths(top: dict[Any, Any], prefix: str, found: ImportPlan, *, is_chosen: bool) -> dict[str, str]:
     paths, left_out = {}, []
     for key, value in top.items():
         if (number := _number(value)) is not None:
             found.metrics[str(key)] = number
-        elif isinstance(value, (dict, list, Stored)):
+        elif isinstance(value, (dict, list, LazyTensor)):
             name = "model" if key == "state_dict" else str(key).removesuffix("_state_dict")
             paths[str(key) if name in top or name in paths else name] = f"{prefix}{key}"
         else:
@@ -167,7 +171,7 @@ def _follow(value: Any, path: str) -> Any:
     return value
 
 
-def _apply_kinds(found: Found, kinds: dict[str, str]) -> None:
+def _apply_kinds(found: ImportPlan, kinds: dict[str, str]) -> None:
     for name, kind in kinds.items():
         if name not in found.objects or kind not in KINDS:
             raise _OptionError(
@@ -180,14 +184,14 @@ def _apply_kinds(found: Found, kinds: dict[str, str]) -> None:
         found.objects[name].kind = kind
 
 
-def _settle_names(found: Found, wishes: Wishes) -> None:
+def _normalize_names(found: ImportPlan, options: ImportOptions) -> None:
     """Relume names a module's entries as they are without DDP, compilation or activation checkpointing."""
-    unused = dict(wishes.ties)
+    unused = dict(options.ties)
     for name, part in found.objects.items():
         if part.kind != MODULE:
             continue
         keys = list(part.value)
-        if not wishes.keep_names:
+        if not options.keep_names:
             keys = [_WRAPPERS.sub("", key) for key in keys]
             if all(key.startswith("module.") for key in keys):
                 keys = [key.removeprefix("module.") for key in keys]
@@ -196,7 +200,7 @@ def _settle_names(found: Found, wishes: Wishes) -> None:
         if renamed := [(old, new) for old, new in zip(part.value, keys, strict=True) if old != new]:
             found.notes.append(f"Took wrappers' prefixes off {name}: {renamed[0][0]} is now {renamed[0][1]}.")
         part.value = dict(zip(keys, part.value.values(), strict=True))
-        for absent, present in wishes.ties.items():
+        for absent, present in options.ties.items():
             if present in part.value and absent not in part.value:
                 part.value[absent] = part.value[present]
                 unused.pop(absent, None)
@@ -204,7 +208,7 @@ def _settle_names(found: Found, wishes: Wishes) -> None:
         raise _OptionError(f"--tie {absent}={present}: no module has {present} and lacks {absent}")
 
 
-def _settle_step(found: Found, step: int | None) -> None:
+def _choose_step(found: ImportPlan, step: int | None) -> None:
     given = {key: found.metrics[key] for key in _STEP_KEYS if type(found.metrics.get(key)) is int}
     values = {int(each) for each in given.values()}
     if step is None and len(values) > 1:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from relume._convert.importers.objects import MODULE, OPTIMIZER, STATEFUL, Found
-from relume._convert.importers.stored import Read, Stored
+from relume._convert.importers.lazy import LazyTensor, Read
+from relume._convert.importers.objects import MODULE, OPTIMIZER, STATEFUL, ImportPlan
 from relume._engine.audit import Advance
 from relume._format.container import BLOCK_BYTES
 from relume._state.arrays import Live, Node
@@ -42,10 +42,10 @@ class _Capture(Capture):
     def __init__(self, advance: Advance) -> None:
         super().__init__({}, 0, {})
         self._advance = advance
-        self._stored: dict[Stored, Array] = {}
+        self._stored: dict[LazyTensor, Array] = {}
 
     def encode(self, value: Any, path: str) -> Any:
-        if not isinstance(value, Stored):
+        if not isinstance(value, LazyTensor):
             return super().encode(value, path)
         if value not in self._stored:
             live = Live("torch", value.dtype, Memory(tuple(value.shape), value.item_bytes, None), value)
@@ -61,7 +61,7 @@ class _Capture(Capture):
         return array.nodes[-1]
 
 
-def snapshot_of(found: Found, advance: Advance) -> Snapshot:
+def snapshot_of(found: ImportPlan, advance: Advance) -> Snapshot:
     """Adds to `found.notes`. There are no global generators in it, so a resume leaves them alone."""
     capture = _Capture(advance)
     for name, part in found.objects.items():
@@ -79,17 +79,17 @@ def snapshot_of(found: Found, advance: Advance) -> Snapshot:
 
 def _tied(state: dict[str, Any]) -> dict[str, Any]:
     """DCP and gathered state_dicts hold a tied weight twice. Stored once, it fits a model with or without the tie."""
-    alike: defaultdict[Any, list[Stored]] = defaultdict(list)
-    for tensor in dict.fromkeys(each for each in state.values() if isinstance(each, Stored)):
+    alike: defaultdict[Any, list[LazyTensor]] = defaultdict(list)
+    for tensor in dict.fromkeys(each for each in state.values() if isinstance(each, LazyTensor)):
         alike[tensor.dtype, tuple(tensor.shape)].append(tensor)
-    buffer, first, same = np.empty(BLOCK_BYTES, np.uint8), dict[Any, Stored](), {}
+    buffer, first, same = np.empty(BLOCK_BYTES, np.uint8), dict[Any, LazyTensor](), {}
     for kind, tensors in alike.items():
         for tensor in tensors if len(tensors) > 1 else ():
             same[tensor] = first.setdefault((kind, _digest(tensor, buffer)), tensor)
-    return {key: same.get(each, each) if isinstance(each, Stored) else each for key, each in state.items()}
+    return {key: same.get(each, each) if isinstance(each, LazyTensor) else each for key, each in state.items()}
 
 
-def _digest(tensor: Stored, buffer: Bytes) -> bytes:
+def _digest(tensor: LazyTensor, buffer: Bytes) -> bytes:
     digest = xxhash.xxh3_128()
     for box, read in tensor.blocks:
         digest.update(repr(box).encode())
@@ -101,7 +101,7 @@ def _digest(tensor: Stored, buffer: Bytes) -> bytes:
     return digest.digest()
 
 
-def _optimizer(capture: Capture, found: Found, name: str) -> Node:
+def _optimizer(capture: Capture, found: ImportPlan, name: str) -> Node:
     """By name where the source has names that fit one module. Else by position, as torch itself would load it."""
     saved = found.objects[name].value
     groups = saved["param_groups"]
@@ -118,7 +118,7 @@ def _optimizer(capture: Capture, found: Found, name: str) -> Node:
     owners = [
         module
         for module, part in found.objects.items()
-        if is_named and part.kind == MODULE and all(isinstance(part.value.get(key), Stored) for _, key in keys)
+        if is_named and part.kind == MODULE and all(isinstance(part.value.get(key), LazyTensor) for _, key in keys)
     ]
     parameters, entries = {}, {}
     for position, (group, key) in enumerate(keys):
@@ -128,7 +128,7 @@ def _optimizer(capture: Capture, found: Found, name: str) -> Node:
         else:
             known = entry if isinstance(entry, dict) else {}
             label, like = f"#{position}", next((known[each] for each in _ELEMENTWISE if each in known), None)
-        parameters[label] = [group, list(like.shape) if isinstance(like, Stored) else None]
+        parameters[label] = [group, list(like.shape) if isinstance(like, LazyTensor) else None]
         if entry:
             entries[label] = capture.encode(entry, f"{name}/{label}")
     if len(owners) != 1:

@@ -1,4 +1,4 @@
-"""Telling the formats apart, and reading each as nested dicts whose tensors are `Stored`."""
+"""Telling the formats apart, and reading each as nested dicts whose tensors are `LazyTensor`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from relume._convert import safetensors
-from relume._convert.importers.stored import Stored
+from relume._convert.importers.lazy import LazyTensor
 from relume._format import names
 from relume._format.document import FormatError, parse, typed
 from relume._storage import Bytes, Folder, is_url
@@ -48,9 +48,9 @@ def _read_file(path: str) -> Any:
     if not start.startswith((_ZIP, _PICKLE)):
         raise _OptionError(f"{path} is neither a torch.save file nor safetensors")
     _need_torch("a torch.save file")
-    from relume._convert.importers import pickles
+    from relume._convert.importers import torch_save
 
-    return pickles.stored(pickles.load(path, path, is_mapped=start.startswith(_ZIP)))
+    return torch_save.with_lazy_tensors(torch_save.load(path, path, is_mapped=start.startswith(_ZIP)))
 
 
 def _read_folder(folder: Folder) -> Any:
@@ -98,8 +98,8 @@ def _read_range(folder: Folder, name: str, position: int, start: int, out: Bytes
     out[:] = data
 
 
-def _read_safetensors(folder: Folder, files: list[str]) -> dict[str, Stored]:
-    state: dict[str, Stored] = {}
+def _read_safetensors(folder: Folder, files: list[str]) -> dict[str, LazyTensor]:
+    state: dict[str, LazyTensor] = {}
     sizes = folder.list("")
     for name in files:
         entries, metadata = safetensors.read_header(folder, name, sizes.get(name, 0))
@@ -110,7 +110,7 @@ def _read_safetensors(folder: Folder, files: list[str]) -> dict[str, Stored]:
                 raise FormatError(f"{entry.name} is in two of its files")
             whole = [0] * len(entry.shape), entry.shape
             blocks = [(whole, partial(_read_range, folder, name, position))]
-            state[entry.name] = Stored(entry.dtype, entry.item_bytes, entry.shape, list(blocks))
+            state[entry.name] = LazyTensor(entry.dtype, entry.item_bytes, entry.shape, list(blocks))
         # safetensors' save_model drops all but one name of a tied weight, and says so here.
         for dropped, kept in metadata.items():
             if dropped != "format" and isinstance(kept, str) and kept in state:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from relume._convert.importers.stored import Stored
+from relume._convert.importers.lazy import LazyTensor
 from relume._format.document import FormatError
 from relume._format.manifest import MOST_DEPTH
 from relume._state.arrays import UnsupportedError
@@ -39,21 +39,21 @@ def load(source: str | bytes, name: str, *, is_mapped: bool = False) -> Any:
         raise FormatError(f"torch can't read {name} ({cause.partition('. ')[0][:200] or 'it is cut short'})") from None
 
 
-def stored(value: Any, known: dict[Hashable, Stored] | None = None, depth: int = 0) -> Any:
-    """`value` with a `Stored` for each tensor, and the same one for tensors that are the same memory."""
+def with_lazy_tensors(value: Any, known: dict[Hashable, LazyTensor] | None = None, depth: int = 0) -> Any:
+    """`value` with a `LazyTensor` for each tensor, and the same one for tensors that are the same memory."""
     known = {} if known is None else known
     if depth > MOST_DEPTH:
         raise FormatError("its values are nested too deeply, or contain themselves")
     if isinstance(value, torch.Tensor):
-        return value if value.is_sparse else _stored_tensor(value, known)
+        return value if value.is_sparse else _lazy_tensor(value, known)
     if isinstance(value, dict) and not isinstance(value, Counter):
-        return type(value)((key, stored(each, known, depth + 1)) for key, each in value.items())
+        return type(value)((key, with_lazy_tensors(each, known, depth + 1)) for key, each in value.items())
     if type(value) in (list, tuple):
-        return type(value)(stored(each, known, depth + 1) for each in value)
+        return type(value)(with_lazy_tensors(each, known, depth + 1) for each in value)
     return value
 
 
-def _stored_tensor(tensor: torch.Tensor, known: dict[Hashable, Stored]) -> Stored:
+def _lazy_tensor(tensor: torch.Tensor, known: dict[Hashable, LazyTensor]) -> LazyTensor:
     try:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             raise UnsupportedError(f"is a {type(tensor).__name__}, so one rank's part; save the whole with DCP")
@@ -61,5 +61,5 @@ def _stored_tensor(tensor: torch.Tensor, known: dict[Hashable, Stored]) -> Store
     except UnsupportedError as error:
         raise CheckpointError(f"a tensor of shape {list(tensor.shape)} {error}") from None
     [(offset, memory)] = live.blocks
-    whole = Stored(live.dtype, live.item_bytes, live.shape, [((offset, live.shape), memory.read)])
+    whole = LazyTensor(live.dtype, live.item_bytes, live.shape, [((offset, live.shape), memory.read)])
     return known.setdefault(live.identity, whole) if whole.size_bytes else whole

@@ -26,7 +26,7 @@ from relume._state.arrays import describe, is_torch
 from relume._state.shard import Shard
 from relume._state.tracked import is_module, is_optimizer
 
-from .checksums import Checksums, array_text, mark, shorten
+from .checksums import Checksums, array_text, json_checksum, shorten
 from .trace import Variable
 
 _MOST_VALUES = 100_000
@@ -96,7 +96,7 @@ def _kind_of(value: Any) -> str | None:
     return "stateful" if is_stateful else None
 
 
-class _Place(NamedTuple):
+class _Path(NamedTuple):
     name: str
     where: str
     root: str
@@ -104,26 +104,26 @@ class _Place(NamedTuple):
     owner: tuple[str, str, str] | None = None
     """The kind, name and type of the object that this is a part of."""
 
-    def inner(self, suffix: str) -> _Place:
+    def inner(self, suffix: str) -> _Path:
         return self._replace(name=self.name + suffix, depth=self.depth + 1)
 
 
-class _Survey:
+class _Scanner:
     def __init__(self, checksums: Checksums) -> None:
         self.found: dict[str, Variable] = {}
         self._checksums = checksums
         self._tracked = {id(value): name for name, value in checksums.objects.items()}
         self._seen: dict[int, Any] = {}
-        self._waiting: deque[tuple[Any, _Place]] = deque()
+        self._waiting: deque[tuple[Any, _Path]] = deque()
 
     def run(self) -> None:
         # Tracked objects first, so that their parts go by the names that the checkpoint has.
         for name, value in self._checksums.objects.items():
-            self._waiting.append((value, _Place(name, "", name, owner=("attribute", name, type(value).__name__))))
+            self._waiting.append((value, _Path(name, "", name, owner=("attribute", name, type(value).__name__))))
         self._drain()
         for where, scope in _scopes():
             names = [name for name in scope if isinstance(name, str) and not name.startswith("__")]
-            self._waiting += [(scope[name], _Place(name, where, f"{where}:{name}")) for name in names]
+            self._waiting += [(scope[name], _Path(name, where, f"{where}:{name}")) for name in names]
         self._drain()
 
     def _drain(self) -> None:
@@ -134,11 +134,11 @@ class _Survey:
                 self._visit(*self._waiting.popleft())
         self._waiting.clear()
 
-    def _note(self, place: _Place, kind: str, value: Any, text: str, *, is_own: bool = False) -> None:
+    def _note(self, place: _Path, kind: str, value: Any, text: str, *, is_own: bool = False) -> None:
         owner = (kind, place.name, type(value).__name__) if is_own or place.owner is None else place.owner
         self.found[f"{place.where}:{place.name}"] = Variable(place.name, place.where, place.root, *owner, text)
 
-    def _visit(self, value: Any, place: _Place) -> None:
+    def _visit(self, value: Any, place: _Path) -> None:
         if isinstance(value, _PLAIN):
             self._note(place, "value", value, shorten(repr(value)))
         elif isinstance(value, (np.ndarray, Shard)) or is_torch(value, "Tensor"):
@@ -148,13 +148,13 @@ class _Survey:
         elif id(value) not in self._seen and place.depth <= _MOST_DEPTH and not isinstance(value, ModuleType):
             self._seen[id(value)] = value
             if generator := generators.kind_of(value):
-                self._note(place, "generator", value, mark(generators.encode(value, generator)), is_own=True)
+                self._note(place, "generator", value, json_checksum(generators.encode(value, generator)), is_own=True)
             elif isinstance(value, (dict, list, tuple, deque, set, frozenset)):
                 self._container(value, place)
             else:
                 self._object(value, place)
 
-    def _array(self, value: Any, place: _Place) -> None:
+    def _array(self, value: Any, place: _Path) -> None:
         live = describe(np.asarray(value) if isinstance(value, np.ndarray) else value)
         if live is None or live.span is None:
             return
@@ -165,20 +165,20 @@ class _Survey:
         text = array_text(live.dtype, live.shape, (memory for _, memory in live.blocks), _MOST_CHUNKS)
         self._note(place, "array" if math.prod(live.shape) > 1 else "value", value, text)
 
-    def _container(self, value: Any, place: _Place) -> None:
+    def _container(self, value: Any, place: _Path) -> None:
         is_table = isinstance(value, dict)
         if len(value) > _MOST_ITEMS or isinstance(value, (set, frozenset)):
             items = value.values() if is_table else () if isinstance(value, (set, frozenset)) else value
             ends = [*itertools.islice(items, 256), *itertools.islice(reversed(items), 256)]
             plain = [repr(each) for each in ends if isinstance(each, _PLAIN)]
-            self._note(place, "value", value, f"{len(value)} items {mark(plain)}")
+            self._note(place, "value", value, f"{len(value)} items {json_checksum(plain)}")
             return
         if isinstance(value, (list, deque)) or not value:
             self._note(place, "value", value, f"{len(value)} items")
         for index, (key, item) in enumerate(value.items() if is_table else enumerate(value)):
             self._waiting.append((item, place.inner(f"[{(key if isinstance(key, _PLAIN) else index)!r}]")))
 
-    def _object(self, value: Any, place: _Place) -> None:
+    def _object(self, value: Any, place: _Path) -> None:
         kind = None if id(value) in self._tracked else _kind_of(value)
         if kind == "loader" and hasattr(type(value), "__next__") and self._draws_on_tracked(value):
             kind = None
@@ -217,7 +217,7 @@ class _Survey:
         parts = frame.f_locals if frame else _attributes(iterator)
         return any(id(each) in self._tracked and _kind_of(each) == "loader" for each in parts.values())
 
-    def _position(self, value: Any, place: _Place) -> None:
+    def _position(self, value: Any, place: _Path) -> None:
         if isinstance(value, itertools.count):
             self._note(place, "loader", value, repr(value))
         elif type(value).__module__ == "builtins" and (left := operator.length_hint(value, -1)) >= 0:
@@ -230,7 +230,7 @@ def _is_users_own(value: Any) -> bool:
     return any(_is_users(kind.__module__) for kind in type(value).__mro__)
 
 
-def survey(checksums: Checksums) -> dict[str, Variable]:
-    walk = _Survey(checksums)
+def find_variables(checksums: Checksums) -> dict[str, Variable]:
+    walk = _Scanner(checksums)
     walk.run()
     return walk.found

@@ -40,7 +40,7 @@ def _kill_descendants() -> None:
             os.kill(pid, signal.SIGKILL)
 
 
-def _await_order() -> None:
+def _kill_when_input_closes() -> None:
     os.read(0, 1)
     _kill_descendants()
 
@@ -55,7 +55,7 @@ def main(words: list[str]) -> int:
     except OSError as error:
         print(f"cannot start {words[0]}: {error.strerror}", flush=True)
         return 127
-    threading.Thread(target=_await_order, daemon=True).start()
+    threading.Thread(target=_kill_when_input_closes, daemon=True).start()
     while (ended := os.wait())[0] != process.pid:
         pass
     code = process.returncode = os.waitstatus_to_exitcode(ended[1])

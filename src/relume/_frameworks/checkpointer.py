@@ -29,7 +29,7 @@ def check_options(options: Mapping[str, Any], resume: Mapping[str, Any] | None) 
             raise _OptionError(f"{taker.__qualname__} has no option {name!r}. {advice}")
 
 
-class Section:
+class _DeferredState:
     """Framework state that is gathered at each save, and handed back as data after a restore.
 
     Frameworks want their state back in an order of their own, which a `load_state_dict` could not keep.
@@ -48,7 +48,7 @@ class Section:
         self.restored = state
 
 
-class Run:
+class TrainerCheckpointer:
     """Tracks the framework's own state as "trainer", and the position in the data as "data"."""
 
     def __init__(self, directory: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
@@ -64,7 +64,7 @@ class Run:
         data: Callable[[], Any],
     ) -> tuple[Any, Any]:
         """Restore `objects`. Returns what `trainer` and `data` gave at the save; None for a first run."""
-        sections = {"trainer": Section(trainer), "data": Section(data)}
+        sections = {"trainer": _DeferredState(trainer), "data": _DeferredState(data)}
         self.checkpointer.track(**objects, **sections)
         # Running losses and clocks differ by rank, and must not bar a resume on another number of ranks.
         reduce = {"trainer": "first", **(options.get("reduce") or {})}

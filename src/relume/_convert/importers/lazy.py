@@ -15,7 +15,7 @@ Read: TypeAlias = Callable[[int, Bytes], None]
 
 
 @dataclass(eq=False)
-class Stored:
+class LazyTensor:
     dtype: str
     item_bytes: int
     shape: Sequence[int]

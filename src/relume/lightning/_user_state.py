@@ -14,7 +14,7 @@ from relume.errors import CheckpointWarning
 from relume.lightning._internals import set_update_count
 
 
-def switches(module: Any) -> dict[str, dict[str, bool]]:
+def module_flags(module: Any) -> dict[str, dict[str, bool]]:
     """Hooks at the start of an epoch often flip these, and are not run a second time."""
     return {
         "requires_grad": {name: each.requires_grad for name, each in module.named_parameters()},
@@ -22,7 +22,7 @@ def switches(module: Any) -> dict[str, dict[str, bool]]:
     }
 
 
-def gather(trainer: Any, first_switches: Mapping[str, Mapping[str, bool]]) -> dict[str, Any]:
+def gather(trainer: Any, first_flags: Mapping[str, Mapping[str, bool]]) -> dict[str, Any]:
     module = trainer.lightning_module
     return {
         "checkpoint": _hooked_checkpoint(trainer),
@@ -31,15 +31,15 @@ def gather(trainer: Any, first_switches: Mapping[str, Mapping[str, bool]]) -> di
         "metrics": _metric_states(module),
         # Only what training has flipped: a rerun may set the others up differently.
         "switches": {
-            kind: {name: is_on for name, is_on in found.items() if first_switches[kind].get(name) != is_on}
-            for kind, found in switches(module).items()
+            kind: {name: is_on for name, is_on in found.items() if first_flags[kind].get(name) != is_on}
+            for kind, found in module_flags(module).items()
         },
     }
 
 
 def restore(trainer: Any, state: Mapping[str, Any]) -> None:
     module = trainer.lightning_module
-    checkpoint = _on_loan(trainer) | state["checkpoint"]
+    checkpoint = _standard_entries(trainer) | state["checkpoint"]
     module.on_load_checkpoint(checkpoint)
     if state["datamodule"] and trainer.datamodule is not None:
         trainer.datamodule.load_state_dict(state["datamodule"])
@@ -64,7 +64,7 @@ def restore(trainer: Any, state: Mapping[str, Any]) -> None:
                 setattr(each, key, move_data_to_device(values[key], each.device))
 
 
-def _on_loan(trainer: Any) -> dict[str, Any]:
+def _standard_entries(trainer: Any) -> dict[str, Any]:
     """Entries that hooks expect in a checkpoint, and that are saved elsewhere or not at all."""
     module = trainer.lightning_module
     return {
@@ -78,9 +78,9 @@ def _on_loan(trainer: Any) -> dict[str, Any]:
 
 def _hooked_checkpoint(trainer: Any) -> dict[str, Any]:
     """The callbacks' states, and whatever the `on_save_checkpoint` hooks add."""
-    module, lent = trainer.lightning_module, _on_loan(trainer)
-    weights = dict(lent["state_dict"])
-    checkpoint: dict[str, Any] = lent | {
+    module, standard = trainer.lightning_module, _standard_entries(trainer)
+    weights = dict(standard["state_dict"])
+    checkpoint: dict[str, Any] = standard | {
         "epoch": trainer.current_epoch,
         "global_step": trainer.global_step,
         "pytorch-lightning_version": lightning.__version__,
@@ -90,8 +90,8 @@ def _hooked_checkpoint(trainer: Any) -> dict[str, Any]:
         callback.on_save_checkpoint(trainer, module, checkpoint)
     module.on_save_checkpoint(checkpoint)
     if any(weights.get(name) is not value for name, value in checkpoint.get("state_dict", {}).items()):
-        del lent["state_dict"]  # a hook keeps weights of its own there, as WeightAveraging does
-    return {name: value for name, value in checkpoint.items() if name not in lent}
+        del standard["state_dict"]  # a hook keeps weights of its own there, as WeightAveraging does
+    return {name: value for name, value in checkpoint.items() if name not in standard}
 
 
 def _metric_states(module: Any) -> dict[str, Any]:

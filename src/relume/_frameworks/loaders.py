@@ -16,8 +16,8 @@ from relume._policy.workers import shield_loader
 from relume._state.stateful import is_torchdata_loader
 from relume.errors import MismatchError, _OptionError
 from relume.torch import DataLoader
-from relume.torch._seeding import borrowed_generators, derive_seed
-from relume.torch._split import Split
+from relume.torch._seeding import derive_seed, forked_generators
+from relume.torch._split import EpochSplit
 
 _CARRIED_OVER = (
     "num_workers",
@@ -34,7 +34,7 @@ _CARRIED_OVER = (
 _START_OVER = 'To start the epoch\'s data over, pass resume={"skip": ["data"]}.'
 
 
-class Feed(ABC):
+class ResumableLoader(ABC):
     """What a framework iterates. It is no DataLoader, so that the framework leaves it as it is."""
 
     def __init__(self, loader: Any) -> None:
@@ -67,7 +67,7 @@ class Feed(ABC):
         """Go on after `batches` batches of `epoch`. Returns how many batches that is on this layout."""
 
 
-class Indexed(Feed):
+class MapStyleLoader(ResumableLoader):
     """A map-style dataset, through Relume's loader."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -99,11 +99,11 @@ class Indexed(Feed):
         self._epoch = epoch
         if not batches:
             return 0
-        split: Split = loader._split(len(loader._source))
+        split: EpochSplit = loader._split(len(loader._source))
         return len(split) - -(-split._left(position["offset"]) // (split.ranks * split.batch_size))
 
 
-class Stream(Feed):
+class IterableLoader(ResumableLoader):
     """Any other iterable. Each epoch is made repeatable, and a resume reads up to its place again."""
 
     def __init__(self, loader: Any, seed: int, rank: int, ranks: int) -> None:
@@ -131,11 +131,11 @@ class Stream(Feed):
             self.loader.set_epoch(self._epoch)
         if isinstance(self._base, data.DataLoader):  # it seeds its workers from this
             self._base.generator = torch.Generator().manual_seed(key >> 65)
-        with borrowed_generators(key):
+        with forked_generators(key):
             batches = iter(self.loader)
         for index in itertools.count():
             try:
-                with borrowed_generators(derive_seed(key, index)):
+                with forked_generators(derive_seed(key, index)):
                     batch = next(batches)
             except StopIteration:
                 if index < self._skipped:
@@ -198,7 +198,7 @@ def _digest(batch: Any) -> str:
     return xxhash.xxh3_64_hexdigest(b"".join(parts(batch)))
 
 
-def is_indexed(loader: Any) -> bool:
+def is_map_style(loader: Any) -> bool:
     return isinstance(loader, data.DataLoader) and not isinstance(loader.dataset, data.IterableDataset)
 
 
@@ -206,7 +206,7 @@ def has_distributed_sampler(loader: data.DataLoader[Any]) -> bool:
     return isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), data.DistributedSampler)
 
 
-def adopt(loader: data.DataLoader[Any], seed: int, group: Any, sampler: Any = None) -> Indexed:
+def make_resumable(loader: data.DataLoader[Any], seed: int, group: Any, sampler: Any = None) -> MapStyleLoader:
     """Relume's loader with the options of `loader`. A `sampler` replaces its own."""
     if type(loader).__iter__ not in (data.DataLoader.__iter__, DataLoader.__iter__) and not is_torchdata_loader(loader):
         raise _OptionError(
@@ -221,11 +221,11 @@ def adopt(loader: data.DataLoader[Any], seed: int, group: Any, sampler: Any = No
         order = {"sampler": sampler, "batch_size": loader.batch_size, "drop_last": loader.drop_last}
     options = {name: getattr(loader, name) for name in _CARRIED_OVER}
     if has_distributed_sampler(loader):  # which has a seed and a rank of its own
-        return Indexed(DataLoader(loader.dataset, **order, **options))
-    return Indexed(DataLoader(loader.dataset, **order, **options, seed=seed, group=group))
+        return MapStyleLoader(DataLoader(loader.dataset, **order, **options))
+    return MapStyleLoader(DataLoader(loader.dataset, **order, **options, seed=seed, group=group))
 
 
-def spare_global_generator(loader: Any) -> None:
+def isolate_generator(loader: Any) -> None:
     """For an evaluation loader. Persistent workers draw their seed once, and a resumed run would again."""
     base = getattr(loader, "base_dataloader", loader)
     if isinstance(base, data.DataLoader) and base.persistent_workers and base.generator is None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from relume._drill import causes
 from relume._drill.compare import GLOBALS, Reference
-from relume._drill.launch import Launch, Launcher, objection
+from relume._drill.launch import Launch, Launcher, why_unsupported
 from relume._drill.report import Cause, Difference, Report, listed, printable
 from relume._policy import durations
 from relume.errors import CheckpointError
@@ -23,7 +23,7 @@ _FEWEST_STEPS = 3
 
 
 @dataclass(frozen=True)
-class Request:
+class DrillOptions:
     words: list[str]
     steps: int
     erases_node: bool
@@ -40,13 +40,13 @@ class _Verdict(Exception):
         self.report = report
 
 
-def conduct(request: Request, say: Callable[[str], None]) -> Report:
+def run_drill(request: DrillOptions, say: Callable[[str], None]) -> Report:
     try:
         is_number = request.timeout.replace(".", "", 1).isdecimal()
         timeout_s = durations.seconds(float(request.timeout) if is_number else request.timeout, "--timeout")
     except CheckpointError as error:
         return Report("not drilled", str(error))
-    if reason := objection(request.words):
+    if reason := why_unsupported(request.words):
         return Report("not drilled", reason)
     try:
         with _interruptible(), _scratch(request) as scratch:
@@ -72,7 +72,7 @@ def _interruptible() -> Iterator[None]:
 
 
 @contextmanager
-def _scratch(request: Request) -> Iterator[Path]:
+def _scratch(request: DrillOptions) -> Iterator[Path]:
     folder = Path(tempfile.mkdtemp(prefix="relume-drill-", dir=request.scratch)).absolute()
     try:
         yield folder
@@ -88,7 +88,7 @@ def kill_points(count: int) -> tuple[int, int]:
 
 
 class _Drill:
-    def __init__(self, request: Request, launcher: Launcher, say: Callable[[str], None]) -> None:
+    def __init__(self, request: DrillOptions, launcher: Launcher, say: Callable[[str], None]) -> None:
         self._request = request
         self._launcher = launcher
         self._output = say
@@ -112,7 +112,7 @@ class _Drill:
     def _say(self, doing: str) -> None:
         self._output(printable(f"[{self._launcher.count + 1}/{_LAUNCHES}] {doing}"))
 
-    def _afresh(self, doing: str, most_steps: int, save_after: int | None = None) -> Launch:
+    def _launch_fresh(self, doing: str, most_steps: int, save_after: int | None = None) -> Launch:
         self._say(doing)
         self._launcher.erase()
         launch = self._launcher.launch(most_steps, save_after)
@@ -136,9 +136,9 @@ class _Drill:
         return launch
 
     def _reference(self) -> Reference:
-        first = self._afresh(f"running up to {self._request.steps} steps with no kill", self._request.steps)
+        first = self._launch_fresh(f"running up to {self._request.steps} steps with no kill", self._request.steps)
         count = len(first.first.steps)
-        second = self._afresh("running them again, to see that the script is deterministic", count)
+        second = self._launch_fresh("running them again, to see that the script is deterministic", count)
         reference = Reference(first.ranks, second.ranks, self._request.ignored)
         self._check_repeats(reference, second, count, "two runs with no kill")
         return reference
@@ -152,13 +152,17 @@ class _Drill:
             step, differences = reference.steps[found[0]], found[1]
             summary = f"{runs} differ at step {step}, so a resume can't be judged."
             raise _Verdict(
-                Report("not deterministic", summary, step, differences, causes.of_chance(reference, differences))
+                Report(
+                    "not deterministic", summary, step, differences, causes.of_nondeterminism(reference, differences)
+                )
             )
 
     def _kill_and_restart(self, reference: Reference) -> None:
         steps = reference.steps
         first, second = kill_points(len(steps))
-        launch = self._afresh(f"saving step {steps[first - 1]}, and killing the job a step later", len(steps), first)
+        launch = self._launch_fresh(
+            f"saving step {steps[first - 1]}, and killing the job a step later", len(steps), first
+        )
         self._check_repeats(reference, launch, first + 1, "a run that saves and one that does not")
         launch = self._restart(reference, launch, second)
         self._restart(reference, launch, None)
@@ -194,7 +198,7 @@ class _Drill:
         if problem := launch.failure or _shortfall(reference, launch, end - start):
             summary = f"after a restart from step {saved}, the script {problem}."
             raise _Verdict(Report("diverged", summary, output=launch.output))
-        self._check_untracked(causes.losses(reference, ranks, start), saved, steps[start])
+        self._check_untracked(causes.lost_variables(reference, ranks, start), saved, steps[start])
         return launch
 
     def _check_resumed(self, launch: Launch, killed: Launch, saved: int) -> None:
@@ -223,8 +227,8 @@ class _Drill:
             how = "started afresh" if rank.restored is None else f"resumed from step {rank.restored.step}"
             raise _Verdict(Report("not resumed", f"{after}, the script {how}.", causes=[cause]))
 
-    def _check_untracked(self, losses: list[causes.Loss], saved: int, step: int) -> None:
-        if lost := causes.lost_state(losses):
+    def _check_untracked(self, lost_variables: list[causes.LostVariable], saved: int, step: int) -> None:
+        if lost := causes.lost_state(lost_variables):
             named = {each.variable.name: each for each in lost}
             differences = [Difference(name, [], each.expected, each.variable.value) for name, each in named.items()]
             summary = (
@@ -232,7 +236,7 @@ class _Drill:
             )
             note = "the tracked state is still the same. If these do not matter, pass their names to --ignore."
             raise _Verdict(Report("diverged", summary, step, differences, causes.of_lost_state(lost), [note]))
-        self._lost_values += [name for name in causes.lost_values(losses) if name not in self._lost_values]
+        self._lost_values += [name for name in causes.lost_values(lost_variables) if name not in self._lost_values]
 
     def _exact(self, reference: Reference) -> Report:
         paths = reference.paths()
