@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from relume._convert.importers import torch_save
-from relume._convert.importers.lazy import LazyTensor
+from relume._convert.lazy import LazyTensor
 from relume._format.document import FormatError
 from relume._format.manifest import check_extent
 from relume._plan.boxes import tiling_fault

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from relume._convert.importers.lazy import LazyTensor
+from relume._convert.lazy import LazyTensor
 from relume._format.record import MOST_STEPS, Metrics
 from relume._state.arrays import UnsupportedError, numpy_dtype
 from relume._state.generators import GLOBALS

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from relume._convert.importers.lazy import LazyTensor, Read
 from relume._convert.importers.objects import MODULE, OPTIMIZER, STATEFUL, ImportPlan
+from relume._convert.lazy import LazyTensor, Read
 from relume._engine.audit import Advance
 from relume._format.container import BLOCK_BYTES
 from relume._state.arrays import Live, Node

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from relume._convert import safetensors
-from relume._convert.importers.lazy import LazyTensor
+from relume._convert.lazy import LazyTensor
 from relume._format import names
 from relume._format.document import FormatError, parse, typed
 from relume._storage import Bytes, Folder, is_url

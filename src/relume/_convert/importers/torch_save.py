@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from relume._convert.importers.lazy import LazyTensor
+from relume._convert.lazy import LazyTensor
 from relume._format.document import FormatError
 from relume._format.manifest import MOST_DEPTH
 from relume._state.arrays import UnsupportedError
