@@ -6,11 +6,11 @@ import textwrap
 
 import typer
 
-from relume._drill import command
+from relume._cli import drilling
 from tests.support.command import RUNNER
 
 app = typer.Typer()
-app.command()(command)
+app.command()(drilling.drill)
 
 HEAD = "import os, random, sys, time\nimport numpy as np\nimport relume\n"
 

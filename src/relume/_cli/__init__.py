@@ -9,11 +9,7 @@ from typing import Annotated
 import typer
 
 import relume
-from relume import _drill as drill
-from relume._cli import checking, listing, pruning, showing, tagging
-from relume._convert import diff as comparing
-from relume._convert import export as exporting
-from relume._convert import importers as importing
+from relume._cli import checking, converting, drilling, listing, pruning, showing, tagging
 
 app = typer.Typer(
     name="relume",
@@ -47,13 +43,13 @@ app.command("ls")(listing.ls)
 app.command("show")(showing.show)
 app.command("verify")(checking.verify)
 app.command("repair")(checking.repair)
-app.command("diff")(comparing.diff)
-app.command("export")(exporting.export)
-app.command("import")(importing.command)
+app.command("diff")(converting.diff)
+app.command("export")(converting.export)
+app.command("import")(converting.import_)
 app.command("prune")(pruning.prune)
 app.command("tag")(tagging.tag)
 app.command("mark-bad")(tagging.mark_bad)
-app.command("drill")(drill.command)
+app.command("drill")(drilling.drill)
 
 
 def main() -> None:

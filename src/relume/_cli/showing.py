@@ -12,7 +12,7 @@ import typer
 from relume._cli import launch, places
 from relume._cli.arguments import Archive, Json, Locations, Only, Step, Tag
 from relume._cli.output import answering
-from relume._convert.leaves import Leaf, check_paths, leaves_of, select
+from relume._convert.leaves import Leaf, leaves_of, select
 from relume._engine.history import Choice
 from relume._engine.messages import size_text
 from relume._engine.reading import Reading
@@ -32,9 +32,7 @@ def show(
     with answering(is_json) as output:
         launch.insist_on_one_process("show")
         with places.reading(output, locations, archive, Choice.of(step, tag)) as reading:
-            record, leaves = reading.record, leaves_of(reading)
-            check_paths(leaves, only or ())
-            leaves = select(leaves, only, None)
+            record, leaves = reading.record, select(leaves_of(reading), only)
             rows = _describe(reading, leaves)
         facts = {"id": record.id, "step": record.step, "created": record.created, "ranks": len(record.ranks)}
         output.document(facts | {"size_bytes": record.size_bytes, "metrics": record.metrics, "values": rows})
@@ -100,11 +98,7 @@ def _tree(
         if inner:
             size_bytes = sum(row.get("size_bytes", 0) for _, _, row in inner if not row.get("same_as"))
             is_folded = depth is not None and level + 1 >= depth
-            yield [
-                name,
-                count(len(inner), "value") if is_folded else "",
-                size_text(size_bytes) if size_bytes else "",
-                "",
-            ]
+            size = size_text(size_bytes) if size_bytes else ""
+            yield [name, count(len(inner), "value") if is_folded else "", size, ""]
             if not is_folded:
                 yield from _tree(inner, level + 1, depth, indent + ("" if not level else "   " if is_last else "│  "))

@@ -1,4 +1,4 @@
-"""`relume export`."""
+"""A checkpoint's arrays as safetensors, with shards joined, in bounded memory."""
 
 from __future__ import annotations
 
@@ -7,22 +7,17 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import Annotated, NamedTuple
+from contextlib import AbstractContextManager, suppress
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
-import typer
 
-from relume._cli import launch, places
-from relume._cli.arguments import Archive, Json, Locations, Only, Skip, Step, Tag
-from relume._cli.output import answering
 from relume._convert import safetensors
-from relume._convert.leaves import Leaf, Window, check_paths, leaves_of, select, windows
-from relume._convert.safetensors import Entry
+from relume._convert.leaves import Leaf, Paths, Watch, leaves_of, read_arrays, select
 from relume._engine.audit import Advance
-from relume._engine.history import Choice
-from relume._engine.messages import size_text
 from relume._engine.reading import Reading
+from relume._format.container import SAFETENSORS_DTYPES, export_header
 from relume._format.document import FormatError, parse
 from relume._state.arrays import Node, UnsupportedError, numpy_dtype
 from relume._storage import Bytes, Folder, Storage, open_storage
@@ -36,99 +31,96 @@ _UNITS = {"": 1, "B": 1} | {
     for kind, base in (("", 1000), ("I", 1024))
 }
 _WEIGHTS = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors(\.index\.json)?")
-_CONFIG = "config.json"
+CONFIG = "config.json"
 _ELEMENTS_AT_ONCE = 1 << 20
 
 
 class _Tensor(NamedTuple):
-    entry: Entry
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    item_bytes: int
+    size_bytes: int
     node: Node
 
 
-def export(
-    locations: Locations,
-    destination: Annotated[
-        str,
-        typer.Option(
-            "-o", "--output", metavar="PATH", help="A .safetensors file, or a folder for Hugging Face's sharded layout."
-        ),
-    ],
-    only: Only = None,
-    skip: Skip = None,
-    dtype: Annotated[
-        str | None,
-        typer.Option("--dtype", metavar="DTYPE", help="Convert floats: bfloat16, float16, float32, float64."),
-    ] = None,
-    shard_size: Annotated[str, typer.Option("--shard-size", metavar="SIZE", help="Of a folder's files.")] = "5GB",
-    config: Annotated[
-        str | None, typer.Option("--config", metavar="FILE", help="A config.json to copy into the folder.")
-    ] = None,
-    rank: Annotated[
-        int | None, typer.Option("--rank", min=0, metavar="N", help="Whose value to take where the ranks differ.")
-    ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace an earlier export.")] = False,
-    step: Step = None,
-    tag: Tag = None,
-    archive: Archive = None,
-    is_json: Json = False,
-) -> None:
-    """Write a checkpoint's arrays as safetensors, with shards joined, in bounded memory.
+class Exporter:
+    """Writes one .safetensors file, or a folder in Hugging Face's sharded layout. Making it checks the options."""
 
-    With one --only, tensors are named as in that object's state_dict.
-    """
-    with answering(is_json) as output:
-        launch.insist_on_one_process("export")
-        dtype, most_bytes = _float_name(dtype), _parse_size(shard_size)
-        storage, lone_name = _open_destination(destination)
-        if config is not None and lone_name:
+    def __init__(self, destination: str, dtype: str | None, shard_size: str, config: str | None, force: bool) -> None:
+        if dtype is not None and dtype not in (*_FLOATS, *_FLOATS.values()):
+            raise _OptionError(f"--dtype must be one of {', '.join(_FLOATS.values())}, not {dtype!r}")
+        self.dtype = dtype and _FLOATS.get(dtype, dtype)
+        self._shard_bytes, self._force = _parse_size(shard_size), force
+        self._storage, self._lone_name = _open_destination(destination)
+        if config is not None and self._lone_name:
             raise _OptionError("--config goes with a folder, and -o names a file")
-        settings = None if config is None else _read_config(config, dtype)
-        with places.reading(output, locations, archive, Choice.of(step, tag)) as reading:
+        self._config = None if config is None else _read_config(config, self.dtype)
+        self._overflowed: set[str] = set()
+        self.lacks_config = False
+
+    def run(
+        self, checkpoint: AbstractContextManager[Reading], only: Paths, skip: Paths, rank: int | None, watch: Watch
+    ) -> dict[str, Any]:
+        """Open `checkpoint` and export it. Returns what was written and what was not."""
+        storage, lone_name = self._storage, self._lone_name
+        with checkpoint as reading:
             present = storage.list("")
             earlier = sorted(name for name in present if (name == lone_name if lone_name else _WEIGHTS.fullmatch(name)))
-            if earlier and not force:
+            if earlier and not self._force:
                 raise _OptionError(f"{storage.location} has {earlier[0]} already. Add --force to replace it.")
             if rank is not None and rank >= len(reading.record.ranks):
                 raise _OptionError(f"--rank {rank}: it was saved by {count(len(reading.record.ranks), 'rank')}")
-            leaves = leaves_of(reading, rank=rank)
-            check_paths(leaves, [*(only or ()), *(skip or ())])
-            leaves = [leaf for leaf in select(leaves, only, skip) if not leaf.is_transient]
-            tensors = _tensors(leaves, only or (), dtype)
-            files = {lone_name: tensors} if lone_name else _cut(tensors, most_bytes)
-            size_bytes = sum(each.entry.size_bytes for each in tensors)
-            overflowed: set[str] = set()
+            leaves = [leaf for leaf in select(leaves_of(reading, rank=rank), only, skip) if not leaf.is_transient]
+            tensors = _tensors(leaves, only or (), self.dtype)
+            files = {lone_name: tensors} if lone_name else _cut(tensors, self._shard_bytes)
+            size_bytes = sum(each.size_bytes for each in tensors)
             if safetensors.INDEX in earlier:  # so that a failure can't leave it naming a mix of old and new files
                 storage.delete(safetensors.INDEX)
-            with output.watch("exporting", size_bytes) as advance:
+            with watch("exporting", size_bytes) as advance:
                 for name, members in files.items():
-                    _write(reading, storage, name, members, overflowed, advance)
+                    self._write(reading, name, members, advance)
         if not lone_name:
             for name in set(earlier) - set(files):
                 storage.delete(name)
-            weights = {each.entry.name: name for name, members in files.items() for each in members}
+            weights = {each.name: name for name, members in files.items() for each in members}
             index = {"metadata": {"total_size": size_bytes}, "weight_map": weights}
-            if settings is not None:
-                storage.put(_CONFIG, settings)
+            if self._config is not None:
+                storage.put(CONFIG, self._config)
             storage.put(safetensors.INDEX, json.dumps(index, indent=2).encode())
-        left_out = [leaf.path for leaf in leaves if not leaf.is_array]
+            self.lacks_config = self._config is None and CONFIG not in present
         facts = {"step": reading.record.step, "files": list(files), "tensors": len(tensors), "size_bytes": size_bytes}
-        output.document(facts | {"left_out": left_out, "overflowed": sorted(overflowed)})
-        output.line(
-            f"Wrote step {reading.record.step} to {destination}: {count(len(tensors), 'tensor')}, "
-            f"{size_text(size_bytes)} in {count(len(files), 'file')}."
-        )
-        if left_out:
-            output.line(f"Left out, since they are not arrays: {some(left_out, 4)}.")
-        if overflowed:
-            output.warn(f"values too large for {dtype} became infinite in {some(sorted(overflowed))}")
-        if not lone_name and settings is None and _CONFIG not in present:
-            output.line(f"from_pretrained also needs a {_CONFIG} there: model.config.save_pretrained({destination!r}).")
+        left_out = [leaf.path for leaf in leaves if not leaf.is_array]
+        return facts | {"left_out": left_out, "overflowed": sorted(self._overflowed)}
 
+    def _write(self, reading: Reading, name: str, tensors: Sequence[_Tensor], advance: Advance) -> None:
+        tensors = sorted(tensors, key=lambda each: -each.item_bytes)  # which keeps every one aligned
+        header = export_header([each[:5] for each in tensors], reading.record.step)
+        nodes = [each.node for each in tensors]
 
-def _float_name(dtype: str | None) -> str | None:
-    if dtype is not None and dtype not in (*_FLOATS, *_FLOATS.values()):
-        raise _OptionError(f"--dtype must be one of {', '.join(_FLOATS.values())}, not {dtype!r}")
-    return dtype and _FLOATS.get(dtype, dtype)
+        def chunks() -> Iterator[Bytes]:
+            yield np.frombuffer(header, np.uint8)
+            for number, data in read_arrays(reading, nodes, [node["item_bytes"] for node in nodes]):
+                for chunk in self._converted(tensors[number], data):
+                    yield chunk
+                    advance(len(chunk))
+
+        self._storage.store(name, len(header) + sum(each.size_bytes for each in tensors), chunks())
+
+    def _converted(self, tensor: _Tensor, data: Bytes) -> Iterator[Bytes]:
+        if tensor.node["dtype"] == tensor.dtype:
+            if tensor.node["item_bytes"] != tensor.item_bytes:
+                raise FormatError(f"{tensor.name} has a dtype and an item size that do not match")
+            yield data
+            return
+        values = data.view(numpy_dtype(tensor.node["dtype"]))
+        for start in range(0, len(values), _ELEMENTS_AT_ONCE):
+            before = values[start : start + _ELEMENTS_AT_ONCE]
+            with np.errstate(all="ignore"):
+                after = before.astype(numpy_dtype(tensor.dtype))
+                if (infinite := np.isinf(after)).any() and np.isfinite(before[infinite]).any():
+                    self._overflowed.add(tensor.name)
+            yield after.view(np.uint8)
 
 
 def _parse_size(text: str) -> int:
@@ -151,7 +143,7 @@ def _open_destination(destination: str) -> tuple[Storage, str | None]:
 
 
 def _read_config(path: str, dtype: str | None) -> bytes:
-    folder, name = (path, _CONFIG) if os.path.isdir(path) else os.path.split(path)
+    folder, name = (path, CONFIG) if os.path.isdir(path) else os.path.split(path)
     try:
         settings = parse(Folder(folder).read(name, 0, safetensors.MOST_HEADER_BYTES).tobytes())
     except (OSError, FormatError) as error:
@@ -161,20 +153,18 @@ def _read_config(path: str, dtype: str | None) -> bytes:
     return json.dumps(settings, indent=2).encode()
 
 
-def _name(leaf: Leaf, only: Sequence[str]) -> str:
-    path = leaf.path
+def _tensor(leaf: Leaf, only: Sequence[str], floats: str | None) -> _Tensor:
+    path, dtype, shape = leaf.path, leaf.node["dtype"], leaf.node["shape"]
     if len(only) == 1 and path != only[0].rstrip("/"):
         path = path[len(only[0].rstrip("/")) + 1 :]
-    return re.sub(r"(^|/)\[([0-9]+)\](?=/|$)", r"\1\2", path).replace("/", ".")
-
-
-def _exported_dtype(leaf: Leaf, dtype: str | None) -> str:
-    name = str(leaf.node["dtype"])
+    name = re.sub(r"(^|/)\[([0-9]+)\](?=/|$)", r"\1\2", path).replace("/", ".")
     with suppress(UnsupportedError):
-        name = numpy_dtype(name).name  # without its byte order
-    if name not in safetensors.DTYPES:
-        raise _OptionError(f"{leaf.path} has dtype {name[:60]}, which safetensors lacks. Leave it out with --skip.")
-    return dtype if dtype and name in _FLOATS.values() else name
+        dtype = numpy_dtype(dtype).name  # without its byte order
+    if dtype not in SAFETENSORS_DTYPES:
+        raise _OptionError(f"{leaf.path} has dtype {dtype[:60]}, which safetensors lacks. Leave it out with --skip.")
+    dtype = floats if floats and dtype in _FLOATS.values() else dtype
+    item_bytes = SAFETENSORS_DTYPES[dtype][1]
+    return _Tensor(name, dtype, shape, item_bytes, prod(shape) * item_bytes, leaf.node)
 
 
 def _tensors(leaves: Sequence[Leaf], only: Sequence[str], dtype: str | None) -> list[_Tensor]:
@@ -185,11 +175,8 @@ def _tensors(leaves: Sequence[Leaf], only: Sequence[str], dtype: str | None) -> 
         raise _OptionError(
             f"the ranks saved different values of {some(own, 4)}. Choose one with --rank, or use --skip."
         )
-    tensors = [
-        _Tensor(Entry(_name(leaf, only), _exported_dtype(leaf, dtype), leaf.node["shape"]), leaf.node)
-        for leaf in arrays
-    ]
-    [(name, uses)] = Counter([safetensors.METADATA, *(each.entry.name for each in tensors)]).most_common(1)
+    tensors = [_tensor(leaf, only, dtype) for leaf in arrays]
+    [(name, uses)] = Counter([safetensors.METADATA, *(each.name for each in tensors)]).most_common(1)
     if uses > 1:
         raise _OptionError(f"two values would both be named {name!r} in the file. Leave one out with --skip.")
     return tensors
@@ -199,45 +186,9 @@ def _cut(tensors: Sequence[_Tensor], most_bytes: int) -> dict[str, list[_Tensor]
     shards: list[list[_Tensor]] = []
     room_bytes = 0
     for tensor in tensors:
-        if not shards or tensor.entry.size_bytes > room_bytes:
+        if not shards or tensor.size_bytes > room_bytes:
             shards.append([])
             room_bytes = most_bytes
         shards[-1].append(tensor)
-        room_bytes -= tensor.entry.size_bytes
+        room_bytes -= tensor.size_bytes
     return {f"model-{at:05}-of-{len(shards):05}.safetensors": shard for at, shard in enumerate(shards, 1)}
-
-
-def _write(
-    reading: Reading, storage: Storage, name: str, tensors: Sequence[_Tensor], overflowed: set[str], advance: Advance
-) -> None:
-    tensors = sorted(tensors, key=lambda each: -each.entry.item_bytes)  # which keeps every one aligned
-    header = safetensors.dump_header(
-        (each.entry for each in tensors), {"format": "pt", "step": str(reading.record.step)}
-    )
-
-    def chunks() -> Iterator[Bytes]:
-        yield np.frombuffer(header, np.uint8)
-        window = Window(reading, [each.node for each in tensors])
-        for batch in windows((each.node, each.node["item_bytes"]) for each in tensors):
-            for span, data in zip(batch, window.read(batch), strict=True):
-                for chunk in _converted(tensors[span.number], data, overflowed):
-                    yield chunk
-                    advance(len(chunk))
-
-    storage.store(name, len(header) + sum(each.entry.size_bytes for each in tensors), chunks())
-
-
-def _converted(tensor: _Tensor, data: Bytes, overflowed: set[str]) -> Iterator[Bytes]:
-    if tensor.node["dtype"] == tensor.entry.dtype:
-        if tensor.node["item_bytes"] != tensor.entry.item_bytes:
-            raise FormatError(f"{tensor.entry.name} has a dtype and an item size that do not match")
-        yield data
-        return
-    values = data.view(numpy_dtype(tensor.node["dtype"]))
-    for start in range(0, len(values), _ELEMENTS_AT_ONCE):
-        before = values[start : start + _ELEMENTS_AT_ONCE]
-        with np.errstate(all="ignore"):
-            after = before.astype(numpy_dtype(tensor.entry.dtype))
-            if (infinite := np.isinf(after)).any() and np.isfinite(before[infinite]).any():
-                overflowed.add(tensor.entry.name)
-        yield after.view(np.uint8)

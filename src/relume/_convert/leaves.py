@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from relume._engine.audit import Advance
 from relume._engine.reading import Reading
 from relume._format.document import FormatError
 from relume._format.manifest import MOST_DEPTH
@@ -24,6 +26,10 @@ from relume._text import some
 from relume.errors import _OptionError
 
 WINDOW_BYTES = 32 << 20
+
+Paths = Sequence[str] | None
+Watch = Callable[[str, int], AbstractContextManager[Advance]]
+"""Shows the progress of a named task of so many bytes."""
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
@@ -111,20 +117,13 @@ def _flatten(leaf: Leaf, depth: int) -> Iterator[Leaf]:
         yield from _flatten(child, depth + 1)
 
 
-def is_under(path: str, root: str) -> bool:
-    """Whether `path` is `root` or lies in it. A dot separates as a slash does, for a module's parts."""
-    root = root.rstrip("/")
-    return path == root or path.startswith((f"{root}/", f"{root}."))
-
-
 def leaves_of(reading: Reading, *, rank: int | None = None, with_generators: bool = False) -> list[Leaf]:
     """Every value, whatever the sharding. Where the ranks differ, all versions, or that of `rank`."""
     skeletons = reading.merged([GLOBALS], rank)
     roots = [Leaf((name,), name, skeletons[name]) for name in sorted(skeletons)]
     for at, manifest in sorted(reading.manifests.items()) if with_generators else ():
-        roots += [
-            Leaf((GLOBALS, name), f"{GLOBALS}/{name}", node, (at,)) for name, node in _globals(manifest.skeletons)
-        ]
+        generators = manifest.skeletons.get(GLOBALS, {})
+        roots += [Leaf((GLOBALS, name), f"{GLOBALS}/{name}", node, (at,)) for name, node in generators.items()]
     leaves = [leaf for root in roots for leaf in _flatten(root, 0)]
     for leaf in leaves:
         if leaf.is_array:
@@ -132,74 +131,57 @@ def leaves_of(reading: Reading, *, rank: int | None = None, with_generators: boo
     return leaves
 
 
-def _globals(skeletons: dict[str, Any]) -> Iterable[tuple[str, Any]]:
-    found: dict[str, Any] = skeletons.get(GLOBALS, {})
-    return found.items()
+def _is_under(leaf: Leaf, roots: Iterable[str]) -> bool:
+    """Whether it is one of `roots` or lies in one. A dot separates as a slash does, for a module's parts."""
+    return any(f"{leaf.path}/".startswith((f"{root.rstrip('/')}/", f"{root.rstrip('/')}.")) for root in roots)
 
 
-def check_paths(leaves: Sequence[Leaf], paths: Iterable[str]) -> None:
-    for path in paths:
-        if not any(is_under(leaf.path, path) for leaf in leaves):
-            tracked = sorted({leaf.keys[0] for leaf in leaves})
+def select(leaves: Sequence[Leaf], only: Paths, skip: Paths = None, others: Sequence[Leaf] = ()) -> list[Leaf]:
+    """Apply --only and --skip. A path that matches none of `leaves` and `others` is an error."""
+    known = [*leaves, *others]
+    for path in (*(only or ()), *(skip or ())):
+        if not any(_is_under(leaf, [path]) for leaf in known):
+            tracked = sorted({leaf.keys[0] for leaf in known})
             raise _OptionError(f"there is no {path!r} in the checkpoint, which has {some(tracked, 20) or 'nothing'}")
+    return [leaf for leaf in leaves if (not only or _is_under(leaf, only)) and not _is_under(leaf, skip or ())]
 
 
-def select(leaves: Sequence[Leaf], only: Sequence[str] | None, skip: Sequence[str] | None) -> list[Leaf]:
-    return [
-        leaf
-        for leaf in leaves
-        if (not only or any(is_under(leaf.path, path) for path in only))
-        and not any(is_under(leaf.path, path) for path in skip or ())
-    ]
-
-
-class Span(NamedTuple):
-    """Elements `start` to `stop`, in C order, of the array with this number."""
-
-    number: int
-    start: int
-    stop: int
-
-
-def windows(arrays: Iterable[tuple[Node, int]]) -> Iterator[list[Span]]:
-    """Cut arrays, each given with the room that an element takes, into batches that fit the window."""
-    batch: list[Span] = []
+def _batches(nodes: Sequence[Node], item_sizes: Sequence[int]) -> Iterator[list[tuple[int, int, int]]]:
+    """What fits the window at once, as an array's number and a range of its elements in C order."""
+    batch: list[tuple[int, int, int]] = []
     room_bytes = WINDOW_BYTES
-    for number, (node, item_bytes) in enumerate(arrays):
+    for number, (node, item_bytes) in enumerate(zip(nodes, item_sizes, strict=True)):
         start, total = 0, prod(node["shape"]) if item_bytes else 0
         while start < total:
             if batch and room_bytes < item_bytes:
                 yield batch
                 batch, room_bytes = [], WINDOW_BYTES
             stop = min(total, start + max(1, room_bytes // item_bytes))
-            batch.append(Span(number, start, stop))
+            batch.append((number, start, stop))
             room_bytes -= (stop - start) * item_bytes
             start = stop
     if batch:
         yield batch
 
 
-class Window:
-    """Reads batches into one buffer, so each result is valid until the next."""
+def read_arrays(reading: Reading, nodes: Sequence[Node], item_sizes: Sequence[int]) -> Iterator[tuple[int, Bytes]]:
+    """The arrays' bytes in parts, each with its array's number. A part is valid until the next.
 
-    def __init__(self, reading: Reading, nodes: Sequence[Node]) -> None:
-        self._reading = reading
-        self._nodes = nodes
-        self._buffer: Bytes = np.empty(0, np.uint8)
-
-    def read(self, batch: Sequence[Span]) -> list[Bytes]:
-        sizes = [(span.stop - span.start) * self._nodes[span.number]["item_bytes"] for span in batch]
-        if (needed_bytes := sum(sizes) + 16 * len(sizes)) > len(self._buffer):
-            self._buffer = np.empty(max(needed_bytes, WINDOW_BYTES + (1 << 20)), np.uint8)
-        parts, wants, used_bytes = [], [], 0
-        for span, size_bytes in zip(batch, sizes, strict=True):
-            node, at = self._nodes[span.number], 0
-            parts.append(self._buffer[used_bytes : used_bytes + size_bytes])
-            used_bytes += -(-size_bytes // 16) * 16
-            for offset, shape in boxes_of_range(node["shape"], span.start, span.stop):
-                box_bytes = prod(shape) * node["item_bytes"]
-                memory = Memory(tuple(shape), node["item_bytes"], parts[-1][at : at + box_bytes])
+    `item_sizes` is the room that each array's elements count for. Equal ones cut two checkpoints alike.
+    """
+    buffer: Bytes = np.empty(0, np.uint8)
+    for batch in _batches(nodes, item_sizes):
+        needed_bytes = sum((stop - start) * nodes[number]["item_bytes"] + 16 for number, start, stop in batch)
+        if needed_bytes > len(buffer):
+            buffer = np.empty(max(needed_bytes, WINDOW_BYTES + (1 << 20)), np.uint8)
+        parts, wants, end = [], [], 0
+        for number, start, stop in batch:
+            node = nodes[number]
+            first = end = end + -end % 16
+            for offset, shape in boxes_of_range(node["shape"], start, stop):
+                at, end = end, end + prod(shape) * node["item_bytes"]
+                memory = Memory(tuple(shape), node["item_bytes"], buffer[at:end])
                 wants.append(Want(node["key"], node["domain"], list(offset), memory))
-                at += box_bytes
-        self._reading.fill(wants)
-        return parts
+            parts.append((number, buffer[first:end]))
+        reading.fill(wants)
+        yield from parts

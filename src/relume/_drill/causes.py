@@ -160,13 +160,12 @@ def of_divergence(
     return causes[:_MOST_CAUSES] or [Cause("unknown", "", text)]
 
 
-def lost_state(found: list[LostVariable]) -> list[LostVariable]:
-    """What makes a resume inexact although the tracked state has not shown it yet."""
-    return [loss for loss in found if loss.is_lasting and loss.kind in (*_STATE, "array")]
-
-
-def of_lost_state(lost: list[LostVariable]) -> list[Cause]:
-    return _causes([loss for loss in lost if loss.kind != "array"] or lost)[:_MOST_CAUSES]
+def of_lost_state(found: list[LostVariable]) -> tuple[list[Difference], list[Cause]]:
+    """What makes a resume inexact although the tracked state has not shown it yet, and why."""
+    lost = [loss for loss in found if loss.is_lasting and loss.kind in (*_STATE, "array")]
+    named = {loss.variable.name: loss for loss in lost}
+    differences = [Difference(name, [], loss.expected, loss.variable.value) for name, loss in named.items()]
+    return differences, _causes([loss for loss in lost if loss.kind != "array"] or lost)[:_MOST_CAUSES]
 
 
 def lost_values(found: list[LostVariable]) -> list[str]:
@@ -184,9 +183,8 @@ def of_nondeterminism(reference: Reference, differences: list[Difference]) -> li
     causes = [Cause("seed", name, f"the random generator `{name}` is not seeded.") for name in names]
     for path in sorted(filter(reference.moves, reference.unseeded)):
         causes.append(Cause("seed", path, f"the script draws from the global generator {path}, which is not seeded."))
-    idle = (
-        f"a draw during set-up from {listed(sorted(reference.unseeded))} (not seeded), " if reference.unseeded else ""
-    )
+    unseeded = listed(sorted(reference.unseeded))
+    idle = f"a draw during set-up from {unseeded} (not seeded), " if unseeded else ""
     text = (
         f"look for {idle}the clock, the order of a set of strings (set PYTHONHASHSEED), a file that an earlier "
         "run left, or kernels that need torch.use_deterministic_algorithms(True)."

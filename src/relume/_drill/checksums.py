@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from relume._engine.session import Session
+from relume._format.container import block_count, read_blocks
 from relume._state import skeleton
 from relume._state.arrays import describe
 from relume._state.capture import Capture
@@ -20,7 +21,6 @@ from relume._state.generators import GLOBALS
 from relume._state.memory import Memory
 from relume._storage import Bytes
 
-_CHUNK_BYTES = 4 << 20
 _MOST_ITEMS = 16
 _MOST_LETTERS = 60
 
@@ -39,10 +39,8 @@ def array_text(dtype: str, shape: Sequence[int], blocks: Iterable[Memory], most_
     checksum = xxhash.xxh3_64()
     data: Bytes = np.empty(0, np.uint8)
     for memory in blocks:
-        scratch = np.empty(min(memory.size_bytes, _CHUNK_BYTES) if memory.flat is None else 0, np.uint8)
-        starts = range(0, memory.size_bytes, _CHUNK_BYTES)
-        for start in starts[:: len(starts) // most_chunks + 1 if most_chunks else 1]:
-            data = memory.view(start, min(_CHUNK_BYTES, memory.size_bytes - start), scratch)
+        every = block_count(memory.size_bytes) // most_chunks + 1 if most_chunks else 1
+        for data in read_blocks(memory.view, memory.size_bytes, every):
             checksum.update(data.data)
     if len(data) and all(length == 1 for length in shape) and dtype in ("float32", "float64", "int32", "int64"):
         return f"{dtype}{list(shape) or ''} {data.view(dtype)[0]}"

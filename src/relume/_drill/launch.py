@@ -115,7 +115,6 @@ class Launcher:
             **os.environ,
             "PYTHONPATH": os.pathsep.join(paths),
             "RELUME_NODE": GUARD,
-            "RELUME_DRILL_CODE": str(_CODE),
             PLAN_VARIABLE: plan.encode(),
         }
 

@@ -16,14 +16,13 @@ from types import ModuleType
 from typing import Any, NoReturn
 from urllib.parse import quote
 
+from relume._drill import trace
+from relume._drill.checksums import Checksums
+from relume._drill.variables import find_variables
 from relume._engine.pacer import Pacer
 from relume._engine.session import Session
 from relume._group import launched_ranks, torch_rank
 from relume._storage import Storage, is_url, open_storages
-
-from . import trace
-from .checksums import Checksums
-from .variables import find_variables
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 _plan = trace.Plan.current()
@@ -102,10 +101,10 @@ class _Probe:
         if step != self._step:
             self._step = step
             if not self._count and watched.restored and watched.restored["step"] == step:
-                trace.write(_plan, self._rank, "repeated", **self.moment(step))
+                trace.write(_plan, self._rank, repeated=self.moment(step))
                 return
             self._count += 1
-            trace.write(_plan, self._rank, "step", **self.moment(step))
+            trace.write(_plan, self._rank, step=self.moment(step))
             is_last = is_last or self._is_saved or self._count >= _plan.most_steps
         if is_last:  # also spares the user's files from what follows the loop
             self._halt(watched)
@@ -116,7 +115,7 @@ class _Probe:
             self._rank, watched = _job_rank(), self.watched[session]
             facts = {name: getattr(watched, name) for name in ("directory", "has_called_resume", "restored")}
             size = max(session.control.size, (launched_ranks() or ("", 1))[1])
-            trace.write(_plan, self._rank, "began", node=session.options.node, job_size=size, **facts)
+            trace.write(_plan, self._rank, node=session.options.node, job_size=size, **facts)
 
     def _halt(self, watched: _Watched) -> NoReturn:
         for session in self.watched:
@@ -124,7 +123,7 @@ class _Probe:
                 session.land()
                 if _plan.splits_nodes and session.run.archiving is not None:
                     session.run.archiving.finish(session.run.custody.catalog)
-        trace.write(_plan, self._rank, "halted", saved_step=watched.saved_step)
+        trace.write(_plan, self._rank, saved_step=watched.saved_step, is_halted=True)
         _await_kill()
 
 
@@ -146,7 +145,7 @@ def _refuse(what: str) -> NoReturn:
         f"the script uses {what}, whose callers look for checkpoints and remove them by their real "
         "paths, so they can't be sent to a scratch folder. The drill needs relume.Checkpointer or relume.comb."
     )
-    trace.write(_plan, _job_rank(), "refused", reason=reason)
+    trace.write(_plan, _job_rank(), refusal=reason)
     _await_kill()
 
 

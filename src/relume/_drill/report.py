@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field
 
+from relume._text import printable
+
 _EXIT_CODES = {"exact": 0, "diverged": 1, "not resumed": 1, "not deterministic": 1, "not drilled": 2}
 _MOST_SHOWN = 8
 
@@ -26,7 +28,7 @@ class Cause:
 
 
 @dataclass
-class Report:
+class Report(Exception):
     verdict: str
     summary: str
     step: int | None = None
@@ -56,11 +58,8 @@ class Report:
         shown = self.differences[:_MOST_SHOWN]
         width = max((len(each.path) for each in shown), default=0)
         for each in shown:
-            ranks = (
-                f"  ({'rank' if len(each.ranks) == 1 else 'ranks'} {listed(each.ranks)})"
-                if self.ranks > 1 and each.ranks
-                else ""
-            )
+            noun = "rank" if len(each.ranks) == 1 else "ranks"
+            ranks = f"  ({noun} {listed(each.ranks)})" if self.ranks > 1 and each.ranks else ""
             lines.append(f"  {each.path:{width}}  {_brief(each.found)}, not {_brief(each.expected)}{ranks}")
         if len(self.differences) > len(shown):
             lines.append(f"  and {len(self.differences) - len(shown)} more; --json lists all")
@@ -76,11 +75,6 @@ class Report:
 def listed(items: list[int] | list[str]) -> str:
     words = [*map(str, items[:_MOST_SHOWN]), *([f"{len(items) - _MOST_SHOWN} more"] if items[_MOST_SHOWN:] else [])]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-
-
-def printable(line: str) -> str:
-    """The script's names and output are shown as text, never as terminal escapes."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
 
 
 def _brief(value: str) -> str:

@@ -6,79 +6,20 @@ import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from relume._drill import causes
 from relume._drill.compare import GLOBALS, Reference
 from relume._drill.launch import Launch, Launcher, why_unsupported
-from relume._drill.report import Cause, Difference, Report, listed, printable
+from relume._drill.report import Cause, Report, listed
 from relume._policy import durations
+from relume._text import printable
 from relume.errors import CheckpointError
 
 _LAUNCHES = 5
 _FEWEST_STEPS = 3
-
-
-@dataclass(frozen=True)
-class DrillOptions:
-    words: list[str]
-    steps: int
-    erases_node: bool
-    ignored: list[str]
-    timeout: str
-    scratch: Path | None
-    keeps_scratch: bool
-
-
-class _Verdict(Exception):
-    """Ends a drill early."""
-
-    def __init__(self, report: Report) -> None:
-        self.report = report
-
-
-def run_drill(request: DrillOptions, say: Callable[[str], None]) -> Report:
-    try:
-        is_number = request.timeout.replace(".", "", 1).isdecimal()
-        timeout_s = durations.seconds(float(request.timeout) if is_number else request.timeout, "--timeout")
-    except CheckpointError as error:
-        return Report("not drilled", str(error))
-    if reason := why_unsupported(request.words):
-        return Report("not drilled", reason)
-    try:
-        with _interruptible(), _scratch(request) as scratch:
-            report = _Drill(request, Launcher(request.words, scratch, timeout_s, request.erases_node), say).run()
-    except OSError as error:
-        return Report("not drilled", f"the scratch folder can't be used ({error}). Name another with --scratch.")
-    report.scratch = str(scratch) if request.keeps_scratch else None
-    return report
-
-
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    """Clean up after SIGTERM and SIGHUP as after Ctrl-C, unless they are ignored, as under nohup."""
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [each for each in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(each) == signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
-
-
-@contextmanager
-def _scratch(request: DrillOptions) -> Iterator[Path]:
-    folder = Path(tempfile.mkdtemp(prefix="relume-drill-", dir=request.scratch)).absolute()
-    try:
-        yield folder
-    finally:
-        if not request.keeps_scratch:
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 def kill_points(count: int) -> tuple[int, int]:
@@ -87,24 +28,43 @@ def kill_points(count: int) -> tuple[int, int]:
     return first, count - 2 if (count - 2 - first) % 2 else count - 1
 
 
-class _Drill:
-    def __init__(self, request: DrillOptions, launcher: Launcher, say: Callable[[str], None]) -> None:
-        self._request = request
-        self._launcher = launcher
-        self._output = say
+class Drill:
+    """One drill of `steps` steps. It tells `say` of each launch."""
+
+    _launcher: Launcher
+
+    def __init__(self, steps: int, erases_node: bool, ignored: list[str], say: Callable[[str], None]) -> None:
+        self._steps, self._erases_node, self._ignored, self._output = steps, erases_node, ignored, say
         self._rank_count = 0
         self._resumed_from: list[int] = []
         self._compared: set[int] = set()
         self._erased: list[str] = []
         self._lost_values: list[str] = []
 
-    def run(self) -> Report:
+    def run(self, words: list[str], timeout: str, scratch_root: Path | None, keeps_scratch: bool) -> Report:
+        """Drill the command `words`, in a new scratch folder under `scratch_root`."""
         try:
-            reference = self._reference()
-            self._kill_and_restart(reference)
-            report = self._exact(reference)
-        except _Verdict as verdict:
-            report = verdict.report
+            is_number = timeout.replace(".", "", 1).isdecimal()
+            timeout_s = durations.seconds(float(timeout) if is_number else timeout, "--timeout")
+        except CheckpointError as error:
+            return Report("not drilled", str(error))
+        if reason := why_unsupported(words):
+            return Report("not drilled", reason)
+        try:
+            with ExitStack() as cleanup:
+                _interrupt_on_signals(cleanup)
+                scratch = Path(tempfile.mkdtemp(prefix="relume-drill-", dir=scratch_root)).absolute()
+                if not keeps_scratch:
+                    cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+                self._launcher = Launcher(words, scratch, timeout_s, self._erases_node)
+                reference = self._reference()
+                self._kill_and_restart(reference)
+                report = self._exact(reference)
+        except Report as early:
+            report = early
+        except OSError as error:
+            return Report("not drilled", f"the scratch folder can't be used ({error}). Name another with --scratch.")
+        report.scratch = str(scratch) if keeps_scratch else None
         report.resumed_from, report.compared_steps = self._resumed_from, sorted(self._compared)
         report.erased_nodes, report.ranks, report.launches = self._erased, self._rank_count, self._launcher.count
         return report
@@ -117,45 +77,37 @@ class _Drill:
         self._launcher.erase()
         launch = self._launcher.launch(most_steps, save_after)
         if launch.refusal:
-            raise _Verdict(Report("not drilled", launch.refusal))
+            raise Report("not drilled", launch.refusal)
         count = len(launch.first.steps) if launch.ranks else 0
         if launch.failure:
-            notes = (
-                [f"it had ended {count} steps. With --steps {count}, it is killed there."]
-                if count >= _FEWEST_STEPS
-                else []
-            )
-            raise _Verdict(Report("not drilled", f"the script {launch.failure}.", notes=notes, output=launch.output))
+            note = f"it had ended {count} steps. With --steps {count}, it is killed there."
+            notes = [note] if count >= _FEWEST_STEPS else []
+            raise Report("not drilled", f"the script {launch.failure}.", notes=notes, output=launch.output)
         if not self._rank_count and count < _FEWEST_STEPS:
             summary = (
                 f"the script ended {count} steps, and a drill needs {_FEWEST_STEPS}. A step ends in a Checkpointer's "
                 "steps(), step() or save(), or in COMB_Checkpoint()."
             )
-            raise _Verdict(Report("not drilled", summary, output=[] if count else launch.output))
+            raise Report("not drilled", summary, output=[] if count else launch.output)
         self._rank_count = self._rank_count or len(launch.ranks)
         return launch
 
     def _reference(self) -> Reference:
-        first = self._launch_fresh(f"running up to {self._request.steps} steps with no kill", self._request.steps)
+        first = self._launch_fresh(f"running up to {self._steps} steps with no kill", self._steps)
         count = len(first.first.steps)
         second = self._launch_fresh("running them again, to see that the script is deterministic", count)
-        reference = Reference(first.ranks, second.ranks, self._request.ignored)
+        reference = Reference(first.ranks, second.ranks, self._ignored)
         self._check_repeats(reference, second, count, "two runs with no kill")
         return reference
 
     def _check_repeats(self, reference: Reference, launch: Launch, count: int, runs: str) -> None:
         if shortfall := _shortfall(reference, launch, count):
-            raise _Verdict(
-                Report("not deterministic", f"{runs} differ: the later one {shortfall}.", output=launch.output)
-            )
+            raise Report("not deterministic", f"{runs} differ: the later one {shortfall}.", output=launch.output)
         if found := reference.first_difference(launch.ranks, 0):
             step, differences = reference.steps[found[0]], found[1]
             summary = f"{runs} differ at step {step}, so a resume can't be judged."
-            raise _Verdict(
-                Report(
-                    "not deterministic", summary, step, differences, causes.of_nondeterminism(reference, differences)
-                )
-            )
+            reasons = causes.of_nondeterminism(reference, differences)
+            raise Report("not deterministic", summary, step, differences, reasons)
 
     def _kill_and_restart(self, reference: Reference) -> None:
         steps = reference.steps
@@ -171,9 +123,9 @@ class _Drill:
         steps, saved = reference.steps, killed.first.saved_step
         if saved is None or saved not in steps[:-1] or saved in self._resumed_from:
             summary = f"no save could be made in time within {len(steps)} steps. Raise --steps."
-            raise _Verdict(Report("not drilled", summary))
+            raise Report("not drilled", summary)
         start, doing = steps.index(saved) + 1, f"restarting from step {saved}"
-        if self._request.erases_node:  # the last node, then the first
+        if self._erases_node:  # the last node, then the first
             node = list(killed.ranks.values())[0 if self._erased else -1].node
             self._launcher.erase(node)
             self._erased.append(node)
@@ -194,10 +146,10 @@ class _Drill:
             step, differences = steps[found[0]], found[1]
             summary = f"after a restart from step {saved}, step {step} differs from the run with no kill."
             reasons = causes.of_divergence(reference, ranks, start, differences)
-            raise _Verdict(Report("diverged", summary, step, differences, reasons))
+            raise Report("diverged", summary, step, differences, reasons)
         if problem := launch.failure or _shortfall(reference, launch, end - start):
             summary = f"after a restart from step {saved}, the script {problem}."
-            raise _Verdict(Report("diverged", summary, output=launch.output))
+            raise Report("diverged", summary, output=launch.output)
         self._check_untracked(causes.lost_variables(reference, ranks, start), saved, steps[start])
         return launch
 
@@ -207,9 +159,7 @@ class _Drill:
         if not launch.ranks:
             summary = launch.refusal or f"{after}, the script {launch.failure or 'ended with no further step'}."
             is_lost = self._erased and any("UnrecoverableError" in line for line in launch.output)
-            raise _Verdict(
-                Report("not resumed", summary, causes=[unprotected] if is_lost else [], output=launch.output)
-            )
+            raise Report("not resumed", summary, causes=[unprotected] if is_lost else [], output=launch.output)
         for number, rank in launch.ranks.items():
             if rank.restored is not None and rank.restored.step == saved:
                 continue
@@ -225,17 +175,16 @@ class _Drill:
             else:
                 cause = Cause("loop", "resume()", "resume() names a step or a tag, or the checkpoint was marked bad.")
             how = "started afresh" if rank.restored is None else f"resumed from step {rank.restored.step}"
-            raise _Verdict(Report("not resumed", f"{after}, the script {how}.", causes=[cause]))
+            raise Report("not resumed", f"{after}, the script {how}.", causes=[cause])
 
     def _check_untracked(self, lost_variables: list[causes.LostVariable], saved: int, step: int) -> None:
-        if lost := causes.lost_state(lost_variables):
-            named = {each.variable.name: each for each in lost}
-            differences = [Difference(name, [], each.expected, each.variable.value) for name, each in named.items()]
+        differences, reasons = causes.of_lost_state(lost_variables)
+        if differences:
             summary = (
                 f"after a restart from step {saved}, state that is not in the checkpoint differs from step {step} on."
             )
             note = "the tracked state is still the same. If these do not matter, pass their names to --ignore."
-            raise _Verdict(Report("diverged", summary, step, differences, causes.of_lost_state(lost), [note]))
+            raise Report("diverged", summary, step, differences, reasons, [note])
         self._lost_values += [name for name in causes.lost_values(lost_variables) if name not in self._lost_values]
 
     def _exact(self, reference: Reference) -> Report:
@@ -255,6 +204,14 @@ class _Drill:
             "track whatever steers the run later."
         )
         return Report("exact", summary, notes=[note] if self._lost_values else [])
+
+
+def _interrupt_on_signals(cleanup: ExitStack) -> None:
+    """Clean up after SIGTERM and SIGHUP as after Ctrl-C, unless they are ignored, as under nohup."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+            cleanup.callback(signal.signal, number, signal.SIG_DFL)
 
 
 def _shortfall(reference: Reference, launch: Launch, count: int) -> str | None:

@@ -8,21 +8,14 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from types import ModuleType
 
 TYPE_CHECKING = False  # every process pays for what is imported here
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
+    from types import ModuleType
     from typing import Any
 
 _WATCHED = ("relume.checkpointer", "relume.torch")
-
-
-def _imported(module: ModuleType) -> None:
-    if "_relume_drill" not in sys.modules:
-        package = sys.modules["_relume_drill"] = ModuleType("_relume_drill")
-        package.__path__ = [os.environ["RELUME_DRILL_CODE"]]
-    importlib.import_module("_relume_drill.probe").instrument(module)
 
 
 class _Finder:
@@ -39,7 +32,7 @@ class _Finder:
         def execute_and_instrument(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == name:  # a zip file's loader serves all of its modules
-                _imported(module)
+                importlib.import_module("relume._drill.probe").instrument(module)
 
         spec.loader.exec_module = execute_and_instrument  # type: ignore[method-assign]
         return spec

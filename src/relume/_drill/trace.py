@@ -81,9 +81,10 @@ class RankTrace:
     is_halted: bool = False
 
 
-def write(plan: Plan, rank: int, event: str, **facts: Any) -> None:
+def write(plan: Plan, rank: int, **facts: Any) -> None:
+    """Tell the drill of one more `step`, of a `refusal`, or of other fields of the rank's `RankTrace`."""
     with open(os.path.join(plan.traces, f"{os.getpid()}.jsonl"), "a") as file:
-        file.write(json.dumps({"rank": rank, "event": event, **facts}) + "\n")
+        file.write(json.dumps([rank, facts]) + "\n")
 
 
 class Trace:
@@ -110,25 +111,17 @@ class Trace:
             whole = data[: data.rfind(b"\n") + 1]
             self._offsets[path] = self._offsets.get(path, 0) + len(whole)
             for line in whole.splitlines():
-                self._take(json.loads(line))
+                self._take(*json.loads(line))
                 has_news = True
         return has_news
 
-    def _take(self, facts: dict[str, Any]) -> None:
-        rank, event = self._ranks.setdefault(facts["rank"], RankTrace()), facts["event"]
-        if event == "refused":
-            self.refusal = facts["reason"]
-        elif event == "began":
-            rank.directory, rank.node, rank.job_size = facts["directory"], facts["node"], facts["job_size"]
-            rank.has_called_resume = facts["has_called_resume"]
-            rank.restored = facts["restored"] and _step_state(facts["restored"])
-        elif event == "step":
-            rank.steps.append(_step_state(facts))
-        elif event == "repeated":
-            rank.repeated = _step_state(facts)
-        elif event == "halted":
-            rank.saved_step, rank.is_halted = facts["saved_step"], True
-
-
-def _step_state(facts: dict[str, Any]) -> StepState:
-    return StepState(facts["step"], facts["state"], {key: Variable(*row) for key, row in facts["variables"].items()})
+    def _take(self, number: int, facts: dict[str, Any]) -> None:
+        rank = self._ranks.setdefault(number, RankTrace())
+        for name, value in facts.items():
+            if isinstance(value, dict):
+                variables = {key: Variable(*row) for key, row in value["variables"].items()}
+                value = StepState(value["step"], value["state"], variables)
+            if name == "step":
+                rank.steps.append(value)
+            else:
+                setattr(self if name == "refusal" else rank, name, value)

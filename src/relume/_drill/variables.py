@@ -21,20 +21,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from relume._drill.checksums import Checksums, array_text, json_checksum, shorten
+from relume._drill.trace import Variable
 from relume._state import containers, generators
 from relume._state.arrays import describe, is_torch
 from relume._state.shard import Shard
 from relume._state.tracked import is_module, is_optimizer
-
-from .checksums import Checksums, array_text, json_checksum, shorten
-from .trace import Variable
 
 _MOST_VALUES = 100_000
 _MOST_DEPTH = 12
 _MOST_ITEMS = 64
 _MOST_CHUNKS = 4
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
-_OURS = ("relume", "_relume_drill", "sitecustomize")
+_OURS = ("relume", "sitecustomize")
 _LIBRARIES = {*_OURS, *sys.stdlib_module_names, "torch", "lightning", "transformers", "accelerate"}
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")

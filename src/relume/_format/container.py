@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 
 from relume._format import names
-from relume._format.document import MOST_FILE_BYTES, VERSION, integer, row, text
+from relume._format.document import MOST_FILE_BYTES, VERSION, dumps, integer, row, text
+from relume._storage import Bytes
 
 BLOCK_BYTES = 4 << 20
 CHECKSUM_BYTES = 16
@@ -23,21 +25,36 @@ INDEX = -1
 """The block number that stands for a file's index."""
 
 _DIGEST = re.compile("[0-9a-f]{32}")
-_SAFETENSORS = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+SAFETENSORS_DTYPES = {
+    "bool": ("BOOL", 1),
+    "bfloat16": ("BF16", 2),
+    "complex64": ("C64", 8),
+    "float8_e4m3fn": ("F8_E4M3", 1),
+    "float8_e5m2": ("F8_E5M2", 1),
+    "float8_e8m0fnu": ("F8_E8M0", 1),
+    **{f"float{bits}": (f"F{bits}", bits // 8) for bits in (16, 32, 64)},
+    **{f"int{bits}": (f"I{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (f"U{bits}", bits // 8) for bits in (8, 16, 32, 64)},
 }
+"""Each dtype's code and item size."""
+_CODES = {name: code for name, (code, _) in SAFETENSORS_DTYPES.items()}
+_DATA_FILE_CODES = {name: code for name, code in _CODES.items() if code not in ("C64", "F8_E8M0")}  # as in format 1
+
+Tensors = Sequence[tuple[str, str, Sequence[int], int, int]]
+"""Each one's name, dtype, shape, item size and size in bytes, in the order in which they follow a header."""
 
 checksum = xxhash.xxh3_128_digest
 
 
 def block_count(body_bytes: int) -> int:
     return -(-body_bytes // BLOCK_BYTES)
+
+
+def read_blocks(view: Callable[[int, int, Bytes], Bytes], size_bytes: int, every: int = 1) -> Iterator[Bytes]:
+    """An array's bytes through its `view`, a block at a time, to hash them. Each block is valid until the next."""
+    scratch = np.empty(min(size_bytes, BLOCK_BYTES), np.uint8)
+    for start in range(0, size_bytes, every * BLOCK_BYTES):
+        yield view(start, min(BLOCK_BYTES, size_bytes - start), scratch)
 
 
 class DataFile(NamedTuple):
@@ -82,14 +99,12 @@ class DataFile(NamedTuple):
         return cls(name, header_bytes, body_bytes, manifest_bytes, text(digest, "a digest", _DIGEST))
 
 
-def header(tensors: Sequence[tuple[str, str, Sequence[int], int, int]], manifest_bytes: int) -> bytes:
-    """The header for `tensors` (name, dtype, shape, item size, size in bytes), which follow in that order."""
-    entries = [f'"__metadata__":{{"format":"pt","relume":"{VERSION}"}}']
+def _open_header(tensors: Tensors, metadata: dict[str, str], codes: dict[str, str]) -> tuple[str, int]:
+    """A header's JSON without its closing brace, and the size of the data. A dtype with no code goes as bytes."""
+    entries = [f'"__metadata__":{dumps(metadata)}']
     offset = 0
-    if manifest_bytes:
-        tensors = [*tensors, ("(manifest)", "uint8", (manifest_bytes,), 1, manifest_bytes)]
     for name, dtype, shape, item_bytes, size_bytes in tensors:
-        code = _SAFETENSORS.get(dtype)
+        code = codes.get(dtype)
         if code is None:
             code, shape = "U8", (*shape, item_bytes)
         entries.append(
@@ -97,7 +112,21 @@ def header(tensors: Sequence[tuple[str, str, Sequence[int], int, int]], manifest
             f'"data_offsets":[{offset},{offset + size_bytes}]}}'
         )
         offset += size_bytes
-    known = "{" + ",".join(entries)
+    return "{" + ",".join(entries), offset
+
+
+def export_header(tensors: Tensors, step: int) -> bytes:
+    """The header of a plain safetensors file, with no manifest and no index."""
+    known = _open_header(tensors, {"format": "pt", "step": str(step)}, _CODES)[0] + "}"
+    known += " " * (-len(known) % 8)
+    return struct.pack("<Q", len(known)) + known.encode()
+
+
+def header(tensors: Tensors, manifest_bytes: int) -> bytes:
+    """The header of a data file."""
+    if manifest_bytes:
+        tensors = [*tensors, ("(manifest)", "uint8", (manifest_bytes,), 1, manifest_bytes)]
+    known, offset = _open_header(tensors, {"format": "pt", "relume": str(VERSION)}, _DATA_FILE_CODES)
     # Page alignment lets staged memory go to the disk as it lies. 128 bytes hold the index's entry.
     alignment = 4096 if offset >= 1 << 20 else 8
     header_bytes = -(-(8 + len(known) + 128) // alignment) * alignment

@@ -17,6 +17,8 @@ from relume.errors import _OptionError
 
 MODULE, OPTIMIZER, STATEFUL, PLAIN = KINDS = ("module", "optimizer", "stateful", "plain")
 
+_WHOLE_NAMES = {MODULE: "model", OPTIMIZER: "optimizer", STATEFUL: "state"}
+"""For a source that is one object's state_dict."""
 _STEP_KEYS = ("step", "global_step", "iteration", "iter_num")
 _STATEFUL_KEYS = ("last_epoch", "_growth_tracker")
 """What torch's schedulers and its gradient scaler keep."""
@@ -58,10 +60,6 @@ class ImportPlan:
     metrics: Metrics = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    @property
-    def size_bytes(self) -> int:
-        return sum(each.size_bytes for each in self.objects.values())
-
 
 def _is_module(value: Any) -> bool:
     if not isinstance(value, dict) or not value or not all(type(key) is str for key in value):
@@ -100,59 +98,44 @@ def _number(value: Any) -> float | int | str | bool | None:
 
 def plan_import(source: Any, options: ImportOptions) -> ImportPlan:
     if not isinstance(source, dict) or not source:
-        what = (
-            "a lone tensor"
-            if isinstance(source, LazyTensor)
-            else "nothing"
-            if not source
-            else f"a {type(source).__name__}"
-        )
+        kind = "lone tensor" if isinstance(source, LazyTensor) else type(source).__name__
+        what = f"a {kind}" if source else "nothing"
         raise _OptionError(f"the source holds {what}, and import needs a dict of named values")
-    found, top, prefix = ImportPlan(), source, ""
-    if _kind(source) != PLAIN:
-        top = {}
-        whole = {MODULE: "model", OPTIMIZER: "optimizer", STATEFUL: "state"}[_kind(source)]
-        paths = {whole: ""}
-    else:
-        only_key, inner = next(iter(source.items()))
-        # DCP's own recipe wraps everything in one object.
-        if (
-            len(source) == 1
-            and _kind(inner) == PLAIN
-            and isinstance(inner, dict)
-            and {*map(_kind, inner.values())} - {PLAIN}
-        ):
-            top, prefix = inner, f"{only_key}/"
-        paths = _default_paths(top, prefix, found, is_chosen=bool(options.take))
+    plan, whole = ImportPlan(), _WHOLE_NAMES.get(_kind(source))
+    paths = {whole: ""} if whole else _default_paths(source, plan, is_chosen=bool(options.take))
     for name, path in (options.take or paths).items():
         value = _follow(source, path)
         if name == GLOBALS or not isinstance(value, (dict, list, LazyTensor)):
             raise _OptionError(f"{name}={path} can't be tracked: take a dict, a list or a tensor")
-        found.objects[name] = ImportedObject(_kind(value), path, value)
-    if not found.objects:
+        plan.objects[name] = ImportedObject(_kind(value), path, value)
+    if not plan.objects:
         raise _OptionError("the source holds no tensor, state_dict or container to import")
-    _apply_kinds(found, options.kinds)
-    _normalize_names(found, options)
-    _choose_step(found, options.step)
-    return found
+    _apply_kinds(plan, options.kinds)
+    _normalize_names(plan, options)
+    _choose_step(plan, options.step)
+    return plan
 
 
-def _default_paths(top: dict[Any, Any], prefix: str, found: ImportPlan, *, is_chosen: bool) -> dict[str, str]:
+def _default_paths(top: dict[Any, Any], plan: ImportPlan, *, is_chosen: bool) -> dict[str, str]:
+    prefix, (only_key, inner) = "", next(iter(top.items()))
+    # DCP's own recipe wraps everything in one object.
+    if len(top) == 1 and _kind(inner) == PLAIN and isinstance(inner, dict) and {*map(_kind, inner.values())} - {PLAIN}:
+        top, prefix = inner, f"{only_key}/"
     paths, left_out = {}, []
     for key, value in top.items():
         if (number := _number(value)) is not None:
-            found.metrics[str(key)] = number
+            plan.metrics[str(key)] = number
         elif isinstance(value, (dict, list, LazyTensor)):
             name = "model" if key == "state_dict" else str(key).removesuffix("_state_dict")
             paths[str(key) if name in top or name in paths else name] = f"{prefix}{key}"
         else:
             left_out.append(str(key))
-    if found.metrics:
-        found.notes.append(
-            f"Bare values can't be tracked, so these are in ckpt.restored.metrics: {some([*found.metrics])}."
+    if plan.metrics:
+        plan.notes.append(
+            f"Bare values can't be tracked, so these are in ckpt.restored.metrics: {some([*plan.metrics])}."
         )
     if left_out and not is_chosen:
-        found.notes.append(f"Left out, since they can't be restored in place: {some(left_out)}.")
+        plan.notes.append(f"Left out, since they can't be restored in place: {some(left_out)}.")
     return paths
 
 
@@ -171,23 +154,21 @@ def _follow(value: Any, path: str) -> Any:
     return value
 
 
-def _apply_kinds(found: ImportPlan, kinds: dict[str, str]) -> None:
+def _apply_kinds(plan: ImportPlan, kinds: dict[str, str]) -> None:
     for name, kind in kinds.items():
-        if name not in found.objects or kind not in KINDS:
-            raise _OptionError(
-                f"--kind {name}={kind}: the names are {some([*found.objects])}; the kinds, {some(KINDS)}"
-            )
-        value = found.objects[name].value
+        if name not in plan.objects or kind not in KINDS:
+            raise _OptionError(f"--kind {name}={kind}: the names are {some([*plan.objects])}; the kinds, {some(KINDS)}")
+        value = plan.objects[name].value
         is_named = isinstance(value, dict) and all(type(key) is str for key in value)
         if (kind == MODULE and not is_named) or (kind == OPTIMIZER and not _is_optimizer(value)):
             raise _OptionError(f"--kind {name}={kind}: it is not the state_dict of such an object")
-        found.objects[name].kind = kind
+        plan.objects[name].kind = kind
 
 
-def _normalize_names(found: ImportPlan, options: ImportOptions) -> None:
+def _normalize_names(plan: ImportPlan, options: ImportOptions) -> None:
     """Relume names a module's entries as they are without DDP, compilation or activation checkpointing."""
     unused = dict(options.ties)
-    for name, part in found.objects.items():
+    for name, part in plan.objects.items():
         if part.kind != MODULE:
             continue
         keys = list(part.value)
@@ -198,7 +179,7 @@ def _normalize_names(found: ImportPlan, options: ImportOptions) -> None:
         if len(set(keys)) < len(keys):
             raise _OptionError(f"{name} has entries that differ only in their wrappers' prefixes. Add --keep-names.")
         if renamed := [(old, new) for old, new in zip(part.value, keys, strict=True) if old != new]:
-            found.notes.append(f"Took wrappers' prefixes off {name}: {renamed[0][0]} is now {renamed[0][1]}.")
+            plan.notes.append(f"Took wrappers' prefixes off {name}: {renamed[0][0]} is now {renamed[0][1]}.")
         part.value = dict(zip(keys, part.value.values(), strict=True))
         for absent, present in options.ties.items():
             if present in part.value and absent not in part.value:
@@ -208,15 +189,15 @@ def _normalize_names(found: ImportPlan, options: ImportOptions) -> None:
         raise _OptionError(f"--tie {absent}={present}: no module has {present} and lacks {absent}")
 
 
-def _choose_step(found: ImportPlan, step: int | None) -> None:
-    given = {key: found.metrics[key] for key in _STEP_KEYS if type(found.metrics.get(key)) is int}
+def _choose_step(plan: ImportPlan, step: int | None) -> None:
+    given = {key: plan.metrics[key] for key in _STEP_KEYS if type(plan.metrics.get(key)) is int}
     values = {int(each) for each in given.values()}
     if step is None and len(values) > 1:
         raise _OptionError(f"the source counts its steps in several ways ({given}). Choose with --step.")
     if step is None and not values:
-        found.notes.append("The source does not say how many steps were done, so this is step 0. Set it with --step.")
+        plan.notes.append("The source does not say how many steps were done, so this is step 0. Set it with --step.")
     elif step is None:
-        found.notes.append(f"The step is the source's {next(iter(given))!r}, taken as the number of steps done.")
-    found.step = next(iter(values), 0) if step is None else step
-    if not 0 <= found.step <= MOST_STEPS:
-        raise _OptionError(f"{found.step} is not a number of steps. Give one with --step.")
+        plan.notes.append(f"The step is the source's {next(iter(given))!r}, taken as the number of steps done.")
+    plan.step = next(iter(values), 0) if step is None else step
+    if not 0 <= plan.step <= MOST_STEPS:
+        raise _OptionError(f"{plan.step} is not a number of steps. Give one with --step.")

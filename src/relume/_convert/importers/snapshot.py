@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from relume._convert.importers.objects import MODULE, OPTIMIZER, STATEFUL, ImportPlan
 from relume._convert.lazy import LazyTensor, Read
 from relume._engine.audit import Advance
-from relume._format.container import BLOCK_BYTES
+from relume._format.container import read_blocks
 from relume._state.arrays import Live, Node
 from relume._state.capture import Capture
 from relume._state.memory import Memory
@@ -61,16 +59,16 @@ class _Capture(Capture):
         return array.nodes[-1]
 
 
-def snapshot_of(found: ImportPlan, advance: Advance) -> Snapshot:
-    """Adds to `found.notes`. There are no global generators in it, so a resume leaves them alone."""
+def snapshot_of(plan: ImportPlan, advance: Advance) -> Snapshot:
+    """Adds to `plan.notes`. There are no global generators in it, so a resume leaves them alone."""
     capture = _Capture(advance)
-    for name, part in found.objects.items():
+    for name, part in plan.objects.items():
         capture.name = name
         if part.kind == MODULE:
             state = {key: capture.encode(each, f"{name}/{key}") for key, each in _tied(part.value).items()}
             node = {"type": "module", "state": state, "buffers": {}, "shards": {}, "ddp": {}}
         elif part.kind == OPTIMIZER:
-            node = _optimizer(capture, found, name)
+            node = _optimizer(capture, plan, name)
         else:
             node = capture.encode(part.value, name)
         capture.snapshot.skeletons[name] = {"type": "stateful", "state": node} if part.kind == STATEFUL else node
@@ -79,31 +77,24 @@ def snapshot_of(found: ImportPlan, advance: Advance) -> Snapshot:
 
 def _tied(state: dict[str, Any]) -> dict[str, Any]:
     """DCP and gathered state_dicts hold a tied weight twice. Stored once, it fits a model with or without the tie."""
-    alike: defaultdict[Any, list[LazyTensor]] = defaultdict(list)
-    for tensor in dict.fromkeys(each for each in state.values() if isinstance(each, LazyTensor)):
-        alike[tensor.dtype, tuple(tensor.shape)].append(tensor)
-    buffer, first, same = np.empty(BLOCK_BYTES, np.uint8), dict[Any, LazyTensor](), {}
-    for kind, tensors in alike.items():
-        for tensor in tensors if len(tensors) > 1 else ():
-            same[tensor] = first.setdefault((kind, _digest(tensor, buffer)), tensor)
+    tensors = dict.fromkeys(each for each in state.values() if isinstance(each, LazyTensor))
+    kinds, first = Counter((each.dtype, *each.shape) for each in tensors), dict[bytes, LazyTensor]()
+    same = {each: first.setdefault(_digest(each), each) for each in tensors if kinds[(each.dtype, *each.shape)] > 1}
     return {key: same.get(each, each) if isinstance(each, LazyTensor) else each for key, each in state.items()}
 
 
-def _digest(tensor: LazyTensor, buffer: Bytes) -> bytes:
-    digest = xxhash.xxh3_128()
-    for box, read in tensor.blocks:
-        digest.update(repr(box).encode())
-        size_bytes = prod(box[1]) * tensor.item_bytes
-        for start in range(0, size_bytes, len(buffer)):
-            part = buffer[: size_bytes - start]
-            read(start, part)
-            digest.update(part.data)
+def _digest(tensor: LazyTensor) -> bytes:
+    digest = xxhash.xxh3_128(repr((tensor.dtype, tensor.shape, [box for box, _ in tensor.blocks])).encode())
+    for (_, shape), read in tensor.blocks:
+        memory = _Streamed(shape, tensor.item_bytes, read, lambda done_bytes: None)
+        for block in read_blocks(memory.view, memory.size_bytes):
+            digest.update(block.data)
     return digest.digest()
 
 
-def _optimizer(capture: Capture, found: ImportPlan, name: str) -> Node:
+def _optimizer(capture: Capture, plan: ImportPlan, name: str) -> Node:
     """By name where the source has names that fit one module. Else by position, as torch itself would load it."""
-    saved = found.objects[name].value
+    saved = plan.objects[name].value
     groups = saved["param_groups"]
     keys = [(at, str(key)) for at, group in enumerate(groups) for key in group["params"]]
     state = {str(key): entry for key, entry in saved.get("state", {}).items()}
@@ -117,14 +108,14 @@ def _optimizer(capture: Capture, found: ImportPlan, name: str) -> Node:
     is_named = all(type(key) is str for group in groups for key in group["params"])
     owners = [
         module
-        for module, part in found.objects.items()
+        for module, part in plan.objects.items()
         if is_named and part.kind == MODULE and all(isinstance(part.value.get(key), LazyTensor) for _, key in keys)
     ]
     parameters, entries = {}, {}
     for position, (group, key) in enumerate(keys):
         entry = state.get(key)
         if len(owners) == 1:
-            label, like = f"{owners[0]}/{key}", found.objects[owners[0]].value[key]
+            label, like = f"{owners[0]}/{key}", plan.objects[owners[0]].value[key]
         else:
             known = entry if isinstance(entry, dict) else {}
             label, like = f"#{position}", next((known[each] for each in _ELEMENTWISE if each in known), None)
@@ -132,8 +123,9 @@ def _optimizer(capture: Capture, found: ImportPlan, name: str) -> Node:
         if entry:
             entries[label] = capture.encode(entry, f"{name}/{label}")
     if len(owners) != 1:
-        found.notes.append(f"{name} goes by position, as in torch: give it its parameters in the order that it had.")
+        plan.notes.append(f"{name} goes by position, as in torch: give it its parameters in the order that it had.")
     settings = ({key: each for key, each in group.items() if key not in ("params", "param_names")} for group in groups)
+    extra = {key: each for key, each in saved.items() if key not in ("state", "param_groups")}
     return {
         "type": "optimizer",
         "class": None,
@@ -141,7 +133,5 @@ def _optimizer(capture: Capture, found: ImportPlan, name: str) -> Node:
         "groups": [capture.encode(each, f"{name}/(group {at})") for at, each in enumerate(settings)],
         "parameters": parameters,
         "state": entries,
-        "extra": capture.encode(
-            {key: each for key, each in saved.items() if key not in ("state", "param_groups")}, name
-        ),
+        "extra": capture.encode(extra, name),
     }

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-from functools import partial
 from typing import Any
 
 from relume._convert import safetensors
-from relume._convert.lazy import LazyTensor
 from relume._format import names
 from relume._format.document import FormatError, parse, typed
-from relume._storage import Bytes, Folder, is_url
+from relume._storage import Folder, is_url
 from relume._text import some
 from relume.errors import CheckpointError, _missing_extra, _OptionError
 
@@ -42,7 +40,7 @@ def _read_file(path: str) -> Any:
     if not start:
         raise _OptionError(f"{path} is empty")
     if name.endswith(".safetensors") or start[5:] == b"\0\0\0{":
-        return _read_safetensors(folder, [name])
+        return safetensors.read(folder, [name])
     if name.endswith(".distcp") or name == _DCP_METADATA:
         raise _OptionError(f"{path} is one part of a DCP checkpoint. Give its folder.")
     if not start.startswith((_ZIP, _PICKLE)):
@@ -67,12 +65,12 @@ def _read_folder(folder: Folder) -> Any:
         parts = [*dict.fromkeys(typed(each, str, "a file's name") for each in weights.values())]
         if absent := [each for each in parts if each not in files]:
             raise FormatError(f"its index names {some(absent, 4)}, which the folder does not hold")
-        state = _read_safetensors(folder, parts)
+        state = safetensors.read(folder, parts)
         if absent := [each for each in weights if each not in state]:
             raise FormatError(f"its index names {some(absent, 4)}, which no file holds")
         return state
     if "model.safetensors" in files:
-        return _read_safetensors(folder, ["model.safetensors"])
+        return safetensors.read(folder, ["model.safetensors"])
     where = folder.location
     if f"__0{_DCP_METADATA}" in files:
         raise _OptionError(
@@ -89,30 +87,3 @@ def _read_folder(folder: Folder) -> Any:
     raise _OptionError(
         f"{where} is not a DCP or safetensors folder. Name the checkpoint among {some(sorted([*files, *inner]))}."
     )
-
-
-def _read_range(folder: Folder, name: str, position: int, start: int, out: Bytes) -> None:
-    data = folder.read(name, position + start, len(out))
-    if len(data) != len(out):
-        raise CheckpointError(f"{name} was cut short while it was being read")
-    out[:] = data
-
-
-def _read_safetensors(folder: Folder, files: list[str]) -> dict[str, LazyTensor]:
-    state: dict[str, LazyTensor] = {}
-    sizes = folder.list("")
-    for name in files:
-        entries, metadata = safetensors.read_header(folder, name, sizes.get(name, 0))
-        if "relume" in metadata:
-            raise _OptionError(f"{name} is one rank's part of a Relume checkpoint. Use its run as init_from.")
-        for entry, position in entries:
-            if entry.name in state:
-                raise FormatError(f"{entry.name} is in two of its files")
-            whole = [0] * len(entry.shape), entry.shape
-            blocks = [(whole, partial(_read_range, folder, name, position))]
-            state[entry.name] = LazyTensor(entry.dtype, entry.item_bytes, entry.shape, list(blocks))
-        # safetensors' save_model drops all but one name of a tied weight, and says so here.
-        for dropped, kept in metadata.items():
-            if dropped != "format" and isinstance(kept, str) and kept in state:
-                state.setdefault(dropped, state[kept])
-    return state

@@ -1,0 +1,176 @@
+"""`relume diff`, `relume export` and `relume import`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from relume._cli import launch, places
+from relume._cli.arguments import Archive, Json, Locations, Only, Skip, Step, Tag
+from relume._cli.output import NEEDS_ATTENTION, answering
+from relume._convert.diff import compare, pair_up
+from relume._convert.export import CONFIG, Exporter
+from relume._convert.importers import import_run
+from relume._convert.importers.objects import KINDS, ImportOptions
+from relume._convert.leaves import leaves_of, select
+from relume._engine.history import Choice
+from relume._engine.messages import size_text
+from relume._text import count, some
+from relume.errors import _OptionError
+
+_SEPARATOR = "vs"
+_MOST_ROWS = 50
+
+
+def diff(
+    locations: Annotated[
+        list[str],
+        Argument(
+            metavar="A [B]", help="Two runs, or one to compare two of its steps. For several folders: A... vs B..."
+        ),
+    ],
+    step_a: Annotated[int | None, Option(min=0, metavar="N", help="A's step.")] = None,
+    step_b: Annotated[int | None, Option(min=0, metavar="N", help="B's step.")] = None,
+    tag_a: Annotated[str | None, Option(metavar="NAME", help="A's tag.")] = None,
+    tag_b: Annotated[str | None, Option(metavar="NAME", help="B's tag.")] = None,
+    only: Only = None,
+    skip: Skip = None,
+    generators: Annotated[bool, Option("--generators", help="Compare the global generators too.")] = False,
+    is_json: Json = False,
+) -> None:
+    """Say which values differ between two checkpoints, and by how much, whatever their sharding.
+
+    Exits 0 if all are bit-identical, and 1 if any differs.
+    """
+    with answering(is_json) as output:
+        launch.insist_on_one_process("diff")
+        choices = Choice.of(step_a, tag_a), Choice.of(step_b, tag_b)
+        sides = _sides(locations, choices[0] != choices[1])
+        with places.reading(output, sides[0], None, choices[0]) as first:
+            ours = leaves_of(first, with_generators=generators)
+            with places.reading(output, sides[1], None, choices[1]) as second:
+                theirs = leaves_of(second, with_generators=generators)
+                pairs = pair_up(select(ours, only, skip, theirs), select(theirs, only, skip, ours))
+                rows = compare(first, second, pairs, output.watch)
+        steps = first.record.step, second.record.step
+        output.exit_code = NEEDS_ATTENTION if rows else 0
+        output.document({"steps": steps, "compared": len(pairs), "differences": rows})
+        output.table(["path", "A", "B", "elements that differ", "largest difference"], map(_cells, rows[:_MOST_ROWS]))
+        if len(rows) > _MOST_ROWS:
+            output.line(f"and {len(rows) - _MOST_ROWS} more; --json lists them all")
+        total = len(pairs)
+        verdict = f"{len(rows)} of {count(total, 'value')} differ" if rows else f"all {total} values are equal"
+        output.line(f"Step {steps[0]} of A and step {steps[1]} of B: {verdict}.")
+
+
+def _sides(locations: list[str], are_two_steps: bool) -> tuple[list[str], list[str]]:
+    if _SEPARATOR in locations[1:-1]:
+        cut = locations.index(_SEPARATOR, 1)
+        return locations[:cut], locations[cut + 1 :]
+    if len(locations) == 2 or (len(locations) == 1 and are_two_steps):
+        return locations[:1], locations[-1:]
+    raise _OptionError(
+        f"give two runs, as in `diff A B` or `diff A1 A2 {_SEPARATOR} B1 B2`, or one run with --step-a or --step-b"
+    )
+
+
+def _cells(row: dict[str, Any]) -> list[object]:
+    gap = None if row["largest_difference"] is None else f"{row['largest_difference']:.3g}"
+    elements = None if row["elements"] is None else f"{row['differing']} of {row['elements']}"
+    return [row["path"], row["a"] or "(absent)", row["b"] or "(absent)", elements, gap]
+
+
+def export(
+    locations: Locations,
+    destination: Annotated[
+        str,
+        Option(
+            "-o", "--output", metavar="PATH", help="A .safetensors file, or a folder for Hugging Face's sharded layout."
+        ),
+    ],
+    only: Only = None,
+    skip: Skip = None,
+    dtype: Annotated[
+        str | None, Option("--dtype", metavar="DTYPE", help="Convert floats: bfloat16, float16, float32, float64.")
+    ] = None,
+    shard_size: Annotated[str, Option(metavar="SIZE", help="Of a folder's files.")] = "5GB",
+    config: Annotated[str | None, Option(metavar="FILE", help="A config.json to copy into the folder.")] = None,
+    rank: Annotated[int | None, Option(min=0, metavar="N", help="Whose value to take where the ranks differ.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace an earlier export.")] = False,
+    step: Step = None,
+    tag: Tag = None,
+    archive: Archive = None,
+    is_json: Json = False,
+) -> None:
+    """Write a checkpoint's arrays as safetensors, with shards joined, in bounded memory.
+
+    With one --only, tensors are named as in that object's state_dict.
+    """
+    with answering(is_json) as output:
+        launch.insist_on_one_process("export")
+        exporter = Exporter(destination, dtype, shard_size, config, force)
+        checkpoint = places.reading(output, locations, archive, Choice.of(step, tag))
+        facts = exporter.run(checkpoint, only, skip, rank, output.watch)
+        output.document(facts)
+        output.line(
+            f"Wrote step {facts['step']} to {destination}: {count(facts['tensors'], 'tensor')}, "
+            f"{size_text(facts['size_bytes'])} in {count(len(facts['files']), 'file')}."
+        )
+        if facts["left_out"]:
+            output.line(f"Left out, since they are not arrays: {some(facts['left_out'], 4)}.")
+        if facts["overflowed"]:
+            output.warn(f"values too large for {exporter.dtype} became infinite in {some(facts['overflowed'])}")
+        if exporter.lacks_config:
+            output.line(f"from_pretrained also needs a {CONFIG} there: model.config.save_pretrained({destination!r}).")
+
+
+def import_(
+    source: Annotated[
+        str, Argument(metavar="SOURCE", help="A torch.save file, a safetensors file or folder, or a DCP folder.")
+    ],
+    destination: Annotated[str, Argument(metavar="RUN", help="A new folder for the checkpoint.")],
+    step: Annotated[int | None, Option(min=0, metavar="N", help="The steps done, if the source does not say.")] = None,
+    take: Annotated[
+        list[str] | None, Option(metavar="NAME=PATH", help="Import just these parts, under these names. Repeatable.")
+    ] = None,
+    kind: Annotated[
+        list[str] | None, Option(metavar="NAME=KIND", help=f"What the script tracks: {', '.join(KINDS)}.")
+    ] = None,
+    tie: Annotated[
+        list[str] | None, Option(metavar="ABSENT=PRESENT", help="A tied weight that the file has under one name only.")
+    ] = None,
+    keep_names: Annotated[
+        bool, Option("--keep-names", help='Leave "module." and "_orig_mod." in a module\'s names.')
+    ] = False,
+    tag: Annotated[str | None, Option(metavar="NAME", help="Tag the new checkpoint.")] = None,
+    is_json: Json = False,
+) -> None:
+    """Turn another tool's checkpoint into a run that resume(init_from=RUN) continues.
+
+    No code in the source is ever run.
+    """
+    with answering(is_json) as output:
+        launch.insist_on_one_process("import")
+        pairs = _pairs(take, "--take NAME=PATH"), _pairs(kind, "--kind NAME=KIND"), _pairs(tie, "--tie ABSENT=PRESENT")
+        plan = import_run(source, destination, ImportOptions(*pairs, keep_names, step), tag, output.watch)
+        rows = [(name, each.kind, each.path, each.size_bytes) for name, each in plan.objects.items()]
+        objects = [dict(zip(("name", "kind", "from", "size_bytes"), row, strict=True)) for row in rows]
+        output.document({"step": plan.step, "objects": objects, "metrics": plan.metrics, "notes": plan.notes})
+        output.table(["name", "kind", "from", "size"], ([*row[:3], size_text(row[3])] for row in rows))
+        for note in plan.notes:
+            output.line(note)
+        output.line(f"Imported as step {plan.step}. To go on from it:")
+        output.line(f"  ckpt.track({', '.join(f'{name}=...' for name in plan.objects)})")
+        output.line(f"  ckpt.resume(init_from={destination!r})")
+
+
+def _pairs(given: Sequence[str] | None, form: str) -> dict[str, str]:
+    pairs = {}
+    for each in given or ():
+        name, sign, value = each.partition("=")
+        if not name or not sign or name in pairs:
+            raise _OptionError(f"expected {form}, each name once, not {each!r}")
+        pairs[name] = value
+    return pairs

@@ -1,0 +1,40 @@
+"""`relume drill`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from relume._drill.runner import Drill
+
+
+def drill(
+    words: Annotated[list[str], Argument(metavar="-- COMMAND...", help="What starts the job, after `--`.")],
+    steps: Annotated[int, Option(min=3, help="How many steps to run; saves, if the script only saves.")] = 8,
+    erase_node: Annotated[bool, Option("--erase-node", help="Erase a node's folder after each kill.")] = False,
+    ignore: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A path or variable that may differ; * matches anything.")
+    ] = None,
+    timeout: Annotated[str, Option(metavar="DURATION", help="The longest wait for the next step.")] = "10min",
+    scratch: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Where to make the scratch folder; by default in $TMPDIR.")
+    ] = None,
+    keep: Annotated[bool, Option("--keep", help="Keep the scratch folder and the script's output.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Prove that a script resumes exactly: relume drill -- torchrun --nproc-per-node 3 train.py
+
+    Runs it twice for a few steps, then with kills and restarts, and compares every step's state. Its
+    checkpoints go to a scratch folder. Exit 0: exact. 1: not exact. 2: it could not be drilled.
+    """
+    runner = Drill(steps, erase_node, ignore or [], lambda line: typer.echo(line, err=True))
+    try:
+        report = runner.run(words, timeout, scratch, keep)
+    except KeyboardInterrupt:
+        typer.echo("interrupted; the script's processes have been ended", err=True)
+        raise typer.Exit(130) from None
+    typer.echo(report.json() if as_json else report.text())
+    raise typer.Exit(report.exit_code)
