@@ -5,12 +5,11 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
+import json
 import re
-from collections.abc import Callable
+from configparser import ConfigParser
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from relume.errors import CheckpointError
@@ -24,10 +23,7 @@ _COMMENT = re.compile(r"[#;]")
 _COMMENT_AFTER_SPACE = re.compile(r"\s[#;]")
 _INVISIBLE = re.compile("[\ufeff\u200b]")
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
-_SWITCHES = {
-    **dict.fromkeys(("1", "true", "yes", "on"), True),
-    **dict.fromkeys(("0", "false", "no", "off"), False),
-}
+_LEAST = {"partner_group_size": 2, "xor_group_size": 3, "cp_history": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +35,9 @@ class CombConfig:
     cp_path: str
     cp_history: int = 2
     consider_ranks_per_node: bool = True
+
+
+_KEYS = list(CombConfig.__annotations__)
 
 
 def parse(data: bytes, name: str) -> CombConfig:
@@ -67,17 +66,10 @@ def parse(data: bytes, name: str) -> CombConfig:
 
 
 def _decode(data: bytes, name: str) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data[:2]:  # UTF-16 with no mark: the first character is ASCII
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        # A legacy code page is harmless in a comment, and a path keeps the bytes that it has on disk.
-        return data.decode("utf-8", "surrogateescape")
+    encoding = json.detect_encoding(data)  # by the byte order mark, or by the zeros around a first ASCII character
     try:
-        return data.decode(encoding)
+        # A legacy code page is harmless in a comment, and a path keeps the bytes that it has on disk.
+        return data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "strict")
     except UnicodeDecodeError as error:
         raise CheckpointError(
             f"{name} starts like {encoding.upper()} text but is not, at byte {error.start}. Save it as UTF-8."
@@ -90,14 +82,14 @@ def _read_setting(line: str) -> tuple[str, object]:
         raise ValueError(f"expected 'key = value', found {_show(line)}. A comment starts with # or ;.")
     typed_key = match[1].strip().strip("\"'")
     key = typed_key.lower()
-    if key not in _READERS:
-        close = difflib.get_close_matches(key[:80], _READERS, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(_READERS)}."
+    if key not in _KEYS:
+        close = difflib.get_close_matches(key[:80], _KEYS, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(_KEYS)}."
         raise ValueError(f"unknown key {_show(typed_key)}. {hint}")
     text = _unwrap(key, match[2])
     if not text.strip():
         raise ValueError(f"{key} has no value.")
-    return key, _READERS[key](key, text)
+    return key, _convert(key, text)
 
 
 def _unwrap(key: str, raw: str) -> str:
@@ -115,34 +107,20 @@ def _unwrap(key: str, raw: str) -> str:
     return inside
 
 
-def _read_count(key: str, text: str, least: int) -> int:
-    if not re.fullmatch(r"\+?[0-9]{1,9}", text.strip()) or int(text) < least:
-        raise ValueError(f"{key} must be a whole number from {least} to 999999999, not {_show(text)}.")
-    return int(text)
-
-
-def _read_switch(key: str, text: str) -> bool:
-    word = text.strip().lower()
-    if word not in _SWITCHES:
+def _convert(key: str, text: str) -> object:
+    if key in _LEAST:
+        if not re.fullmatch(r"\+?[0-9]{1,9}", text.strip()) or int(text) < _LEAST[key]:
+            raise ValueError(f"{key} must be a whole number from {_LEAST[key]} to 999999999, not {_show(text)}.")
+        return int(text)
+    if key == "cp_path":
+        if re.search(r"[\x00-\x1f]", text):
+            raise ValueError(f"{key} holds a control character: {_show(text)}. Remove it.")
+        return text
+    if (is_on := ConfigParser.BOOLEAN_STATES.get(text.strip().lower())) is None:
         raise ValueError(f"{key} must be 1, true, yes, 0, false or no, not {_show(text)}.")
-    return _SWITCHES[word]
-
-
-def _read_path(key: str, text: str) -> str:
-    if re.search(r"[\x00-\x1f]", text):
-        raise ValueError(f"{key} holds a control character: {_show(text)}. Remove it.")
-    return text
+    return is_on
 
 
 def _show(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
-
-
-_READERS: dict[str, Callable[[str, str], object]] = {
-    "partner_group_size": partial(_read_count, least=2),
-    "xor_group_size": partial(_read_count, least=3),
-    "cp_path": _read_path,
-    "cp_history": partial(_read_count, least=1),
-    "consider_ranks_per_node": _read_switch,
-}
