@@ -12,6 +12,8 @@ from relume._state import generators
 from relume.checkpointer import Checkpointer
 from relume.errors import _OptionError
 
+Gather = Callable[[], Any]
+
 
 def check_options(options: Mapping[str, Any], resume: Mapping[str, Any] | None) -> None:
     """Catch a wrong name at the line that has it. The Checkpointer itself is made much later."""
@@ -35,7 +37,7 @@ class _DeferredState:
     Frameworks want their state back in an order of their own, which a `load_state_dict` could not keep.
     """
 
-    def __init__(self, gather: Callable[[], Any]) -> None:
+    def __init__(self, gather: Gather) -> None:
         self.gather = gather
         self.restored: Any = None
         self.is_live = False
@@ -49,26 +51,22 @@ class _DeferredState:
 
 
 class TrainerCheckpointer:
-    """Tracks the framework's own state as "trainer", and the position in the data as "data"."""
+    """A Checkpointer that tracks the framework's own state as "trainer", and the position in the data as "data"."""
 
-    def __init__(self, directory: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
-        self.checkpointer = Checkpointer(directory, **options)
+    def __init__(
+        self, directory: str | os.PathLike[str], options: Mapping[str, Any], resume: Mapping[str, Any], **defaults: Any
+    ) -> None:
+        # Running losses and clocks differ by rank, and must not bar a resume on another number of ranks.
+        self._resume = {**resume, "reduce": {"trainer": "first", **(resume.get("reduce") or {})}}
+        self.checkpointer = Checkpointer(directory, **{**defaults, **options})
         self._generators: Any = None
         self._is_saved = False
 
-    def resume(
-        self,
-        options: Mapping[str, Any],
-        objects: Mapping[str, Any],
-        trainer: Callable[[], Any],
-        data: Callable[[], Any],
-    ) -> tuple[Any, Any]:
+    def resume(self, objects: Mapping[str, Any], trainer: Gather, data: Gather) -> tuple[Any, Any]:
         """Restore `objects`. Returns what `trainer` and `data` gave at the save; None for a first run."""
         sections = {"trainer": _DeferredState(trainer), "data": _DeferredState(data)}
         self.checkpointer.track(**objects, **sections)
-        # Running losses and clocks differ by rank, and must not bar a resume on another number of ranks.
-        reduce = {"trainer": "first", **(options.get("reduce") or {})}
-        self.checkpointer.resume(**{**options, "reduce": reduce})
+        self.checkpointer.resume(**self._resume)
         if self.checkpointer.restored is not None:
             self._generators = generators.encode_globals()
         states = sections["trainer"].restored, sections["data"].restored

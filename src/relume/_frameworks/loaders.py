@@ -16,22 +16,12 @@ from relume._policy.workers import shield_loader
 from relume._state.stateful import is_torchdata_loader
 from relume.errors import MismatchError, _OptionError
 from relume.torch import DataLoader
+from relume.torch._fetch import OUT_OF_ORDER, WORKER_OPTIONS
 from relume.torch._seeding import derive_seed, forked_generators
 from relume.torch._split import EpochSplit
 
-_CARRIED_OVER = (
-    "num_workers",
-    "collate_fn",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "prefetch_factor",
-    "persistent_workers",
-    "pin_memory_device",
-    "in_order",
-)
-_START_OVER = 'To start the epoch\'s data over, pass resume={"skip": ["data"]}.'
+_CARRIED_OVER = (*WORKER_OPTIONS, "collate_fn", "worker_init_fn", "prefetch_factor", "persistent_workers", "in_order")
+START_OVER = 'To start the epoch\'s data over, pass resume={"skip": ["data"]}.'
 
 
 class ResumableLoader(ABC):
@@ -91,16 +81,16 @@ class MapStyleLoader(ResumableLoader):
     def restore(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
         loader = self.loader
         if "offset" not in position:
-            raise MismatchError(f"The training data was a stream, and is a map-style dataset now. {_START_OVER}")
+            raise MismatchError(f"The training data was a stream, and is a map-style dataset now. {START_OVER}")
         try:
             loader.load_state_dict(position)
         except MismatchError as error:
-            raise MismatchError(f"{str(error).partition(' To start')[0]} {_START_OVER}") from None
+            raise MismatchError(f"{str(error).partition(' To start')[0]} {START_OVER}") from None
         self._epoch = epoch
         if not batches:
             return 0
         split: EpochSplit = loader._split(len(loader._source))
-        return len(split) - -(-split._left(position["offset"]) // (split.ranks * split.batch_size))
+        return len(split) - split.steps_left(position["offset"])
 
 
 class IterableLoader(ResumableLoader):
@@ -115,7 +105,13 @@ class IterableLoader(ResumableLoader):
             )
         self._base = getattr(loader, "base_dataloader", loader)  # inside Accelerate's wrapper
         if isinstance(self._base, data.DataLoader):
-            _check_workers(self._base)
+            if self._base.num_workers and self._base.persistent_workers:
+                raise _OptionError(
+                    "Persistent workers of an iterable dataset carry state from epoch to epoch that can't be saved. "
+                    "Turn persistent_workers off."
+                )
+            if not self._base.in_order:
+                raise _OptionError(OUT_OF_ORDER)
             shield_loader(self._base)
         self._seed, self._rank, self._ranks = seed, rank, ranks
         self._epoch = self._skipped = 0
@@ -142,7 +138,7 @@ class IterableLoader(ResumableLoader):
                     raise self._differs(f"ends after {index} of the {self._skipped} batches that it gave") from None
                 return
             if index == 0:
-                saved, self._first = self._first, _digest(batch)
+                saved, self._first = self._first, xxhash.xxh3_64_hexdigest(b"".join(_bytes_in(batch)))
                 if self._skipped and saved != self._first:
                     raise self._differs("starts with another batch than it did")
             if index >= self._skipped:
@@ -151,7 +147,7 @@ class IterableLoader(ResumableLoader):
     def _differs(self, how: str) -> MismatchError:
         return MismatchError(
             f"Epoch {self._epoch} of the training stream {how} before the save. Make each epoch repeatable: "
-            f"draw from the global generators, or from fixed seeds. {_START_OVER}"
+            f"draw from the global generators, or from fixed seeds. {START_OVER}"
         )
 
     def position(self) -> dict[str, Any]:
@@ -159,43 +155,29 @@ class IterableLoader(ResumableLoader):
 
     def restore(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
         if "first_batch" not in position:
-            raise MismatchError(f"The training data was a map-style dataset, and is a stream now. {_START_OVER}")
+            raise MismatchError(f"The training data was a map-style dataset, and is a stream now. {START_OVER}")
         if batches and position["ranks"] != self._ranks:
             raise MismatchError(
                 f"The training stream was read by {position['ranks']} rank(s), and the rest of its epoch can't be "
-                f"dealt to {self._ranks}. {_START_OVER}"
+                f"dealt to {self._ranks}. {START_OVER}"
             )
         self._seed, self._first = position["seed"], position["first_batch"]
         self._epoch, self._skipped = epoch, batches
         return batches
 
 
-def _check_workers(loader: data.DataLoader[Any]) -> None:
-    if loader.num_workers and loader.persistent_workers:
-        raise _OptionError(
-            "Persistent workers of an iterable dataset carry state from epoch to epoch that can't be saved. "
-            "Turn persistent_workers off."
-        )
-    if not loader.in_order:
-        raise _OptionError("in_order=False makes the order depend on timing, so it can't be resumed.")
-
-
-def _digest(batch: Any) -> str:
-    def parts(value: Any) -> Iterator[bytes]:
-        if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
-            yield value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
-        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            yield value.tobytes()
-        elif isinstance(value, (int, float, str, bytes)):
-            yield repr(value).encode()
-        elif isinstance(value, Mapping):
-            for name in sorted(value, key=repr):
-                yield from parts(value[name])
-        elif isinstance(value, (list, tuple)):
-            for item in value:
-                yield from parts(item)
-
-    return xxhash.xxh3_64_hexdigest(b"".join(parts(batch)))
+def _bytes_in(batch: Any) -> Iterator[bytes]:
+    if isinstance(batch, torch.Tensor) and batch.layout is torch.strided and not batch.is_nested:
+        yield batch.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    elif isinstance(batch, np.ndarray) and not batch.dtype.hasobject:
+        yield batch.tobytes()
+    elif isinstance(batch, (int, float, str, bytes)):
+        yield repr(batch).encode()
+    elif isinstance(batch, Mapping):
+        yield from _bytes_in([batch[name] for name in sorted(batch, key=repr)])
+    elif isinstance(batch, (list, tuple)):
+        for item in batch:
+            yield from _bytes_in(item)
 
 
 def is_map_style(loader: Any) -> bool:

@@ -11,6 +11,9 @@ from typing import Any
 
 from relume.errors import CheckpointError
 
+Original = Callable[..., Any]
+"""The method that a wrapper stands in for."""
+
 
 class Patches(ExitStack):
     """Changes instances or a module, never classes. Closing it undoes them."""

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 from lightning.pytorch import LightningModule, Trainer, callbacks, strategies
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from relume._frameworks.checkpointer import check_options
+from relume._frameworks.checkpointer import TrainerCheckpointer, check_options
 from relume.errors import _OptionError
 from relume.lightning._fit import Fit
-from relume.lightning._internals import Internals, is_tuning
+from relume.lightning._internals import is_tuning
 
 _STRATEGIES = (strategies.SingleDeviceStrategy, strategies.DDPStrategy, strategies.ModelParallelStrategy)
 _REFUSED_CALLBACKS = {
@@ -43,9 +44,7 @@ class CheckpointCallback(callbacks.Checkpoint):
         self, directory: str | os.PathLike[str], *, resume: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
         check_options(options, resume)
-        self._directory = directory
-        self._resume = dict(resume or {})
-        self._options = options
+        self._open = partial(TrainerCheckpointer, directory, options, dict(resume or {}))
         self._fit: Fit | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -56,7 +55,7 @@ class CheckpointCallback(callbacks.Checkpoint):
         _check_supported(trainer, pl_module)
         # ckpt_path="best" asks the first checkpoint callback, which should be a ModelCheckpoint if there is one.
         vars(trainer)["callbacks"] = sorted(vars(trainer)["callbacks"], key=lambda each: each is self)
-        self._fit = Fit(trainer, Internals(trainer), self._directory, self._options, self._resume)
+        self._fit = Fit(trainer, self._open)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit is not None and not trainer.sanity_checking:
@@ -80,7 +79,7 @@ class CheckpointCallback(callbacks.Checkpoint):
     def _detach(self) -> None:
         fit, self._fit = self._fit, None
         if fit is not None:
-            fit.detach()
+            fit.close()
 
 
 def _check_supported(trainer: Trainer, module: LightningModule) -> None:

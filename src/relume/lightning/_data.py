@@ -95,7 +95,7 @@ class TrainingData:
         if len(state["loaders"]) != len(self._loaders):
             raise MismatchError(
                 f"There were {len(state['loaders'])} training loader(s), and there are {len(self._loaders)} now. "
-                'To start the epoch\'s data over, pass resume={"skip": ["data"]}.'
+                f"{loaders.START_OVER}"
             )
         epoch = self._trainer.current_epoch
         done = [

@@ -2,40 +2,30 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ProgressBar, Timer
 
 from relume._frameworks.checkpointer import TrainerCheckpointer
-from relume._frameworks.patches import Patches
+from relume._frameworks.patches import Original, Patches
 from relume.errors import _OptionError
 from relume.lightning import _user_state
 from relume.lightning._data import TrainingData
 from relume.lightning._internals import Internals
 
-Original = Callable[..., Any]
 
-
-class Fit:
-    """A save falls between two batches, or else after all that ends an epoch: never on its last batch."""
+class Fit(Patches):
+    """One `fit`. It saves between two batches, or else after all that ends an epoch: never on its last batch."""
 
     _run: TrainerCheckpointer
     _first_flags: dict[str, dict[str, bool]]
 
-    def __init__(
-        self,
-        trainer: Any,
-        internals: Internals,
-        directory: str | os.PathLike[str],
-        options: Mapping[str, Any],
-        resume: Mapping[str, Any],
-    ) -> None:
+    def __init__(self, trainer: Any, open_checkpointer: Callable[[], TrainerCheckpointer]) -> None:
+        super().__init__()
         self.has_validated = False
-        self._trainer = trainer
-        self._internals = internals
-        self._directory, self._options, self._resume = directory, options, resume
+        self._trainer, self._open = trainer, open_checkpointer
+        self._internals = internals = Internals(trainer)
         self._data = TrainingData(trainer, internals)
         self._is_mid_epoch = False
         """Whether the last step boundary lay inside an epoch."""
@@ -43,10 +33,10 @@ class Fit:
         """Whether the start of an epoch is to be left out, since the first run has made it."""
         self._has_stopped_mid_epoch = False
         self._last_step: tuple[int, dict[str, Any]] | None = None
-        self._patches = Patches()
-        internals.wrap_loaders(self._patches, training=self._data.load_training, validation=self._data.load_validation)
-        internals.wrap_loops(
-            self._patches,
+        internals.wrap(
+            self,
+            load_training=self._data.load_training,
+            load_validation=self._data.load_validation,
             run=self._run_loop,
             start=self._start,
             start_epoch=self._start_epoch,
@@ -55,9 +45,6 @@ class Fit:
             end_epoch=self._end_epoch,
             end=self._end,
         )
-
-    def detach(self) -> None:
-        self._patches.close()
 
     def _run_loop(self, run: Original) -> None:
         trainer = self._trainer
@@ -68,14 +55,14 @@ class Fit:
             )
         self._internals.release_signals()
         self._first_flags = _user_state.module_flags(trainer.lightning_module)
-        self._run = TrainerCheckpointer(self._directory, self._options)
+        self._run = self._open()
         with self._run.checkpointer:
             objects = {
                 "model": trainer.strategy.model,  # with DDP's wrapper, whose bucket order is state too
                 "optimizers": tuple(trainer.optimizers) or [],
                 "schedulers": tuple(config.scheduler for config in trainer.lr_scheduler_configs) or [],
             }
-            if self._restore(*self._run.resume(self._resume, objects, self._gather, self._data.gather)):
+            if self._restore(*self._run.resume(objects, self._gather, self._data.gather)):
                 self._has_stopped_mid_epoch = self._is_reentering
                 self._internals.run_closing_hooks(self._is_reentering)
             else:

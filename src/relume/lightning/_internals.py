@@ -8,8 +8,8 @@ made, is kept out: a restored loop is told that it has been running all along.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import lightning
@@ -33,22 +33,26 @@ _ATTRIBUTES = (
     "fit_loop.epoch_loop.batch_progress.current.completed",
     "fit_loop.epoch_loop.batch_progress.total.ready",
 )
+_HOOKS = {
+    "load_training": "fit_loop._data_source.dataloader",
+    "load_validation": "fit_loop.epoch_loop.val_loop._data_source.dataloader",
+    "run": "fit_loop.run",
+    "start": "fit_loop.on_run_start",
+    "start_epoch": "fit_loop.on_advance_start",
+    "reset_epoch": "fit_loop.epoch_loop.reset",
+    "end_batch": "fit_loop.epoch_loop.on_advance_end",
+    "end_epoch": "fit_loop.on_advance_end",
+    "end": "fit_loop.on_run_end",
+}
 _METHODS = dict.fromkeys(
     (
+        *_HOOKS.values(),
         "_signal_connector.teardown",
-        "fit_loop._data_source.dataloader",
-        "fit_loop.on_advance_end",
-        "fit_loop.on_advance_start",
         "fit_loop.on_iteration_done",
-        "fit_loop.on_run_end",
-        "fit_loop.on_run_start",
-        "fit_loop.run",
         "fit_loop.setup_data",
         "fit_loop.state_dict",
         "fit_loop.epoch_loop._num_ready_batches_reached",
         "fit_loop.epoch_loop._should_accumulate",
-        "fit_loop.epoch_loop.reset",
-        "fit_loop.epoch_loop.val_loop._data_source.dataloader",
     ),
     (),
 ) | {"fit_loop.load_state_dict": ("state_dict",), "fit_loop.epoch_loop.on_advance_end": ("data_fetcher",)}
@@ -58,8 +62,6 @@ _RESULT_PARTS = {
     "_Sync": ("fn", "_should", "rank_zero_only"),
 }
 _RUNNING_VALUES = ("value", "cumulated_batch_size", "_forward_cache", "_update_count", "has_reset")
-
-Wrapper = Callable[..., Any]
 
 
 def is_tuning(trainer: Any) -> bool:
@@ -76,6 +78,10 @@ def set_update_count(metric: Any, count: int) -> None:
     metric._update_count, metric._computed = count, None
 
 
+def _detached(value: Any) -> Any:
+    return value.detach() if hasattr(value, "detach") else value
+
+
 class Internals:
     def __init__(self, trainer: Any) -> None:
         if missing := missing_names(trainer, _ATTRIBUTES, _METHODS) + missing_names(result, (), _RESULT_PARTS):
@@ -85,29 +91,11 @@ class Internals:
         self._epoch = trainer.fit_loop.epoch_loop
         self._logger = trainer._logger_connector
 
-    def wrap_loops(
-        self,
-        patches: Patches,
-        *,
-        run: Wrapper,
-        start: Wrapper,
-        start_epoch: Wrapper,
-        reset_epoch: Wrapper,
-        end_batch: Wrapper,
-        end_epoch: Wrapper,
-        end: Wrapper,
-    ) -> None:
-        patches.wrap(self._fit, "run", run)
-        patches.wrap(self._fit, "on_run_start", start)
-        patches.wrap(self._fit, "on_advance_start", start_epoch)
-        patches.wrap(self._epoch, "reset", reset_epoch)
-        patches.wrap(self._epoch, "on_advance_end", end_batch)
-        patches.wrap(self._fit, "on_advance_end", end_epoch)
-        patches.wrap(self._fit, "on_run_end", end)
-
-    def wrap_loaders(self, patches: Patches, *, training: Wrapper, validation: Wrapper) -> None:
-        patches.wrap(self._fit._data_source, "dataloader", training)
-        patches.wrap(self._epoch.val_loop._data_source, "dataloader", validation)
+    def wrap(self, patches: Patches, **wrappers: Callable[..., Any]) -> None:
+        """Put each wrapper around the method that `_HOOKS` has under its name."""
+        for hook, wrapper in wrappers.items():
+            owner, _, method = _HOOKS[hook].rpartition(".")
+            patches.wrap(attrgetter(owner)(self._trainer), method, wrapper)
 
     def release_signals(self) -> None:
         """Lightning's SIGTERM handler starts a collective wherever it interrupts, and leaves without a save."""
@@ -161,16 +149,11 @@ class Internals:
 
     def restore_loader(self, counters: Mapping[str, Any]) -> None:
         """Ask the program for its loader anew, as in the epoch in which the first run last did."""
-        with self._in_epoch(counters["loaded_in_epoch"]):
+        current = self._fit.epoch_progress.current
+        present, current.completed = current.completed, counters["loaded_in_epoch"]
+        try:
             self._fit._combined_loader = None
             self._fit.setup_data()
-
-    @contextmanager
-    def _in_epoch(self, epoch: int) -> Iterator[None]:
-        current = self._fit.epoch_progress.current
-        present, current.completed = current.completed, epoch
-        try:
-            yield
         finally:
             current.completed = present
 
@@ -194,22 +177,15 @@ class Internals:
             if entry.has_reset or meta.sync.group is not None:
                 continue
             names = [each.name for each in dataclasses.fields(meta) if each.name != "_sync"]
-            values = {name: getattr(entry, name) for name in _RUNNING_VALUES if hasattr(entry, name)}
+            kept = [name for name in _RUNNING_VALUES if hasattr(entry, name) and (entry.is_tensor or name != "value")]
             running[key] = {
                 "options": {name: getattr(meta, name) for name in names} | {"reduce_fx": meta.reduce_fx.__name__},
                 "sync": [meta.sync.should, meta.sync.rank_zero_only],
-                "values": {
-                    name: value.detach() if hasattr(value, "detach") else value
-                    for name, value in values.items()
-                    if entry.is_tensor or name != "value"
-                },
+                "values": {name: _detached(getattr(entry, name)) for name in kept},
             }
-        latest = {name: value.detach() if hasattr(value, "detach") else value for name, value in self.metrics.items()}
-        return {
-            "running": running,
-            "latest": latest,
-            "place": [self._logger._current_fx, self._logger._first_loop_iter],
-        }
+        latest = {name: _detached(value) for name, value in self.metrics.items()}
+        place = [self._logger._current_fx, self._logger._first_loop_iter]
+        return {"running": running, "latest": latest, "place": place}
 
     def restore_logged(self, logged: Mapping[str, Any]) -> None:
         strategy = self._trainer.strategy

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from relume._policy.workers import shield_loader
 from relume.torch._order import EpochOrder
 from relume.torch._seeding import derive_seed, forked_generators, seed_generators
 from relume.torch._split import EpochSplit
+
+WORKER_OPTIONS = ("num_workers", "pin_memory", "pin_memory_device", "timeout", "multiprocessing_context")
+OUT_OF_ORDER = "in_order=False makes the order depend on timing, so it can't be resumed."
 
 _LOOKUP_ITEMS = 16384  # how many places of the order are looked up at once
 
@@ -45,15 +49,11 @@ class BatchFetcher:
             batch_size=None,
             sampler=self._tasks,
             collate_fn=_unchanged,
-            worker_init_fn=_WorkerInit(loader.worker_init_fn),
+            worker_init_fn=partial(_init_worker, loader.worker_init_fn),
             generator=self._generator,
-            num_workers=loader.num_workers,
-            pin_memory=loader.pin_memory,
-            pin_memory_device=loader.pin_memory_device,
-            timeout=loader.timeout,
-            multiprocessing_context=loader.multiprocessing_context,
             prefetch_factor=loader.prefetch_factor if loader.num_workers else None,
             persistent_workers=loader.persistent_workers and loader.num_workers > 0,
+            **{name: getattr(loader, name) for name in WORKER_OPTIONS},
         )
         shield_loader(self._loader)
 
@@ -97,17 +97,13 @@ class _Batches(data.Dataset[Any]):
         return self.collate([self.dataset[index] for index in indices])
 
 
-@dataclass(frozen=True)
-class _WorkerInit:
-    wrapped: Callable[[int], None] | None
-
-    def __call__(self, worker_id: int) -> None:
-        info: Any = data.get_worker_info()
-        info.dataset.in_worker = True
-        # Programs reach their worker's copy of the dataset through this read-only record.
-        object.__setattr__(info, "dataset", info.dataset.dataset)
-        if self.wrapped is not None:
-            self.wrapped(worker_id)
+def _init_worker(wrapped: Callable[[int], None] | None, worker_id: int) -> None:
+    info: Any = data.get_worker_info()
+    info.dataset.in_worker = True
+    # Programs reach their worker's copy of the dataset through this read-only record.
+    object.__setattr__(info, "dataset", info.dataset.dataset)
+    if wrapped is not None:
+        wrapped(worker_id)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils import data
 
 from relume.errors import CheckpointError, CheckpointWarning, MismatchError, _OptionError
-from relume.torch._fetch import BatchFetcher, list_tasks
+from relume.torch._fetch import OUT_OF_ORDER, BatchFetcher, list_tasks
 from relume.torch._order import EpochOrder, OrderFactory
 from relume.torch._seeding import derive_seed
 from relume.torch._split import EpochSplit
@@ -87,7 +87,7 @@ class DataLoader(data.DataLoader[_Sample]):
                 "StatefulDataLoader."
             )
         if not in_order:
-            raise _OptionError("in_order=False makes the order depend on timing, so it can't be resumed.")
+            raise _OptionError(OUT_OF_ORDER)
         if not (group is None or group == "self" or isinstance(group, dist.ProcessGroup)):
             raise _OptionError(f'group must be a ProcessGroup that this rank is in, "self" or None, not {group!r}.')
         super().__init__(
@@ -210,14 +210,11 @@ class DataLoader(data.DataLoader[_Sample]):
 
     def _place(self) -> tuple[int, int]:
         """This rank and the number of ranks. Asked late: a loader is often made before the group."""
-        if isinstance(self.group, str):
-            place = 0, 1
-        elif self.group is not None:
-            place = self.group.rank(), self.group.size()
-        elif dist.is_available() and dist.is_initialized():
+        place = 0, 1
+        if self.group is None and dist.is_available() and dist.is_initialized():
             place = dist.get_rank(), dist.get_world_size()
-        else:
-            place = 0, 1
+        elif self.group is not None and not isinstance(self.group, str):
+            place = self.group.rank(), self.group.size()
         if not self._source.distributed:
             return place
         own = self._source.sampler.rank, self._source.sampler.num_replicas

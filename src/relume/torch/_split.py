@@ -20,7 +20,11 @@ class EpochSplit:
     drop_multiple: int  # the end of the epoch is cut so that what is left is a multiple of this
 
     def __len__(self) -> int:
-        return -(-self._left(0) // (self.ranks * self.batch_size))
+        return self.steps_left(0)
+
+    def steps_left(self, offset: int) -> int:
+        """How many batches each rank gets from `offset` on."""
+        return -(-self._left(offset) // (self.ranks * self.batch_size))
 
     def step_size(self, offset: int) -> int:
         """How many items all ranks together take at `offset`; 0 at the end of the epoch."""

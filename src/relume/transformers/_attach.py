@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from transformers import Trainer
 
-from relume._frameworks.checkpointer import check_options
+from relume._frameworks.checkpointer import TrainerCheckpointer, check_options
 from relume.errors import _OptionError
 from relume.transformers._internals import Internals
 from relume.transformers._training import Training
@@ -59,7 +60,7 @@ def attach(
             )
         folder = os.path.join(trainer.args.output_dir or ".", "checkpoints") if directory is None else directory
         resuming = {"required": bool(resume_from_checkpoint), **(resume or {})}
-        with Training(trainer, internals, folder, options, resuming):
+        with Training(trainer, internals, partial(TrainerCheckpointer, folder, options, resuming)):
             return train(None, None, *others, **named) if others else train(**named)
 
     vars(trainer)["train"] = train_and_save

@@ -11,7 +11,7 @@ from typing import Any
 
 import transformers
 
-from relume._frameworks.patches import Patches, missing_names, unsupported_version
+from relume._frameworks.patches import Original, Patches, missing_names, unsupported_version
 
 _TESTED = "5.27.1"
 _METHODS = {
@@ -61,7 +61,7 @@ class Internals:
         prepare = self._trainer._prepare_for_training
         prepared = []
 
-        def init(original: Callable[..., Any], max_steps: int, *others: Any, **named: Any) -> tuple[int, int]:
+        def init(original: Original, max_steps: int, *others: Any, **named: Any) -> tuple[int, int]:
             original(max_steps, *others, **named)
             # Trainer settles on the epoch first and prepares next. A restore needs the opposite order.
             prepared.append(prepare(max_steps, loader(), None))
@@ -73,7 +73,7 @@ class Internals:
     def wrap_epoch(self, patches: Patches, around: Callable[[int, Callable[[int], None]], None]) -> None:
         """`around` gets the epoch, and a function that runs it from a given batch."""
 
-        def run_epoch(original: Callable[..., Any], **named: Any) -> None:
+        def run_epoch(original: Original, **named: Any) -> None:
             def run(batches: int) -> None:
                 resumed = {"resume_from_checkpoint": "relume", "epochs_trained": named["epoch"]} if batches else {}
                 original(**named | resumed | {"steps_trained_in_current_epoch": batches})
@@ -91,7 +91,7 @@ class Internals:
     def wrap_end(self, patches: Patches, before: Callable[[], None]) -> None:
         trainer = self._trainer
 
-        def finalize(original: Callable[..., Any], *others: Any, **named: Any) -> Any:
+        def finalize(original: Original, *others: Any, **named: Any) -> Any:
             before()
             if trainer._initial_global_step:
                 # Trainer divides by the steps since the resume, and the sum covers the whole run.

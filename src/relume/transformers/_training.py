@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -12,32 +11,23 @@ from accelerate.utils import send_to_device
 
 from relume._frameworks import loaders
 from relume._frameworks.checkpointer import TrainerCheckpointer
-from relume._frameworks.patches import Patches
+from relume._frameworks.patches import Original, Patches
 from relume.torch import DataLoader
 from relume.transformers import _progress
 from relume.transformers._internals import Internals
 
-Original = Callable[..., Any]
-
 
 class Training(Patches):
-    """A save falls between two steps, or else after all that ends an epoch: never on its last step."""
+    """One `train`. It saves between two steps, or else after all that ends an epoch: never on its last step."""
 
     _run: TrainerCheckpointer
     _loader: loaders.ResumableLoader
 
     def __init__(
-        self,
-        trainer: Any,
-        internals: Internals,
-        directory: str | os.PathLike[str],
-        options: Mapping[str, Any],
-        resume: Mapping[str, Any],
+        self, trainer: Any, internals: Internals, open_checkpointer: Callable[..., TrainerCheckpointer]
     ) -> None:
         super().__init__()
-        self._trainer = trainer
-        self._internals = internals
-        self._directory, self._options, self._resume = directory, options, resume
+        self._trainer, self._internals, self._open = trainer, internals, open_checkpointer
         self._epoch = self._batches = 0
         """The next batch to train on."""
         self._ended_step = 0
@@ -98,14 +88,14 @@ class Training(Patches):
     def _start(self) -> int:
         """Resume. Returns the epoch to begin with."""
         trainer = self._trainer
-        self._run = TrainerCheckpointer(self._directory, self._default_options() | dict(self._options))
+        self._run = self._open(**self._default_options())
         self.enter_context(self._run.checkpointer)
         # The model with DDP's wrapper, whose bucket order is state too.
         objects = {"model": trainer.model_wrapped, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         if trainer.accelerator.scaler is not None:
             objects["scaler"] = trainer.accelerator.scaler
         self._names = [*objects, "trainer", "data"]
-        state, data = self._run.resume(self._resume, objects, self._gather, self._loader.position)
+        state, data = self._run.resume(objects, self._gather, self._loader.position)
         if state is None:
             return 0
         self._restored, self._epoch, self._has_stopped = state, state["epoch"], state["has_stopped"]
