@@ -10,8 +10,10 @@ def printable(text: object) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """As in "1 file" and "2 files"."""
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def some(items: Sequence[str], most: int = 8) -> str:
+    """The first `most` items, and how many more there are."""
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

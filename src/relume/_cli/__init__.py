@@ -53,6 +53,7 @@ app.command("drill")(drilling.drill)
 
 
 def main() -> None:
+    """Run the command with this process's arguments."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # names may be in any script, and the locale may be ASCII
         sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="relume")

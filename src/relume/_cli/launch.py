@@ -28,6 +28,7 @@ def launcher() -> str | None:
 
 
 def insist_on_one_process(verb: str) -> None:
+    """Refuse to run `verb` under a launcher."""
     if launcher():
         raise _OptionError(
             f"{verb} runs in one process, so start it without a launcher. If no machine sees all the disks, "
@@ -36,6 +37,7 @@ def insist_on_one_process(verb: str) -> None:
 
 
 def node_name() -> str:
+    """This process's node: $RELUME_NODE, or the host's name."""
     return os.environ.get("RELUME_NODE") or socket.gethostname()
 
 

@@ -50,10 +50,12 @@ class Output:
             self._console.width = _UNLIMITED_COLUMNS
 
     def line(self, text: str = "") -> None:
+        """Print a line, unless the answer is JSON."""
         if self.is_speaker and not self.is_json:
             print(printable(text), flush=True)
 
     def warn(self, text: str) -> None:
+        """Print a line on standard error."""
         if self.is_speaker:
             print(f"relume: {printable(text)}", file=sys.stderr, flush=True)
 
@@ -71,10 +73,12 @@ class Output:
         self._console.print(table)
 
     def document(self, value: dict[str, Any]) -> None:
+        """Print the answer, if it is to be JSON."""
         if self.is_speaker and self.is_json:
             print(json.dumps(_finite(value), indent=2), flush=True)
 
     def fail(self, error: Exception) -> None:
+        """Report `error` in one line, and set the exit code for it."""
         text = " ".join(line.strip() for line in str(error).split("\n"))
         self.exit_code = DATA_LOST if isinstance(error, UnrecoverableError) else WRONG_USAGE
         self.warn(text)

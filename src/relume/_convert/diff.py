@@ -45,6 +45,8 @@ def pair_up(ours: Sequence[Leaf], theirs: Sequence[Leaf]) -> list[Pair]:
 
 @dataclass
 class _ArrayDiff:
+    """How two arrays of one shape differ, in the parts seen so far."""
+
     a: Node
     b: Node
     differing: int = 0

@@ -36,6 +36,8 @@ _ELEMENTS_AT_ONCE = 1 << 20
 
 
 class _Tensor(NamedTuple):
+    """A tensor as it will be exported, and the saved array that it comes from."""
+
     name: str
     dtype: str
     shape: Sequence[int]

@@ -16,6 +16,8 @@ Read: TypeAlias = Callable[[int, Bytes], None]
 
 @dataclass(eq=False)
 class LazyTensor:
+    """A tensor's dtype and shape, and a way to read each of its blocks."""
+
     dtype: str
     item_bytes: int
     shape: Sequence[int]

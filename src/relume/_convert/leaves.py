@@ -36,6 +36,8 @@ _BRIEF.maxstring = _BRIEF.maxother = 80
 
 
 class Leaf(NamedTuple):
+    """A saved value and its path."""
+
     keys: tuple[Any, ...]
     path: str
     node: Any
@@ -57,6 +59,7 @@ class Leaf(NamedTuple):
         return f"{self.node['dtype']}{self.node['shape']}" if self.is_array else _BRIEF.repr(describe(self.node))
 
     def child(self, key: Any, node: Any, *, is_transient: bool = False) -> Leaf:
+        """The value that this one holds under `key`."""
         # Optimizer state goes by its parameter's path, slash included.
         path = f"{self.path}/{key}" if type(key) is str and key and key[0] != "[" else join(self.path, key)
         return Leaf((*self.keys, key), path, node, self.ranks, self.is_transient or is_transient)

@@ -74,6 +74,7 @@ class LostVariable:
         return self.is_wrong_throughout and self.moves and self.kind != "swapped"
 
     def cause(self) -> Cause:
+        """What to tell the user about it."""
         variable = self.variable
         name = variable.root.rpartition(":")[2] if self.kind in ("rebound", "swapped") else self.name
         is_typed = self.kind not in ("rebound", "swapped", "attribute", "array", "value")
@@ -126,6 +127,7 @@ def _causes(found: list[LostVariable]) -> list[Cause]:
 def of_divergence(
     reference: Reference, ranks: Mapping[int, RankTrace], start: int, differences: list[Difference]
 ) -> list[Cause]:
+    """Why a launch that resumed at the reference's `start`th step differs from it."""
     step = reference.steps[start - 1]
     if differences[0].path == "(step)" and any(rank.steps[0].step != reference.steps[start] for rank in ranks.values()):
         text = (

@@ -31,6 +31,7 @@ def json_checksum(value: Any) -> str:
 
 
 def shorten(text: str) -> str:
+    """`text`, or its start and its checksum if it is long."""
     return text if len(text) <= _MOST_LETTERS else f"{text[: _MOST_LETTERS - 20]}… {json_checksum(text)}"
 
 
@@ -48,6 +49,8 @@ def array_text(dtype: str, shape: Sequence[int], blocks: Iterable[Memory], most_
 
 
 class Checksums:
+    """The tracked state of this process's Checkpointers at one instant, by path."""
+
     def __init__(self, sessions: Sequence[Session]) -> None:
         self.state: dict[str, str] = {}
         self.objects: dict[str, Any] = {}

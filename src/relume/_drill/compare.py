@@ -33,6 +33,7 @@ class Reference:
                 }
 
     def is_ignored(self, name: str) -> bool:
+        """Whether --ignore covers this path or variable."""
         return self._ignored.match(name) is not None
 
     def paths(self) -> set[str]:

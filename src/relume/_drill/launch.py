@@ -26,6 +26,8 @@ _UNREACHED = (
 
 @dataclass
 class Launch:
+    """What came of running the command once."""
+
     ranks: dict[int, RankTrace]
     refusal: str | None
     failure: str | None
@@ -61,6 +63,8 @@ def _shell_text(word: str) -> str:
 
 
 class Launcher:
+    """Runs the command again and again over one scratch folder."""
+
     def __init__(self, words: list[str], scratch: Path, timeout_s: float, splits_nodes: bool) -> None:
         self.count = 0
         self._words = words
@@ -78,6 +82,7 @@ class Launcher:
             shutil.rmtree(self._disks if node is None else self._disks / "nodes" / node)
 
     def launch(self, most_steps: int, save_after: int | None = None) -> Launch:
+        """Run it, and kill it after `most_steps` steps, or a step after the save that `save_after` asks for."""
         self.count += 1
         folder = self._scratch / f"launch-{self.count}"
         folder.mkdir()

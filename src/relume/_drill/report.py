@@ -13,6 +13,8 @@ _MOST_SHOWN = 8
 
 @dataclass
 class Difference:
+    """A value that is not what the first run had."""
+
     path: str
     ranks: list[int]
     expected: str
@@ -22,6 +24,8 @@ class Difference:
 
 @dataclass
 class Cause:
+    """A likely reason for the verdict, with advice."""
+
     kind: str
     name: str
     text: str
@@ -29,6 +33,8 @@ class Cause:
 
 @dataclass
 class Report(Exception):
+    """A drill's result. A check that settles it early raises it."""
+
     verdict: str
     summary: str
     step: int | None = None
@@ -51,9 +57,11 @@ class Report(Exception):
         return _EXIT_CODES[self.verdict]
 
     def json(self) -> str:
+        """All fields, for --json."""
         return json.dumps(asdict(self), indent=2)
 
     def text(self) -> str:
+        """The verdict, the first differences and their causes, for people."""
         lines = [f"{self.verdict}: {self.summary}"]
         shown = self.differences[:_MOST_SHOWN]
         width = max((len(each.path) for each in shown), default=0)
@@ -73,6 +81,7 @@ class Report(Exception):
 
 
 def listed(items: list[int] | list[str]) -> str:
+    """As in "a, b and c", cut short if there are many."""
     words = [*map(str, items[:_MOST_SHOWN]), *([f"{len(items) - _MOST_SHOWN} more"] if items[_MOST_SHOWN:] else [])]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 

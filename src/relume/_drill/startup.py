@@ -19,6 +19,8 @@ _WATCHED = ("relume.checkpointer", "relume.torch")
 
 
 class _Finder:
+    """An import hook that instruments Relume's modules as they are loaded."""
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in _WATCHED:
             return None

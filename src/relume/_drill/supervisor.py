@@ -46,6 +46,7 @@ def _kill_when_input_closes() -> None:
 
 
 def main(words: list[str]) -> int:
+    """Run the command `words`. Returns its exit code as a shell would, once no descendant is left."""
     if sys.platform == "linux":  # orphans become our children, even those that left their session
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

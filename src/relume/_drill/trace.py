@@ -28,6 +28,7 @@ class Plan:
     real_node: str | None
 
     def encode(self) -> str:
+        """As the text of `PLAN_VARIABLE`."""
         return json.dumps(asdict(self))
 
     @classmethod
@@ -36,6 +37,7 @@ class Plan:
 
 
 def lift_guard() -> None:
+    """Give $RELUME_NODE its real value back."""
     if os.environ.get("RELUME_NODE") == GUARD:
         del os.environ["RELUME_NODE"]
         if (node := Plan.current().real_node) is not None:

@@ -96,6 +96,8 @@ def _kind_of(value: Any) -> str | None:
 
 
 class _Path(NamedTuple):
+    """How a value is reached from one of the script's variables."""
+
     name: str
     where: str
     root: str
@@ -108,6 +110,8 @@ class _Path(NamedTuple):
 
 
 class _Scanner:
+    """A bounded, breadth-first walk over the script's objects."""
+
     def __init__(self, checksums: Checksums) -> None:
         self.found: dict[str, Variable] = {}
         self._checksums = checksums
@@ -230,6 +234,7 @@ def _is_users_own(value: Any) -> bool:
 
 
 def find_variables(checksums: Checksums) -> dict[str, Variable]:
+    """All that the script holds now, by scope and name."""
     walk = _Scanner(checksums)
     walk.run()
     return walk.found

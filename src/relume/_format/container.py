@@ -47,6 +47,7 @@ checksum = xxhash.xxh3_128_digest
 
 
 def block_count(body_bytes: int) -> int:
+    """How many blocks, and so checksums, a file's body has."""
     return -(-body_bytes // BLOCK_BYTES)
 
 
@@ -82,6 +83,7 @@ class DataFile(NamedTuple):
         return block * BLOCK_BYTES, min(BLOCK_BYTES, self.body_bytes - block * BLOCK_BYTES)
 
     def is_sound(self, block: int, data: Any, index: bytes) -> bool:
+        """Whether `data` is that block, by its checksum in `index`. The index itself goes by `digest`."""
         if len(data) != self.span(block)[1]:
             return False
         if block == INDEX:

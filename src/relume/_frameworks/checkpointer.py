@@ -80,6 +80,7 @@ class TrainerCheckpointer:
             generators.restore_globals(self._generators)
 
     def step(self, step: int, metrics: Mapping[str, Any], *, must_save: bool = False) -> None:
+        """End a step, and save if that is due or `must_save`."""
         self.checkpointer.report(**metrics)
         self._is_saved = self.checkpointer.step(step)
         if must_save:

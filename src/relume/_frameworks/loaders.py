@@ -50,7 +50,8 @@ class ResumableLoader(ABC):
         """Make the next loop run all of `epoch`."""
 
     @abstractmethod
-    def position(self) -> dict[str, Any]: ...
+    def position(self) -> dict[str, Any]:
+        """The state to save."""
 
     @abstractmethod
     def restore(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
@@ -181,10 +182,12 @@ def _bytes_in(batch: Any) -> Iterator[bytes]:
 
 
 def is_map_style(loader: Any) -> bool:
+    """Whether it is a DataLoader over a dataset that is read by index."""
     return isinstance(loader, data.DataLoader) and not isinstance(loader.dataset, data.IterableDataset)
 
 
 def has_distributed_sampler(loader: data.DataLoader[Any]) -> bool:
+    """Whether its own sampler splits the data over the ranks."""
     return isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), data.DistributedSampler)
 
 

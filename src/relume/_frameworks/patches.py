@@ -41,6 +41,7 @@ def missing_names(root: Any, attributes: Iterable[str], methods: Mapping[str, tu
 
 
 def unsupported_version(package: str, version: str, tested: str, names: Iterable[str]) -> CheckpointError:
+    """The error for a release of `package` that lacks these `names`."""
     return CheckpointError(
         f"relume.{package} can't work with {package} {version}, which lacks or has changed {', '.join(names)}. "
         f"Install {package}=={tested}, or a later Relume."

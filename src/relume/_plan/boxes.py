@@ -17,6 +17,7 @@ _MOST_CUT_AXES = 8  # each one doubles the cost of checking a tiling
 
 
 def intersect(first: Box, second: Box) -> Box | None:
+    """The box that lies in both, or None if they do not overlap."""
     offset, shape = [], []
     for start, length, other_start, other_length in zip(*first, *second, strict=True):
         low = start if start > other_start else other_start
@@ -99,6 +100,7 @@ class BoxIndex:
         self._reach = list(accumulate((boxes[n][0][axis] + boxes[n][1][axis] for n in self._order), max))
 
     def near(self, box: Box) -> list[int]:
+        """The numbers of all boxes that overlap `box`, and perhaps of some that do not."""
         start = box[0][self._axis]
         stop = start + box[1][self._axis]
         return self._order[bisect_right(self._reach, start) : bisect_left(self._starts, stop)]

@@ -18,6 +18,7 @@ Entry = Sequence[Any]
 
 
 def route(entries: Iterable[Entry], ranks: int) -> dict[int, list[Entry]]:
+    """The entries for each rank, by the hash of their keys."""
     messages: defaultdict[int, list[Entry]] = defaultdict(list)
     for entry in entries:
         messages[crc32(entry[0].encode()) % ranks].append(entry)
@@ -61,6 +62,7 @@ class Pieces:
         return pieces[0] if len(pieces) == 1 and pieces[0][2] == offset and pieces[0][3] == [*shape] else None
 
     def overlapping(self, key: str, domain: int, offset: Sequence[int], shape: Sequence[int]) -> list[Entry]:
+        """The array's pieces here that overlap that box."""
         pieces = self._arrays.get((key, domain), [])
         if len(pieces) > 8 and shape:
             if (key, domain) not in self._indexes:

@@ -19,6 +19,7 @@ _creating = threading.Lock()
 
 
 def require_reed_solomon() -> Any:
+    """pyeclib's driver class, or an error that names the extra to install."""
     try:
         from pyeclib.ec_iface import ECDriver
     except ImportError as error:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 
 class Position(NamedTuple):
+    """One member of a group."""
+
     seat: int
     has_files: bool
     """False where the seat only fills up a short group, and has its own files in another."""

@@ -56,6 +56,7 @@ def strongest_within(scheme: Scheme, nodes: int) -> Scheme:
 
 
 def describe(scheme: Scheme) -> str:
+    """The scheme in words: what it survives, and what it costs."""
     if scheme == NONE:
         return "none, which survives no lost disk"
     cost = scheme.copies * scheme.members / scheme.data

@@ -23,6 +23,8 @@ _STRIPE_BYTES = 16 << 20
 
 
 class Cell(NamedTuple):
+    """A range of a data or parity file, and the position that holds it."""
+
     position: int
     name: str
     offset: int
@@ -38,6 +40,7 @@ def cell_bytes_for(scheme: Scheme, largest_bytes: int) -> int:
 
 
 def parity_cell_bytes(community: Community) -> int:
+    """The size of a parity cell with its checksums."""
     return community.cell_bytes + (community.scheme.data + 1) * CHECKSUM_BYTES
 
 
@@ -61,6 +64,8 @@ def holdings(community: Community, position: int) -> Iterator[tuple[str, int, in
 
 
 class Stripe:
+    """Data cells on different nodes, and the parity cells that cover them."""
+
     def __init__(self, community: Community, lane: int, row: int, number: int) -> None:
         self._community = community
         self._lane, self._row, self._number = lane, row, number
@@ -116,6 +121,7 @@ class Stripe:
             out[-CHECKSUM_BYTES:] = np.frombuffer(self._own_checksum(number, out), np.uint8)
 
     def is_sealed(self, number: int, cell: Bytes) -> bool:
+        """Whether parity cell `number` passes its own checksum."""
         return self._own_checksum(number, cell) == cell[-CHECKSUM_BYTES:].tobytes()
 
     def mend(self, found: Mapping[int, Iterable[Bytes]], slot: int) -> Bytes | None:

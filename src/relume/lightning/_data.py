@@ -19,6 +19,8 @@ from relume.torch._seeding import derive_seed, forked_generators
 
 
 class TrainingData:
+    """Stands between Lightning and the program's loaders, and keeps their positions."""
+
     def __init__(self, trainer: Any, internals: Internals) -> None:
         self._trainer = trainer
         self._internals = internals
@@ -26,6 +28,7 @@ class TrainingData:
         self._seed: int = trainer.strategy.broadcast(torch.initial_seed())
 
     def load_training(self, request: Callable[[], Any]) -> Any:
+        """The loaders that `request` gives, made resumable and combined."""
         trainer = self._trainer
         # A resumed run asks for a reloaded loader at another point, and must get the same one.
         is_reloaded = trainer.reload_dataloaders_every_n_epochs > 0
@@ -46,6 +49,7 @@ class TrainingData:
         return combined
 
     def load_validation(self, request: Callable[[], Any]) -> Any:
+        """The loaders that `request` gives, kept from drawing on the global generator."""
         given = request()
         for loader in (given if isinstance(given, CombinedLoader) else CombinedLoader(given)).flattened:
             loaders.isolate_generator(loader)
@@ -79,10 +83,12 @@ class TrainingData:
         return loaders.make_resumable(loader, derive_seed(self._seed, at, self._own_rank()) >> 65, group, sampler)
 
     def begin(self) -> None:
+        """Put every loader at the start of the current epoch."""
         for loader in self._loaders:
             loader.begin(self._trainer.current_epoch)
 
     def gather(self) -> dict[str, Any]:
+        """The state to save."""
         return {"seed": self._seed, "loaders": [loader.position() for loader in self._loaders]}
 
     def restore(self, state: Mapping[str, Any] | None, counters: Mapping[str, Any], batches: int) -> int:

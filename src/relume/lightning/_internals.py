@@ -70,6 +70,7 @@ def is_tuning(trainer: Any) -> bool:
 
 
 def cycles_shorter_loaders(combined: Any) -> bool:
+    """Whether a CombinedLoader restarts its shorter loaders until the longest ends."""
     return bool(combined._mode == "max_size_cycle")
 
 
@@ -83,6 +84,8 @@ def _detached(value: Any) -> Any:
 
 
 class Internals:
+    """The private parts of one Trainer, under names that stay the same."""
+
     def __init__(self, trainer: Any) -> None:
         if missing := missing_names(trainer, _ATTRIBUTES, _METHODS) + missing_names(result, (), _RESULT_PARTS):
             raise unsupported_version("lightning", lightning.__version__, _TESTED, missing)
@@ -114,6 +117,7 @@ class Internals:
         return int(self._epoch.batch_progress.current.completed)
 
     def set_epoch_batches(self, count: int) -> None:
+        """Say how many batches of this epoch are done."""
         current = self._epoch.batch_progress.current
         current.ready = current.started = current.processed = current.completed = count
 
@@ -140,9 +144,11 @@ class Internals:
         return metrics
 
     def counters(self) -> dict[str, Any]:
+        """The progress of the loops, to save."""
         return {"fit_loop": self._fit.state_dict(), "loaded_in_epoch": self._fit._last_train_dl_reload_epoch}
 
     def restore_counters(self, counters: Mapping[str, Any]) -> None:
+        """Put the loops where `counters` had them, as if they had never stopped."""
         self._fit.load_state_dict(counters["fit_loop"])
         for loop in (self._fit, self._epoch, self._epoch.val_loop):
             loop.on_iteration_done()
@@ -188,6 +194,7 @@ class Internals:
         return {"running": running, "latest": latest, "place": place}
 
     def restore_logged(self, logged: Mapping[str, Any]) -> None:
+        """Put back what `logged` gave."""
         strategy = self._trainer.strategy
         for key, saved in logged["running"].items():
             meta = result._Metadata(**saved["options"])

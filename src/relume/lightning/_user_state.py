@@ -23,6 +23,7 @@ def module_flags(module: Any) -> dict[str, dict[str, bool]]:
 
 
 def gather(trainer: Any, first_flags: Mapping[str, Mapping[str, bool]]) -> dict[str, Any]:
+    """The state of the callbacks, hooks, datamodule, precision plugin and metrics."""
     module = trainer.lightning_module
     return {
         "checkpoint": _hooked_checkpoint(trainer),
@@ -38,6 +39,7 @@ def gather(trainer: Any, first_flags: Mapping[str, Mapping[str, bool]]) -> dict[
 
 
 def restore(trainer: Any, state: Mapping[str, Any]) -> None:
+    """Hand back what `gather` gave."""
     module = trainer.lightning_module
     checkpoint = _standard_entries(trainer) | state["checkpoint"]
     module.on_load_checkpoint(checkpoint)

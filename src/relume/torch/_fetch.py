@@ -58,6 +58,7 @@ class BatchFetcher:
         shield_loader(self._loader)
 
     def start(self, tasks: Iterator[Task], key: int) -> Iterator[Any]:
+        """The batches of `tasks`, from workers that are seeded by `key`."""
         self._tasks.current = tasks
         self._generator.manual_seed(key >> 65)
         return iter(self._loader)
@@ -74,6 +75,8 @@ class _Tasks:
 
 @dataclass
 class _Batches(data.Dataset[Any]):
+    """A dataset whose items are whole batches, each loaded under its task's seed."""
+
     dataset: Any
     collate: Callable[[Any], Any]
     batched: bool

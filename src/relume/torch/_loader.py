@@ -26,6 +26,8 @@ _START_OVER = "To start the data over, leave the loader out with resume(skip=[it
 
 @dataclass(frozen=True)
 class _Position:
+    """How far the loader has come; the same on all ranks."""
+
     epoch: int = 0
     offset: int = 0  # items of the epoch's order that all ranks together have been given
     batch_index: int = 0
@@ -34,7 +36,7 @@ class _Position:
 
 @dataclass
 class _Loop:
-    """An iterator's hold on the loader's position."""
+    """One loop over the loader. Only the latest may move its position."""
 
     start: _Position
     endless: bool
@@ -284,6 +286,8 @@ class DataLoader(data.DataLoader[_Sample]):
 
 @dataclass(frozen=True)
 class _EpochBatches:
+    """The batches that are left of one epoch."""
+
     batches: Iterator[Any]
     split: EpochSplit
     digest: str

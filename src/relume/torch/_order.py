@@ -26,6 +26,8 @@ _RANK_COUNT_NAMES = ("num_replicas", "world_size", "num_processes")
 
 @dataclass(frozen=True)
 class EpochOrder:
+    """The items of one epoch, in order, for look-up by place."""
+
     size: int
     take: Callable[[list[int]], list[Any]]  # from places in the order to what is there
     digest: str  # tells it from another order with the same kind, seed and epoch
@@ -70,6 +72,7 @@ class OrderFactory:
         return len(self.sampler.dataset if self.distributed else self.sampler)
 
     def order(self, seed: int, epoch: int) -> EpochOrder:
+        """The order of `epoch`. Raises if the sampler does not repeat it."""
         size, key = len(self), derive_seed("order", seed, epoch)
         if self.kind == "sequential":
             return EpochOrder(size, list, f"{size} samples")

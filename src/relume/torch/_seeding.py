@@ -1,4 +1,4 @@
-"""Seeds derived from a loader's position, and a loan of the global generators."""
+"""Seeds derived from a loader's position, and drawing under them without disturbing the global generators."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def seed_generators(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and torch on the CPU."""
     # All three are Mersenne Twisters, so equal seeds would give related draws.
     random.seed(seed >> 64)
     np.random.seed(seed >> 32 & _LOW_32)

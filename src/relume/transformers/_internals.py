@@ -41,6 +41,8 @@ def _names_in(method: str) -> tuple[str, ...]:
 
 
 class Internals:
+    """The private parts of one Trainer, under names that stay the same."""
+
     def __init__(self, trainer: Any) -> None:
         missing = missing_names(trainer, ("current_flos",), _METHODS)
         # Python 3.10 has only releases that skip batches through a function of their module.
@@ -86,9 +88,11 @@ class Internals:
         patches.wrap(self._trainer, "_load_rng_state", lambda *_, **__: None)
 
     def replace_saves(self, patches: Patches, request: Callable[[], None]) -> None:
+        """Call `request` wherever Trainer would write a checkpoint."""
         patches.wrap(self._trainer, "_save_checkpoint", lambda *_, **__: request())
 
     def wrap_end(self, patches: Patches, before: Callable[[], None]) -> None:
+        """Call `before` ahead of Trainer's final report."""
         trainer = self._trainer
 
         def finalize(original: Original, *others: Any, **named: Any) -> Any:
@@ -103,6 +107,7 @@ class Internals:
         patches.wrap(trainer, "_finalize_training", finalize)
 
     def losses(self) -> dict[str, Any]:
+        """The running sums behind the logged loss, to save."""
         trainer = self._trainer
         return {
             "since_log": trainer._tr_loss.item(),
@@ -112,6 +117,7 @@ class Internals:
         }
 
     def restore_losses(self, losses: Mapping[str, Any]) -> None:
+        """Put back what `losses` gave."""
         trainer = self._trainer
         trainer._tr_loss.fill_(losses["since_log"])
         trainer._total_loss_scalar, trainer._globalstep_last_logged = losses["total"], losses["logged_step"]

@@ -39,6 +39,7 @@ def has_stopped_early(trainer: Any) -> bool:
 
 
 def gather(trainer: Any) -> dict[str, Any]:
+    """The counters and the callbacks' states, to save."""
     return {
         "state": {name: getattr(trainer.state, name) for name in _COUNTERS},
         "callbacks": {

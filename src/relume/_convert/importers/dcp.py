@@ -66,6 +66,8 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 
 
 class _Unpickler(pickle.Unpickler):
+    """Loads DCP's metadata with the allowed stand-ins alone."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
             raise CheckpointError(
@@ -84,6 +86,8 @@ class _Item(NamedTuple):
 
 
 class _Reader:
+    """Loads items from DCP's data files, and keeps the last few chunks."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._turn = threading.Lock()

@@ -27,6 +27,8 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 
 @dataclass(frozen=True)
 class ImportOptions:
+    """What --take, --kind, --tie, --keep-names and --step ask for."""
+
     take: dict[str, str]
     kinds: dict[str, str]
     ties: dict[str, str]
@@ -36,6 +38,8 @@ class ImportOptions:
 
 @dataclass
 class ImportedObject:
+    """A part of the source that becomes one tracked object."""
+
     kind: str
     path: str
     """Where it was in the source."""
@@ -55,6 +59,8 @@ class ImportedObject:
 
 @dataclass
 class ImportPlan:
+    """What the new checkpoint will hold, and notes on what was inferred."""
+
     objects: dict[str, ImportedObject] = field(default_factory=dict)
     step: int = 0
     metrics: Metrics = field(default_factory=dict)
@@ -97,6 +103,7 @@ def _number(value: Any) -> float | int | str | bool | None:
 
 
 def plan_import(source: Any, options: ImportOptions) -> ImportPlan:
+    """Choose the objects, their names and kinds, and the step."""
     if not isinstance(source, dict) or not source:
         kind = "lone tensor" if isinstance(source, LazyTensor) else type(source).__name__
         what = f"a {kind}" if source else "nothing"

@@ -25,6 +25,8 @@ _ELEMENTWISE = ("exp_avg", "momentum_buffer", "square_avg", "sum", "ax", "prev")
 
 
 class _Streamed(Memory):
+    """A block that is read from the source's files on demand, reporting progress."""
+
     __slots__ = ("_advance", "_read")
 
     def __init__(self, shape: Sequence[int], item_bytes: int, read: Read, advance: Advance) -> None:
@@ -37,6 +39,8 @@ class _Streamed(Memory):
 
 
 class _Capture(Capture):
+    """A capture that also takes a `LazyTensor`, as the torch tensor that it stands for."""
+
     def __init__(self, advance: Advance) -> None:
         super().__init__({}, 0, {})
         self._advance = advance

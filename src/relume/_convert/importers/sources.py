@@ -17,6 +17,7 @@ _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 
 
 def read(source: str) -> Any:
+    """The state in the file or folder `source`, whichever format it has."""
     if is_url(source):
         raise _OptionError(f"SOURCE must be a file or a folder. Download {source} first.")
     if not os.path.exists(source):

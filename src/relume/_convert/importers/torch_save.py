@@ -21,6 +21,7 @@ from relume.errors import CheckpointError
 
 
 def load(source: str | bytes, name: str, *, is_mapped: bool = False) -> Any:
+    """`torch.load` of a path or of bytes, with `weights_only`. Errors call it `name`."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
