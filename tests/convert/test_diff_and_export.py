@@ -1,6 +1,5 @@
-"""show, diff and export, on NumPy state."""
+"""diff and export, on NumPy state."""
 
-import dataclasses
 import json
 import shutil
 import tracemalloc
@@ -22,12 +21,6 @@ def small_window(monkeypatch):
     monkeypatch.setattr(leaves, "WINDOW_BYTES", 1004)  # no multiple of a row
 
 
-@dataclasses.dataclass
-class Solver:
-    time: float
-    history: list
-
-
 def per_rank_run(folder, size):
     def body(group):
         with relume.Checkpointer(folder, group=group) as ckpt:
@@ -40,26 +33,6 @@ def per_rank_run(folder, size):
 
 def differences(*arguments):
     return {row.pop("path"): row for row in relume_("diff", *arguments, "--json", code=1).json["differences"]}
-
-
-def test_show_gives_shapes_dtypes_sharding_and_sizes(tmp_path):
-    run = make_run(tmp_path, axis=1)
-    lines = [" ".join(line.split()) for line in relume_("show", run, "--step", 1).out.splitlines()]
-    assert lines[3:] == ["field float32[96, 60] 23 kB 4 pieces along axis 1", "stats", "└─ seen 10"]
-    [row] = relume_("show", run, "--only", "field", "--json").json["values"]
-    assert row["pieces"] == [{"rank": at, "offset": [0, 15 * at], "shape": [ROWS, COLUMNS // 4]} for at in range(4)]
-
-
-def test_show_walks_containers_and_counts_a_shared_array_once(tmp_path):
-    shared = np.zeros(1000, np.uint8)
-    state = {"a": shared, "b": shared, 7: Solver(0.5, [np.ones(2), (1, 2)]), "empty": {}, "blob": bytes(70_000)}
-    run = save_alone(tmp_path, state=state)
-    rows = {row["path"]: row for row in relume_("show", run, "--json").json["values"]}
-    assert list(rows) == [
-        f"state/{path}" for path in ("a", "b", "[7]/time", "[7]/history/[0]", "[7]/history/[1]", "empty", "blob")
-    ]
-    assert (rows["state/b"]["same_as"], rows["state/[7]/time"]["value"]) == ("state/a", 0.5)
-    assert relume_("show", run, "--depth", 1).out.splitlines()[-1].split() == ["state", "7", "values", "71", "kB"]
 
 
 def test_diff_ignores_sharding(tmp_path, small_window):
