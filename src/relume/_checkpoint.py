@@ -18,8 +18,8 @@ from relume._engine.restore import Restore, detach, distrusting, restore
 from relume._format.record import Record
 from relume._state.generators import GLOBALS
 from relume._state.reducers import Reduce, Reducers
-from relume._state.skeleton import describe
 from relume._state.tracked import check_trackable
+from relume._state.tree import describe
 from relume._storage import open_storages
 from relume.errors import CheckpointError, UnrecoverableError, _DamageError
 

@@ -19,8 +19,8 @@ from relume._engine.session import Session
 from relume._group import connect
 from relume._policy import durations
 from relume._policy.schedule import Schedule, deadline_in_s
+from relume._state.handlers.stateful import is_torchdata_loader
 from relume._state.reducers import Reduce, Reducers
-from relume._state.stateful import is_torchdata_loader
 from relume._state.tracked import check_trackable
 from relume.errors import CheckpointError, _OptionError
 
@@ -122,11 +122,11 @@ class Checkpointer:
         for name, value in objects.items():
             check_trackable(name, value)
         for value in filter(is_torchdata_loader, objects.values()):
-            from relume._policy.workers import shield_loader
+            from relume._state.handlers.torch.workers import shield_loader
 
             shield_loader(value)
         if "torch" in sys.modules:
-            from relume._state.torch.gradients import watch_optimizers
+            from relume._state.handlers.torch.gradients import watch_optimizers
 
             watch_optimizers()
         self._session.objects.update(objects)

@@ -9,8 +9,8 @@ import torch
 
 import relume
 from relume._engine import staging
+from relume._state.handlers.torch.devices import DeviceMemory
 from relume._state.memory import Memory
-from relume._state.torch.devices import DeviceMemory
 
 DEVICES = [
     "cpu",

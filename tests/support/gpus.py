@@ -12,7 +12,7 @@ import threading
 
 import torch
 
-from relume._state.torch import devices
+from relume._state.handlers.torch import devices
 
 _RAW = torch._C.TensorBase
 

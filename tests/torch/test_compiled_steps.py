@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import relume
-from relume._state.torch.gradients import is_accumulating
+from relume._state.handlers.torch.gradients import is_accumulating
 from tests.support.overlaps import delay_copies
 
 

@@ -14,8 +14,8 @@ import relume
 from relume._engine import staging
 from relume._engine.machine import Machine
 from relume._state.capture import Capture
-from relume._state.torch import devices
-from relume._state.torch.gradients import watch_optimizers
+from relume._state.handlers.torch import devices
+from relume._state.handlers.torch.gradients import watch_optimizers
 from tests.support.alone import resume, save
 from tests.support.gpus import Gpus
 from tests.support.overlaps import delay_copies

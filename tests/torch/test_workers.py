@@ -9,12 +9,12 @@ import sys
 import pytest
 from torch.utils import data
 
-from relume._policy.workers import shield_loader, shield_worker
+from relume._state.handlers.torch.workers import shield_loader, shield_worker
 
 # A rank without torch starts in milliseconds. Like torch, it stops daemon workers with terminate().
 BARE_RANK = """
 import ctypes, multiprocessing, os, signal, sys, threading, types
-from relume._policy.workers import shield_loader
+from relume._state.handlers.torch.workers import shield_loader
 
 if __name__ == "__mp_main__":  # as NumPy does on import
     threading.Thread(target=threading.Event().wait, daemon=True).start()
@@ -65,7 +65,7 @@ if __name__ == "__main__":
 TORCH_RANK = """
 import os, signal, sys
 from torchdata.stateful_dataloader import StatefulDataLoader
-from relume._policy.workers import shield_loader
+from relume._state.handlers.torch.workers import shield_loader
 from relume.torch._loader import DataLoader
 
 for number in (signal.SIGTERM, signal.SIGUSR1):

@@ -16,11 +16,11 @@ from relume._format.document import FormatError
 from relume._format.manifest import MOST_DEPTH
 from relume._plan.boxes import boxes_of_range
 from relume._state.arrays import Node, check_array
-from relume._state.containers import join
 from relume._state.generators import GLOBALS
+from relume._state.handlers.python import join
 from relume._state.memory import Memory
-from relume._state.skeleton import describe
 from relume._state.targets import Want
+from relume._state.tree import describe
 from relume._storage import Bytes
 from relume._text import some
 from relume.errors import _OptionError

@@ -13,11 +13,11 @@ import xxhash
 
 from relume._engine.session import Session
 from relume._format.container import block_count, read_blocks
-from relume._state import skeleton
+from relume._state import tree as skeleton
 from relume._state.arrays import describe
 from relume._state.capture import Capture
-from relume._state.containers import join
 from relume._state.generators import GLOBALS
+from relume._state.handlers.python import join
 from relume._state.memory import Memory
 from relume._storage import Bytes
 

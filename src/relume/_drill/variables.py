@@ -23,8 +23,9 @@ import numpy as np
 
 from relume._drill.checksums import Checksums, array_text, json_checksum, shorten
 from relume._drill.trace import Variable
-from relume._state import containers, generators
+from relume._state import generators
 from relume._state.arrays import describe, is_torch
+from relume._state.handlers import python as containers
 from relume._state.shard import Shard
 from relume._state.tracked import is_module, is_optimizer
 

@@ -245,7 +245,7 @@ class Pacer:
         """Whether gradients are out of reach, and whether waiting would give a checkpoint that can be resharded."""
         if "torch" not in sys.modules:
             return False, False
-        from relume._state.torch.gradients import has_hidden_gradients, is_accumulating
+        from relume._state.handlers.torch.gradients import has_hidden_gradients, is_accumulating
 
         may_wait = may_wait and self._prefers_whole_steps
         if not may_wait and "torch.distributed.fsdp" not in sys.modules:

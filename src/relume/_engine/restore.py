@@ -12,9 +12,9 @@ from relume._engine.reading import Reading
 from relume._format.document import FormatError, digest, dumps
 from relume._state import generators
 from relume._state.arrays import UnsupportedError
-from relume._state.binding import Binding, Memo
 from relume._state.memory import Comparison, finish_device_work
 from relume._state.reducers import Reducers
+from relume._state.restore_plan import Binding, Memo
 from relume._state.targets import Layout
 from relume._state.tracked import Tracked
 from relume._state.values import ABSENT

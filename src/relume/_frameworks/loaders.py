@@ -12,8 +12,8 @@ import torch
 import xxhash
 from torch.utils import data
 
-from relume._policy.workers import shield_loader
-from relume._state.stateful import is_torchdata_loader
+from relume._state.handlers.stateful import is_torchdata_loader
+from relume._state.handlers.torch.workers import shield_loader
 from relume.errors import MismatchError, _OptionError
 from relume.torch import DataLoader
 from relume.torch._fetch import OUT_OF_ORDER, WORKER_OPTIONS

@@ -68,7 +68,7 @@ class Live:
 @functools.cache
 def torch_support() -> Any:
     try:
-        from relume._state.torch import tensors
+        from relume._state.handlers.torch import tensors
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise

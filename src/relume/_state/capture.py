@@ -10,9 +10,10 @@ import numpy as np
 
 from relume._format.document import dumps
 from relume._format.manifest import ALL_RANKS, MOST_DEPTH
-from relume._state import containers, generators, values
+from relume._state import generators, values
 from relume._state.arrays import Live, Node, UnsupportedError, describe, is_tensor, is_torch
-from relume._state.containers import join
+from relume._state.handlers import python as containers
+from relume._state.handlers.python import join
 from relume._state.memory import finish_device_work
 from relume._state.shard import Shard
 from relume._state.snapshot import Array, Snapshot
@@ -84,7 +85,7 @@ class Capture:
         kind = type(value)
         if is_tensor(value):
             if value.is_sparse or value.requires_grad:
-                from relume._state.torch.gradients import capture_tensor
+                from relume._state.handlers.torch.gradients import capture_tensor
 
                 return capture_tensor(self, value, path)
             return self.array(value, path)[0]
@@ -146,7 +147,7 @@ class Capture:
         if is_module(value):
             return self._untied(self.tracked.view(value).capture, self, path)
         if is_optimizer(value):
-            from relume._state.torch.optimizers import capture_optimizer
+            from relume._state.handlers.torch.optimizers import capture_optimizer
 
             return self._untied(capture_optimizer, self, value, path)
         if containers.is_stateful(value):

@@ -11,9 +11,9 @@ from typing import Any
 
 from relume._format.document import dumps
 from relume._state.arrays import Node
-from relume._state.containers import join
+from relume._state.handlers.python import join
 from relume._state.reducers import Reducers
-from relume._state.skeleton import arrays_in, describe
+from relume._state.tree import arrays_in, describe
 
 Variant = tuple[list[int], Any]
 """The ranks that saved a node, and the node."""

@@ -83,7 +83,7 @@ def local_part(value: Any, live: Any) -> Any:
         raise UnsupportedError(f"is sharded here, so its reducer must give an array of shape {list(live.shape)}")
     if isinstance(live, Shard):
         return value[tuple(slice(at, at + length) for at, length in zip(live.offset, live.local.shape, strict=True))]
-    from relume._state.torch.dtensors import split_like
+    from relume._state.handlers.torch.dtensors import split_like
 
     return split_like(live, value)
 

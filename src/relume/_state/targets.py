@@ -139,7 +139,7 @@ class Targets:
     def _new(self, node: Node, live: Any, target: Live | None) -> Any:
         layout = self._layout
         if target is not None and target.mesh and target.shape == node["shape"]:
-            from relume._state.torch.tensors import allocate_like
+            from relume._state.handlers.torch.tensors import allocate_like
 
             return allocate_like(live, node)
         device = self.device_for(node, live) if node["library"] == "torch" else None

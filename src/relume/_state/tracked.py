@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from relume._format.manifest import MOST_DEPTH
-from relume._state import containers, generators, values
+from relume._state import generators, values
 from relume._state.arrays import UnsupportedError, describe, is_tensor, is_torch
+from relume._state.handlers import python as containers
 from relume._state.shard import Shard
 from relume.errors import _OptionError
 
@@ -67,7 +68,7 @@ class Tracked:
     def view(self, module: Any) -> Any:
         """A module's state under names that no wrapper changes."""
         if id(module) not in self._views:
-            from relume._state.torch.modules import ModuleView
+            from relume._state.handlers.torch.modules import ModuleView
 
             self._views[id(module)] = ModuleView(module, self)
         return self._views[id(module)]
@@ -152,7 +153,7 @@ def dropped(objects: dict[str, Any]) -> list[str]:
         if isinstance(value, np.ndarray):
             return value.base is None
         if is_torch(value, "Tensor"):
-            from relume._state.torch.tensors import owns_its_memory
+            from relume._state.handlers.torch.tensors import owns_its_memory
 
             return owns_its_memory(value)
         if isinstance(value, Shard):

@@ -7,7 +7,7 @@ try:
 except ImportError as _error:
     raise _missing_extra("torch", "relume.torch") from _error
 
-from relume._state.torch.gradients import watch_optimizers as _watch_optimizers
+from relume._state.handlers.torch.gradients import watch_optimizers as _watch_optimizers
 from relume.torch._functions import load_checkpoint, save_checkpoint
 from relume.torch._loader import DataLoader
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from relume._policy.workers import shield_loader
+from relume._state.handlers.torch.workers import shield_loader
 from relume.torch._order import EpochOrder
 from relume.torch._seeding import derive_seed, forked_generators, seed_generators
 from relume.torch._split import EpochSplit

@@ -16,7 +16,7 @@ from relume._convert.lazy import LazyTensor
 from relume._format.document import FormatError
 from relume._format.manifest import MOST_DEPTH
 from relume._state.arrays import UnsupportedError
-from relume._state.torch.tensors import describe
+from relume._state.handlers.torch.tensors import describe
 from relume.errors import CheckpointError
 
 

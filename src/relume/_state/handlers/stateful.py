@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from relume._format.container import BLOCK_BYTES, checksum
-from relume._state import containers
 from relume._state.arrays import Live, Node, UnsupportedError, describe, is_torch
+from relume._state.handlers import python as containers
 from relume._state.shard import Shard
 from relume._state.values import ABSENT
 from relume.errors import MismatchError
 
 if TYPE_CHECKING:
-    from relume._state.binding import Binding
+    from relume._state.restore_plan import Binding
 
 _STEP = "_snapshot_step"
 
@@ -25,7 +25,7 @@ def is_torchdata_loader(value: Any) -> bool:
 
 
 def bind_stateful(binding: Binding, node: Node, live: Any, path: str) -> Any:
-    from relume._state.binding import STATE
+    from relume._state.restore_plan import STATE
 
     if not containers.is_stateful(live):
         here = "missing" if live is ABSENT else f"a {type(live).__name__}"
@@ -103,7 +103,7 @@ def assign(binding: Binding, value: Any, live: Any, path: str) -> Any:
     if isinstance(live, np.ndarray) and np.shape(value) == live.shape and live.flags.writeable:
         binding.actions.append(partial(np.copyto, live, value, "unsafe"))
     elif is_torch(live, "Tensor") and getattr(value, "shape", ()) == live.shape:
-        from relume._state.torch.tensors import overwrite
+        from relume._state.handlers.torch.tensors import overwrite
 
         binding.actions.append(partial(overwrite, live, value))
     elif type(live) is type(value) and isinstance(live, (dict, set)):

@@ -10,9 +10,9 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.utils.weak import WeakIdKeyDictionary
 
+from relume._state.handlers.torch import devices
+from relume._state.handlers.torch.tensors import version_of
 from relume._state.steady import Steady, holds, ticks
-from relume._state.torch import devices
-from relume._state.torch.tensors import version_of
 
 
 @dataclass

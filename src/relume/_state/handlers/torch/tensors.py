@@ -13,8 +13,8 @@ import torch
 from relume._format.document import FormatError
 from relume._format.manifest import MOST_AXES
 from relume._state.arrays import Live, Node, UnsupportedError, place
+from relume._state.handlers.torch import devices
 from relume._state.memory import Memory, in_words, word_bytes
-from relume._state.torch import devices
 
 _DTYPES = {str(value)[6:]: value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -54,7 +54,7 @@ def version_of(tensor: Any) -> int:
 def describe(tensor: torch.Tensor) -> Live:
     if type(tensor) not in _PLAIN:
         if is_dtensor(tensor):
-            from relume._state.torch.dtensors import describe_dtensor
+            from relume._state.handlers.torch.dtensors import describe_dtensor
 
             return describe_dtensor(tensor, describe(local_of(tensor)))
         if torch.nn.parameter.is_lazy(tensor):

@@ -15,14 +15,16 @@ from typing import Any
 
 from relume._format.document import FormatError
 from relume._format.manifest import MOST_DEPTH
-from relume._state import containers, generators, reducers, stateful, values
+from relume._state import generators, reducers, values
 from relume._state.arrays import Node, UnsupportedError, allocate, check_array, is_torch
-from relume._state.containers import join
+from relume._state.handlers import python as containers
+from relume._state.handlers import stateful
+from relume._state.handlers.python import join
 from relume._state.memory import finish_device_work
 from relume._state.shard import Shard
-from relume._state.skeleton import arrays_in
 from relume._state.targets import Layout, Targets
 from relume._state.tracked import Tracked, is_module, is_optimizer
+from relume._state.tree import arrays_in
 from relume._state.values import ABSENT
 
 DIRECT, CONTAINER, STATE = range(3)
@@ -306,7 +308,7 @@ class Binding:
             if self._is_detached:
                 return self.bind(node["state"], ABSENT, path, STATE)
             return stateful.bind_stateful(self, node, live, path)
-        from relume._state.torch import gradients, modules, optimizers
+        from relume._state.handlers.torch import gradients, modules, optimizers
 
         if node["type"] == "sparse":
             return gradients.bind_sparse(self, node, live, path, self._is_detached)

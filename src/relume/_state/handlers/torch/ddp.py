@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from relume._state.arrays import Node
-from relume._state.torch.gradients import copy_mark
+from relume._state.handlers.torch.gradients import copy_mark
 
 _INEXACT = "the resumed run may differ from an uninterrupted one in the last bits"
 

@@ -12,17 +12,17 @@ from torch.nn import Module
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from relume._state.arrays import Node, UnsupportedError, allocate
+from relume._state.handlers.torch import ddp as buckets
+from relume._state.handlers.torch.gradients import capture_tensor
+from relume._state.handlers.torch.steps import Stepped, parameters_of
+from relume._state.handlers.torch.tensors import local_of
 from relume._state.shard import Shard
-from relume._state.skeleton import arrays_in
-from relume._state.torch import ddp as buckets
-from relume._state.torch.gradients import capture_tensor
-from relume._state.torch.steps import Stepped, parameters_of
-from relume._state.torch.tensors import local_of
+from relume._state.tree import arrays_in
 from relume._state.values import ABSENT
 
 if TYPE_CHECKING:
-    from relume._state.binding import Binding
     from relume._state.capture import Capture
+    from relume._state.restore_plan import Binding
     from relume._state.tracked import Tracked
 
 _CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"
@@ -144,7 +144,7 @@ class ModuleView:
         return {name: shard for name, shard in self._shards.items() if id(shard) not in covered}
 
     def bind(self, binding: Binding, node: Node, path: str) -> Any:
-        from relume._state.binding import CONTAINER, DIRECT, STATE
+        from relume._state.restore_plan import CONTAINER, DIRECT, STATE
 
         saved, loose = {**node["buffers"], **node["shards"], **node["state"]}, self._loose_shards()
         binding.problems += [

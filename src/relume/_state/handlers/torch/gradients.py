@@ -11,13 +11,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from relume._state.arrays import Node, UnsupportedError
-from relume._state.torch import steps
-from relume._state.torch.tensors import allocate_like, is_dtensor, local_of, version_of
+from relume._state.handlers.torch import steps
+from relume._state.handlers.torch.tensors import allocate_like, is_dtensor, local_of, version_of
 from relume._state.values import ABSENT
 
 if TYPE_CHECKING:
-    from relume._state.binding import Binding
     from relume._state.capture import Capture
+    from relume._state.restore_plan import Binding
     from relume._state.tracked import Tracked
 
 _ZEROS = "zeros"
@@ -83,7 +83,7 @@ def capture_tensor(capture: Capture, tensor: Any, path: str, node: Node | None =
 
 
 def bind_graded(binding: Binding, node: Node, live: Any, path: str, place: int) -> Any:
-    from relume._state.binding import STATE
+    from relume._state.restore_plan import STATE
 
     value = binding.bind(node["value"], live, path, place)
     tensor = getattr(value, "local", value)

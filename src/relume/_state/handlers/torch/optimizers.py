@@ -9,14 +9,14 @@ import torch
 from torch.optim import ASGD, Optimizer
 
 from relume._state.arrays import Node, UnsupportedError, allocate
+from relume._state.handlers.torch.steps import Stepped, parameters_of
+from relume._state.handlers.torch.tensors import allocate_like, is_dtensor
 from relume._state.shard import Shard
-from relume._state.torch.steps import Stepped, parameters_of
-from relume._state.torch.tensors import allocate_like, is_dtensor
 from relume._state.values import ABSENT
 
 if TYPE_CHECKING:
-    from relume._state.binding import Binding
     from relume._state.capture import Capture
+    from relume._state.restore_plan import Binding
     from relume._state.tracked import Tracked
 
 _NOT_SETTINGS = ("params", "param_names")
@@ -136,14 +136,14 @@ def _new_state(optimizer: Any, group: Any, saved_group: Any, parameter: Any, sha
     if shape == list(parameter.shape) and not is_counter and not parameter.is_sparse:
         return allocate_like(parameter, node)
     if is_dtensor(parameter) and (node.get("sharded") or shape):
-        from relume._state.torch.dtensors import allocate_beside
+        from relume._state.handlers.torch.dtensors import allocate_beside
 
         return allocate_beside(parameter, node, allocate(node | {"order": None}, ()).dtype)
     return allocate(node, shape, device)
 
 
 def bind_optimizer(binding: Binding, node: Node, live: Any, path: str) -> Any:
-    from relume._state.binding import STATE
+    from relume._state.restore_plan import STATE
 
     optimizer = _unwrap(live)
     inner = _inner(optimizer)
