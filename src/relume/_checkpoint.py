@@ -14,7 +14,7 @@ from relume._engine.library import Library
 from relume._engine.machine import Machine, without_collection
 from relume._engine.messages import warn
 from relume._engine.reading import Reading
-from relume._engine.restore import Restore, detach, distrusting, restore
+from relume._engine.restore import RestoreRequest, detach, distrusting, restore
 from relume._format.record import Record
 from relume._state.generators import GLOBALS
 from relume._state.reducers import Reduce, Reducers
@@ -43,7 +43,7 @@ class Checkpoint:
         self._tag = tag
         self._rules = Reducers(reduce)
         self._reading: Reading | None = None
-        self._skeletons: dict[str, Any] | None = None
+        self._trees: dict[str, Any] | None = None
 
     @classmethod
     def _restored_from(cls, source: Library, record: Record, reduce: Reduce | None) -> Checkpoint:
@@ -82,10 +82,10 @@ class Checkpoint:
                 ) from error
 
     def _merged(self) -> dict[str, Any]:
-        if self._skeletons is None:
+        if self._trees is None:
             with self._open() as reading:
-                self._skeletons = reading.merged([GLOBALS], None, rules=self._rules)
-        return self._skeletons
+                self._trees = reading.merged([GLOBALS], None, rules=self._rules)
+        return self._trees
 
     def __getitem__(self, name: str) -> Any:
         """That object's saved state with shards joined, as NumPy arrays or tensors, whichever was saved."""
@@ -109,19 +109,19 @@ class Checkpoint:
 
         No array is read.
         """
-        skeletons = self._merged()
+        trees = self._merged()
         with self._open():
-            return {name: describe(skeletons[name]) for name in self}
+            return {name: describe(trees[name]) for name in self}
 
     def load_into(self, **objects: Any) -> None:
         """Restore just these objects, in place. Generators, and all that is not named, are left alone."""
         for name, value in objects.items():
             check_trackable(name, value)
-        self._restore(Restore(objects, self._rules, is_training=False, ignores_others=True))
+        self._restore(RestoreRequest(objects, self._rules, is_training=False, ignores_others=True))
 
-    def _restore(self, order: Restore) -> None:
+    def _restore(self, request: RestoreRequest) -> None:
         with self._open() as reading:
-            restore(reading, order)
+            restore(reading, request)
 
     def __repr__(self) -> str:
         tag = f", tag={self.tag!r}" if self.tag else ""

@@ -14,7 +14,7 @@ from relume._engine.history import Choice
 from relume._engine.machine import Machine, without_collection
 from relume._engine.options import Options
 from relume._engine.pacer import Pacer, plain_metrics
-from relume._engine.restore import Restore
+from relume._engine.restore import RestoreRequest
 from relume._engine.session import Session
 from relume._group import connect
 from relume._policy import durations
@@ -159,7 +159,7 @@ class Checkpointer:
         def resume() -> int:
             with session.calling(CheckpointError, "resuming"):
                 choice = Choice.of(step, tag)
-                order = Restore(
+                order = RestoreRequest(
                     session.objects,
                     Reducers(reduce),
                     [skip] if isinstance(skip, str) else sorted(skip),

@@ -51,8 +51,8 @@ def show(
 def _describe(reading: Reading, leaves: Sequence[Leaf]) -> list[dict[str, Any]]:
     pieces: defaultdict[tuple[str, int], list[dict[str, Any]]] = defaultdict(list)
     for rank, manifest in sorted(reading.manifests.items()):
-        for key, domain, offset, shape, *_ in manifest.pieces:
-            pieces[key, domain].append({"rank": rank, "offset": offset, "shape": shape})
+        for key, owner, offset, shape, *_ in manifest.pieces:
+            pieces[key, owner].append({"rank": rank, "offset": offset, "shape": shape})
     rows, first_paths = [], dict[tuple[str, int], str]()
     for leaf in leaves:
         row: dict[str, Any] = {"path": leaf.path, "ranks": list(leaf.ranks) or None}

@@ -19,7 +19,7 @@ from relume._state.arrays import Node, check_array
 from relume._state.generators import GLOBALS
 from relume._state.handlers.python import join
 from relume._state.memory import Memory
-from relume._state.targets import Want
+from relume._state.targets import ArrayRead
 from relume._state.tree import describe
 from relume._storage import Bytes
 from relume._text import some
@@ -122,10 +122,10 @@ def _flatten(leaf: Leaf, depth: int) -> Iterator[Leaf]:
 
 def leaves_of(reading: Reading, *, rank: int | None = None, with_generators: bool = False) -> list[Leaf]:
     """Every value, whatever the sharding. Where the ranks differ, all versions, or that of `rank`."""
-    skeletons = reading.merged([GLOBALS], rank)
-    roots = [Leaf((name,), name, skeletons[name]) for name in sorted(skeletons)]
+    trees = reading.merged([GLOBALS], rank)
+    roots = [Leaf((name,), name, trees[name]) for name in sorted(trees)]
     for at, manifest in sorted(reading.manifests.items()) if with_generators else ():
-        generators = manifest.skeletons.get(GLOBALS, {})
+        generators = manifest.trees.get(GLOBALS, {})
         roots += [Leaf((GLOBALS, name), f"{GLOBALS}/{name}", node, (at,)) for name, node in generators.items()]
     leaves = [leaf for root in roots for leaf in _flatten(root, 0)]
     for leaf in leaves:
@@ -177,14 +177,14 @@ def read_arrays(reading: Reading, nodes: Sequence[Node], item_sizes: Sequence[in
         needed_bytes = sum((stop - start) * nodes[number]["item_bytes"] + 16 for number, start, stop in batch)
         if needed_bytes > len(buffer):
             buffer = np.empty(max(needed_bytes, WINDOW_BYTES + (1 << 20)), np.uint8)
-        parts, wants, end = [], [], 0
+        parts, reads, end = [], [], 0
         for number, start, stop in batch:
             node = nodes[number]
             first = end = end + -end % 16
             for offset, shape in boxes_of_range(node["shape"], start, stop):
                 at, end = end, end + prod(shape) * node["item_bytes"]
                 memory = Memory(tuple(shape), node["item_bytes"], buffer[at:end])
-                wants.append(Want(node["key"], node["domain"], list(offset), memory))
+                reads.append(ArrayRead(node["key"], node["domain"], list(offset), memory))
             parts.append((number, buffer[first:end]))
-        reading.fill(wants)
+        reading.fill(reads)
         yield from parts

@@ -13,7 +13,7 @@ import xxhash
 
 from relume._engine.session import Session
 from relume._format.container import block_count, read_blocks
-from relume._state import tree as skeleton
+from relume._state import tree
 from relume._state.arrays import describe
 from relume._state.capture import Capture
 from relume._state.generators import GLOBALS
@@ -66,7 +66,7 @@ class Checksums:
                 self._arrays[array.key] = array_text(node["dtype"], node["shape"], (each for _, each in array.blocks))
                 if live is not None and live.span is not None:
                     spans.append((str(live.span[0]), *live.span[1:], prefix + array.key))
-            for name, node in snapshot.skeletons.items():
+            for name, node in snapshot.trees.items():
                 if name == GLOBALS:
                     self.state |= {f"{GLOBALS}/{library}": json_checksum(each) for library, each in node.items()}
                 else:
@@ -98,9 +98,9 @@ class Checksums:
         if kind in ("list", "tuple", "deque", "dict"):
             items = node if type(node) is list else node["values" if kind == "dict" else "items"]
             is_many = len(items) > (1024 if kind == "dict" else _MOST_ITEMS)
-            if not items or (is_many and next(skeleton.arrays_in(items), None) is None):
+            if not items or (is_many and next(tree.arrays_in(items), None) is None):
                 return None
-            keys = map(skeleton.describe, node["keys"]) if kind == "dict" else range(len(items))
+            keys = map(tree.describe, node["keys"]) if kind == "dict" else range(len(items))
             return [(join(path, key), item) for key, item in zip(keys, items, strict=True)]
         if kind in ("fields", "module"):  # DDP's bucket order is left out: it shows in the parameters
             tables = ("fields",) if kind == "fields" else ("state", "buffers", "shards")
@@ -125,5 +125,5 @@ class Checksums:
         if kind == "generator":
             return f"generator {json_checksum(node)}"
         if kind == "scalar" or kind == "float":
-            return f"{skeleton.describe(node)} {json_checksum(node)}"
+            return f"{tree.describe(node)} {json_checksum(node)}"
         return shorten(json.dumps(node) if kind or type(node) is list else repr(node))

@@ -21,7 +21,7 @@ class Image:
         tensors = []
         for array, offset, memory in pieces:
             node = array.nodes[0]
-            is_whole = array.domain is None or list(memory.shape) == node["shape"]
+            is_whole = array.owner is None or list(memory.shape) == node["shape"]
             title = array.key if is_whole else f"{array.key}@{','.join(map(str, offset))}"
             tensors.append((title, node["dtype"], memory.shape, memory.item_bytes, memory.size_bytes))
         header = container.header(tensors, len(manifest))

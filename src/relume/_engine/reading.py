@@ -1,4 +1,4 @@
-"""One checkpoint, as skeletons and as blocks of arrays. Every method is collective."""
+"""One checkpoint, as trees and as blocks of arrays. Every method is collective."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from relume._state.arrays import Node
 from relume._state.memory import SMALL_BYTES, Memory, as_words, in_words, word_bytes
 from relume._state.merging import Variant, merge
 from relume._state.reducers import Reducers
-from relume._state.targets import Want
+from relume._state.targets import ArrayRead
 from relume._storage import Bytes
 
 Segment = tuple[int, int, Memory, "tuple[Box, Box] | None"]
@@ -67,49 +67,47 @@ class Reading:
         only: Collection[str] | None = None,
         rules: Reducers | None = None,
     ) -> dict[str, Any]:
-        """Each name's skeletons as one. Equal ones, which is most, travel once."""
+        """Each name's trees as one. Equal ones, which is most, travel once."""
         rows = [
-            (rank, name, skeleton)
+            (rank, name, tree)
             for rank, manifest in self.manifests.items()
-            for name, skeleton in manifest.skeletons.items()
+            for name, tree in manifest.trees.items()
             if name not in leave_out and (only is None or name in only)
         ]
         is_lone = len(self.record.ranks) == 1
-        mine = {
-            (name, "" if is_lone else digest(dumps(skeleton).encode()), rank): skeleton for rank, name, skeleton in rows
-        }
+        mine = {(name, "" if is_lone else digest(dumps(tree).encode()), rank): tree for rank, name, tree in rows}
         holders: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
         for name, content, rank in sorted(
-            tuple(key) for theirs in self._group.share("skeletons", list(mine)) for key in theirs
+            tuple(key) for theirs in self._group.share("trees", list(mine)) for key in theirs
         ):
             holders[name, content].append(rank)
         offered = [
             (name, content, each) for (name, content, rank), each in mine.items() if holders[name, content][0] == rank
         ]
         variants: defaultdict[str, list[Variant]] = defaultdict(list)
-        for theirs in self._group.share("skeletons", offered):
-            for name, content, skeleton in theirs:
-                variants[name].append((holders[name, content], skeleton))
+        for theirs in self._group.share("trees", offered):
+            for name, content, tree in theirs:
+                variants[name].append((holders[name, content], tree))
         return {name: merge(each, prefer, name, rules or Reducers(None)) for name, each in variants.items()}
 
-    def fill(self, wants: Sequence[Want]) -> None:
-        """Read only the blocks that overlap `wants`, straight into their memory."""
+    def fill(self, reads: Sequence[ArrayRead]) -> None:
+        """Read only the blocks that overlap `reads`, straight into their memory."""
         segments: defaultdict[DataFile, list[Segment]] = defaultdict(list)
         others = []
-        for want in wants:
-            memory = want.memory
-            piece = self._pieces.exactly(want.key, want.domain, want.offset, memory.shape)
+        for read in reads:
+            memory = read.memory
+            piece = self._pieces.exactly(read.key, read.owner, read.offset, memory.shape)
             if piece is not None and piece[4] == memory.item_bytes:  # nearly all, on the same layout
                 segments[piece[5]].append((piece[6], piece[6] + memory.size_bytes, memory, None))
             else:
-                others.append(want)
-        for want, pieces in zip(others, self._locate(others), strict=True):
-            memory = want.memory
+                others.append(read)
+        for read, pieces in zip(others, self._locate(others), strict=True):
+            memory = read.memory
             for _, _, offset, shape, item_bytes, file, position in pieces:
                 if item_bytes != memory.item_bytes:
-                    raise FormatError(f"the pieces of {want.key} have another item size than it has")
-                if box := intersect((offset, shape), (want.offset, memory.shape)):
-                    part = memory.part(([at - base for at, base in zip(box[0], want.offset, strict=True)], box[1]))
+                    raise FormatError(f"the pieces of {read.key} have another item size than it has")
+                if box := intersect((offset, shape), (read.offset, memory.shape)):
+                    part = memory.part(([at - base for at, base in zip(box[0], read.offset, strict=True)], box[1]))
                     first, last = (position + at * item_bytes for at in flat_range(box, (offset, shape)))
                     if last - first == part.size_bytes:
                         segments[file].append((first, last, part, None))
@@ -117,11 +115,11 @@ class Reading:
                         segments[file].append((position, last, part, ((offset, shape), box)))
         self._deliver(segments)
 
-    def _locate(self, wants: Sequence[Want]) -> list[list[Entry]]:
+    def _locate(self, reads: Sequence[ArrayRead]) -> list[list[Entry]]:
         """The pieces that make up each want. Only what this rank's own manifests lack is asked for."""
         group = self._group
-        found = [self._pieces.overlapping(want.key, want.domain, want.offset, want.memory.shape) for want in wants]
-        lacking = [number for number, want in enumerate(wants) if _gap(want, found[number])]
+        found = [self._pieces.overlapping(read.key, read.owner, read.offset, read.memory.shape) for read in reads]
+        lacking = [number for number, read in enumerate(reads) if _gap(read, found[number])]
         if group.size > 1 and any(group.share("locate", bool(lacking))):
             if self._directory is None:
                 rows = (
@@ -131,14 +129,14 @@ class Reading:
                 )
                 mail = group.deal("locate", route(rows, group.size))
                 self._directory = Pieces(piece for theirs in mail.values() for piece in theirs)
-            questions = ((*wants[number][:3], wants[number].memory.shape, number) for number in lacking)
+            questions = ((*reads[number][:3], reads[number].memory.shape, number) for number in lacking)
             asked = group.deal("locate", route(questions, group.size))
             for answers in group.deal("locate", self._directory.answer(asked)).values():
                 for number, pieces in answers:
                     found[number] = [[*each[:5], self._files[each[5]], each[6]] for each in pieces]
         for number in lacking:
-            if gap := _gap(wants[number], found[number]):
-                raise FormatError(f"{wants[number].key} is not whole: {gap}")
+            if gap := _gap(reads[number], found[number]):
+                raise FormatError(f"{reads[number].key} is not whole: {gap}")
         return found
 
     def _deliver(self, segments: dict[DataFile, list[Segment]]) -> None:
@@ -155,11 +153,11 @@ class Reading:
         self.fetcher.fetch(needs)
 
 
-def _gap(want: Want, pieces: list[Entry]) -> str | None:
-    shape = want.memory.shape
-    boxes = filter(None, (intersect((piece[2], piece[3]), (want.offset, shape)) for piece in pieces))
+def _gap(read: ArrayRead, pieces: list[Entry]) -> str | None:
+    shape = read.memory.shape
+    boxes = filter(None, (intersect((piece[2], piece[3]), (read.offset, shape)) for piece in pieces))
     return tiling_fault(
-        shape, [([at - base for at, base in zip(box[0], want.offset, strict=True)], box[1]) for box in boxes]
+        shape, [([at - base for at, base in zip(box[0], read.offset, strict=True)], box[1]) for box in boxes]
     )
 
 

@@ -14,7 +14,7 @@ from relume._state import generators
 from relume._state.arrays import UnsupportedError
 from relume._state.memory import Comparison, finish_device_work
 from relume._state.reducers import Reducers
-from relume._state.restore_plan import Binding, Memo
+from relume._state.restore_plan import Memo, RestorePlan
 from relume._state.targets import Layout
 from relume._state.tracked import Tracked
 from relume._state.values import ABSENT
@@ -24,7 +24,7 @@ _MOST_PROBLEMS = 20
 
 
 @dataclass
-class Restore:
+class RestoreRequest:
     """What to restore, and how."""
 
     objects: Mapping[str, Any]
@@ -48,72 +48,74 @@ def distrusting() -> Iterator[None]:
         raise _DamageError(f"its manifest is malformed: {error}") from error
 
 
-def restore(reading: Reading, order: Restore) -> None:
+def restore(reading: Reading, request: RestoreRequest) -> None:
     """Collective."""
     group = reading.fetcher.job.group
-    binding = _match(reading, order)
-    wants = binding.targets.wants
-    finish_device_work(want.memory for want in wants)
-    order.on_touch()
-    reading.fill(wants)
-    overlapping = binding.targets.overlapping()
+    plan = _match(reading, request)
+    reads = plan.targets.reads
+    finish_device_work(read.memory for read in reads)
+    request.on_touch()
+    reading.fill(reads)
+    overlapping = plan.targets.overlapping()
     if any(group.share("filled", bool(overlapping))):
-        checks = [(path, want._replace(memory=Comparison(want.memory))) for path, want in overlapping]
-        reading.fill([want for _, want in checks])
-        if clashes := [path for path, want in checks if isinstance(want.memory, Comparison) and want.memory.differs]:
+        checks = [(path, read._replace(memory=Comparison(read.memory))) for path, read in overlapping]
+        reading.fill([read for _, read in checks])
+        if clashes := [path for path, read in checks if isinstance(read.memory, Comparison) and read.memory.differs]:
             raise MismatchError(
                 f"{', '.join(clashes[:5])} can't hold the saved values: that memory is shared with another "
                 "tracked array here, and was not in the checkpoint"
             )
         group.share("compared")
-    for action in binding.actions:
+    for action in plan.actions:
         action()
-    first = reading.manifests[0].skeletons.get(generators.GLOBALS) if group.rank == 0 else None
+    first = reading.manifests[0].trees.get(generators.GLOBALS) if group.rank == 0 else None
     source = group.share("applied", first and digest(dumps(first).encode()))[0]
-    for action in binding.joint_actions:
+    for action in plan.joint_actions:
         action()
     finish_device_work()
-    if order.is_training and source:
+    if request.is_training and source:
         if group.rank in reading.manifests:
-            generators.restore_globals(reading.manifests[group.rank].skeletons[generators.GLOBALS])
+            generators.restore_globals(reading.manifests[group.rank].trees[generators.GLOBALS])
         else:
             generators.reseed_globals(source, group.rank)
-    for warning in dict.fromkeys(binding.warnings + binding.targets.warnings):
+    for warning in dict.fromkeys(plan.warnings + plan.targets.warnings):
         warn(warning)
 
 
-def _match(reading: Reading, order: Restore) -> Binding:
-    """Bind the objects to this rank's own skeletons if they fit, and else to those of all saved ranks."""
+def _match(reading: Reading, request: RestoreRequest) -> RestorePlan:
+    """Bind the objects to this rank's own trees if they fit, and else to those of all saved ranks."""
     group, record = reading.fetcher.job.group, reading.record
     saved_size = len(record.ranks)
     is_same_size = saved_size == group.size
-    if not is_same_size and not order.may_reshard:
+    if not is_same_size and not request.may_reshard:
         raise MismatchError(
             f"step {record.step} was saved by {saved_size} ranks and this job has {group.size}, which "
             "reshard=False forbids. Run on as many ranks, or allow resharding."
         )
     own = reading.manifests.get(group.rank) if is_same_size else None
-    layout = Layout(group.rank, group.size, saved_size, own.held if own else {}, order.may_reshard, reading.check_size)
+    layout = Layout(
+        group.rank, group.size, saved_size, own.held if own else {}, request.may_reshard, reading.check_size
+    )
     try:
-        tracked = Tracked(order.objects)
+        tracked = Tracked(request.objects)
     except UnsupportedError as error:
         raise MismatchError(f"a tracked module {error}") from None
-    left_out = {*order.skip, generators.GLOBALS}
+    left_out = {*request.skip, generators.GLOBALS}
     complaint = None
     if own is not None:
         spread = {name for theirs in group.share("spread", own.spread) for name in theirs}
-        skeletons = own.skeletons | (reading.merged(left_out, group.rank, spread) if spread else {})
-        binding = _bind(reading, order, tracked, layout, skeletons)
-        complaint = _complaint(reading, binding, any_rank_may_claim=False)
+        trees = own.trees | (reading.merged(left_out, group.rank, spread) if spread else {})
+        plan = _bind(reading, request, tracked, layout, trees)
+        complaint = _complaint(reading, plan, any_rank_may_claim=False)
         if complaint is None:
-            return binding
-    if own is None or (order.may_reshard and group.size > 1):
-        only = order.objects if order.ignores_others else None
-        skeletons = reading.merged(left_out, group.rank if own else None, only, order.rules)
-        binding = _bind(reading, order, tracked, layout, skeletons)
-        second = _complaint(reading, binding, any_rank_may_claim=True)
+            return plan
+    if own is None or (request.may_reshard and group.size > 1):
+        only = request.objects if request.ignores_others else None
+        trees = reading.merged(left_out, group.rank if own else None, only, request.rules)
+        plan = _bind(reading, request, tracked, layout, trees)
+        second = _complaint(reading, plan, any_rank_may_claim=True)
         if second is None:
-            return binding
+            return plan
         complaint = complaint or second
     raise MismatchError(
         f"step {record.step} does not fit the tracked objects, and nothing has been changed:\n{complaint}\n"
@@ -121,41 +123,45 @@ def _match(reading: Reading, order: Restore) -> Binding:
     )
 
 
-def _bind(reading: Reading, order: Restore, tracked: Tracked, layout: Layout, skeletons: dict[str, Any]) -> Binding:
-    def walk(binding: Binding) -> None:
-        binding.torch_ranks = order.torch_ranks
+def _bind(
+    reading: Reading, request: RestoreRequest, tracked: Tracked, layout: Layout, trees: dict[str, Any]
+) -> RestorePlan:
+    def walk(plan: RestorePlan) -> None:
+        plan.torch_ranks = request.torch_ranks
         for name in tracked.objects:
-            if name in skeletons and name not in order.skip:
-                binding.bind_tracked(name, skeletons[name])
-            elif name not in order.skip:
-                binding.problems.append(f"{name} is not in the checkpoint")
-        if not order.ignores_others:
-            others = skeletons.keys() - tracked.objects.keys() - {*order.skip, generators.GLOBALS}
-            binding.unclaimed += sorted(others)
+            if name in trees and name not in request.skip:
+                plan.bind_tracked(name, trees[name])
+            elif name not in request.skip:
+                plan.problems.append(f"{name} is not in the checkpoint")
+        if not request.ignores_others:
+            others = trees.keys() - tracked.objects.keys() - {*request.skip, generators.GLOBALS}
+            plan.unclaimed += sorted(others)
 
     return _settle(
-        reading, lambda memo: Binding(tracked, layout, order.rules, memo, is_training=order.is_training), walk
+        reading, lambda memo: RestorePlan(tracked, layout, request.rules, memo, is_training=request.is_training), walk
     )
 
 
-def _settle(reading: Reading, create: Callable[[Memo], Binding], walk: Callable[[Binding], object]) -> Binding:
+def _settle(
+    reading: Reading, create: Callable[[Memo], RestorePlan], walk: Callable[[RestorePlan], object]
+) -> RestorePlan:
     """Bind, read whatever that turns out to depend on, and bind again, until no rank needs more."""
     memo = Memo()
     while True:
-        binding = create(memo)
-        walk(binding)
-        if not any(reading.fetcher.job.group.share("bound", bool(binding.early.wants or binding.targets.must_redo))):
-            return binding
-        reading.fill(binding.early.wants)
+        plan = create(memo)
+        walk(plan)
+        if not any(reading.fetcher.job.group.share("bound", bool(plan.early.reads or plan.targets.must_redo))):
+            return plan
+        reading.fill(plan.early.reads)
 
 
-def _complaint(reading: Reading, binding: Binding, *, any_rank_may_claim: bool) -> str | None:
+def _complaint(reading: Reading, plan: RestorePlan, *, any_rank_may_claim: bool) -> str | None:
     group = reading.fetcher.job.group
-    unclaimed = binding.unclaimed
+    unclaimed = plan.unclaimed
     if any_rank_may_claim:
         everyone = [set(theirs) for theirs in group.share("unclaimed", unclaimed)]
         unclaimed = [path for path in unclaimed if all(_holds(theirs, path) for theirs in everyone)]
-    problems = [*binding.problems, *(f"{path} is in the checkpoint, and not here" for path in unclaimed)]
+    problems = [*plan.problems, *(f"{path} is in the checkpoint, and not here" for path in unclaimed)]
     reports = group.share("problems", [len(problems), problems[:_MOST_PROBLEMS]])
     ranks: dict[str, list[int]] = {}
     for rank, (_, theirs) in enumerate(reports):
@@ -182,13 +188,13 @@ def detach(reading: Reading, node: Any, path: str, rules: Reducers) -> Any:
     layout = Layout(0, 1, len(reading.record.ranks), check_size=reading.check_size)
     found = [ABSENT]
 
-    def walk(binding: Binding) -> None:
+    def walk(plan: RestorePlan) -> None:
         try:
-            found[0] = binding.detach(node, path)
+            found[0] = plan.detach(node, path)
         except UnsupportedError as error:
-            binding.problems.append(f"{path} {error}")
-        if binding.problems:
-            raise MismatchError("\n".join(binding.problems[:_MOST_PROBLEMS]))
+            plan.problems.append(f"{path} {error}")
+        if plan.problems:
+            raise MismatchError("\n".join(plan.problems[:_MOST_PROBLEMS]))
 
-    _settle(reading, lambda memo: Binding(Tracked({}), layout, rules, memo, is_training=False), walk)
+    _settle(reading, lambda memo: RestorePlan(Tracked({}), layout, rules, memo, is_training=False), walk)
     return found[0]

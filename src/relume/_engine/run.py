@@ -17,7 +17,7 @@ from relume._engine.machine import Machine
 from relume._engine.mend import Damaged
 from relume._engine.messages import Reporter, size_text
 from relume._engine.options import Options
-from relume._engine.restore import Restore, restore
+from relume._engine.restore import RestoreRequest, restore
 from relume._engine.save import Saver
 from relume._engine.staging import Overlap
 from relume._format.guard import Scheme
@@ -97,7 +97,7 @@ class Run:
             self._set_out(library, self._scheme(library), next(iter(library.history.newest_first()), None))
 
     def resume(
-        self, order: Restore, choice: Choice, init_from: str | os.PathLike[str] | None, is_required: bool
+        self, order: RestoreRequest, choice: Choice, init_from: str | os.PathLike[str] | None, is_required: bool
     ) -> tuple[Library, Record] | None:
         with self.group.together(CheckpointError, f"resuming in {self.job.location}"):
             start_s = self.machine.monotonic()

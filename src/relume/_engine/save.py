@@ -100,7 +100,7 @@ class Saver:
             label: [
                 (
                     array.key,
-                    rank if array.domain is None else array.domain,
+                    rank if array.owner is None else array.owner,
                     offset,
                     memory.shape,
                     memory.item_bytes,
@@ -109,7 +109,7 @@ class Saver:
             ]
             for label, listed in files.items()
         }
-        manifest = dump_manifest(snapshot.skeletons, pieces, snapshot.held(), snapshot.spread)
+        manifest = dump_manifest(snapshot.trees, pieces, snapshot.held(), snapshot.spread)
         images = [
             Image(
                 job.machine,

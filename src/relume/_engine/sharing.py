@@ -26,9 +26,9 @@ class LayoutCheck:
 
     def run(self, job: Job, snapshot: Snapshot) -> None:
         claims = [
-            (array.key, array.domain, array.nodes[0]["dtype"], array.nodes[0]["shape"], _boxes(array))
+            (array.key, array.owner, array.nodes[0]["dtype"], array.nodes[0]["shape"], _boxes(array))
             for array in snapshot.arrays
-            if array.domain is not None
+            if array.owner is not None
         ]
         if not any(job.group.share("layout", claims != self._passed)):
             return
@@ -52,8 +52,8 @@ class CopyCheck:
 
     def run(self, job: Job, snapshot: Snapshot) -> None:
         group = job.group
-        arrays = {array.key: array for array in snapshot.arrays if array.domain not in (None, ALL_RANKS)}
-        asked = [(key, array.domain) for key, array in arrays.items()]
+        arrays = {array.key: array for array in snapshot.arrays if array.owner not in (None, ALL_RANKS)}
+        asked = [(key, array.owner) for key, array in arrays.items()]
         is_apart, is_new = zip(*group.share("copies", [any(at for _, at in asked), asked != self._asked]), strict=True)
         if not any(is_apart):
             return
@@ -64,15 +64,15 @@ class CopyCheck:
             self._asked, self._doubled = asked, {key for keys in group.deal("copies", answers).values() for key in keys}
         doubled = [arrays[key] for key in sorted(self._doubled)]
         parts = (
-            (array.key, array.domain, dumps([_boxes(array), content]) if _boxes(array) else "")
+            (array.key, array.owner, dumps([_boxes(array), content]) if _boxes(array) else "")
             for array, content in zip(doubled, _digests(job, doubled), strict=True)
         )
         mail = group.deal("copies", route(parts, group.size))
         wholes: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
-        for key, domain, part in (row for rows in mail.values() for row in rows):
-            wholes[key, domain].append(part)
+        for key, owner, part in (row for rows in mail.values() for row in rows):
+            wholes[key, owner].append(part)
         sums = {whole: digest("".join(sorted(each)).encode()) for whole, each in wholes.items()}
-        replies = {rank: [(key, sums[key, domain]) for key, domain, _ in rows] for rank, rows in mail.items()}
+        replies = {rank: [(key, sums[key, owner]) for key, owner, _ in rows] for rank, rows in mail.items()}
         for key, content in (row for rows in group.deal("copies", replies).values() for row in rows):
             for node in arrays[key].nodes:
                 node["digest"] = content
@@ -86,7 +86,7 @@ def share_equal_arrays(job: Job, snapshot: Snapshot) -> None:
     """Checksum each rank's own arrays, and write those that prove equal once, each holder taking a share."""
     if job.group.size == 1:
         return
-    own = [array for array in snapshot.arrays if array.domain is None]
+    own = [array for array in snapshot.arrays if array.owner is None]
     bundles: defaultdict[str, list[tuple[str, str, Array]]] = defaultdict(list)
     for array, content in zip(own, _digests(job, own), strict=True):
         first = array.nodes[0]
@@ -104,7 +104,7 @@ def share_equal_arrays(job: Job, snapshot: Snapshot) -> None:
         if len(holders) > 1:
             turn = holders.index(job.group.rank), len(holders), holders[0]
             for _, _, array in rows:
-                array.domain, array.turn = holders[0], turn
+                array.owner, array.turn = holders[0], turn
                 for node in array.nodes:
                     node["domain"] = holders[0]
             take_shares(array for _, _, array in rows)

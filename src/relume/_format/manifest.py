@@ -1,4 +1,4 @@
-"""A rank's manifest: the skeleton of its objects, and where its pieces of their arrays lie."""
+"""A rank's manifest: the tree of its objects, and where its pieces of their arrays lie."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ MOST_AXES = 32
 MOST_DEPTH = 100
 MOST_ARRAY_BYTES = 1 << 56
 ALL_RANKS = -1
-"""The domain of a `Shard`. Any other array's domain is the lowest of the ranks that jointly hold it."""
+"""The owner of a `Shard`. Any other array's owner is the lowest of the ranks that jointly hold it."""
 
 
 @dataclass(frozen=True)
 class Manifest:
-    skeletons: dict[str, Any]
+    trees: dict[str, Any]
     """One tree a tracked name. Its arrays are referred to by key."""
     pieces: list[list[Any]]
-    """[key, domain, offset, shape, item size, file, position in the file], in C order there."""
+    """[key, owner, offset, shape, item size, file, position in the file], in C order there."""
     held: dict[str, list[list[list[int]]]]
     """The blocks, as [offset, shape], that this rank held of each array that it did not hold whole."""
     spread: list[str]
@@ -31,10 +31,10 @@ class Manifest:
 
 
 def dump_manifest(
-    skeletons: dict[str, Any], pieces: dict[str, list[Any]], held: dict[str, Any], spread: list[str]
+    trees: dict[str, Any], pieces: dict[str, list[Any]], held: dict[str, Any], spread: list[str]
 ) -> bytes:
-    """`pieces` lists, for each file label, (key, domain, offset, shape, item size) in the file's order."""
-    return dumps({"skeletons": skeletons, "pieces": pieces, "held": held, "spread": spread}).encode()
+    """`pieces` lists, for each file label, (key, owner, offset, shape, item size) in the file's order."""
+    return dumps({"skeletons": trees, "pieces": pieces, "held": held, "spread": spread}).encode()
 
 
 def check_extent(value: Any) -> None:
@@ -55,10 +55,10 @@ def parse_manifest(data: bytes, files: Sequence[DataFile]) -> Manifest:
             raise FormatError("it has pieces in a file that the record does not name")
         position = file.header_bytes
         for piece in typed(listed, list, "pieces"):
-            key, domain, offset, shape, item_bytes = row(piece, "a piece", 5)
+            key, owner, offset, shape, item_bytes = row(piece, "a piece", 5)
             check_extent(offset)
             check_extent(shape)
-            if type(key) is not str or type(domain) is not int or len(offset) != len(shape):
+            if type(key) is not str or type(owner) is not int or len(offset) != len(shape):
                 raise FormatError("a piece is malformed")
             if type(item_bytes) is not int or item_bytes < 1 or position % min(item_bytes & -item_bytes, 8):
                 raise FormatError("a piece is misaligned")

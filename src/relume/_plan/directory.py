@@ -14,7 +14,7 @@ from zlib import crc32
 from relume._plan.boxes import BoxIndex, intersect, tiling_fault
 
 Entry = Sequence[Any]
-"""A row that starts with an array's key and domain."""
+"""A row that starts with an array's key and owner."""
 
 
 def route(entries: Iterable[Entry], ranks: int) -> dict[int, list[Entry]]:
@@ -26,14 +26,14 @@ def route(entries: Iterable[Entry], ranks: int) -> dict[int, list[Entry]]:
 
 
 def layout_faults(messages: Mapping[int, Sequence[Entry]]) -> list[str]:
-    """Check claims of (key, domain, dtype, shape, boxes to be written), by sender."""
+    """Check claims of (key, owner, dtype, shape, boxes to be written), by sender."""
     arrays: dict[tuple[str, int], tuple[int, str, Any, list[Any]]] = {}
     faults: dict[str, str] = {}
     for rank, claims in messages.items():
-        for key, domain, dtype, shape, boxes in claims:
-            first = arrays.get((key, domain))
+        for key, owner, dtype, shape, boxes in claims:
+            first = arrays.get((key, owner))
             if first is None:
-                arrays[key, domain] = rank, dtype, shape, list(boxes)
+                arrays[key, owner] = rank, dtype, shape, list(boxes)
             elif first[1] == dtype and first[2] == shape:
                 first[3].extend(boxes)
             elif key not in faults:
@@ -48,7 +48,7 @@ def layout_faults(messages: Mapping[int, Sequence[Entry]]) -> list[str]:
 
 
 class Pieces:
-    """Saved pieces, each a row that starts (key, domain, offset, shape), for look-up by box."""
+    """Saved pieces, each a row that starts (key, owner, offset, shape), for look-up by box."""
 
     def __init__(self, pieces: Iterable[Entry]) -> None:
         self._arrays: defaultdict[tuple[str, int], list[Entry]] = defaultdict(list)
@@ -56,23 +56,23 @@ class Pieces:
         for piece in pieces:
             self._arrays[piece[0], piece[1]].append(piece)
 
-    def exactly(self, key: str, domain: int, offset: list[int], shape: Sequence[int]) -> Entry | None:
+    def exactly(self, key: str, owner: int, offset: list[int], shape: Sequence[int]) -> Entry | None:
         """The array's only piece here, if it is that very box."""
-        pieces = self._arrays.get((key, domain), ())
+        pieces = self._arrays.get((key, owner), ())
         return pieces[0] if len(pieces) == 1 and pieces[0][2] == offset and pieces[0][3] == [*shape] else None
 
-    def overlapping(self, key: str, domain: int, offset: Sequence[int], shape: Sequence[int]) -> list[Entry]:
+    def overlapping(self, key: str, owner: int, offset: Sequence[int], shape: Sequence[int]) -> list[Entry]:
         """The array's pieces here that overlap that box."""
-        pieces = self._arrays.get((key, domain), [])
+        pieces = self._arrays.get((key, owner), [])
         if len(pieces) > 8 and shape:
-            if (key, domain) not in self._indexes:
-                self._indexes[key, domain] = BoxIndex([(piece[2], piece[3]) for piece in pieces])
-            pieces = [pieces[number] for number in self._indexes[key, domain].near((offset, shape))]
+            if (key, owner) not in self._indexes:
+                self._indexes[key, owner] = BoxIndex([(piece[2], piece[3]) for piece in pieces])
+            pieces = [pieces[number] for number in self._indexes[key, owner].near((offset, shape))]
         return [piece for piece in pieces if intersect((piece[2], piece[3]), (offset, shape))]
 
     def answer(self, messages: Mapping[int, Sequence[Entry]]) -> dict[int, list[Any]]:
-        """For questions of (key, domain, offset, shape, number), by sender: (number, pieces)."""
+        """For questions of (key, owner, offset, shape, number), by sender: (number, pieces)."""
         return {
-            rank: [(number, self.overlapping(key, domain, at, shape)) for key, domain, at, shape, number in asked]
+            rank: [(number, self.overlapping(key, owner, at, shape)) for key, owner, at, shape, number in asked]
             for rank, asked in messages.items()
         }

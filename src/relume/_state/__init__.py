@@ -1,1 +1,1 @@
-"""Live objects to arrays and a skeleton, and back. Imports torch only if the job already has."""
+"""Live objects to arrays and a tree, and back. Imports torch only if the job already has."""

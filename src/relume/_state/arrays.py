@@ -27,7 +27,7 @@ class UnsupportedError(Exception):
     """A value that can't be saved or filled. The walker that catches this adds its path."""
 
 
-class Live:
+class ArrayInfo:
     """What this rank holds of an array."""
 
     __slots__ = (
@@ -90,10 +90,10 @@ def is_tensor(value: object) -> bool:
     return kind is not None and (type(value) is kind or isinstance(value, kind))
 
 
-def describe(value: Any) -> Live | None:
+def describe(value: Any) -> ArrayInfo | None:
     """`value` as an array, or None if it is no such thing."""
     if is_tensor(value):
-        live: Live = torch_support().describe(value)
+        live: ArrayInfo = torch_support().describe(value)
         return live
     if isinstance(value, np.ndarray):
         return _describe_numpy(value)
@@ -102,7 +102,7 @@ def describe(value: Any) -> Live | None:
     return None if isinstance(value, (np.generic, bytes)) else _describe_buffer(value)
 
 
-def _describe_numpy(value: np.ndarray) -> Live:
+def _describe_numpy(value: np.ndarray) -> ArrayInfo:
     if type(value) not in _PLAIN_ARRAYS:
         raise UnsupportedError(f"is a {type(value).__name__}, which would come back as a plain array; use np.asarray()")
     if value.ndim > MOST_AXES:
@@ -110,7 +110,7 @@ def _describe_numpy(value: np.ndarray) -> Live:
     dtype = dtype_name(value.dtype)
     memory = Memory.of(value.view(np.ndarray))
     address = value.__array_interface__["data"][0]
-    live = Live("numpy", dtype, memory, (address, value.shape, value.strides, dtype) if value.size else id(value))
+    live = ArrayInfo("numpy", dtype, memory, (address, value.shape, value.strides, dtype) if value.size else id(value))
     live.is_fillable = value.flags.writeable
     if isinstance(value.base, np.ndarray) and value.base.nbytes > value.nbytes:
         live.note(part=[address - value.base.__array_interface__["data"][0], value.base.nbytes, *value.strides])
@@ -118,7 +118,7 @@ def _describe_numpy(value: np.ndarray) -> Live:
     return live
 
 
-def place(live: Live, device: str, address: int, strides: Sequence[int] | None) -> None:
+def place(live: ArrayInfo, device: str, address: int, strides: Sequence[int] | None) -> None:
     """Note where a whole array lies; `strides` are in bytes, and None if it is contiguous."""
     if strides is None:
         live.span = device, address, address + live.blocks[0][1].size_bytes
@@ -133,7 +133,7 @@ def place(live: Live, device: str, address: int, strides: Sequence[int] | None) 
         live.note(order=order)  # it decides the order of sums, and so their last bits
 
 
-def _describe_shard(shard: Shard) -> Live:
+def _describe_shard(shard: Shard) -> ArrayInfo:
     if shard.local is None or getattr(shard.local, "is_meta", False):
         raise UnsupportedError("is a Shard that is not allocated yet; allocate its local block first")
     if fault := _misfit(shard):
@@ -148,7 +148,7 @@ def _describe_shard(shard: Shard) -> Live:
     return live
 
 
-def _describe_buffer(value: Any) -> Live | None:
+def _describe_buffer(value: Any) -> ArrayInfo | None:
     try:
         view = memoryview(value)
     except (TypeError, ValueError):

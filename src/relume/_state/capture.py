@@ -1,4 +1,4 @@
-"""The walk from live objects to skeletons and a list of arrays. It copies no array."""
+"""The walk from live objects to trees and a list of arrays. It copies no array."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from relume._format.document import dumps
 from relume._format.manifest import ALL_RANKS, MOST_DEPTH
 from relume._state import generators, values
-from relume._state.arrays import Live, Node, UnsupportedError, describe, is_tensor, is_torch
+from relume._state.arrays import ArrayInfo, Node, UnsupportedError, describe, is_tensor, is_torch
 from relume._state.handlers import python as containers
 from relume._state.handlers.python import join
 from relume._state.memory import finish_device_work
@@ -46,8 +46,8 @@ class Capture:
         finish_device_work()  # the walk reads gradients, and a state_dict() may read anything
         for name, value in self.tracked.objects.items():
             self.name = name
-            self.snapshot.skeletons[name] = self.encode(value, name)
-        self.snapshot.skeletons[generators.GLOBALS] = generators.encode_globals()
+            self.snapshot.trees[name] = self.encode(value, name)
+        self.snapshot.trees[generators.GLOBALS] = generators.encode_globals()
         return self.snapshot
 
     def encode(self, value: Any, path: str) -> Any:
@@ -195,32 +195,32 @@ class Capture:
         }
         if live.facts:
             node.update(live.facts)
-        if array.domain is not None:
-            node["domain"] = array.domain
+        if array.owner is not None:
+            node["domain"] = array.owner
         if known and known[1] is value:
             node["same"] = True
         array.nodes.append(node)
         return node, array
 
-    def _new_array(self, live: Live, value: Any, path: str, replicas: list[int] | None) -> Array:
+    def _new_array(self, live: ArrayInfo, value: Any, path: str, replicas: list[int] | None) -> Array:
         while path in self._keys:
             path += "'"
         self._keys.add(path)
         array = Array(path, self.name, live)
         if isinstance(value, Shard):
             self.tracked.declare(value)
-            array.domain = ALL_RANKS
+            array.owner = ALL_RANKS
         elif live.mesh:
             holders, replicas = map(self.group_ranks, live.mesh)
             if holders is not None:
-                array.domain = holders[0]
+                array.owner = holders[0]
             elif len(live.mesh[1]) < len(live.mesh[0]):
                 raise UnsupportedError(
                     "is sharded over ranks outside this Checkpointer's group; pass a group= that holds them all"
                 )
         elif replicas:
-            array.domain = replicas[0]
-        if array.domain is not None and replicas:
+            array.owner = replicas[0]
+        if array.owner is not None and replicas:
             array.turn = replicas.index(self._rank), len(replicas), id(replicas)  # one list a group
         self._arrays[live.identity] = array, value
         self.snapshot.arrays.append(array)

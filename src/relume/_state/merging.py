@@ -1,4 +1,4 @@
-"""The skeletons of several saved ranks as one, for a job of another layout.
+"""The trees of several saved ranks as one, for a job of another layout.
 
 What all ranks agree on stays as it is. Modules and optimizers become the union of their parts, as
 pipeline stages and ZeRO need. Anything else that differs becomes an "each" node, for a rule or the

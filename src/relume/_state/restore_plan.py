@@ -1,4 +1,4 @@
-"""The walk from a skeleton to live objects.
+"""The walk from a tree to live objects.
 
 Binding changes nothing. It lists the memory to fill, the changes to make once that is done, and the
 ways in which the objects do not fit.
@@ -39,7 +39,7 @@ class Memo:
     fetched: dict[tuple[str, int], Any] = field(default_factory=dict)
 
 
-class Binding:
+class RestorePlan:
     def __init__(
         self, tracked: Tracked, layout: Layout, rules: reducers.Reducers, memo: Memo, *, is_training: bool
     ) -> None:
@@ -97,7 +97,7 @@ class Binding:
     def bind_tracked(self, name: str, node: Any) -> None:
         live = self.tracked.objects[name]
         count = len(self.problems)
-        if self.bind(node, live, name, DIRECT) is not live and len(self.problems) == count and not self.early.wants:
+        if self.bind(node, live, name, DIRECT) is not live and len(self.problems) == count and not self.early.reads:
             self.problems.append(f"{name} is a {type(live).__name__} here, and {_kind(node)} in the checkpoint")
         self.actions.append(finish_device_work)  # the job's other streams know nothing of what its actions queue
 
@@ -109,8 +109,8 @@ class Binding:
                 check_array(array)
                 self.layout.check_size(array)
                 self._memo.fetched[source] = allocate(array, array["shape"], "cpu")
-                self.early.want(array, self._memo.fetched[source], path)
-        if self.early.wants:
+                self.early.read(array, self._memo.fetched[source], path)
+        if self.early.reads:
             return ABSENT
         was_detached, self._is_detached = self._is_detached, True
         try:
@@ -282,7 +282,7 @@ class Binding:
                 "ranks' values), wrap it in relume.Shard if it is a part of one array, or leave it out with skip="
             )
         found = [self.detach(each, path) for each in variants]
-        if self.early.wants:
+        if self.early.reads:
             return live
         if live is ABSENT and self.new_array and not self._is_detached and _kind(variants[0]) == "an array":
             made = self.new_array(variants[0])  # fresh optimizer state is split as its parameter is
@@ -328,17 +328,17 @@ class Binding:
         raise UnsupportedError(f"is {here} here, and {_kind(node)} in the checkpoint")
 
 
-_METHODS: dict[str, Callable[[Binding, Node, Any, str, int], Any]] = {
-    "array": Binding._array,
-    "list": Binding._list,
-    "tuple": Binding._tuple,
-    "dict": Binding._dict,
-    "fields": Binding._fields,
-    "generator": Binding._generator,
-    "each": Binding._each,
-    "long bytes": Binding._long_bytes,
-    **dict.fromkeys(("set", "frozenset", "deque"), Binding._collection),
-    **dict.fromkeys(("stateful", "module", "optimizer", "graded", "sparse"), Binding._object),
+_METHODS: dict[str, Callable[[RestorePlan, Node, Any, str, int], Any]] = {
+    "array": RestorePlan._array,
+    "list": RestorePlan._list,
+    "tuple": RestorePlan._tuple,
+    "dict": RestorePlan._dict,
+    "fields": RestorePlan._fields,
+    "generator": RestorePlan._generator,
+    "each": RestorePlan._each,
+    "long bytes": RestorePlan._long_bytes,
+    **dict.fromkeys(("set", "frozenset", "deque"), RestorePlan._collection),
+    **dict.fromkeys(("stateful", "module", "optimizer", "graded", "sparse"), RestorePlan._object),
 }
 
 

@@ -1,4 +1,4 @@
-"""What one rank has to save: skeletons, and the arrays that they refer to."""
+"""What one rank has to save: trees, and the arrays that they refer to."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from relume._plan.writes import file_labels, my_rows
-from relume._state.arrays import Live, Node
+from relume._state.arrays import ArrayInfo, Node
 from relume._state.memory import Memory, word_bytes
 from relume._state.steady import Steady
 
 
 class Array:
-    __slots__ = ("blocks", "domain", "held", "is_frozen", "key", "name", "nodes", "steady", "turn")
+    __slots__ = ("blocks", "held", "is_frozen", "key", "name", "nodes", "owner", "steady", "turn")
 
-    def __init__(self, key: str, name: str, live: Live) -> None:
+    def __init__(self, key: str, name: str, live: ArrayInfo) -> None:
         self.key = key
         self.name = name
         is_sharded = live.facts is not None and "sharded" in live.facts
@@ -23,7 +23,7 @@ class Array:
         self.blocks = live.blocks
         """What this rank is to write: at first all that it holds, in live memory."""
         self.nodes: list[Node] = []
-        self.domain: int | None = None
+        self.owner: int | None = None
         """Which of the job's arrays of this key it is; None while it counts as this rank's own."""
         self.turn: tuple[int, int, int] | None = None
         """If replicated: this rank's place among the holders, their number, and what tells them from others."""
@@ -36,7 +36,7 @@ Piece = tuple[Array, list[int], Memory]
 
 class Snapshot:
     def __init__(self) -> None:
-        self.skeletons: dict[str, Any] = {}
+        self.trees: dict[str, Any] = {}
         self.arrays: list[Array] = []
         self.spread: list[str] = []
 

@@ -9,7 +9,16 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from relume._format.document import FormatError
-from relume._state.arrays import Live, Node, UnsupportedError, allocate, check_array, describe, is_torch, torch_support
+from relume._state.arrays import (
+    ArrayInfo,
+    Node,
+    UnsupportedError,
+    allocate,
+    check_array,
+    describe,
+    is_torch,
+    torch_support,
+)
 from relume._state.memory import Memory
 from relume._state.shard import Shard
 from relume._state.values import ABSENT
@@ -17,11 +26,11 @@ from relume._state.values import ABSENT
 _MOVED = "is a view of something else"
 
 
-class Want(NamedTuple):
+class ArrayRead(NamedTuple):
     """A block of a saved array, and the memory to fill with it."""
 
     key: str
-    domain: int
+    owner: int
     offset: list[int]
     memory: Memory
 
@@ -42,8 +51,8 @@ class Layout:
 
 class Targets:
     def __init__(self, layout: Layout, reserved: dict[Hashable, Hashable], accelerator: Callable[[str], Any]) -> None:
-        self.wants: list[Want] = []
-        self.filled: list[tuple[str, Live, range]] = []
+        self.reads: list[ArrayRead] = []
+        self.filled: list[tuple[str, ArrayInfo, range]] = []
         """Each live array to be filled in place: its path, and its wants."""
         self.must_redo = False
         self.warnings: list[str] = []
@@ -78,10 +87,10 @@ class Targets:
             self._layout.check_size(node)
             value = new(node) if new else None
             self._bound[source] = self._new(node, live, target) if value is None else value
-            self.want(node, self._bound[source], path)
+            self.read(node, self._bound[source], path)
         return self._bound[source]
 
-    def _describe(self, live: Any, is_strict: bool) -> Live | None:
+    def _describe(self, live: Any, is_strict: bool) -> ArrayInfo | None:
         try:
             return None if live is ABSENT else describe(live)
         except UnsupportedError:
@@ -89,7 +98,7 @@ class Targets:
                 raise
             return None
 
-    def _claim(self, target: Live, source: tuple[str, int], path: str, is_strict: bool) -> bool:
+    def _claim(self, target: ArrayInfo, source: tuple[str, int], path: str, is_strict: bool) -> bool:
         """Take live memory for one saved value. Two names for it may have held different values."""
         claim = self._claims.get(target.identity)
         if claim is not None:
@@ -104,19 +113,19 @@ class Targets:
         if not is_strict and self._reserved.get(target.identity, source) != source:
             return False
         self._claims[target.identity] = source, path, is_strict
-        start = len(self.wants)
-        self._add_wants(target, source)
-        self.filled.append((path, target, range(start, len(self.wants))))
+        start = len(self.reads)
+        self._add_reads(target, source)
+        self.filled.append((path, target, range(start, len(self.reads))))
         return True
 
-    def want(self, node: Node, value: Any, path: str) -> None:
+    def read(self, node: Node, value: Any, path: str) -> None:
         """Fill a new array."""
         target = describe(value)
         if target is None or (target.shape, target.item_bytes) != (node["shape"], node["item_bytes"]):
             raise FormatError(f"{path} has a dtype and an item size that do not match")
-        self._add_wants(target, (node["key"], node.get("domain", self._layout.rank)))
+        self._add_reads(target, (node["key"], node.get("domain", self._layout.rank)))
 
-    def _add_wants(self, target: Live, source: tuple[str, int]) -> None:
+    def _add_reads(self, target: ArrayInfo, source: tuple[str, int]) -> None:
         if not self._layout.may_reshard:
             blocks = [[offset, list(memory.shape)] for offset, memory in target.blocks]
             before = self._layout.held.get(source[0], [[[0] * len(target.shape), target.shape]])
@@ -127,7 +136,7 @@ class Targets:
                 )
         for offset, memory in target.blocks:
             if memory.size_bytes:
-                self.wants.append(Want(source[0], source[1], offset, memory))
+                self.reads.append(ArrayRead(source[0], source[1], offset, memory))
 
     def device_for(self, node: Node, live: Any) -> Any:
         """Where a new tensor goes: on the accelerator of the one it replaces, else on the job's of the saved kind."""
@@ -136,7 +145,7 @@ class Targets:
         kind = node.get("device", "cpu")
         return "cpu" if kind == "cpu" else self._accelerator(kind) or torch_support().devices.available(kind)
 
-    def _new(self, node: Node, live: Any, target: Live | None) -> Any:
+    def _new(self, node: Node, live: Any, target: ArrayInfo | None) -> Any:
         layout = self._layout
         if target is not None and target.mesh and target.shape == node["shape"]:
             from relume._state.handlers.torch.tensors import allocate_like
@@ -156,7 +165,7 @@ class Targets:
         value = allocate(node, node["shape"], device)
         return Shard(value, offset=[0] * len(node["shape"]), shape=node["shape"]) if sharded == "shard" else value
 
-    def overlapping(self) -> list[tuple[str, Want]]:
+    def overlapping(self) -> list[tuple[str, ArrayRead]]:
         """Wants whose live memory may overlap: filling one could overwrite another."""
         targets = [target for _, target, _ in self.filled]
         spans = [target.span or ("", 0, 0) for target in targets]
@@ -168,14 +177,14 @@ class Targets:
                 suspects |= {at, farthest}
             if device != place or high > reach:
                 place, reach, farthest = device, high, at
-        return [(self.filled[at][0], self.wants[want]) for at in sorted(suspects) for want in self.filled[at][2]]
+        return [(self.filled[at][0], self.reads[read]) for at in sorted(suspects) for read in self.filled[at][2]]
 
 
 def describe_node(node: Node) -> str:
     return f"{node['dtype']}{node['shape']}"
 
 
-def _misfit(node: Node, target: Live | None, live: Any, is_strict: bool) -> str | None:
+def _misfit(node: Node, target: ArrayInfo | None, live: Any, is_strict: bool) -> str | None:
     if target is None:
         return f"is a {type(live).__name__} here, and an array of {describe_node(node)} in the checkpoint"
     if target.shape != node["shape"] or target.dtype != node["dtype"] or target.item_bytes != node["item_bytes"]:

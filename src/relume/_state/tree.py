@@ -1,4 +1,4 @@
-"""Walking a saved skeleton without live objects."""
+"""Walking a saved tree without live objects."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from relume._engine.history import Choice
 from relume._engine.job import reading_job
 from relume._engine.library import Library
 from relume._engine.machine import Machine
-from relume._engine.restore import Restore, detach, restore
+from relume._engine.restore import RestoreRequest, detach, restore
 from relume._group import Group, connect, torch_rank
 from relume._state.generators import GLOBALS
 from relume._state.reducers import Reducers
@@ -138,13 +138,13 @@ def load_checkpoint(
             # Read first, so that a mismatch in them has changed nothing.
             saved: dict[str, Any] = {"progress": {}} | ({"load_balancers": {}} if load_balancers else {})
             rules = Reducers({"progress": "first"})
-            restore(reading, Restore(saved, rules, is_training=False, ignores_others=True))
+            restore(reading, RestoreRequest(saved, rules, is_training=False, ignores_others=True))
             if load_balancers and set(load_balancers) != set(saved["load_balancers"]):
                 raise MismatchError(
                     f"the checkpoint has load balancers for layers {sorted(saved['load_balancers'])}, and "
                     f"load_balancers has {sorted(load_balancers)}. Nothing has been changed."
                 )
-            restore(reading, Restore(given, ignores_others=True, torch_ranks=everyone))
+            restore(reading, RestoreRequest(given, ignores_others=True, torch_ranks=everyone))
             small.update(saved)
 
         found = library.first_whole(library.candidates(Choice()), load, is_newest=True)
@@ -161,7 +161,7 @@ def load_checkpoint(
 
     def generators() -> dict[str, Any]:
         with checkpoint._open() as reading:
-            saved = reading.manifests[ranks.rank % len(reading.manifests)].skeletons.get(GLOBALS, {})
+            saved = reading.manifests[ranks.rank % len(reading.manifests)].trees.get(GLOBALS, {})
             return {name: detach(reading, node, name, Reducers(None)) for name, node in saved.items()}
 
     lazy = {f"{name}_state_dict": state(name) for name in objects}

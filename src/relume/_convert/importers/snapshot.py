@@ -12,7 +12,7 @@ from relume._convert.importers.objects import MODULE, OPTIMIZER, STATEFUL, Impor
 from relume._convert.lazy import LazyTensor, Read
 from relume._engine.audit import Advance
 from relume._format.container import read_blocks
-from relume._state.arrays import Live, Node
+from relume._state.arrays import ArrayInfo, Node
 from relume._state.capture import Capture
 from relume._state.memory import Memory
 from relume._state.snapshot import Array, Snapshot
@@ -50,16 +50,16 @@ class _Capture(Capture):
         if not isinstance(value, LazyTensor):
             return super().encode(value, path)
         if value not in self._stored:
-            live = Live("torch", value.dtype, Memory(tuple(value.shape), value.item_bytes, None), value)
+            live = ArrayInfo("torch", value.dtype, Memory(tuple(value.shape), value.item_bytes, None), value)
             live.blocks = [
                 (list(offset), _Streamed(shape, value.item_bytes, read, self._advance))
                 for (offset, shape), read in value.blocks
             ]
             self._stored[value] = self._new_array(live, value, path, None)
-            self._stored[value].domain = 0  # so that its blocks are pieces of one array, each with a name of its own
+            self._stored[value].owner = 0  # so that its blocks are pieces of one array, each with a name of its own
         array = self._stored[value]
         facts = {"library": "torch", "dtype": value.dtype, "item_bytes": value.item_bytes, "shape": list(value.shape)}
-        array.nodes.append({"type": "array", "key": array.key, "domain": array.domain, **facts})
+        array.nodes.append({"type": "array", "key": array.key, "domain": array.owner, **facts})
         return array.nodes[-1]
 
 
@@ -75,7 +75,7 @@ def snapshot_of(plan: ImportPlan, advance: Advance) -> Snapshot:
             node = _optimizer(capture, plan, name)
         else:
             node = capture.encode(part.value, name)
-        capture.snapshot.skeletons[name] = {"type": "stateful", "state": node} if part.kind == STATEFUL else node
+        capture.snapshot.trees[name] = {"type": "stateful", "state": node} if part.kind == STATEFUL else node
     return capture.snapshot
 
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from relume._format.container import BLOCK_BYTES, checksum
-from relume._state.arrays import Live, Node, UnsupportedError, describe, is_torch
+from relume._state.arrays import ArrayInfo, Node, UnsupportedError, describe, is_torch
 from relume._state.handlers import python as containers
 from relume._state.shard import Shard
 from relume._state.values import ABSENT
 from relume.errors import MismatchError
 
 if TYPE_CHECKING:
-    from relume._state.restore_plan import Binding
+    from relume._state.restore_plan import RestorePlan
 
 _STEP = "_snapshot_step"
 
@@ -24,21 +24,21 @@ def is_torchdata_loader(value: Any) -> bool:
     return any(kind.__name__ == "StatefulDataLoader" for kind in type(value).__mro__)
 
 
-def bind_stateful(binding: Binding, node: Node, live: Any, path: str) -> Any:
+def bind_stateful(plan: RestorePlan, node: Node, live: Any, path: str) -> Any:
     from relume._state.restore_plan import STATE
 
     if not containers.is_stateful(live):
         here = "missing" if live is ABSENT else f"a {type(live).__name__}"
         raise UnsupportedError(f"is {here} here, and an object with a state_dict in the checkpoint")
-    start, problems = len(binding.targets.filled), len(binding.problems)
-    state = binding.bind(node["state"], _present_state(live), path, STATE)
-    if hasattr(live, "_relume_check") and len(binding.problems) == problems:
+    start, problems = len(plan.targets.filled), len(plan.problems)
+    state = plan.bind(node["state"], _present_state(live), path, STATE)
+    if hasattr(live, "_relume_check") and len(plan.problems) == problems:
         try:
             live._relume_check(state)
         except MismatchError as error:
-            binding.problems.append(f"{path}: {error}")
-    lent = [(where, target) for where, target, _ in binding.targets.filled[start:]]
-    binding.actions.append(partial(_load, live, state, lent))
+            plan.problems.append(f"{path}: {error}")
+    lent = [(where, target) for where, target, _ in plan.targets.filled[start:]]
+    plan.actions.append(partial(_load, live, state, lent))
     return live
 
 
@@ -52,7 +52,7 @@ def _present_state(live: Any) -> Any:
         return ABSENT
 
 
-def _fingerprint(target: Live) -> list[bytes]:
+def _fingerprint(target: ArrayInfo) -> list[bytes]:
     sums = []
     for _, memory in target.blocks:
         scratch = np.empty(0 if memory.flat is not None else min(memory.size_bytes, BLOCK_BYTES), np.uint8)
@@ -61,7 +61,7 @@ def _fingerprint(target: Live) -> list[bytes]:
     return sums
 
 
-def _load(live: Any, state: Any, lent: list[tuple[str, Live]]) -> None:
+def _load(live: Any, state: Any, lent: list[tuple[str, ArrayInfo]]) -> None:
     # What it gives a second time is its own memory, and no copy.
     own = set(_identities(_present_state(live))) if lent else set()
     lent = [(path, target) for path, target in lent if target.identity in own]
@@ -98,18 +98,18 @@ def _identities(value: Any) -> list[Any]:
     return [identity for _, item in containers.entries(value) or () for identity in _identities(item)]
 
 
-def assign(binding: Binding, value: Any, live: Any, path: str) -> Any:
+def assign(plan: RestorePlan, value: Any, live: Any, path: str) -> Any:
     """Arrange for `live` to take `value` in place, if it can. Returns whichever is to be used."""
     if isinstance(live, np.ndarray) and np.shape(value) == live.shape and live.flags.writeable:
-        binding.actions.append(partial(np.copyto, live, value, "unsafe"))
+        plan.actions.append(partial(np.copyto, live, value, "unsafe"))
     elif is_torch(live, "Tensor") and getattr(value, "shape", ()) == live.shape:
         from relume._state.handlers.torch.tensors import overwrite
 
-        binding.actions.append(partial(overwrite, live, value))
+        plan.actions.append(partial(overwrite, live, value))
     elif type(live) is type(value) and isinstance(live, (dict, set)):
-        binding.actions += live.clear, partial(live.update, value)
+        plan.actions += live.clear, partial(live.update, value)
     elif type(live) is type(value) and isinstance(live, list):
-        binding.actions.append(partial(live.__setitem__, slice(None), value))
+        plan.actions.append(partial(live.__setitem__, slice(None), value))
     else:
         return value
     return live

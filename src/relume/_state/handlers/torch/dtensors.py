@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard, empty
 
-from relume._state.arrays import Live, Node, UnsupportedError
+from relume._state.arrays import ArrayInfo, Node, UnsupportedError
 
 Runs = list[tuple[int, int]]
 """Global indices along one axis, in local order, as (start, length)."""
 
 
-def describe_dtensor(tensor: Any, live: Live) -> Live:
+def describe_dtensor(tensor: Any, live: ArrayInfo) -> ArrayInfo:
     """Turn `live`, which describes the local tensor, into a description of the whole."""
     mesh, shape = tensor.device_mesh, tuple(tensor.shape)
     coordinate = mesh.get_coordinate()

@@ -17,7 +17,7 @@ from relume._state.values import ABSENT
 
 if TYPE_CHECKING:
     from relume._state.capture import Capture
-    from relume._state.restore_plan import Binding
+    from relume._state.restore_plan import RestorePlan
     from relume._state.tracked import Tracked
 
 _ZEROS = "zeros"
@@ -82,10 +82,10 @@ def capture_tensor(capture: Capture, tensor: Any, path: str, node: Node | None =
     return node if saved is None else {"type": "graded", "value": node, "gradient": saved}
 
 
-def bind_graded(binding: Binding, node: Node, live: Any, path: str, place: int) -> Any:
+def bind_graded(plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
     from relume._state.restore_plan import STATE
 
-    value = binding.bind(node["value"], live, path, place)
+    value = plan.bind(node["value"], live, path, place)
     tensor = getattr(value, "local", value)
     if not isinstance(tensor, torch.Tensor):
         return value
@@ -100,9 +100,9 @@ def bind_graded(binding: Binding, node: Node, live: Any, path: str, place: int) 
 
     gradient = node["gradient"]
     if gradient != _ZEROS:
-        outer, binding.new_array = binding.new_array, beside
-        gradient = binding.bind(gradient, ABSENT, f"{path}/(grad)", STATE)
-        binding.new_array = outer
+        outer, plan.new_array = plan.new_array, beside
+        gradient = plan.bind(gradient, ABSENT, f"{path}/(grad)", STATE)
+        plan.new_array = outer
 
     def attach() -> None:
         if isinstance(gradient, str):
@@ -111,7 +111,7 @@ def bind_graded(binding: Binding, node: Node, live: Any, path: str, place: int) 
         else:
             tensor.grad = gradient.to(tensor.device)
 
-    binding.actions.append(attach)
+    plan.actions.append(attach)
     return value
 
 
@@ -126,16 +126,16 @@ def _capture_sparse(capture: Capture, tensor: Any, path: str) -> Node:
     }
 
 
-def bind_sparse(binding: Binding, node: Node, live: Any, path: str, is_detached: bool) -> Any:
-    parts = binding.detach([node["indices"], node["values"]], path)
+def bind_sparse(plan: RestorePlan, node: Node, live: Any, path: str, is_detached: bool) -> Any:
+    parts = plan.detach([node["indices"], node["values"]], path)
     if parts is ABSENT:
         return live
     tensor = torch.sparse_coo_tensor(
         parts[0], parts[1], node["shape"], is_coalesced=node["coalesced"], check_invariants=True
     )
     if getattr(live, "is_sparse", False):
-        return binding.assign(tensor, live, path)
-    return tensor if is_detached else tensor.to(binding.targets.device_for(node["values"], live))
+        return plan.assign(tensor, live, path)
+    return tensor if is_detached else tensor.to(plan.targets.device_for(node["values"], live))
 
 
 def is_accumulating(optimizers: Iterable[Any]) -> bool:

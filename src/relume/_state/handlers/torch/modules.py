@@ -22,7 +22,7 @@ from relume._state.values import ABSENT
 
 if TYPE_CHECKING:
     from relume._state.capture import Capture
-    from relume._state.restore_plan import Binding
+    from relume._state.restore_plan import RestorePlan
     from relume._state.tracked import Tracked
 
 _CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"
@@ -143,40 +143,40 @@ class ModuleView:
         covered = {id(self._entry(name)[0]) for name in (*self._raw_names, *self._buffers)}
         return {name: shard for name, shard in self._shards.items() if id(shard) not in covered}
 
-    def bind(self, binding: Binding, node: Node, path: str) -> Any:
+    def bind(self, plan: RestorePlan, node: Node, path: str) -> Any:
         from relume._state.restore_plan import CONTAINER, DIRECT, STATE
 
         saved, loose = {**node["buffers"], **node["shards"], **node["state"]}, self._loose_shards()
-        binding.problems += [
+        plan.problems += [
             f"{path}/{name} is not in the checkpoint" for name in (*self._raw_names, *loose) if name not in saved
         ]
         state: Any = OrderedDict()
         needs_loading = not all(map(_loads_plainly, self._all))
-        outer = binding.new_array
+        outer = plan.new_array
         for name, child in saved.items():
             where = f"{path}/{name}"
             prefix, _, attribute = name.rpartition(".")
             owner = self._owners.get(f"{prefix}." if prefix else "")
             is_new = (name in self._buffers or name in node["buffers"]) and getattr(owner, attribute, None) is None
-            binding.new_array = partial(self._new_buffer, saved, prefix) if is_new else outer
+            plan.new_array = partial(self._new_buffer, saved, prefix) if is_new else outer
             if name in loose:
-                binding.bind(child, loose[name], where, DIRECT)
+                plan.bind(child, loose[name], where, DIRECT)
             elif name in self._raw_names or name in self._buffers:
                 live, own = self._entry(name)
                 is_buffer = name in self._buffers and (own is not None or live is None)
-                if is_buffer and name in node["buffers"] and not binding.is_training and _differs(child):
+                if is_buffer and name in node["buffers"] and not plan.is_training and _differs(child):
                     continue
-                is_strict = name in self.parameters or (name in node["state"] and not binding.is_training)
-                value = binding.bind(
+                is_strict = name in self.parameters or (name in node["state"] and not plan.is_training)
+                value = plan.bind(
                     child,
                     live,
                     where,
                     DIRECT if is_strict and own is not None else CONTAINER if is_buffer else STATE,
                 )
                 if value is not live and name in self.parameters:
-                    _check_shape(binding, value, live, where)
+                    _check_shape(plan, value, live, where)
                 if is_buffer and value is not live:
-                    binding.actions.append(partial(_replace_buffer, self._buffers[name], value))
+                    plan.actions.append(partial(_replace_buffer, self._buffers[name], value))
                 needs_loading |= own is None and not is_buffer
                 if name in self._raw_names:
                     raw = self._raw[self._raw_names[name]]
@@ -188,18 +188,18 @@ class ModuleView:
                 ):
                     state[self._raw_name(name)] = value
             elif name not in node["buffers"]:
-                binding.unclaimed.append(where)
-            elif owner is not None and binding.is_training and not hasattr(owner, attribute):
-                value = binding.bind(child, ABSENT, where, CONTAINER)  # one that forward() registers
-                binding.actions.append(partial(owner.register_buffer, attribute, value, persistent=False))
-        binding.new_array = outer
+                plan.unclaimed.append(where)
+            elif owner is not None and plan.is_training and not hasattr(owner, attribute):
+                value = plan.bind(child, ABSENT, where, CONTAINER)  # one that forward() registers
+                plan.actions.append(partial(owner.register_buffer, attribute, value, persistent=False))
+        plan.new_array = outer
         if needs_loading:
             state._metadata = getattr(self._raw, "_metadata", None)
-            binding.actions.append(partial(self._load, state))
-        if binding.is_training and binding.layout.size == binding.layout.saved_size:
+            plan.actions.append(partial(self._load, state))
+        if plan.is_training and plan.layout.size == plan.layout.saved_size:
             for prefix, wrapper in self._wrappers.items():
                 if node["ddp"].get(prefix, {}).get("ranks") == wrapper.process_group.size():
-                    binding.joint_actions.append(partial(self._restore_ddp, binding, wrapper, node["ddp"][prefix]))
+                    plan.joint_actions.append(partial(self._restore_ddp, plan, wrapper, node["ddp"][prefix]))
         return self._module
 
     def _new_buffer(self, saved: dict[str, Any], prefix: str, node: Node) -> Any:
@@ -224,19 +224,19 @@ class ModuleView:
                     state[name] = value.local
         self._module.load_state_dict(state)
 
-    def _restore_ddp(self, binding: Binding, wrapper: Any, node: Node) -> None:
-        is_collective = binding.torch_ranks.issuperset(buckets.ranks_of(wrapper))
+    def _restore_ddp(self, plan: RestorePlan, wrapper: Any, node: Node) -> None:
+        is_collective = plan.torch_ranks.issuperset(buckets.ranks_of(wrapper))
         if warning := buckets.restore_ddp(wrapper, node, self.parameters, is_collective):
-            binding.warnings.append(warning)
+            plan.warnings.append(warning)
 
 
 def _differs(node: Any) -> bool:
     return type(node) is dict and node["type"] == "each"
 
 
-def _check_shape(binding: Binding, value: Any, live: Any, path: str) -> None:
+def _check_shape(plan: RestorePlan, value: Any, live: Any, path: str) -> None:
     if getattr(value, "shape", None) != getattr(live, "shape", None):
-        binding.problems.append(f"{path} has another shape or type here than in the checkpoint")
+        plan.problems.append(f"{path} has another shape or type here than in the checkpoint")
 
 
 def _is_same_memory(first: Any, second: Any) -> bool:
@@ -267,6 +267,6 @@ def _loads_plainly(module: Any) -> bool:
     )
 
 
-def detach_module(binding: Binding, node: Node, path: str) -> dict[str, Any]:
+def detach_module(plan: RestorePlan, node: Node, path: str) -> dict[str, Any]:
     saved = {**node["state"], **node["shards"]}
-    return OrderedDict((name, binding.detach(child, f"{path}/{name}")) for name, child in saved.items())
+    return OrderedDict((name, plan.detach(child, f"{path}/{name}")) for name, child in saved.items())

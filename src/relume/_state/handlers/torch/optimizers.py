@@ -16,7 +16,7 @@ from relume._state.values import ABSENT
 
 if TYPE_CHECKING:
     from relume._state.capture import Capture
-    from relume._state.restore_plan import Binding
+    from relume._state.restore_plan import RestorePlan
     from relume._state.tracked import Tracked
 
 _NOT_SETTINGS = ("params", "param_names")
@@ -142,41 +142,41 @@ def _new_state(optimizer: Any, group: Any, saved_group: Any, parameter: Any, sha
     return allocate(node, shape, device)
 
 
-def bind_optimizer(binding: Binding, node: Node, live: Any, path: str) -> Any:
+def bind_optimizer(plan: RestorePlan, node: Node, live: Any, path: str) -> Any:
     from relume._state.restore_plan import STATE
 
     optimizer = _unwrap(live)
     inner = _inner(optimizer)
-    names = _names(binding.tracked, optimizer)
+    names = _names(plan.tracked, optimizer)
     if is_by_position := node.get("by_position"):  # imported from torch's own format, which has no names
         names = {id(each): f"#{at}" for at, each in enumerate(parameters_of(optimizer))}
-    if not binding.layout.may_reshard:  # ZeRO's node comes merged with those of the other pipeline stages
+    if not plan.layout.may_reshard:  # ZeRO's node comes merged with those of the other pipeline stages
         node = node | {"parameters": node.get("own parameters", node["parameters"])}
     if node["class"] not in (None, type(inner).__name__):
-        binding.warnings.append(f"{path} is a {type(inner).__name__} here, and was a {node['class']}")
-    problems = len(binding.problems)
+        plan.warnings.append(f"{path} is a {type(inner).__name__} here, and was a {node['class']}")
+    problems = len(plan.problems)
     for at, group in enumerate(optimizer.param_groups):
         for each in group["params"]:
-            name, shape = names[id(each)], list((binding.tracked.shard_of(each) or each).shape)
+            name, shape = names[id(each)], list((plan.tracked.shard_of(each) or each).shape)
             saved = node["parameters"].get(name)
             if saved is None:
                 hint = " (track its module too, so that it has a name)" if name[0] == "#" and not is_by_position else ""
-                binding.problems.append(f"{path} has parameter {name}{hint}, which it did not have in the checkpoint")
+                plan.problems.append(f"{path} has parameter {name}{hint}, which it did not have in the checkpoint")
             elif type(saved) is list and saved not in ([at, shape], [at, None]):
-                binding.problems.append(
+                plan.problems.append(
                     f"{path} has {name} in group {at} with shape {shape}, "
                     f"and had it in group {saved[0]} with {saved[1]}"
                 )
             elif type(saved) is not list:
-                binding.problems.append(f"{path} had parameter {name} in different groups on different ranks")
+                plan.problems.append(f"{path} had parameter {name} in different groups on different ranks")
     mine = set(names.values())
-    binding.unclaimed += [f"{path}/{name}" for name in node["parameters"] if name not in mine]
+    plan.unclaimed += [f"{path}/{name}" for name in node["parameters"] if name not in mine]
     if len(optimizer.param_groups) > len(node["groups"]):
-        binding.problems.append(f"{path} has more parameter groups than the {len(node['groups'])} in the checkpoint")
-    if len(binding.problems) > problems:
+        plan.problems.append(f"{path} has more parameter groups than the {len(node['groups'])} in the checkpoint")
+    if len(plan.problems) > problems:
         return live
     settings = [
-        binding.bind(saved, _settings(group), f"{path}/(group {at})", STATE)
+        plan.bind(saved, _settings(group), f"{path}/(group {at})", STATE)
         for at, (saved, group) in enumerate(zip(node["groups"], optimizer.param_groups, strict=False))
     ]
     groups: dict[int, tuple[Any, Any]] = {}
@@ -184,20 +184,20 @@ def bind_optimizer(binding: Binding, node: Node, live: Any, path: str) -> Any:
         groups |= dict.fromkeys(map(id, group["params"]), (group, saved))
         if changed := [key for key in _IMPLEMENTATION if key in group and key in saved and group[key] != saved[key]]:
             here, there = (", ".join(f"{key}={each[key]}" for key in changed) for each in (group, saved))
-            binding.warnings.append(
+            plan.warnings.append(
                 f"{path} keeps {here}, where the checkpoint has {there}: later steps may differ in their last bits"
             )
-    state, outer = [], binding.new_array
+    state, outer = [], plan.new_array
     for parameter in parameters_of(inner):
         name = names[id(parameter)]
         if name in node["state"]:
-            shard = binding.tracked.shard_of(parameter)
-            binding.new_array = partial(_new_state, inner, *groups[id(parameter)], parameter, shard)
+            shard = plan.tracked.shard_of(parameter)
+            plan.new_array = partial(_new_state, inner, *groups[id(parameter)], parameter, shard)
             present = _declared(shard, inner.state.get(parameter, ABSENT))
-            state.append((parameter, binding.bind(node["state"][name], present, f"{path}/{name}", STATE)))
-    binding.new_array = outer
-    extra = binding.bind(node["extra"], ABSENT, path, STATE)
-    binding.actions.append(partial(_load, optimizer, inner, settings, state, extra))
+            state.append((parameter, plan.bind(node["state"][name], present, f"{path}/{name}", STATE)))
+    plan.new_array = outer
+    extra = plan.bind(node["extra"], ABSENT, path, STATE)
+    plan.actions.append(partial(_load, optimizer, inner, settings, state, extra))
     return live
 
 
@@ -233,12 +233,12 @@ def _load(optimizer: Any, inner: Any, settings: list[Any], state: list[tuple[Any
                 loaded[key] = value
 
 
-def detach_optimizer(binding: Binding, node: Node, path: str) -> dict[str, Any]:
+def detach_optimizer(plan: RestorePlan, node: Node, path: str) -> dict[str, Any]:
     """As torch's `state_dict`, with names in place of numbers."""
     groups = [
-        binding.detach(group, f"{path}/(group {at})")
+        plan.detach(group, f"{path}/(group {at})")
         | {"params": [name for name, saved in node["parameters"].items() if type(saved) is list and saved[0] == at]}
         for at, group in enumerate(node["groups"])
     ]
-    state = {name: binding.detach(entry, f"{path}/{name}") for name, entry in node["state"].items()}
-    return {**binding.detach(node["extra"], path), "state": state, "param_groups": groups}
+    state = {name: plan.detach(entry, f"{path}/{name}") for name, entry in node["state"].items()}
+    return {**plan.detach(node["extra"], path), "state": state, "param_groups": groups}

@@ -12,7 +12,7 @@ import torch
 
 from relume._format.document import FormatError
 from relume._format.manifest import MOST_AXES
-from relume._state.arrays import Live, Node, UnsupportedError, place
+from relume._state.arrays import ArrayInfo, Node, UnsupportedError, place
 from relume._state.handlers.torch import devices
 from relume._state.memory import Memory, in_words, word_bytes
 
@@ -51,7 +51,7 @@ def version_of(tensor: Any) -> int:
     return version if type(tensor) in _PLAIN or not is_dtensor(tensor) else version + tensor._local_tensor._version
 
 
-def describe(tensor: torch.Tensor) -> Live:
+def describe(tensor: torch.Tensor) -> ArrayInfo:
     if type(tensor) not in _PLAIN:
         if is_dtensor(tensor):
             from relume._state.handlers.torch.dtensors import describe_dtensor
@@ -78,7 +78,9 @@ def describe(tensor: torch.Tensor) -> Live:
     strides = None if tensor.is_contiguous() else tuple(step * item_bytes for step in tensor.stride())
     if not size_bytes:
         memory = Memory(shape, item_bytes, np.empty(0, np.uint8))
-        return Live("torch", dtype, memory, (tensor.untyped_storage()._cdata, tensor.storage_offset(), shape, dtype))
+        return ArrayInfo(
+            "torch", dtype, memory, (tensor.untyped_storage()._cdata, tensor.storage_offset(), shape, dtype)
+        )
     if not address:
         raise UnsupportedError("has had its storage freed")
     if not is_on_host:
@@ -90,7 +92,7 @@ def describe(tensor: torch.Tensor) -> Live:
         view = _HostView(tensor, extent, f"=u{word}", (*strides, word)[: len(extent)])
         memory = Memory(shape, item_bytes, None, np.asarray(view))
     device = "cpu" if is_on_host else str(tensor.device)
-    live = Live("torch", dtype, memory, (address, shape, strides, dtype, device))
+    live = ArrayInfo("torch", dtype, memory, (address, shape, strides, dtype, device))
     live.is_fillable = is_literal
     base = tensor._base
     if base is not None and type(base) in _PLAIN and base.nbytes > size_bytes:
