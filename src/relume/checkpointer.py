@@ -19,7 +19,7 @@ from relume._engine.session import Session
 from relume._group import connect
 from relume._policy import durations
 from relume._policy.schedule import Schedule, deadline_in_s
-from relume._state.handlers.stateful import is_torchdata_loader
+from relume._state import registry
 from relume._state.reducers import Reduce, Reducers
 from relume._state.tracked import check_trackable
 from relume.errors import CheckpointError, _OptionError
@@ -121,14 +121,8 @@ class Checkpointer:
             )
         for name, value in objects.items():
             check_trackable(name, value)
-        for value in filter(is_torchdata_loader, objects.values()):
-            from relume._state.handlers.torch.workers import shield_loader
-
-            shield_loader(value)
-        if "torch" in sys.modules:
-            from relume._state.handlers.torch.gradients import watch_optimizers
-
-            watch_optimizers()
+        for handler in registry.handlers():
+            handler.on_track(objects.values())
         self._session.objects.update(objects)
 
     def resume(

@@ -42,7 +42,7 @@ def miniature():
             if name.startswith("relume._") and ".torch" not in name:
                 for constant in _SIZES.keys() & vars(module).keys():
                     stack.enter_context(mock.patch.object(module, constant, _SIZES[constant]))
-        stack.enter_context(mock.patch.object(generators, "_global_generators", lambda wanted=(): {}))
+        stack.enter_context(mock.patch.object(generators, "_globals", lambda wanted=(): ()))
         stack.enter_context(mock.patch.object(session, "atexit", _NoExit))
         stack.enter_context(mock.patch.object(session, "_open", _NoneOpen()))
         stack.enter_context(mock.patch.object(messages, "threading", _THREADING))

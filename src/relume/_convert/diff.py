@@ -13,8 +13,9 @@ import numpy as np
 from relume._convert.leaves import Leaf, Watch, read_arrays
 from relume._engine.reading import Reading
 from relume._format.document import dumps
-from relume._state.arrays import Node, UnsupportedError, numpy_dtype
+from relume._state.arrays import numpy_dtype
 from relume._state.memory import as_words
+from relume._state.nodes import Node, UnsupportedError
 from relume._storage import Bytes
 from relume.errors import UnrecoverableError, _DamageError
 

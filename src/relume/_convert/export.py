@@ -19,7 +19,8 @@ from relume._engine.audit import Advance
 from relume._engine.reading import Reading
 from relume._format.container import SAFETENSORS_DTYPES, export_header
 from relume._format.document import FormatError, parse
-from relume._state.arrays import Node, UnsupportedError, numpy_dtype
+from relume._state.arrays import numpy_dtype
+from relume._state.nodes import Node, UnsupportedError
 from relume._storage import Bytes, Folder, Storage, open_storage
 from relume._text import count, some
 from relume.errors import _OptionError

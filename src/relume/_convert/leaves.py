@@ -15,12 +15,12 @@ from relume._engine.reading import Reading
 from relume._format.document import FormatError
 from relume._format.manifest import MOST_DEPTH
 from relume._plan.boxes import boxes_of_range
-from relume._state.arrays import Node, check_array
+from relume._state.arrays import check_array
 from relume._state.generators import GLOBALS
-from relume._state.handlers.python import join
 from relume._state.memory import Memory
+from relume._state.nodes import ABSENT, Node, join, type_of
 from relume._state.targets import ArrayRead
-from relume._state.tree import describe
+from relume._state.tree import children, describe
 from relume._storage import Bytes
 from relume._text import some
 from relume.errors import _OptionError
@@ -48,7 +48,7 @@ class Leaf(NamedTuple):
 
     @property
     def is_array(self) -> bool:
-        return type(self.node) is dict and self.node["type"] == "array"
+        return type_of(self.node) == "array"
 
     @property
     def size_bytes(self) -> int:
@@ -65,58 +65,33 @@ class Leaf(NamedTuple):
         return Leaf((*self.keys, key), path, node, self.ranks, self.is_transient or is_transient)
 
 
-def _is_plain(node: Any) -> bool:
-    return type(node) not in (dict, list)
-
-
 def _children(leaf: Leaf) -> list[Leaf]:
-    node = leaf.node
-    kind = "list" if type(node) is list else node["type"] if type(node) is dict else None
-    if kind in ("list", "tuple", "deque"):
-        items = node if type(node) is list else node["items"]
-        return [] if all(map(_is_plain, items)) else [leaf.child(at, each) for at, each in enumerate(items)]
-    if kind == "dict":
-        keys = [key if _is_plain(key) else f"({describe(key)!r})" for key in node["keys"]]
-        return [leaf.child(key, each) for key, each in zip(keys, node["values"], strict=True)]
-    if kind == "fields":
-        return [leaf.child(*each) for each in node["fields"].items()]
-    if kind == "module":
-        kept = [leaf.child(*each) for each in (node["state"] | node["shards"]).items()]
-        return kept + [leaf.child(*each, is_transient=True) for each in node["buffers"].items()]
-    if kind == "optimizer":
-        groups = [leaf.child(f"(group {at})", each) for at, each in enumerate(node["groups"])]
-        return (
-            groups
-            + [leaf.child(*each) for each in node["state"].items()]
-            + _children(leaf._replace(node=node["extra"]))
-        )
-    if kind == "sparse":
-        parts = [leaf.child(f"({part})", node[part]) for part in ("indices", "values")]
-        return [leaf.child("(shape)", node["shape"]), *parts]
-    if kind == "graded":
-        gradient = [] if node["gradient"] is None else [leaf.child("(gradient)", node["gradient"], is_transient=True)]
-        return [leaf._replace(node=node["value"]), *gradient]
+    node, kind = leaf.node, type_of(leaf.node)
     if kind == "each":
-        return [
-            leaf._replace(node=each, ranks=tuple(ranks))
-            for ranks, each in zip(node["ranks"], node["values"], strict=True)
-        ]
-    return (
-        [leaf._replace(node=node["state" if kind == "stateful" else "array"])]
-        if kind in ("stateful", "long bytes")
-        else []
-    )
+        pairs = zip(node["ranks"], node["values"], strict=True)
+        return [leaf._replace(node=each, ranks=tuple(ranks)) for ranks, each in pairs]
+    inside = children(node)
+    if kind in ("list", "tuple", "deque") and not any(type_of(each.node) for each in inside):
+        return []
+    found = [leaf.child("(shape)", node["shape"])] if kind == "sparse" else []
+    for part, key, each in inside:
+        if key is ABSENT:
+            found += _children(leaf._replace(node=each)) if part == "extra" else [leaf._replace(node=each)]
+        else:
+            key = "(gradient)" if part == "gradient" else f"({describe(key)!r})" if type_of(key) else key
+            found.append(leaf.child(key, each, is_transient=part in ("buffers", "gradient")))
+    return found
 
 
 def _flatten(leaf: Leaf, depth: int) -> Iterator[Leaf]:
     if depth > 2 * MOST_DEPTH:
         raise FormatError("its values are nested too deeply")
-    children = _children(leaf)
-    if not children:
+    inside = _children(leaf)
+    if not inside:
         if leaf.is_array:
             check_array(leaf.node)
         yield leaf
-    for child in children:
+    for child in inside:
         yield from _flatten(child, depth + 1)
 
 

@@ -14,11 +14,11 @@ import xxhash
 from relume._engine.session import Session
 from relume._format.container import block_count, read_blocks
 from relume._state import tree
-from relume._state.arrays import describe
 from relume._state.capture import Capture
 from relume._state.generators import GLOBALS
-from relume._state.handlers.python import join
 from relume._state.memory import Memory
+from relume._state.nodes import ABSENT, join, type_of
+from relume._state.registry import describe
 from relume._storage import Bytes
 
 _MOST_ITEMS = 16
@@ -61,7 +61,7 @@ class Checksums:
             # Not `session.capture()`, which keeps only this rank's share of a replicated array.
             capture = Capture(session.objects, session.control.rank, session.ranks_by_torch_rank)
             snapshot = capture.run()
-            for array, value in capture._arrays.values():
+            for array, value in capture.arrays.values():
                 node, live = array.nodes[0], describe(value)
                 self._arrays[array.key] = array_text(node["dtype"], node["shape"], (each for _, each in array.blocks))
                 if live is not None and live.span is not None:
@@ -87,36 +87,15 @@ class Checksums:
         return None
 
     def _flatten(self, node: Any, path: str) -> None:
-        children = self._children(node, path)
-        if children is None:
+        kind, inside = type_of(node), tree.children(node)
+        most = {"dict": 1024, **dict.fromkeys(("list", "tuple", "deque"), _MOST_ITEMS)}.get(kind or "", len(inside))
+        if (not inside and kind not in ("fields", "module")) or (len(inside) > most and not any(tree.arrays_in(node))):
             self.state[path] = self._leaf(node)
-        for child_path, child in children or ():
-            self._flatten(child, child_path)
-
-    def _children(self, node: Any, path: str) -> list[tuple[str, Any]] | None:
-        kind = "list" if type(node) is list else node["type"] if type(node) is dict else None
-        if kind in ("list", "tuple", "deque", "dict"):
-            items = node if type(node) is list else node["values" if kind == "dict" else "items"]
-            is_many = len(items) > (1024 if kind == "dict" else _MOST_ITEMS)
-            if not items or (is_many and next(tree.arrays_in(items), None) is None):
-                return None
-            keys = map(tree.describe, node["keys"]) if kind == "dict" else range(len(items))
-            return [(join(path, key), item) for key, item in zip(keys, items, strict=True)]
-        if kind in ("fields", "module"):  # DDP's bucket order is left out: it shows in the parameters
-            tables = ("fields",) if kind == "fields" else ("state", "buffers", "shards")
-            return [(join(path, name), child) for table in tables for name, child in node[table].items()]
-        if kind == "optimizer":
-            groups = [(f"{path}/(group {index})", group) for index, group in enumerate(node["groups"])]
-            state = [(f"{path}/{name}", child) for name, child in node["state"].items()]
-            return [*groups, *state, (path, node["extra"])]
-        if kind == "graded":
-            is_pending = type(node["gradient"]) is dict
-            return [(path, node["value"]), *([(f"{path}/(grad)", node["gradient"])] if is_pending else [])]
-        if kind == "sparse":
-            return [(f"{path}/({part})", node[part]) for part in ("indices", "values")]
-        if kind in ("stateful", "long bytes"):
-            return [(path, node["state" if kind == "stateful" else "array"])]
-        return None
+            return
+        for part, key, child in inside:  # DDP's bucket order is no child: it shows in the parameters
+            if part != "gradient" or type(child) is dict:
+                name = f"{path}/{key}" if kind == "optimizer" else join(path, tree.describe(key))
+                self._flatten(child, path if key is ABSENT else name)
 
     def _leaf(self, node: Any) -> str:
         kind = node["type"] if type(node) is dict else None

@@ -23,11 +23,9 @@ import numpy as np
 
 from relume._drill.checksums import Checksums, array_text, json_checksum, shorten
 from relume._drill.trace import Variable
-from relume._state import generators
-from relume._state.arrays import describe, is_torch
-from relume._state.handlers import python as containers
-from relume._state.shard import Shard
-from relume._state.tracked import is_module, is_optimizer
+from relume._state import registry
+from relume._state.generators import GeneratorHandler
+from relume._state.handlers.containers import has_fields
 
 _MOST_VALUES = 100_000
 _MOST_DEPTH = 12
@@ -81,10 +79,8 @@ def _attributes(value: Any) -> dict[str, Any]:
 def _kind_of(value: Any) -> str | None:
     """The kinds of object that belong in a checkpoint."""
     kind = type(value)
-    if is_module(value):
-        return "module"
-    if is_optimizer(value):
-        return "optimizer"
+    for name in {"module", "optimizer"}.intersection(registry.handler_of(value).names):
+        return name
     is_stateful = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
     names = " ".join(each.__name__ for each in kind.__mro__)
     if is_stateful and "Schedule" in names:
@@ -145,21 +141,21 @@ class _Scanner:
     def _visit(self, value: Any, place: _Path) -> None:
         if isinstance(value, _PLAIN):
             self._note(place, "value", value, shorten(repr(value)))
-        elif isinstance(value, (np.ndarray, Shard)) or is_torch(value, "Tensor"):
+        elif (handler := registry.handler_of(value)).turn == registry.ArrayHandler.turn:
             self._array(value, place)
         elif place.where and not place.depth and id(value) in self._tracked:
             self._note(place, "tracked", value, self._tracked[id(value)])
         elif id(value) not in self._seen and place.depth <= _MOST_DEPTH and not isinstance(value, ModuleType):
             self._seen[id(value)] = value
-            if generator := generators.kind_of(value):
-                self._note(place, "generator", value, json_checksum(generators.encode(value, generator)), is_own=True)
+            if isinstance(handler, GeneratorHandler):
+                self._note(place, "generator", value, json_checksum(handler.encode(value)), is_own=True)
             elif isinstance(value, (dict, list, tuple, deque, set, frozenset)):
                 self._container(value, place)
             else:
                 self._object(value, place)
 
     def _array(self, value: Any, place: _Path) -> None:
-        live = describe(np.asarray(value) if isinstance(value, np.ndarray) else value)
+        live = registry.describe(np.asarray(value) if isinstance(value, np.ndarray) else value)
         if live is None or live.span is None:
             return
         if (path := self._checksums.path_at(live.span)) is not None:
@@ -201,15 +197,15 @@ class _Scanner:
         elif isinstance(value, FunctionType):
             cells = (value.__closure__ or ()) if _is_users(value.__module__) else ()
             parts = {name: cell.cell_contents for name, cell in zip(value.__code__.co_freevars, cells, strict=False)}
-        elif is_module(value):
+        elif "module" in registry.handler_of(value).names:
             parts = {name: each for name, each in _attributes(value).items() if not name.endswith("_hooks")}
             tables = [parts.pop(name) for name in _MODULE_TABLES]
             parts = {name: each for name, each in parts.items() if not name.startswith("_") or _is_users_own(value)}
             parts |= {name: each for table in tables for name, each in table.items()}
-        elif is_optimizer(value):
+        elif "optimizer" in registry.handler_of(value).names:
             entries = itertools.islice(value.state.values(), _MOST_ITEMS)
             parts = {"state": tuple(entries), "param_groups": tuple(value.param_groups)}
-        elif _is_users_own(value) or containers.has_fields(type(value)) or kind is not None:
+        elif _is_users_own(value) or has_fields(type(value)) or kind is not None:
             parts = _attributes(value)
         else:
             parts = {}

@@ -11,12 +11,12 @@ from relume._engine.machine import Machine
 from relume._format import container
 from relume._format.container import BLOCK_BYTES, CHECKSUM_BYTES, INDEX, DataFile, checksum
 from relume._state.memory import Memory
-from relume._state.snapshot import Piece
+from relume._state.snapshot import Block
 from relume._storage import Bytes, Writer
 
 
 class Image:
-    def __init__(self, machine: Machine, name: str, pieces: Sequence[Piece], manifest: bytes = b"") -> None:
+    def __init__(self, machine: Machine, name: str, pieces: Sequence[Block], manifest: bytes = b"") -> None:
         self._machine = machine
         tensors = []
         for array, offset, memory in pieces:

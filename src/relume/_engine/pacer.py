@@ -6,9 +6,8 @@ import dataclasses
 import math
 import numbers
 import os
-import sys
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from relume._engine.history import check_tag
@@ -19,6 +18,7 @@ from relume._engine.session import Session
 from relume._format.record import Metrics
 from relume._policy import durations
 from relume._policy.schedule import Schedule
+from relume._state import registry
 from relume._state.tracked import Tracked
 from relume.errors import Preempted, SaveError, _OptionError
 
@@ -243,15 +243,9 @@ class Pacer:
 
     def _gradient_state(self, may_wait: bool) -> tuple[bool, bool]:
         """Whether gradients are out of reach, and whether waiting would give a checkpoint that can be resharded."""
-        if "torch" not in sys.modules:
-            return False, False
-        from relume._state.handlers.torch.gradients import has_hidden_gradients, is_accumulating
-
-        may_wait = may_wait and self._prefers_whole_steps
-        if not may_wait and "torch.distributed.fsdp" not in sys.modules:
-            return False, False
-        tracked = Tracked(self._session.objects)
-        return has_hidden_gradients(tracked), may_wait and is_accumulating(tracked.optimizers)
+        tracked, may_wait = cache(partial(Tracked, self._session.objects)), may_wait and self._prefers_whole_steps
+        is_hidden, is_mid_step = zip(*(each.readiness(tracked, may_wait) for each in registry.handlers()), strict=True)
+        return any(is_hidden), any(is_mid_step)
 
     def _put_off(self, label: Label, *, is_hidden: bool, is_explicit: bool) -> None:
         reporter = self._session.run.reporter

@@ -17,9 +17,9 @@ from relume._format.manifest import Manifest, parse_manifest
 from relume._format.record import Record
 from relume._plan.boxes import Box, boxes_of_range, flat_range, intersect, slices, tiling_fault
 from relume._plan.directory import Entry, Pieces, route
-from relume._state.arrays import Node
 from relume._state.memory import SMALL_BYTES, Memory, as_words, in_words, word_bytes
 from relume._state.merging import Variant, merge
+from relume._state.nodes import Node
 from relume._state.reducers import Reducers
 from relume._state.targets import ArrayRead
 from relume._storage import Bytes

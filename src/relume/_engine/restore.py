@@ -11,13 +11,12 @@ from relume._engine.messages import warn
 from relume._engine.reading import Reading
 from relume._format.document import FormatError, digest, dumps
 from relume._state import generators
-from relume._state.arrays import UnsupportedError
 from relume._state.memory import Comparison, finish_device_work
+from relume._state.nodes import ABSENT, UnsupportedError
 from relume._state.reducers import Reducers
 from relume._state.restore_plan import Memo, RestorePlan
 from relume._state.targets import Layout
 from relume._state.tracked import Tracked
-from relume._state.values import ABSENT
 from relume.errors import MismatchError, _DamageError
 
 _MOST_PROBLEMS = 20

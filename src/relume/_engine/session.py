@@ -18,9 +18,9 @@ from relume._engine.staging import Overlap, Stage
 from relume._engine.tasks import Task
 from relume._engine.votes import Votes
 from relume._group import Group, torch_rank
-from relume._state.arrays import UnsupportedError
 from relume._state.capture import Capture
 from relume._state.memory import finish_device_work
+from relume._state.nodes import UnsupportedError
 from relume._state.snapshot import Snapshot, take_shares
 from relume._state.tracked import dropped
 from relume.errors import CheckpointError, Preempted, SaveError

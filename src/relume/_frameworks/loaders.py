@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch.utils import data
 
-from relume._state.handlers.stateful import is_torchdata_loader
+from relume._state.handlers.torch.loaders import is_torchdata_loader
 from relume._state.handlers.torch.workers import shield_loader
 from relume.errors import MismatchError, _OptionError
 from relume.torch import DataLoader

@@ -10,8 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from relume._format.document import dumps
-from relume._state.arrays import Node
-from relume._state.handlers.python import join
+from relume._state.nodes import Node, join, type_of
 from relume._state.reducers import Reducers
 from relume._state.tree import arrays_in, describe
 
@@ -38,7 +37,7 @@ def _name_owner(node: Any, rank: int) -> None:
 
 def _set_apart(node: Any, ranks: list[int], path: str, rules: Reducers) -> Any:
     """Make "each" nodes of the values that a reducer must see even if the ranks happen to agree."""
-    kind = node["type"] if type(node) is dict else None
+    kind = type_of(node)
 
     def table(children: Node) -> Node:
         return {name: _set_apart(child, ranks, f"{path}/{name}", rules) for name, child in children.items()}
@@ -59,7 +58,7 @@ def _merge(variants: list[Variant], prefer: int | None) -> Any:
     first = variants[0][1]
     if len(variants) == 1:
         return first
-    if all(type(node) is dict and node["type"] == "each" for _, node in variants):
+    if all(type_of(node) == "each" for _, node in variants):
         return first | {part: [each for _, node in variants for each in node[part]] for part in ("ranks", "values")}
     merged = _merge_alike(variants, prefer) if len({_outline(node) for _, node in variants}) == 1 else None
     if merged is not None:
@@ -108,7 +107,7 @@ def _merge_alike(variants: list[Variant], prefer: int | None) -> tuple[Any] | No
 
     if type(first) is list:
         return ([part(index) for index in range(len(first))],)
-    kind = first["type"] if type(first) is dict else None
+    kind = type_of(first)
     if kind in _UNIONS:
         merged = first | {key: table(key) for key in _UNIONS[kind]}
         if kind == "module" and prefer in variants[0][0]:

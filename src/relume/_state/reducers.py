@@ -10,8 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from relume._state.arrays import UnsupportedError, is_torch
-from relume._state.shard import Shard
+from relume._state.nodes import UnsupportedError
 from relume.errors import _OptionError
 
 Reducer: TypeAlias = Callable[[list[Any]], Any]
@@ -19,11 +18,12 @@ Reduce: TypeAlias = Mapping[str, "str | Reducer"]
 
 
 def first(values: list[Any]) -> Any:
+    """The lowest rank's value."""
     return values[0]
 
 
 def _extreme(name: str, plain: Any, values: list[Any]) -> Any:
-    if is_torch(values[0], "Tensor"):
+    if hasattr(values[0], name):  # a tensor
         return functools.reduce(lambda one, other: getattr(one, name)(other), values)
     return functools.reduce(getattr(np, name), values) if isinstance(values[0], np.ndarray) else plain(values)
 
@@ -47,6 +47,8 @@ def _apply(reducer: Reducer, values: list[Any]) -> Any:
 
 
 class Reducers:
+    """The rules of one `reduce=`, by path."""
+
     def __init__(self, reduce: Reduce | None) -> None:
         self._rules: list[tuple[str, Reducer]] = []
         self.gathering: list[str] = []
@@ -73,19 +75,6 @@ class Reducers:
             if fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*"):
                 return reducer
         return None
-
-
-def local_part(value: Any, live: Any) -> Any:
-    """A reducer's result, cut down to this rank's part if `live` is sharded."""
-    if not isinstance(live, Shard) and not is_torch(live, "distributed", "tensor", "DTensor"):
-        return value
-    if tuple(getattr(value, "shape", ())) != tuple(live.shape):
-        raise UnsupportedError(f"is sharded here, so its reducer must give an array of shape {list(live.shape)}")
-    if isinstance(live, Shard):
-        return value[tuple(slice(at, at + length) for at, length in zip(live.offset, live.local.shape, strict=True))]
-    from relume._state.handlers.torch.dtensors import split_like
-
-    return split_like(live, value)
 
 
 def _glob(pattern: str) -> str:

@@ -7,22 +7,24 @@ from collections.abc import Iterable
 from typing import Any
 
 from relume._plan.writes import file_labels, my_rows
-from relume._state.arrays import ArrayInfo, Node
+from relume._state.arrays import ArrayInfo
 from relume._state.memory import Memory, word_bytes
+from relume._state.nodes import ArrayNode, Node
 from relume._state.steady import Steady
 
 
 class Array:
+    """One array of a snapshot, however many names it has."""
+
     __slots__ = ("blocks", "held", "is_frozen", "key", "name", "nodes", "owner", "steady", "turn")
 
     def __init__(self, key: str, name: str, live: ArrayInfo) -> None:
         self.key = key
         self.name = name
-        is_sharded = live.facts is not None and "sharded" in live.facts
-        self.held = [(offset, memory.shape) for offset, memory in live.blocks] if is_sharded else None
+        self.held = [(offset, memory.shape) for offset, memory in live.blocks] if "sharded" in live.facts else None
         self.blocks = live.blocks
         """What this rank is to write: at first all that it holds, in live memory."""
-        self.nodes: list[Node] = []
+        self.nodes: list[ArrayNode] = []
         self.owner: int | None = None
         """Which of the job's arrays of this key it is; None while it counts as this rank's own."""
         self.turn: tuple[int, int, int] | None = None
@@ -31,26 +33,29 @@ class Array:
         self.steady: Steady | None = None
 
 
-Piece = tuple[Array, list[int], Memory]
+Block = tuple[Array, list[int], Memory]
+"""A box of an array that this rank writes: its offset, and its memory."""
 
 
 class Snapshot:
+    """A tree for each tracked name, and the arrays in them."""
+
     def __init__(self) -> None:
-        self.trees: dict[str, Any] = {}
+        self.trees: dict[str, Node] = {}
         self.arrays: list[Array] = []
         self.spread: list[str] = []
 
     def held(self) -> dict[str, Any]:
         return {array.key: array.held for array in self.arrays if array.held is not None}
 
-    def files(self) -> dict[str, list[Piece]]:
+    def files(self) -> dict[str, list[Block]]:
         """The pieces of each file. Wide words come first, so that none straddles two blocks."""
         pieces = [
             (array, offset, memory) for array in self.arrays for offset, memory in array.blocks if memory.size_bytes
         ]
         if len({memory.item_bytes for _, _, memory in pieces}) > 1:
-            pieces.sort(key=lambda piece: -word_bytes(piece[2].item_bytes))
-        files: defaultdict[str, list[Piece]] = defaultdict(list)
+            pieces.sort(key=lambda piece: -word_bytes(piece[-1].item_bytes))
+        files: defaultdict[str, list[Block]] = defaultdict(list)
         labels = file_labels([(memory.size_bytes, array.is_frozen) for array, _, memory in pieces])
         for piece, label in zip(pieces, labels, strict=True):
             files[label].append(piece)

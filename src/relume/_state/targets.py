@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, NamedTuple
 
 from relume._format.document import FormatError
-from relume._state.arrays import (
-    ArrayInfo,
-    Node,
-    UnsupportedError,
-    allocate,
-    check_array,
-    describe,
-    is_torch,
-    torch_support,
-)
+from relume._state import registry
+from relume._state.arrays import ArrayInfo, check_array
 from relume._state.memory import Memory
+from relume._state.nodes import ArrayNode, UnsupportedError
 from relume._state.shard import Shard
-from relume._state.values import ABSENT
+from relume._state.tracked import Tracked
 
 _MOVED = "is a view of something else"
 
@@ -45,12 +36,14 @@ class Layout:
     held: dict[str, Any] = field(default_factory=dict)
     """The blocks that the saved rank of this number held, if the job's size is the same."""
     may_reshard: bool = True
-    check_size: Callable[[Node], None] = lambda node: None
+    check_size: Callable[[ArrayNode], None] = lambda node: None
     """Refuses an array that is larger than the checkpoint, before memory is taken for it."""
 
 
 class Targets:
-    def __init__(self, layout: Layout, reserved: dict[Hashable, Hashable], accelerator: Callable[[str], Any]) -> None:
+    """The reads that fill a restore's arrays, and who has claimed which memory."""
+
+    def __init__(self, layout: Layout, reserved: dict[Hashable, Hashable], tracked: Tracked) -> None:
         self.reads: list[ArrayRead] = []
         self.filled: list[tuple[str, ArrayInfo, range]] = []
         """Each live array to be filled in place: its path, and its wants."""
@@ -58,15 +51,14 @@ class Targets:
         self.warnings: list[str] = []
         self._layout = layout
         self._reserved = reserved
-        self._accelerator = cache(accelerator)
-        self._strict_types = (Shard, sys.modules["torch"].nn.Parameter) if "torch" in sys.modules else (Shard,)
+        self._tracked = tracked
         self._claims: dict[Hashable, tuple[Hashable, str, bool]] = {}
         self._bound: dict[tuple[str, int], Any] = {}
 
-    def bind(self, node: Node, live: Any, path: str, is_strict: bool, new: Callable[[Node], Any] | None) -> Any:
-        """The array that will hold `node`. `new` may supply one where `live` won't do."""
+    def bind(self, node: ArrayNode, live: Any, path: str, is_strict: bool, new: Callable[[], Any]) -> Any:
+        """The array that will hold `node`: `live`, or else what `new` gives."""
         source = node["key"], node.get("domain", self._layout.rank)
-        is_strict = is_strict or issubclass(type(live), self._strict_types)
+        is_strict = is_strict or registry.handler_of(live).is_essential(live)
         if not is_strict and node.get("same") and source in self._bound:
             return self._bound[source]
         target = self._describe(live, is_strict)
@@ -85,14 +77,12 @@ class Targets:
         if source not in self._bound:
             check_array(node)
             self._layout.check_size(node)
-            value = new(node) if new else None
-            self._bound[source] = self._new(node, live, target) if value is None else value
-            self.read(node, self._bound[source], path)
+            self._bound[source] = new()
         return self._bound[source]
 
     def _describe(self, live: Any, is_strict: bool) -> ArrayInfo | None:
         try:
-            return None if live is ABSENT else describe(live)
+            return registry.describe(live)
         except UnsupportedError:
             if is_strict or getattr(live, "is_meta", False):
                 raise
@@ -118,9 +108,9 @@ class Targets:
         self.filled.append((path, target, range(start, len(self.reads))))
         return True
 
-    def read(self, node: Node, value: Any, path: str) -> None:
+    def read(self, node: ArrayNode, value: Any, path: str) -> None:
         """Fill a new array."""
-        target = describe(value)
+        target = registry.describe(value)
         if target is None or (target.shape, target.item_bytes) != (node["shape"], node["item_bytes"]):
             raise FormatError(f"{path} has a dtype and an item size that do not match")
         self._add_reads(target, (node["key"], node.get("domain", self._layout.rank)))
@@ -138,38 +128,29 @@ class Targets:
             if memory.size_bytes:
                 self.reads.append(ArrayRead(source[0], source[1], offset, memory))
 
-    def device_for(self, node: Node, live: Any) -> Any:
-        """Where a new tensor goes: on the accelerator of the one it replaces, else on the job's of the saved kind."""
-        if is_torch(live, "Tensor") and not live.is_cpu:
-            return live.device
-        kind = node.get("device", "cpu")
-        return "cpu" if kind == "cpu" else self._accelerator(kind) or torch_support().devices.available(kind)
-
-    def _new(self, node: Node, live: Any, target: ArrayInfo | None) -> Any:
-        layout = self._layout
+    def allocate(self, node: ArrayNode, live: Any) -> Any:
+        """An unfilled array to take the place of `live`, split as that is, or as this rank's was."""
+        layout, target, handler = self._layout, self._describe(live, False), registry.array_handler(node)
         if target is not None and target.mesh and target.shape == node["shape"]:
-            from relume._state.handlers.torch.tensors import allocate_like
-
-            return allocate_like(live, node)
-        device = self.device_for(node, live) if node["library"] == "torch" else None
+            return registry.array_handler({"library": target.library}).allocate_like(live, node)
         sharded = node.get("sharded")
         if sharded == "shard" and len(layout.held.get(node["key"], ())) == 1:
             offset, shape = layout.held[node["key"]][0]
-            layout.check_size(node | {"shape": shape})
-            return Shard(allocate(node, shape, device), offset=offset, shape=node["shape"])
+            layout.check_size({**node, "shape": shape})
+            return Shard(handler.allocate(node, shape, live, self._tracked), offset=offset, shape=node["shape"])
         if sharded and layout.size > 1:
             raise UnsupportedError(
-                f"is sharded in the checkpoint ({describe_node(node)}), and there is no shard of that shape "
+                f"is sharded in the checkpoint ({_text(node)}), and there is no shard of that shape "
                 "to fill here. Allocate this rank's part before resume()"
             )
-        value = allocate(node, node["shape"], device)
+        value = handler.allocate(node, node["shape"], live, self._tracked)
         return Shard(value, offset=[0] * len(node["shape"]), shape=node["shape"]) if sharded == "shard" else value
 
     def overlapping(self) -> list[tuple[str, ArrayRead]]:
         """Wants whose live memory may overlap: filling one could overwrite another."""
         targets = [target for _, target, _ in self.filled]
         spans = [target.span or ("", 0, 0) for target in targets]
-        suspects = {at for at, target in enumerate(targets) if target.facts and "broadcast" in target.facts}
+        suspects = {at for at, target in enumerate(targets) if "broadcast" in target.facts}
         place, reach, farthest = "", 0, 0
         for at in sorted(range(len(spans)), key=spans.__getitem__):
             device, low, high = spans[at]
@@ -180,20 +161,20 @@ class Targets:
         return [(self.filled[at][0], self.reads[read]) for at in sorted(suspects) for read in self.filled[at][2]]
 
 
-def describe_node(node: Node) -> str:
+def _text(node: ArrayNode) -> str:
     return f"{node['dtype']}{node['shape']}"
 
 
-def _misfit(node: Node, target: ArrayInfo | None, live: Any, is_strict: bool) -> str | None:
+def _misfit(node: ArrayNode, target: ArrayInfo | None, live: Any, is_strict: bool) -> str | None:
     if target is None:
-        return f"is a {type(live).__name__} here, and an array of {describe_node(node)} in the checkpoint"
+        return f"is a {type(live).__name__} here, and an array of {_text(node)} in the checkpoint"
     if target.shape != node["shape"] or target.dtype != node["dtype"] or target.item_bytes != node["item_bytes"]:
-        return f"is {target.dtype}{target.shape} here, and {describe_node(node)} in the checkpoint"
+        return f"is {target.dtype}{target.shape} here, and {_text(node)} in the checkpoint"
     if not target.is_fillable:
         return "is read-only, and can't be filled"
     if is_strict:
         return None
-    if target.library != node["library"] or (target.facts and "broadcast" in target.facts and "broadcast" not in node):
+    if target.library != node["library"] or ("broadcast" in target.facts and "broadcast" not in node):
         return "is of another kind"
     # A view that lay elsewhere when saved is a first value, which the loop rebinds. What it shows must stay.
-    return _MOVED if target.facts and target.facts.get("part", node.get("part")) != node.get("part") else None
+    return _MOVED if target.facts.get("part", node.get("part")) != node.get("part") else None

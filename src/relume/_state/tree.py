@@ -3,41 +3,57 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from relume._state import values
-from relume._state.arrays import Node, UnsupportedError
+from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError, type_of
 
-# Where each type of node keeps its children. A table maps names to nodes, and is no node itself.
-_CHILDREN = {
-    "dict": ("values",),
-    "list": ("items",),
-    "tuple": ("items",),
-    "deque": ("items",),
-    "stateful": ("state",),
-    "graded": ("value", "gradient"),
-    "sparse": ("indices", "values"),
-    "long bytes": ("array",),
-    "each": ("values",),
-    "optimizer": ("groups", "extra"),
-}
-_TABLES = {"fields": ("fields",), "module": ("state", "buffers", "shards"), "optimizer": ("state",)}
+_WRAPPED = {"stateful": "state", "graded": "value", "long bytes": "array"}
+"""The types that stand for what one of their fields holds."""
+_TABLES = {"fields": ("fields",), "module": ("state", "shards", "buffers"), "optimizer": ("state",)}
 
 
-def arrays_in(node: Any, skip: Collection[str] = ()) -> Iterator[Node]:
+class Child(NamedTuple):
+    """A node inside another."""
+
+    part: str
+    """The parent's field that holds it."""
+    key: Node
+    """What it adds to the path; `ABSENT` for nothing."""
+    node: Node
+
+
+def children(node: Node) -> list[Child]:
+    """What lies directly inside a node. Every walk of a tree goes through this."""
+    kind = type_of(node)
+    if kind in ("list", "tuple", "deque"):
+        return [Child("items", *each) for each in enumerate(node if type(node) is list else node["items"])]
+    if kind == "dict":
+        return [Child("values", *each) for each in zip(node["keys"], node["values"], strict=True)]
+    if kind == "each":
+        return [Child("values", ABSENT, each) for each in node["values"]]
+    if kind == "sparse":
+        return [Child(part, f"({part})", node[part]) for part in ("indices", "values")]
+    found = [Child(part, *each) for part in _TABLES.get(kind or "", ()) for each in node[part].items()]
+    if kind == "optimizer":
+        groups = (Child("groups", f"(group {at})", each) for at, each in enumerate(node["groups"]))
+        return [*groups, *found, Child("extra", ABSENT, node["extra"])]
+    if kind in _WRAPPED:
+        found.append(Child(_WRAPPED[kind], ABSENT, node[_WRAPPED[kind]]))
+    return [*found, Child("gradient", "(grad)", node["gradient"])] if kind == "graded" else found
+
+
+def arrays_in(node: Node, skip: Collection[str] = ()) -> Iterator[ArrayNode]:
     """Every array node under `node`, leaving out the parts named in `skip`."""
     waiting = [node]
     while waiting:
         node = waiting.pop()
-        if type(node) is list:
-            waiting += reversed(node)
-        elif type(node) is dict:
-            kind = node["type"]
-            if kind == "array":
-                yield node
-            else:
-                waiting += [node[part] for part in _CHILDREN.get(kind, ()) if part not in skip]
-                waiting += [list(node[part].values()) for part in _TABLES.get(kind, ()) if part not in skip]
+        if type(node) is list:  # of plain values, as often as not
+            waiting += [each for each in reversed(node) if type(each) in (dict, list)]
+        elif type_of(node) == "array":
+            yield node
+        else:
+            waiting += [child.node for child in reversed(children(node)) if child.part not in skip]
 
 
 def describe(node: Any) -> Any:
@@ -49,26 +65,19 @@ def describe(node: Any) -> Any:
     kind = node["type"]
     if kind in ("array", "sparse"):
         return {"shape": tuple(node["shape"]), "dtype": node.get("values", node)["dtype"]}
-    if kind == "dict":
-        return {
-            _hashable(describe(key)): describe(child) for key, child in zip(node["keys"], node["values"], strict=True)
-        }
+    if kind in ("dict", "fields", "module"):
+        return {_hashable(describe(key)): describe(each) for part, key, each in children(node) if part != "buffers"}
     if kind in ("list", "tuple", "deque", "set", "frozenset"):
         return (tuple if kind == "tuple" else list)(map(describe, node["items"]))
-    if kind in ("fields", "module"):
-        tables = [node["fields"]] if kind == "fields" else [node["state"], node["shards"]]
-        return {name: describe(child) for table in tables for name, child in table.items()}
     if kind == "optimizer":
         state = {name: describe(child) for name, child in node["state"].items()}
         return {"state": state, "param_groups": describe(node["groups"])}
-    if kind in ("stateful", "graded", "long bytes"):
-        return describe(node[_CHILDREN[kind][0]])
-    if kind == "each":  # as the first rank had it
-        return describe(node["values"][0])
+    if kind in (*_WRAPPED, "each"):  # the last as the first rank had it
+        return describe(children(node)[0].node)
     if kind == "generator":
         return {"generator": node["kind"]}
-    try:
-        return node.get("text", node.get("parts")) if kind.startswith("torch.") else values.decode(node)
+    try:  # a type with a dot is a library's own, which a reader need not have
+        return node.get("text", node.get("parts")) if "." in kind else values.decode(node)
     except UnsupportedError:
         return node.get("text")
 

@@ -16,10 +16,8 @@ from typing import Any
 import numpy as np
 
 from relume._format.document import FormatError
-from relume._state.arrays import Node, UnsupportedError, dtype_name, is_torch, numpy_dtype, torch_support
-
-ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "<absent>"})()
-"""Stands for no value, where None is one."""
+from relume._state.arrays import dtype_name, numpy_dtype
+from relume._state.nodes import ABSENT, Node, UnsupportedError
 
 _TEXT_TYPES: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
     "path": (type(pathlib.Path()), str, pathlib.Path),
@@ -28,13 +26,19 @@ _TEXT_TYPES: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] 
     "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
 }
 _TEXT_NAMES = {entry[0]: name for name, entry in _TEXT_TYPES.items()}
+_PARTS_TYPES: dict[str, type] = {"range": range, "fraction": fractions.Fraction, "timedelta": datetime.timedelta}
+JSON_TYPES = frozenset((type(None), bool, int, float, str))
+TYPES = (*JSON_TYPES, bytes, complex, *_TEXT_NAMES, *_PARTS_TYPES.values())
+NAMES = ("int", "float", "complex", "bytes", "str", "scalar", "dtype", "enum", *_TEXT_TYPES, *_PARTS_TYPES)
 
 
 def to_text(data: bytes) -> str:
+    """Bytes as base64."""
     return base64.b64encode(data).decode()
 
 
 def from_text(text: str) -> bytes:
+    """The reverse of `to_text`."""
     return base64.b64decode(text, validate=True)
 
 
@@ -78,14 +82,11 @@ def _encode_rare(value: Any) -> Any:
         return {"type": "dtype", "text": dtype_name(value)}
     if isinstance(value, enum.Enum) and value.name in kind.__members__:
         return {"type": "enum", "class": class_name(kind), "text": value.name}
-    if is_torch(value, "dtype") or is_torch(value, "device"):
-        return {"type": f"torch.{kind.__name__}", "text": str(value)}
-    if is_torch(value, "Size"):
-        return {"type": "torch.Size", "parts": list(value)}
     return ABSENT
 
 
 def decode(node: Any, live: Any = ABSENT) -> Any:
+    """The plain value of a node. `live` may show which class an enum has."""
     if type(node) is not dict:
         return node
     kind = node["type"]
@@ -103,9 +104,8 @@ def decode(node: Any, live: Any = ABSENT) -> Any:
         return np.frombuffer(bytearray(from_text(node["base64"])), numpy_dtype(node["dtype"]))[0]
     if kind in _TEXT_TYPES:
         return _TEXT_TYPES[kind][2](node["text"])
-    if kind in ("range", "fraction", "timedelta"):
-        make = {"range": range, "fraction": fractions.Fraction, "timedelta": datetime.timedelta}[kind]
-        return make(*(int(decode(part)) for part in node["parts"]))
+    if kind in _PARTS_TYPES:
+        return _PARTS_TYPES[kind](*(int(decode(part)) for part in node["parts"]))
     if kind == "dtype":
         return numpy_dtype(node["text"])
     if kind == "enum":
@@ -113,12 +113,11 @@ def decode(node: Any, live: Any = ABSENT) -> Any:
         if node["text"] not in members:
             raise UnsupportedError(f"was {node['class'][1]}.{node['text']}, which no longer exists")
         return members[node["text"]]
-    if kind.startswith("torch."):
-        return torch_support().decode(node)
     raise FormatError(f"a value has the unknown type {kind[:40]!r}")
 
 
 def class_name(kind: type) -> list[str]:
+    """A class as a file names it."""
     return [kind.__module__, kind.__qualname__]
 
 

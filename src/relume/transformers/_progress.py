@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 
-from relume._state.handlers.python import is_stateful
+from relume._state.handlers.stateful import is_stateful
 
 # The other fields follow from the arguments, which a rerun may change.
 _COUNTERS = (

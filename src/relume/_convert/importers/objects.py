@@ -10,8 +10,9 @@ import numpy as np
 
 from relume._convert.lazy import LazyTensor
 from relume._format.record import MOST_STEPS, Metrics
-from relume._state.arrays import UnsupportedError, numpy_dtype
+from relume._state.arrays import numpy_dtype
 from relume._state.generators import GLOBALS
+from relume._state.nodes import UnsupportedError
 from relume._text import some
 from relume.errors import _OptionError
 

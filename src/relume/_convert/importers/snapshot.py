@@ -12,10 +12,12 @@ from relume._convert.importers.objects import MODULE, OPTIMIZER, STATEFUL, Impor
 from relume._convert.lazy import LazyTensor, Read
 from relume._engine.audit import Advance
 from relume._format.container import read_blocks
-from relume._state.arrays import ArrayInfo, Node
+from relume._state import registry
+from relume._state.arrays import ArrayInfo
 from relume._state.capture import Capture
 from relume._state.memory import Memory
-from relume._state.snapshot import Array, Snapshot
+from relume._state.nodes import Node
+from relume._state.snapshot import Snapshot
 from relume._storage import Bytes
 from relume._text import some
 from relume.errors import _OptionError
@@ -38,34 +40,29 @@ class _Streamed(Memory):
         self._advance(len(out))
 
 
-class _Capture(Capture):
-    """A capture that also takes a `LazyTensor`, as the torch tensor that it stands for."""
+class _LazyHandler(registry.ArrayHandler):
+    """Saves a `LazyTensor` as the torch tensor that it stands for."""
+
+    types = (LazyTensor,)
 
     def __init__(self, advance: Advance) -> None:
-        super().__init__({}, 0, {})
         self._advance = advance
-        self._stored: dict[LazyTensor, Array] = {}
 
-    def encode(self, value: Any, path: str) -> Any:
-        if not isinstance(value, LazyTensor):
-            return super().encode(value, path)
-        if value not in self._stored:
-            live = ArrayInfo("torch", value.dtype, Memory(tuple(value.shape), value.item_bytes, None), value)
-            live.blocks = [
-                (list(offset), _Streamed(shape, value.item_bytes, read, self._advance))
-                for (offset, shape), read in value.blocks
-            ]
-            self._stored[value] = self._new_array(live, value, path, None)
-            self._stored[value].owner = 0  # so that its blocks are pieces of one array, each with a name of its own
-        array = self._stored[value]
-        facts = {"library": "torch", "dtype": value.dtype, "item_bytes": value.item_bytes, "shape": list(value.shape)}
-        array.nodes.append({"type": "array", "key": array.key, "domain": array.owner, **facts})
-        return array.nodes[-1]
+    def describe(self, value: LazyTensor) -> ArrayInfo:
+        info = ArrayInfo("torch", value.dtype, Memory(tuple(value.shape), value.item_bytes, None), value)
+        info.blocks = [
+            (list(at), _Streamed(shape, value.item_bytes, read, self._advance)) for (at, shape), read in value.blocks
+        ]
+        return info
+
+    def capture(self, capture: Capture, value: Any, path: str) -> Node:
+        return capture.array(value, path, replicas=[0])[0]  # with an owner, its blocks are pieces of one array
 
 
 def snapshot_of(plan: ImportPlan, advance: Advance) -> Snapshot:
     """Adds to `plan.notes`. There are no global generators in it, so a resume leaves them alone."""
-    capture = _Capture(advance)
+    registry.register(_LazyHandler(advance))
+    capture = Capture({}, 0, {})
     for name, part in plan.objects.items():
         capture.name = name
         if part.kind == MODULE:

@@ -15,8 +15,8 @@ import torch
 from relume._convert.lazy import LazyTensor
 from relume._format.document import FormatError
 from relume._format.manifest import MOST_DEPTH
-from relume._state.arrays import UnsupportedError
 from relume._state.handlers.torch.tensors import describe
+from relume._state.nodes import UnsupportedError
 from relume.errors import CheckpointError
 
 

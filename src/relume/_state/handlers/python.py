@@ -1,59 +1,129 @@
-"""Which containers there are, and what lies in them. Saving and restoring walk them alike."""
+"""Plain values, buffers and Python's generator, and the order in which Python's own kinds are asked for."""
 
 from __future__ import annotations
 
-import argparse
-import dataclasses
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable
-from types import SimpleNamespace
+import array
+import random
+from collections.abc import Collection, Sequence
+from math import prod
 from typing import Any
 
-MAPPINGS: dict[str, type] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
-SEQUENCES: dict[str, type] = {kind.__name__: kind for kind in (tuple, set, frozenset, deque)}
-FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (int, float, list, dict, set, str, deque, Counter)}
-NAMESPACES = (SimpleNamespace, argparse.Namespace)
-_MAPPING_TYPES = frozenset(MAPPINGS.values())
+import numpy as np
+
+from relume._format.document import FormatError
+from relume._state import registry, values
+from relume._state.arrays import ArrayInfo, describe_numpy
+from relume._state.capture import Capture
+from relume._state.generators import GeneratorHandler
+from relume._state.handlers import containers
+from relume._state.handlers.stateful import StatefulHandler
+from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
+from relume._state.restore_plan import RestorePlan
+
+_INLINE_BYTES = 64 << 10
 
 
-def join(path: str, key: Any) -> str:
-    """The path of an entry. Keys that could be mistaken for others, such as 1 for "1", get brackets."""
-    if type(key) is str and key and key[0] != "[" and "/" not in key and key.isprintable():
-        return f"{path}/{key}"
-    return f"{path}/[{key!a}]"
+class PlainHandler(registry.TypeHandler):
+    """Numbers, strings, dates and the like. Long bytes are stored as an array."""
+
+    types = values.TYPES
+    names = (*values.NAMES, "long bytes")
+    is_immutable = True
+
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, (np.generic, np.dtype)) or values.encode(value) is not ABSENT
+
+    def capture(self, capture: Capture, value: Any, path: str) -> Node:
+        if type(value) is bytes and len(value) > _INLINE_BYTES:
+            return {"type": "long bytes", "array": capture.array(np.frombuffer(value, np.uint8), path)[0]}
+        return values.encode(value)
+
+    def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
+        if node["type"] != "long bytes":
+            return values.decode(node, live)
+        found = plan.detach(node["array"], path)
+        return b"" if found is ABSENT else found.tobytes()
 
 
-def is_stateful(value: Any) -> bool:
-    return (
-        callable(getattr(value, "state_dict", None))
-        and callable(getattr(value, "load_state_dict", None))
-        and not isinstance(value, type)
-    )
+class RandomHandler(GeneratorHandler):
+    """`random.Random`, and the module's own."""
+
+    names = ("generator python",)
+
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
+
+    def kind_of(self, generator: Any) -> str:
+        return "python"
+
+    def encode(self, generator: Any) -> Node:
+        version, words, spare = generator.getstate()
+        return {"state": [version, list(words), spare]}
+
+    def create(self, kind: str) -> Any:
+        return random.Random()
+
+    def restore(self, generator: Any, node: Node) -> None:
+        version, words, spare = node["state"]
+        generator.setstate((version, tuple(words), spare))
+
+    def globals(self, wanted: Collection[str]) -> dict[str, Any]:
+        return {"python": random}
 
 
-def is_namedtuple(kind: type) -> bool:
-    return issubclass(kind, tuple) and hasattr(kind, "_fields")
+class BufferHandler(registry.ArrayHandler):
+    """Anything else that exposes its memory, such as a bytearray."""
+
+    names = ("array buffer", "array array")
+    turn = 1
+
+    def matches(self, value: Any) -> bool:
+        try:
+            memoryview(value).release()
+        except (TypeError, ValueError):
+            return False
+        return not isinstance(value, bytes)
+
+    def describe(self, value: Any) -> ArrayInfo:
+        view = memoryview(value)
+        if not view.c_contiguous:
+            return describe_numpy(np.asarray(view))
+        info = describe_numpy(np.frombuffer(view, np.uint8) if view.nbytes else np.empty(0, np.uint8))
+        info.library = f"array:{value.typecode}" if isinstance(value, array.array) else "buffer"
+        return info
+
+    def allocate(self, node: ArrayNode, shape: Sequence[int], like: Any = ABSENT, tracked: Any = None) -> Any:
+        if node["item_bytes"] != 1:
+            raise FormatError("an array has a dtype and an item size that do not match")
+        is_typed = node["library"].startswith("array:")
+        return array.array(node["library"][6:], bytes(prod(shape))) if is_typed else bytearray(prod(shape))
 
 
-def has_fields(kind: type) -> bool:
-    return kind in NAMESPACES or dataclasses.is_dataclass(kind)
+class UnknownHandler(registry.TypeHandler):
+    """Whatever no other handler takes."""
+
+    types = (type(ABSENT),)
+
+    def matches(self, value: Any) -> bool:
+        return True
+
+    def capture(self, capture: Capture, value: Any, path: str) -> Node:
+        raise UnsupportedError(
+            f"is a {type(value).__module__}.{type(value).__qualname__}, which is not data. Give it "
+            "state_dict() and load_state_dict(), make it a dataclass, or store its contents as plain values"
+        )
 
 
-def fields(value: Any) -> dict[str, Any]:
-    """A dataclass's or namespace's attributes, those set outside its declared fields included."""
-    declared = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
-    found = {name: getattr(value, name) for name in declared if hasattr(value, name)}
-    found.update(getattr(value, "__dict__", {}))
-    found.pop("__orig_class__", None)
-    return found
-
-
-def entries(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """The keys and values of a container that can hold objects; None for anything else."""
-    kind = type(value)
-    if kind in _MAPPING_TYPES:
-        items: Iterable[tuple[Any, Any]] = value.items()
-        return items
-    if kind in (list, tuple, deque) or is_namedtuple(kind):
-        return enumerate(value)
-    return fields(value).items() if has_fields(kind) and not is_stateful(value) else None
+HANDLERS = (
+    containers.ListHandler(),
+    containers.DictHandler(),
+    containers.SetHandler(set),
+    containers.SetHandler(frozenset),
+    containers.TupleHandler(),
+    PlainHandler(),
+    StatefulHandler(),
+    RandomHandler(),
+    containers.FieldsHandler(),
+    BufferHandler(),
+    UnknownHandler(),
+)

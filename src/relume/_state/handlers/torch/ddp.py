@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from relume._state.arrays import Node
 from relume._state.handlers.torch.gradients import copy_mark
+from relume._state.nodes import Node
 
 _INEXACT = "the resumed run may differ from an uninterrupted one in the last bits"
 

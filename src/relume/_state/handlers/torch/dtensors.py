@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard, empty
 
-from relume._state.arrays import ArrayInfo, Node, UnsupportedError
+from relume._state.arrays import ArrayInfo
+from relume._state.nodes import ArrayNode, UnsupportedError
 
 Runs = list[tuple[int, int]]
 """Global indices along one axis, in local order, as (start, length)."""
@@ -38,8 +39,8 @@ def describe_dtensor(tensor: Any, live: ArrayInfo) -> ArrayInfo:
     live.shape = list(shape)
     live.identity = live.identity, shape, placements
     live.mesh = _mesh_ranks(mesh, tuple(each is None for each in placements), tuple(coordinate))
-    device = (live.facts or {}).get("device", "cpu")
-    live.facts = {"sharded": "dtensor", "device": device, "axes": [each and each[0] for each in placements]}
+    device = live.facts.get("device", "cpu")
+    live.facts = {"sharded": "dtensor", "device": device, "axes": [each[0] if each else None for each in placements]}
     return live
 
 
@@ -112,7 +113,7 @@ def _mesh_ranks(mesh: Any, is_replica: tuple[bool, ...], coordinate: tuple[int, 
     return ranks
 
 
-def allocate_beside(parameter: Any, node: Node, dtype: torch.dtype) -> Any:
+def allocate_beside(parameter: Any, node: ArrayNode, dtype: torch.dtype) -> Any:
     """An unfilled DTensor on a parameter's mesh, for optimizer state of another shape than its."""
     mesh = parameter.device_mesh
     axes = node.get("axes", ())

@@ -5,20 +5,16 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from relume._state.arrays import Node, UnsupportedError
+from relume._state.capture import Capture
 from relume._state.handlers.torch import steps
 from relume._state.handlers.torch.tensors import allocate_like, is_dtensor, local_of, version_of
-from relume._state.values import ABSENT
-
-if TYPE_CHECKING:
-    from relume._state.capture import Capture
-    from relume._state.restore_plan import RestorePlan
-    from relume._state.tracked import Tracked
+from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
+from relume._state.restore_plan import STATE, RestorePlan
 
 _ZEROS = "zeros"
 
@@ -83,14 +79,13 @@ def capture_tensor(capture: Capture, tensor: Any, path: str, node: Node | None =
 
 
 def bind_graded(plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
-    from relume._state.restore_plan import STATE
-
+    """Plan a tensor's restore together with its gradient's."""
     value = plan.bind(node["value"], live, path, place)
     tensor = getattr(value, "local", value)
     if not isinstance(tensor, torch.Tensor):
         return value
 
-    def beside(saved: Node) -> Any:
+    def beside(saved: ArrayNode) -> Any:
         if list(tensor.shape) != saved["shape"]:
             raise UnsupportedError(
                 "was saved in the middle of gradient accumulation, and can't be split anew. "
@@ -126,30 +121,18 @@ def _capture_sparse(capture: Capture, tensor: Any, path: str) -> Node:
     }
 
 
-def bind_sparse(plan: RestorePlan, node: Node, live: Any, path: str, is_detached: bool) -> Any:
-    parts = plan.detach([node["indices"], node["values"]], path)
-    if parts is ABSENT:
-        return live
-    tensor = torch.sparse_coo_tensor(
-        parts[0], parts[1], node["shape"], is_coalesced=node["coalesced"], check_invariants=True
-    )
-    if getattr(live, "is_sparse", False):
-        return plan.assign(tensor, live, path)
-    return tensor if is_detached else tensor.to(plan.targets.device_for(node["values"], live))
-
-
 def is_accumulating(optimizers: Iterable[Any]) -> bool:
     """Whether some gradient waits for its optimizer's step."""
     gradients = (each.grad for optimizer in optimizers for each in steps.parameters_of(optimizer))
     return any(each is not None and not _is_spent(each) and not _is_zero(each) for each in gradients)
 
 
-def has_hidden_gradients(tracked: Tracked) -> bool:
+def has_hidden_gradients(roots: Iterable[Any]) -> bool:
     """Whether FSDP2 holds unsynced gradients, which live outside `.grad` and can't be saved."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     if kind is None:
         return False
-    for module in (each for root in tracked.modules.values() for each in root.modules() if isinstance(each, kind)):
+    for module in (each for root in roots for each in root.modules() if isinstance(each, kind)):
         state = module._get_fsdp_state()
         groups = getattr(state, "_fsdp_param_groups", None)
         for group in filter(None, [state._fsdp_param_group] if groups is None else groups):

@@ -3,33 +3,86 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections import OrderedDict
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from itertools import chain
+from typing import Any
 
 import torch
 from torch.nn import Module
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from relume._state.arrays import Node, UnsupportedError, allocate
+from relume._state.capture import Capture
 from relume._state.handlers.torch import ddp as buckets
+from relume._state.handlers.torch.devices import available
 from relume._state.handlers.torch.gradients import capture_tensor
 from relume._state.handlers.torch.steps import Stepped, parameters_of
-from relume._state.handlers.torch.tensors import local_of
+from relume._state.handlers.torch.tensors import allocate, local_of
+from relume._state.nodes import ABSENT, ArrayNode, ModuleNode, Node, UnsupportedError, join, type_of
+from relume._state.restore_plan import CONTAINER, DIRECT, STATE, RestorePlan
 from relume._state.shard import Shard
+from relume._state.tracked import Tracked
 from relume._state.tree import arrays_in
-from relume._state.values import ABSENT
-
-if TYPE_CHECKING:
-    from relume._state.capture import Capture
-    from relume._state.restore_plan import RestorePlan
-    from relume._state.tracked import Tracked
 
 _CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"
 _FSDP2 = "torch.distributed.fsdp"
 
 
+class TorchIndex:
+    """The modules, optimizers and named tensors among the tracked objects."""
+
+    def __init__(self, tracked: Tracked) -> None:
+        self.modules: dict[str, Any] = {}
+        self.optimizers: list[Any] = []
+        self.renormed: set[int] = set()
+        """The `id`s of parameters that a forward pass writes to, in the modules walked so far."""
+        self._tracked = weakref.proxy(tracked)  # a cycle would keep the job's tensors until a collection
+        self._names: dict[int, str] = {}
+        self._views: dict[int, ModuleView] = {}
+        self._accelerators: dict[str, Any] = {}
+        for parent, key, value in tracked.found:
+            if type(value) is torch.Tensor and parent is not None and not value.requires_grad:
+                continue
+            path = key if parent is None else join(parent, key)
+            if isinstance(value, (Shard, torch.Tensor)):
+                self._names.setdefault(id(value.local if isinstance(value, Shard) else value), path)
+            elif isinstance(value, Module):
+                self.modules[path] = value
+            elif isinstance(value, torch.optim.Optimizer):
+                self.optimizers.append(value)
+
+    def view(self, module: Any) -> ModuleView:
+        if id(module) not in self._views:
+            self._views[id(module)] = ModuleView(module, self._tracked)
+        return self._views[id(module)]
+
+    def parameter_names(self) -> dict[int, str]:
+        """The path of each parameter, by `id`."""
+        names: dict[int, str] = {}
+        for path, module in sorted(self.modules.items()):
+            for name, parameter in self.view(module).parameters.items():
+                names.setdefault(id(parameter), f"{path}/{name}")
+        return self._names | names
+
+    def device_for(self, node: ArrayNode, like: Any) -> Any:
+        """Where a new tensor goes: on the accelerator of the one it replaces, else on the job's of the saved kind."""
+        if isinstance(like, torch.Tensor) and not like.is_cpu:
+            return like.device
+        if (kind := node.get("device", "cpu")) != "cpu" and kind not in self._accelerators:
+            tensors = chain(
+                (each for module in self.modules.values() for each in chain(module.parameters(), module.buffers())),
+                (each for optimizer in self.optimizers for each in parameters_of(optimizer)),
+                (each for each in self._tracked.objects.values() if isinstance(each, torch.Tensor)),
+            )
+            found = next((each.device for each in tensors if each.device.type == kind), None)
+            self._accelerators[kind] = found or available(kind)
+        return self._accelerators.get(kind, "cpu")
+
+
 class ModuleView:
+    """A module's state under names that no wrapper changes."""
+
     def __init__(self, module: Any, tracked: Tracked) -> None:
         self.parameters: dict[str, Any] = {}
         self._module = module
@@ -99,7 +152,7 @@ class ModuleView:
                 return value, own
         return self._tracked.shard_of(own) or own, own
 
-    def capture(self, capture: Capture, path: str) -> Node:
+    def capture(self, capture: Capture, path: str) -> ModuleNode:
         replicas: dict[int, list[int] | None] = {}
         followers: set[int] = set()
         for wrapper in self._wrappers.values():
@@ -107,12 +160,13 @@ class ModuleView:
             if wrapper.broadcast_buffers:
                 named = wrapper.module.named_buffers()
                 followers |= {id(each) for name, each in named if name not in wrapper.parameters_to_ignore}
-        optimizers = capture.tracked.optimizers
+        index = capture.tracked.index(TorchIndex)
+        optimizers = index.optimizers
         trained = {id(each): optimizer for optimizer in optimizers for each in parameters_of(optimizer)}
         renormed = {
             id(each.weight) for each in self._all if getattr(each, "max_norm", None) and hasattr(each, "weight")
         }
-        capture.tracked.renormed |= renormed
+        index.renormed |= renormed
 
         def encode(name: str) -> Any:
             value, own = self._entry(name)
@@ -143,9 +197,7 @@ class ModuleView:
         covered = {id(self._entry(name)[0]) for name in (*self._raw_names, *self._buffers)}
         return {name: shard for name, shard in self._shards.items() if id(shard) not in covered}
 
-    def bind(self, plan: RestorePlan, node: Node, path: str) -> Any:
-        from relume._state.restore_plan import CONTAINER, DIRECT, STATE
-
+    def bind(self, plan: RestorePlan, node: ModuleNode, path: str) -> Any:
         saved, loose = {**node["buffers"], **node["shards"], **node["state"]}, self._loose_shards()
         plan.problems += [
             f"{path}/{name} is not in the checkpoint" for name in (*self._raw_names, *loose) if name not in saved
@@ -164,7 +216,7 @@ class ModuleView:
             elif name in self._raw_names or name in self._buffers:
                 live, own = self._entry(name)
                 is_buffer = name in self._buffers and (own is not None or live is None)
-                if is_buffer and name in node["buffers"] and not plan.is_training and _differs(child):
+                if is_buffer and name in node["buffers"] and not plan.is_training and type_of(child) == "each":
                     continue
                 is_strict = name in self.parameters or (name in node["state"] and not plan.is_training)
                 value = plan.bind(
@@ -202,7 +254,7 @@ class ModuleView:
                     plan.joint_actions.append(partial(self._restore_ddp, plan, wrapper, node["ddp"][prefix]))
         return self._module
 
-    def _new_buffer(self, saved: dict[str, Any], prefix: str, node: Node) -> Any:
+    def _new_buffer(self, saved: dict[str, Any], prefix: str, node: ArrayNode) -> Any:
         """A buffer that was on the device of its module's parameters goes where they are now."""
         names = [name for name in self.parameters if name in saved]
         if not names or node["library"] != "torch" or node.get("sharded"):
@@ -228,10 +280,6 @@ class ModuleView:
         is_collective = plan.torch_ranks.issuperset(buckets.ranks_of(wrapper))
         if warning := buckets.restore_ddp(wrapper, node, self.parameters, is_collective):
             plan.warnings.append(warning)
-
-
-def _differs(node: Any) -> bool:
-    return type(node) is dict and node["type"] == "each"
 
 
 def _check_shape(plan: RestorePlan, value: Any, live: Any, path: str) -> None:
@@ -267,6 +315,7 @@ def _loads_plainly(module: Any) -> bool:
     )
 
 
-def detach_module(plan: RestorePlan, node: Node, path: str) -> dict[str, Any]:
+def detach_module(plan: RestorePlan, node: ModuleNode, path: str) -> dict[str, Any]:
+    """As torch's `state_dict`."""
     saved = {**node["state"], **node["shards"]}
     return OrderedDict((name, plan.detach(child, f"{path}/{name}")) for name, child in saved.items())

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.optim import ASGD, Optimizer
 
-from relume._state.arrays import Node, UnsupportedError, allocate
+from relume._state.capture import Capture
+from relume._state.handlers.stateful import capture_state
+from relume._state.handlers.torch.modules import TorchIndex
 from relume._state.handlers.torch.steps import Stepped, parameters_of
-from relume._state.handlers.torch.tensors import allocate_like, is_dtensor
+from relume._state.handlers.torch.tensors import allocate, allocate_like, is_dtensor
+from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
+from relume._state.restore_plan import STATE, RestorePlan
 from relume._state.shard import Shard
-from relume._state.values import ABSENT
-
-if TYPE_CHECKING:
-    from relume._state.capture import Capture
-    from relume._state.restore_plan import RestorePlan
-    from relume._state.tracked import Tracked
+from relume._state.tracked import Tracked
 
 _NOT_SETTINGS = ("params", "param_names")
 _IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
@@ -41,7 +40,7 @@ def _unwrap(optimizer: Any) -> Any:
 
 def _names(tracked: Tracked, optimizer: Any) -> dict[int, str]:
     """A name for each parameter, by `id`. One that no tracked object holds goes by its position."""
-    known = tracked.parameter_names()
+    known = tracked.index(TorchIndex).parameter_names()
     return {id(each): known.get(id(each), f"#{at}") for at, each in enumerate(parameters_of(optimizer))}
 
 
@@ -81,11 +80,12 @@ def _declared(shard: Shard | None, state: Any) -> Any:
 
 
 def capture_optimizer(capture: Capture, optimizer: Any, path: str) -> Node:
+    """An optimizer's node, with its state by parameter name."""
     optimizer = _unwrap(optimizer)
     inner = _inner(optimizer)
     whole = inner.state_dict()
     if not _is_standard(whole, inner):
-        return capture.stateful(optimizer, path)
+        return capture_state(capture, optimizer, path)
     names = _names(capture.tracked, optimizer)
     indexes = (index for group in whole["param_groups"] for index in group["params"])
     state = {}
@@ -93,7 +93,7 @@ def capture_optimizer(capture: Capture, optimizer: Any, path: str) -> Node:
         if entry := whole["state"].get(index):
             name, start = names[id(parameter)], len(capture.snapshot.arrays)
             state[name] = capture.encode(_declared(capture.tracked.shard_of(parameter), entry), f"{path}/{name}")
-            watched = None if id(parameter) in capture.tracked.renormed else parameter
+            watched = None if id(parameter) in capture.tracked.index(TorchIndex).renormed else parameter
             for array in capture.snapshot.arrays[start:]:
                 key = array.key.rpartition("/")[2]
                 if isinstance(entry, dict) and isinstance(entry.get(key), torch.Tensor):
@@ -120,7 +120,9 @@ def _counts_on_device(group: Any) -> bool:
     return isinstance(group, dict) and bool(group.get("fused") or group.get("capturable"))
 
 
-def _new_state(optimizer: Any, group: Any, saved_group: Any, parameter: Any, shard: Shard | None, node: Node) -> Any:
+def _new_state(
+    optimizer: Any, group: Any, saved_group: Any, parameter: Any, shard: Shard | None, node: ArrayNode
+) -> Any:
     """Unfilled state for a fresh optimizer, laid out as the live parameter is."""
     shape = node["shape"]
     if node["library"] != "torch":
@@ -138,13 +140,12 @@ def _new_state(optimizer: Any, group: Any, saved_group: Any, parameter: Any, sha
     if is_dtensor(parameter) and (node.get("sharded") or shape):
         from relume._state.handlers.torch.dtensors import allocate_beside
 
-        return allocate_beside(parameter, node, allocate(node | {"order": None}, ()).dtype)
+        return allocate_beside(parameter, node, allocate({**node, "order": []}, ()).dtype)
     return allocate(node, shape, device)
 
 
 def bind_optimizer(plan: RestorePlan, node: Node, live: Any, path: str) -> Any:
-    from relume._state.restore_plan import STATE
-
+    """Match an optimizer's parameters to the saved ones, and plan its restore."""
     optimizer = _unwrap(live)
     inner = _inner(optimizer)
     names = _names(plan.tracked, optimizer)

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from relume._format.document import FormatError
 from relume._format.manifest import MOST_AXES
-from relume._state.arrays import ArrayInfo, Node, UnsupportedError, place
+from relume._state.arrays import ArrayInfo, place
 from relume._state.handlers.torch import devices
 from relume._state.memory import Memory, in_words, word_bytes
+from relume._state.nodes import ArrayNode, UnsupportedError
 
-_DTYPES = {str(value)[6:]: value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+DTYPES = {str(value)[6:]: value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -38,20 +37,24 @@ class _HostView:
 
 
 def is_dtensor(value: Any) -> bool:
+    """Whether it is a DTensor, without importing that part of torch."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 
 def local_of(tensor: Any) -> Any:
+    """The plain tensor that this rank holds."""
     return tensor._local_tensor if type(tensor) not in _PLAIN and is_dtensor(tensor) else tensor
 
 
 def version_of(tensor: Any) -> int:
+    """A count that writes in place raise."""
     version: int = tensor._version
     return version if type(tensor) in _PLAIN or not is_dtensor(tensor) else version + tensor._local_tensor._version
 
 
 def describe(tensor: torch.Tensor) -> ArrayInfo:
+    """A tensor's memory and layout."""
     if type(tensor) not in _PLAIN:
         if is_dtensor(tensor):
             from relume._state.handlers.torch.dtensors import describe_dtensor
@@ -96,20 +99,21 @@ def describe(tensor: torch.Tensor) -> ArrayInfo:
     live.is_fillable = is_literal
     base = tensor._base
     if base is not None and type(base) in _PLAIN and base.nbytes > size_bytes:
-        live.note(part=[address - base.data_ptr(), base.nbytes, *(step * item_bytes for step in tensor.stride())])
+        live.facts["part"] = [address - base.data_ptr(), base.nbytes, *(step * item_bytes for step in tensor.stride())]
     place(live, device, address, strides)
     if not is_on_host:
-        live.note(device=tensor.device.type)
+        live.facts["device"] = tensor.device.type
     return live
 
 
 def _dtype(name: str) -> torch.dtype:
-    if name not in _DTYPES or name.startswith("q"):
+    if name not in DTYPES or name.startswith("q"):
         raise UnsupportedError(f"has dtype {name[:60]}, which this torch does not know")
-    return _DTYPES[name]
+    return DTYPES[name]
 
 
-def allocate(node: Node, shape: Sequence[int], device: Any = None) -> torch.Tensor:
+def allocate(node: ArrayNode, shape: Sequence[int], device: Any = None) -> torch.Tensor:
+    """An unfilled tensor like the saved one, on `device` or on the kind that it was on."""
     order = node.get("order") or list(range(len(shape)))
     where = device or devices.available(node.get("device", "cpu"))
     tensor = torch.empty_permuted(shape, order, dtype=_dtype(node["dtype"]), device=where)
@@ -118,12 +122,13 @@ def allocate(node: Node, shape: Sequence[int], device: Any = None) -> torch.Tens
     return tensor.requires_grad_() if node.get("trains") else tensor
 
 
-def allocate_like(tensor: torch.Tensor, node: Node) -> torch.Tensor:
+def allocate_like(tensor: torch.Tensor, node: ArrayNode) -> torch.Tensor:
     """An unfilled tensor laid out and sharded like `tensor`, in the saved dtype."""
     return torch.empty_like(tensor, dtype=_dtype(node["dtype"]), requires_grad=False)
 
 
 def overwrite(tensor: torch.Tensor, value: Any) -> None:
+    """Copy a tensor, an array or a number into `tensor`."""
     with torch.no_grad():
         tensor.copy_(value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value)))
 
@@ -141,27 +146,3 @@ def owns_its_memory(tensor: Any) -> bool:
         )
     except (AttributeError, RuntimeError):
         return False
-
-
-def decode(node: Node) -> Any:
-    if node["type"] == "torch.dtype":
-        return _DTYPES[node["text"][6:]]
-    if node["type"] == "torch.Size":
-        return torch.Size(node["parts"])
-    if node["type"] != "torch.device" or not re.fullmatch(r"[a-z]+(:[0-9]+)?", node["text"]):
-        raise FormatError("a value has an unknown type")
-    return torch.device(node["text"])
-
-
-def byte_tensor(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
-def new_generator(device_type: str) -> torch.Generator:
-    if devices.available(device_type).type != device_type:
-        raise UnsupportedError(f"is a generator of {device_type[:20]}, which this machine does not have")
-    return torch.Generator(devices.available(device_type))
-
-
-def global_generators(wanted: Collection[str]) -> dict[str, tuple[Any, str]]:
-    return {"torch": (torch.default_generator, "torch:cpu"), **devices.generators(wanted)}

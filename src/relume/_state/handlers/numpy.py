@@ -1,0 +1,147 @@
+"""NumPy's arrays and generators, and `Shard`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from relume._format.document import FormatError
+from relume._state import registry
+from relume._state.arrays import ArrayInfo, describe_numpy, numpy_dtype
+from relume._state.generators import GeneratorHandler
+from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
+from relume._state.shard import Shard, _misfit
+
+_FAMILIES = ("Generator", "RandomState", "BitGenerator")
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
+
+class NumpyHandler(registry.ArrayHandler):
+    """NumPy arrays."""
+
+    types = (np.ndarray,)
+    names = ("array numpy",)
+
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, np.ndarray)
+
+    def describe(self, value: Any) -> ArrayInfo:
+        return describe_numpy(value)
+
+    def allocate(self, node: ArrayNode, shape: Sequence[int], like: Any = ABSENT, tracked: Any = None) -> Any:
+        dtype, order = numpy_dtype(node["dtype"]), node.get("order") or range(len(shape))
+        if node["item_bytes"] != dtype.itemsize:
+            raise FormatError("an array has a dtype and an item size that do not match")
+        block = np.empty([shape[axis] for axis in order], dtype)
+        return block.transpose(np.argsort(order)) if "order" in node else block
+
+    def assign(self, plan: Any, value: Any, live: Any) -> Any:
+        if np.shape(value) != live.shape or not live.flags.writeable:
+            return value
+        plan.actions.append(partial(np.copyto, live, value, "unsafe"))
+        return live
+
+    def is_sole_owner(self, value: Any) -> bool:
+        return value.base is None
+
+
+class ShardHandler(registry.ArrayHandler):
+    """A `Shard`, whose block may be of any library that can fill it in place."""
+
+    types = (Shard,)
+
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, Shard)
+
+    def is_essential(self, value: Any) -> bool:
+        return True
+
+    def describe(self, value: Any) -> ArrayInfo:
+        if value.local is None or getattr(value.local, "is_meta", False):
+            raise UnsupportedError("is a Shard that is not allocated yet; allocate its local block first")
+        if fault := _misfit(value):
+            raise UnsupportedError(f"is a Shard, and {fault}")
+        info = registry.describe(value.local)
+        if info is None or info.mesh or info.library == "buffer" or registry.handler_of(value.local).is_immutable:
+            raise UnsupportedError("is a Shard whose local block is not a plain NumPy array or tensor")
+        info.shape = [int(length) for length in value.shape]
+        info.blocks = [([int(start) for start in value.offset], info.blocks[0][1])]
+        info.identity = info.identity, tuple(value.offset), tuple(value.shape)
+        info.facts = {"sharded": "shard", "device": info.facts.get("device", "cpu")}
+        return info
+
+    def assign(self, plan: Any, value: Any, live: Any) -> Any:
+        if tuple(getattr(value, "shape", ())) != tuple(live.shape):
+            raise UnsupportedError(f"is sharded here, so its reducer must give an array of shape {list(live.shape)}")
+        box = tuple(slice(at, at + length) for at, length in zip(live.offset, live.local.shape, strict=True))
+        plan.assign(value[box], live.local)
+        return live
+
+
+class NumpyGeneratorHandler(GeneratorHandler):
+    """NumPy's generators, old and new."""
+
+    names = tuple(f"generator {family}" for family in _FAMILIES)
+
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, tuple(getattr(np.random, family) for family in _FAMILIES))
+
+    def kind_of(self, generator: Any) -> str:
+        variety = type(_bits(generator)).__name__
+        if variety not in _BIT_GENERATORS:
+            raise UnsupportedError(f"uses {variety}; track a dict that holds its state instead")
+        return f"{next(each for each in _FAMILIES if isinstance(generator, getattr(np.random, each)))}:{variety}"
+
+    def encode(self, generator: Any) -> Node:
+        if isinstance(generator, np.random.RandomState):
+            return {"state": _plain(generator.get_state(legacy=False))}
+        seeds = getattr(_bits(generator), "seed_seq", None)  # what spawn() draws on
+        more = {"seeds": _plain(seeds.state)} if isinstance(seeds, np.random.SeedSequence) else {}
+        return {"state": _plain(_bits(generator).state), **more}
+
+    def create(self, kind: str) -> Any:
+        family, _, variety = kind.partition(":")
+        if variety not in _BIT_GENERATORS:
+            raise FormatError("a generator is of an unknown kind")
+        bits = getattr(np.random, variety)(0)
+        return bits if family == "BitGenerator" else getattr(np.random, family)(bits)
+
+    def restore(self, generator: Any, node: Node) -> None:
+        state = node["state"]
+        # NumPy indexes its tables with these unchecked.
+        if not 0 <= state["state"].get("pos", 0) <= 624 or not 0 <= state.get("buffer_pos", 0) <= 4:
+            raise FormatError("a generator's position is out of range")
+        if isinstance(generator, np.random.RandomState):
+            generator.set_state(state)
+            return
+        if "seeds" in node and np.lib.NumpyVersion(np.__version__) >= "2.0.0":
+            if node["seeds"]["pool_size"] > 1024:
+                raise FormatError("a generator's pool size is out of range")
+            _bits(generator).__setstate__((state, np.random.SeedSequence(**node["seeds"])))
+        _bits(generator).state = state
+
+    def reseed(self, generator: Any, source: Any, rank: int) -> None:
+        fresh = type(_bits(generator))(self.seed(generator, source, rank))
+        is_legacy = isinstance(generator, np.random.RandomState)
+        self.restore(generator, self.encode(np.random.RandomState(fresh) if is_legacy else fresh))
+
+    def globals(self, wanted: Collection[str]) -> dict[str, Any]:
+        return {"numpy": np.random.mtrand._rand}
+
+
+def _bits(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", None) or getattr(generator, "_bit_generator", generator)
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain(value) for key, value in state.items()}
+    if isinstance(state, (tuple, list)):
+        return [*map(_plain, state)]
+    return state.tolist() if isinstance(state, (np.ndarray, np.generic)) else state
+
+
+HANDLERS = (NumpyHandler(), ShardHandler(), NumpyGeneratorHandler())

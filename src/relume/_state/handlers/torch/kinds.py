@@ -1,0 +1,200 @@
+"""The handlers of torch's kinds of value."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import xxhash
+
+from relume._format.document import FormatError, dumps
+from relume._state import registry
+from relume._state.arrays import ArrayInfo
+from relume._state.capture import Capture
+from relume._state.generators import GeneratorHandler
+from relume._state.handlers.torch import devices, gradients, loaders, optimizers, tensors
+from relume._state.handlers.torch.modules import TorchIndex, detach_module
+from relume._state.nodes import ABSENT, ArrayNode, ModuleNode, Node, UnsupportedError
+from relume._state.restore_plan import RestorePlan, misfit
+from relume._state.tracked import Tracked
+from relume._state.values import from_text, to_text
+
+
+class TensorHandler(registry.ArrayHandler):
+    """Tensors: dense, sparse or distributed, and with the gradient that an optimizer has yet to use."""
+
+    types = (torch.Tensor, torch.nn.Parameter)
+    names = ("array torch", "graded", "sparse")
+
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def is_essential(self, value: Any) -> bool:
+        return issubclass(type(value), torch.nn.Parameter)
+
+    def describe(self, value: Any) -> ArrayInfo:
+        return tensors.describe(value)
+
+    def allocate(self, node: ArrayNode, shape: Sequence[int], like: Any = ABSENT, tracked: Any = None) -> Any:
+        return tensors.allocate(node, shape, tracked.index(TorchIndex).device_for(node, like) if tracked else "cpu")
+
+    def allocate_like(self, like: Any, node: ArrayNode) -> Any:
+        return tensors.allocate_like(like, node)
+
+    def is_sole_owner(self, value: Any) -> bool:
+        return tensors.owns_its_memory(value)
+
+    def capture(self, capture: Capture, value: Any, path: str) -> Node:
+        is_bare = not value.is_sparse and not value.requires_grad
+        return capture.array(value, path)[0] if is_bare else gradients.capture_tensor(capture, value, path)
+
+    def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
+        if node["type"] == "graded":
+            if plan.is_detached or not plan.is_training:
+                return plan.bind(node["value"], live, path, place)
+            return gradients.bind_graded(plan, node, live, path, place)
+        if (parts := plan.detach([node["indices"], node["values"]], path)) is ABSENT:
+            return live
+        tensor = torch.sparse_coo_tensor(
+            parts[0], parts[1], node["shape"], is_coalesced=node["coalesced"], check_invariants=True
+        )
+        if plan.is_detached or getattr(live, "is_sparse", False):
+            return plan.assign(tensor, live)
+        return tensor.to(plan.tracked.index(TorchIndex).device_for(node["values"], live))
+
+    def assign(self, plan: RestorePlan, value: Any, live: Any) -> Any:
+        is_alike = tuple(getattr(value, "shape", ())) == tuple(live.shape)
+        if tensors.is_dtensor(live):
+            from relume._state.handlers.torch.dtensors import split_like
+
+            if not is_alike:
+                raise UnsupportedError(
+                    f"is sharded here, so its reducer must give an array of shape {list(live.shape)}"
+                )
+            value = split_like(live, value)
+        if is_alike:
+            plan.actions.append(partial(tensors.overwrite, live, value))
+        return live if is_alike else value
+
+
+class ModuleHandler(registry.TypeHandler):
+    """Modules."""
+
+    names = ("module",)
+    turn = 2
+
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, torch.nn.Module)
+
+    def is_essential(self, value: Any) -> bool:
+        return True
+
+    def capture(self, capture: Capture, value: Any, path: str) -> Node:
+        return capture.untied(capture.tracked.index(TorchIndex).view(value).capture, capture, path)
+
+    def plan_restore(self, plan: RestorePlan, node: ModuleNode, live: Any, path: str, place: int) -> Any:
+        if plan.is_detached:
+            return detach_module(plan, node, path)
+        if not self.matches(live):
+            raise misfit(live, "a module")
+        return plan.tracked.index(TorchIndex).view(live).bind(plan, node, path)
+
+
+class OptimizerHandler(registry.TypeHandler):
+    """Optimizers, which also decide whether now is a good moment to save."""
+
+    names = ("optimizer",)
+    turn = 3
+
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, torch.optim.Optimizer)
+
+    def is_essential(self, value: Any) -> bool:
+        return True
+
+    def on_track(self, objects: Iterable[Any]) -> None:
+        gradients.watch_optimizers()
+
+    def readiness(self, tracked: Callable[[], Tracked], may_wait: bool) -> tuple[bool, bool]:
+        if not may_wait and "torch.distributed.fsdp" not in sys.modules:
+            return False, False
+        index = tracked().index(TorchIndex)
+        is_hidden = gradients.has_hidden_gradients(index.modules.values())
+        return is_hidden, may_wait and gradients.is_accumulating(index.optimizers)
+
+    def capture(self, capture: Capture, value: Any, path: str) -> Node:
+        return capture.untied(optimizers.capture_optimizer, capture, value, path)
+
+    def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
+        if plan.is_detached:
+            return optimizers.detach_optimizer(plan, node, path)
+        if not self.matches(live):
+            raise misfit(live, "an optimizer")
+        return optimizers.bind_optimizer(plan, node, live, path)
+
+
+class TorchValueHandler(registry.TypeHandler):
+    """Dtypes, devices and sizes."""
+
+    types = (torch.dtype, torch.device, torch.Size)
+    names = tuple(f"torch.{kind.__name__}" for kind in types)
+    is_immutable = True
+
+    def capture(self, capture: Capture, value: Any, path: str) -> Node:
+        content = {"parts": list(value)} if type(value) is torch.Size else {"text": str(value)}
+        return {"type": f"torch.{type(value).__name__}", **content}
+
+    def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
+        if node["type"] == "torch.dtype":
+            return tensors.DTYPES[node["text"][6:]]
+        if node["type"] == "torch.Size":
+            return torch.Size(node["parts"])
+        if not re.fullmatch(r"[a-z]+(:[0-9]+)?", node["text"]):
+            raise FormatError("a value has an unknown type")
+        return torch.device(node["text"])
+
+
+class TorchGeneratorHandler(GeneratorHandler):
+    """torch's generators, on any device."""
+
+    types = (torch.Generator,)
+    names = ("generator torch",)
+
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, torch.Generator)
+
+    def kind_of(self, generator: Any) -> str:
+        return f"torch:{generator.device.type}"
+
+    def encode(self, generator: Any) -> Node:
+        return {"state": to_text(generator.get_state().numpy().tobytes())}
+
+    def create(self, kind: str) -> Any:
+        if (device := devices.available(kind[6:])).type != kind[6:]:
+            raise UnsupportedError(f"is a generator of {kind[6:26]}, which this machine does not have")
+        return torch.Generator(device)
+
+    def restore(self, generator: Any, node: Node) -> None:
+        generator.set_state(torch.frombuffer(bytearray(from_text(node["state"])), dtype=torch.uint8))
+
+    def reseed(self, generator: Any, source: Any, rank: int) -> None:
+        # torch's CPU generator uses only 32 bits of a seed, so make those differ by construction.
+        generator.manual_seed(xxhash.xxh3_64_intdigest(dumps([self.kind_of(generator), source]).encode()) // 2 + rank)
+
+    def globals(self, wanted: Collection[str]) -> dict[str, Any]:
+        return {"torch": torch.default_generator, **devices.generators(wanted)}
+
+
+HANDLERS = (
+    TensorHandler(),
+    ModuleHandler(),
+    OptimizerHandler(),
+    TorchValueHandler(),
+    TorchGeneratorHandler(),
+    loaders.TorchdataHandler(),
+    loaders.PlainLoaderHandler(),
+)

@@ -1,0 +1,63 @@
+"""Data loaders that are not Relume's own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from relume._state import registry
+from relume._state.arrays import ArrayInfo
+from relume._state.handlers.stateful import StatefulHandler, is_stateful
+from relume._state.handlers.torch.workers import shield_loader
+from relume._state.nodes import ABSENT
+
+_STEP = "_snapshot_step"
+
+
+def is_torchdata_loader(value: Any) -> bool:
+    """Whether it is torchdata's `StatefulDataLoader`, without importing that."""
+    return any(kind.__name__ == "StatefulDataLoader" for kind in type(value).__mro__)
+
+
+class PlainLoaderHandler(registry.TypeHandler):
+    """torch's own DataLoader, which can't be saved."""
+
+    refusal = (
+        "is a plain DataLoader, which has no position to save. Use relume.torch.DataLoader in its place, "
+        "or torchdata's StatefulDataLoader for an iterable dataset"
+    )
+
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, DataLoader) and not is_stateful(value)
+
+
+class TorchdataHandler(StatefulHandler):
+    """torchdata's `StatefulDataLoader`."""
+
+    names = ()
+
+    def matches(self, value: Any) -> bool:
+        return is_torchdata_loader(value)
+
+    def on_track(self, objects: Iterable[Any]) -> None:
+        for loader in filter(is_torchdata_loader, objects):
+            shield_loader(loader)
+
+    def present_state(self, live: Any) -> Any:
+        return ABSENT  # asking would start its workers
+
+    def load(self, live: Any, state: Any, lent: list[tuple[str, ArrayInfo]]) -> None:
+        live.load_state_dict(state)
+        # It builds its iterator on first use, with a draw from the global generator. Have it do so
+        # now, before that generator is restored.
+        started = live.state_dict()
+        # It counts twice the batches that it skips in a dataset without a state_dict, so the next resume
+        # would skip too many. Its state has one form without workers, and another with them.
+        for name in ("_num_yielded", "_sampler_iter_yielded"):
+            if name in state and started.get(name) != state[name]:
+                setattr(live._iterator, name, state[name])
+        if "_snapshot" in state and (excess := started["_snapshot"][_STEP] - state["_snapshot"][_STEP]) > 0:
+            live._iterator._num_yielded -= excess
+            live._iterator._snapshot[_STEP] -= excess

@@ -1,0 +1,86 @@
+"""The nodes of a saved tree. Each is JSON, and docs/format.md says what its fields mean."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias, TypedDict
+
+Node: TypeAlias = Any
+"""Null, a boolean, a number, a string, a list of nodes, or an object with a "type"."""
+
+ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "<absent>"})()
+"""Stands for no value, where None is one."""
+
+
+class UnsupportedError(Exception):
+    """A value that can't be saved or filled. The walk that catches this adds its path."""
+
+
+class ArrayNode(TypedDict, total=False):
+    """An array. Its bytes lie in pieces, which are found by `key` and by `domain`, its owner."""
+
+    type: str
+    key: str
+    domain: int
+    library: str
+    dtype: str
+    item_bytes: int
+    shape: list[int]
+    digest: str
+    lead: bool
+    same: bool
+    order: list[int]
+    broadcast: bool
+    part: list[int]
+    device: str
+    trains: str
+    sharded: str
+    axes: list[int | None]
+
+
+class DictNode(TypedDict, total=False):
+    """A dict. Once ranks are merged, `partial` lists the entries that only some of them had."""
+
+    type: str
+    kind: str
+    keys: list[Node]
+    values: list[Node]
+    factory: str | None
+    partial: list[int]
+
+
+class ModuleNode(TypedDict):
+    """A torch module, as tables by name."""
+
+    type: str
+    state: dict[str, Node]
+    buffers: dict[str, Node]
+    shards: dict[str, Node]
+    ddp: dict[str, Any]
+
+
+class EachNode(TypedDict):
+    """A value that differed between the saved ranks: each version, and who had it. It is never stored."""
+
+    type: str
+    ranks: list[list[int]]
+    values: list[Node]
+
+
+# "class" is a keyword, so these can't be written as classes.
+SequenceNode = TypedDict(
+    "SequenceNode", {"type": str, "items": list[Node], "maxlen": int | None, "class": list[str]}, total=False
+)
+FieldsNode = TypedDict("FieldsNode", {"type": str, "class": list[str], "fields": dict[str, Node]})
+
+
+def type_of(node: Node) -> str | None:
+    """A node's type; None for a plain JSON value."""
+    kind: str | None = node["type"] if type(node) is dict else "list" if type(node) is list else None
+    return kind
+
+
+def join(path: str, key: Any) -> str:
+    """The path of an entry. Keys that could be mistaken for others, such as 1 for "1", get brackets."""
+    if type(key) is str and key and key[0] != "[" and "/" not in key and key.isprintable():
+        return f"{path}/{key}"
+    return f"{path}/[{key!a}]"
