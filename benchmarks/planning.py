@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks.measure import Results, seconds
+from relume._format.manifest import Piece
 from relume._plan.directory import Pieces, layout_faults, route
 
 _KEYS = [f"model/layers.{number}.weight" for number in range(1000)]
@@ -40,7 +41,7 @@ def plan_reshard(before: int, after: int) -> None:
     asked = deliver(([(key, 0, *box, 0) for key in _KEYS] for box in (block(n, after) for n in range(after))), after)
     found = 0
     for home, mail in asked.items():
-        answers = Pieces(piece for letter in saved[home].values() for piece in letter).answer(mail)
+        answers = Pieces(Piece(*piece, 4, "", 0) for letter in saved[home].values() for piece in letter).answer(mail)
         found += sum(len(pieces) for letter in answers.values() for _, pieces in letter)
     if found != len(_KEYS) * after * 2:
         raise RuntimeError("the plan has the wrong number of pieces")

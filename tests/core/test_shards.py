@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import relume
+from relume._format.manifest import Piece
 from relume._plan import boxes, directory
 from tests.support.faults import Faulty, newest_files
 from tests.support.ranks import outcomes, run_ranks
@@ -125,10 +126,10 @@ def test_the_tiling_check_agrees_with_counting():
 def test_the_index_finds_what_a_scan_finds():
     generator = random.Random(0)
     for _ in range(50):
-        pieces = [("k", 0, *box) for box in random_split(generator, [30, 20], 40)]
+        pieces = [Piece("k", 0, *box, 1, "file", 0) for box in random_split(generator, [30, 20], 40)]
         found = directory.Pieces(pieces)
         for box in random_split(generator, [30, 20], 6):
-            assert sorted(found.overlapping("k", 0, *box)) == sorted(p for p in pieces if boxes.intersect(p[2:], box))
+            assert sorted(found.overlapping("k", 0, *box)) == sorted(p for p in pieces if boxes.intersect(p[2:4], box))
 
 
 def test_a_repeated_save_checks_no_layout_anew(tmp_path, monkeypatch):

@@ -6,17 +6,17 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from relume._engine.fetch import Fetcher, Need
-from relume._format.container import BLOCK_BYTES, DataFile
+from relume._format.container import BLOCK_BYTES
 from relume._format.document import FormatError, digest, dumps
-from relume._format.manifest import Manifest, parse_manifest
+from relume._format.manifest import Manifest, Piece, parse_manifest
 from relume._format.record import Record
 from relume._plan.boxes import Box, boxes_of_range, flat_range, intersect, slices, tiling_fault
-from relume._plan.directory import Entry, Pieces, route
+from relume._plan.directory import Pieces, route
 from relume._state.memory import SMALL_BYTES, Memory, as_words, in_words, word_bytes
 from relume._state.merging import Variant, merge
 from relume._state.nodes import Node
@@ -24,11 +24,15 @@ from relume._state.reducers import Reducers
 from relume._state.targets import ArrayRead
 from relume._storage import Bytes
 
-Segment = tuple[int, int, Memory, "tuple[Box, Box] | None"]
-"""Where some bytes start and end in a file, and the memory that they go to.
 
-If only some of them do, also the box of their piece and the box of the memory.
-"""
+class Segment(NamedTuple):
+    """Where some bytes start and end in a file, and the memory that they go to."""
+
+    start: int
+    stop: int
+    memory: Memory
+    boxes: tuple[Box, Box] | None = None
+    """If only some of them do: the box of their piece, and the box of the memory."""
 
 
 class Reading:
@@ -45,7 +49,7 @@ class Reading:
         buffers = [np.empty(file.manifest_bytes, np.uint8) for file in mains]
         self._deliver(
             {
-                file: [(file.body_bytes - file.manifest_bytes, file.body_bytes, Memory.of(buffer), None)]
+                file.name: [Segment(file.body_bytes - file.manifest_bytes, file.body_bytes, Memory.of(buffer))]
                 for file, buffer in zip(mains, buffers, strict=True)
             }
         )
@@ -92,13 +96,13 @@ class Reading:
 
     def fill(self, reads: Sequence[ArrayRead]) -> None:
         """Read only the blocks that overlap `reads`, straight into their memory."""
-        segments: defaultdict[DataFile, list[Segment]] = defaultdict(list)
+        segments: defaultdict[str, list[Segment]] = defaultdict(list)
         others = []
         for read in reads:
             memory = read.memory
             piece = self._pieces.exactly(read.key, read.owner, read.offset, memory.shape)
-            if piece is not None and piece[4] == memory.item_bytes:  # nearly all, on the same layout
-                segments[piece[5]].append((piece[6], piece[6] + memory.size_bytes, memory, None))
+            if piece is not None and piece.item_bytes == memory.item_bytes:  # nearly all, on the same layout
+                segments[piece.file].append(Segment(piece.position, piece.position + memory.size_bytes, memory))
             else:
                 others.append(read)
         for read, pieces in zip(others, self._locate(others), strict=True):
@@ -110,42 +114,39 @@ class Reading:
                     part = memory.part(([at - base for at, base in zip(box[0], read.offset, strict=True)], box[1]))
                     first, last = (position + at * item_bytes for at in flat_range(box, (offset, shape)))
                     if last - first == part.size_bytes:
-                        segments[file].append((first, last, part, None))
+                        segments[file].append(Segment(first, last, part))
                     else:
-                        segments[file].append((position, last, part, ((offset, shape), box)))
+                        segments[file].append(Segment(position, last, part, ((offset, shape), box)))
         self._deliver(segments)
 
-    def _locate(self, reads: Sequence[ArrayRead]) -> list[list[Entry]]:
+    def _locate(self, reads: Sequence[ArrayRead]) -> list[list[Piece]]:
         """The pieces that make up each want. Only what this rank's own manifests lack is asked for."""
         group = self._group
         found = [self._pieces.overlapping(read.key, read.owner, read.offset, read.memory.shape) for read in reads]
         lacking = [number for number, read in enumerate(reads) if _gap(read, found[number])]
         if group.size > 1 and any(group.share("locate", bool(lacking))):
             if self._directory is None:
-                rows = (
-                    [*each[:5], each[5].name, each[6]]
-                    for manifest in self.manifests.values()
-                    for each in manifest.pieces
-                )
-                mail = group.deal("locate", route(rows, group.size))
-                self._directory = Pieces(piece for theirs in mail.values() for piece in theirs)
+                mine = (piece for manifest in self.manifests.values() for piece in manifest.pieces)
+                mail = group.deal("locate", route(mine, group.size))
+                self._directory = Pieces(Piece(*piece) for theirs in mail.values() for piece in theirs)
             questions = ((*reads[number][:3], reads[number].memory.shape, number) for number in lacking)
             asked = group.deal("locate", route(questions, group.size))
             for answers in group.deal("locate", self._directory.answer(asked)).values():
                 for number, pieces in answers:
-                    found[number] = [[*each[:5], self._files[each[5]], each[6]] for each in pieces]
+                    found[number] = [Piece(*each) for each in pieces]
         for number in lacking:
             if gap := _gap(reads[number], found[number]):
                 raise FormatError(f"{reads[number].key} is not whole: {gap}")
         return found
 
-    def _deliver(self, segments: dict[DataFile, list[Segment]]) -> None:
+    def _deliver(self, segments: dict[str, list[Segment]]) -> None:
         needs = []
-        for file, listed in segments.items():
+        for name, listed in segments.items():
+            file = self._files[name]
             blocks: defaultdict[int, list[Segment]] = defaultdict(list)
             for segment in listed:
-                for block in range(segment[0] // BLOCK_BYTES, (segment[1] - 1) // BLOCK_BYTES + 1):
-                    if segment[3] is None or _overlaps(segment, block * BLOCK_BYTES, (block + 1) * BLOCK_BYTES):
+                for block in range(segment.start // BLOCK_BYTES, (segment.stop - 1) // BLOCK_BYTES + 1):
+                    if segment.boxes is None or _overlaps(segment, block * BLOCK_BYTES, (block + 1) * BLOCK_BYTES):
                         blocks[block].append(segment)
             needs += [
                 Need(file, block, partial(_scatter, block * BLOCK_BYTES, blocks[block])) for block in sorted(blocks)
@@ -153,9 +154,9 @@ class Reading:
         self.fetcher.fetch(needs)
 
 
-def _gap(read: ArrayRead, pieces: list[Entry]) -> str | None:
+def _gap(read: ArrayRead, pieces: list[Piece]) -> str | None:
     shape = read.memory.shape
-    boxes = filter(None, (intersect((piece[2], piece[3]), (read.offset, shape)) for piece in pieces))
+    boxes = filter(None, (intersect((piece.offset, piece.shape), (read.offset, shape)) for piece in pieces))
     return tiling_fault(
         shape, [([at - base for at, base in zip(box[0], read.offset, strict=True)], box[1]) for box in boxes]
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from relume._format import names
 from relume._format.container import DataFile
@@ -18,12 +18,25 @@ ALL_RANKS = -1
 """The owner of a `Shard`. Any other array's owner is the lowest of the ranks that jointly hold it."""
 
 
+class Piece(NamedTuple):
+    """A box of an array, and where it lies, in C order."""
+
+    key: str
+    owner: int
+    offset: list[int]
+    shape: list[int]
+    item_bytes: int
+    file: str
+    position: int
+
+
 @dataclass(frozen=True)
 class Manifest:
+    """What one rank has saved."""
+
     trees: dict[str, Any]
     """One tree a tracked name. Its arrays are referred to by key."""
-    pieces: list[list[Any]]
-    """[key, owner, offset, shape, item size, file, position in the file], in C order there."""
+    pieces: list[Piece]
     held: dict[str, list[list[list[int]]]]
     """The blocks, as [offset, shape], that this rank held of each array that it did not hold whole."""
     spread: list[str]
@@ -38,6 +51,7 @@ def dump_manifest(
 
 
 def check_extent(value: Any) -> None:
+    """Refuse a shape or offset that is out of range."""
     if type(value) is not list or len(value) > MOST_AXES:
         raise FormatError(f"a shape or offset is not a list of at most {MOST_AXES} numbers")
     for length in value:
@@ -46,6 +60,7 @@ def check_extent(value: Any) -> None:
 
 
 def parse_manifest(data: bytes, files: Sequence[DataFile]) -> Manifest:
+    """A rank's manifest, checked against its files."""
     fields = parse(data)
     by_label = {names.label(file.name): file for file in files}
     pieces = []
@@ -62,8 +77,7 @@ def parse_manifest(data: bytes, files: Sequence[DataFile]) -> Manifest:
                 raise FormatError("a piece is malformed")
             if type(item_bytes) is not int or item_bytes < 1 or position % min(item_bytes & -item_bytes, 8):
                 raise FormatError("a piece is misaligned")
-            piece += file, position
-            pieces.append(piece)
+            pieces.append(Piece(key, owner, offset, shape, item_bytes, file.name, position))
             position += prod(shape) * item_bytes
         if position != file.body_bytes - file.manifest_bytes:
             raise FormatError(f"its pieces do not fill {file.name}")

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from zlib import crc32
 
+from relume._format.manifest import Piece
 from relume._plan.boxes import BoxIndex, intersect, tiling_fault
 
 Entry = Sequence[Any]
@@ -48,27 +49,27 @@ def layout_faults(messages: Mapping[int, Sequence[Entry]]) -> list[str]:
 
 
 class Pieces:
-    """Saved pieces, each a row that starts (key, owner, offset, shape), for look-up by box."""
+    """Saved pieces, for look-up by box."""
 
-    def __init__(self, pieces: Iterable[Entry]) -> None:
-        self._arrays: defaultdict[tuple[str, int], list[Entry]] = defaultdict(list)
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        self._arrays: defaultdict[tuple[str, int], list[Piece]] = defaultdict(list)
         self._indexes: dict[tuple[str, int], BoxIndex] = {}
         for piece in pieces:
-            self._arrays[piece[0], piece[1]].append(piece)
+            self._arrays[piece.key, piece.owner].append(piece)
 
-    def exactly(self, key: str, owner: int, offset: list[int], shape: Sequence[int]) -> Entry | None:
+    def exactly(self, key: str, owner: int, offset: list[int], shape: Sequence[int]) -> Piece | None:
         """The array's only piece here, if it is that very box."""
         pieces = self._arrays.get((key, owner), ())
-        return pieces[0] if len(pieces) == 1 and pieces[0][2] == offset and pieces[0][3] == [*shape] else None
+        return pieces[0] if len(pieces) == 1 and pieces[0].offset == offset and pieces[0].shape == [*shape] else None
 
-    def overlapping(self, key: str, owner: int, offset: Sequence[int], shape: Sequence[int]) -> list[Entry]:
+    def overlapping(self, key: str, owner: int, offset: Sequence[int], shape: Sequence[int]) -> list[Piece]:
         """The array's pieces here that overlap that box."""
         pieces = self._arrays.get((key, owner), [])
         if len(pieces) > 8 and shape:
             if (key, owner) not in self._indexes:
-                self._indexes[key, owner] = BoxIndex([(piece[2], piece[3]) for piece in pieces])
+                self._indexes[key, owner] = BoxIndex([(piece.offset, piece.shape) for piece in pieces])
             pieces = [pieces[number] for number in self._indexes[key, owner].near((offset, shape))]
-        return [piece for piece in pieces if intersect((piece[2], piece[3]), (offset, shape))]
+        return [piece for piece in pieces if intersect((piece.offset, piece.shape), (offset, shape))]
 
     def answer(self, messages: Mapping[int, Sequence[Entry]]) -> dict[int, list[Any]]:
         """For questions of (key, owner, offset, shape, number), by sender: (number, pieces)."""
