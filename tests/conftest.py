@@ -13,7 +13,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 @pytest.fixture(autouse=True)
 def _close_checkpointers():
     yield
-    from relume._engine import session
+    from relume._engine.session import session
 
     for each in list(session._open.values()):
         each.end_quietly(is_failing=True)

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from relume._engine.history import Choice, History
-from relume._engine.job import lone_job
-from relume._engine.library import Library
-from relume._engine.machine import Machine, without_collection
-from relume._engine.messages import warn
-from relume._engine.reading import Reading
-from relume._engine.restore import RestoreRequest, detach, distrusting, restore
+from relume._engine.catalog.history import Choice, History
+from relume._engine.cluster.topology import lone_job
+from relume._engine.events import warn
+from relume._engine.restore.loader import RestoreRequest, detach, distrusting, restore
+from relume._engine.restore.reader import Reading
+from relume._engine.restore.run_reader import Library
+from relume._engine.runtime import Machine, without_collection
 from relume._format.record import Record
 from relume._state.generators import GLOBALS
 from relume._state.reducers import Reduce, Reducers

@@ -10,12 +10,12 @@ from types import TracebackType
 from typing import Any
 
 from relume._checkpoint import Checkpoint
-from relume._engine.history import Choice
-from relume._engine.machine import Machine, without_collection
+from relume._engine.catalog.history import Choice
 from relume._engine.options import Options
-from relume._engine.pacer import Pacer, plain_metrics
-from relume._engine.restore import RestoreRequest
-from relume._engine.session import Session
+from relume._engine.restore.loader import RestoreRequest
+from relume._engine.runtime import Machine, without_collection
+from relume._engine.session.session import Session
+from relume._engine.session.trigger import Pacer, plain_metrics
 from relume._group import connect
 from relume._policy import durations
 from relume._policy.schedule import Schedule, deadline_in_s

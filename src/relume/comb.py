@@ -20,7 +20,7 @@ import typing as _typing
 from contextlib import closing as _closing
 
 from relume import _ini
-from relume._engine import messages as _messages
+from relume._engine import events as _messages
 from relume._group import connect as _connect
 from relume._storage import Folder as _Folder
 from relume.checkpointer import Checkpointer as _Checkpointer

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import relume
-from relume._engine import audit
+from relume._engine.repair import verify as audit
 from tests.support import processes
 from tests.support.command import contents, field, flip, make_run, newest, relume_, resumed_step, save_alone
 
@@ -261,7 +261,7 @@ def test_rotation_during_verify_is_not_damage(tmp_path, monkeypatch):
 
 
 def test_a_live_job_keeps_repair_and_prune_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("relume._engine.job._LOCK_PATIENCE_S", 0.0)
+    monkeypatch.setattr("relume._engine.cluster.topology._LOCK_PATIENCE_S", 0.0)
     with relume.Checkpointer(tmp_path) as ckpt:
         ckpt.track(stats={})
         ckpt.save(1, wait=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import relume
-from relume._engine.save import RECHECK_EVERY
+from relume._engine.save.writer import RECHECK_EVERY
 from tests.support.faults import flip
 from tests.support.ranks import run_ranks
 

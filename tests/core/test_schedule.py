@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 
 import relume
-from relume._engine.machine import Machine
+from relume._engine.runtime import Machine
 from relume._group import Group
 from relume._policy.schedule import daly_interval_s
 from tests.support.faults import Faulty

@@ -133,7 +133,7 @@ def test_the_index_finds_what_a_scan_finds():
 
 
 def test_a_repeated_save_checks_no_layout_anew(tmp_path, monkeypatch):
-    from relume._engine import sharing
+    from relume._engine.save import dedup as sharing
 
     calls = []
     monkeypatch.setattr(sharing, "layout_faults", lambda mail: calls.append(1) or directory.layout_faults(mail))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import relume
-from relume._engine import staging
+from relume._engine.save import staging
 from relume._state.handlers.torch.devices import DeviceMemory
 from relume._state.memory import Memory
 

@@ -5,13 +5,19 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
-from relume._engine import claims, custody, library, protect, run, sweeping, upkeep
-from relume._engine.archive import Archiver
-from relume._engine.archiving import Archiving
-from relume._engine.catalog import Catalog
-from relume._engine.pacer import Pacer
-from relume._engine.promises import Promises
-from relume._engine.save import Saver
+from relume._engine.archive.uploader import Archiving
+from relume._engine.archive.worker import Archiver
+from relume._engine.catalog import claims
+from relume._engine.catalog import gc as sweeping
+from relume._engine.catalog import notes as upkeep
+from relume._engine.catalog.catalog import Catalog
+from relume._engine.repair import encode as protect
+from relume._engine.restore import run_reader as library
+from relume._engine.save.writer import Saver
+from relume._engine.session import housekeeping as custody
+from relume._engine.session import run
+from relume._engine.session.pending import Promises
+from relume._engine.session.trigger import Pacer
 from relume._engine.tasks import Task
 from relume._format import names
 from relume._format.container import DataFile

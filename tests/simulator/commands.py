@@ -4,9 +4,9 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 from relume._cli.tagging import _say
-from relume._engine.job import lock, lone_job, unlock
-from relume._engine.library import Library
-from relume._engine.prune import prune
+from relume._engine.cluster.topology import lock, lone_job, unlock
+from relume._engine.repair.prune import prune
+from relume._engine.restore.run_reader import Library
 from relume._format.notes import BAD, Notes
 from tests.simulator.machine import SimulatedMachine
 from tests.simulator.plans import PRUNE, TAG, TIMEOUT_S

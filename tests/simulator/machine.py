@@ -3,7 +3,7 @@
 import numpy as np
 from greenlet import getcurrent
 
-from relume._engine.machine import Machine
+from relume._engine.runtime import Machine
 from tests.simulator.scheduler import Queue
 
 

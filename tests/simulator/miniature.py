@@ -34,7 +34,8 @@ def miniature():
     # First the import: a module loaded later would keep the small sizes for good.
     importlib.import_module("relume.checkpointer")
     importlib.import_module("tests.simulator.commands")
-    from relume._engine import messages, session
+    from relume._engine import events as messages
+    from relume._engine.session import session
     from relume._state import generators
 
     with ExitStack() as stack:

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import relume
-from relume._engine import staging
-from relume._engine.machine import Machine
+from relume._engine.runtime import Machine
+from relume._engine.save import staging
 from relume._state.capture import Capture
 from relume._state.handlers.torch import devices
 from relume._state.handlers.torch.gradients import watch_optimizers

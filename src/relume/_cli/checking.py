@@ -11,14 +11,14 @@ import typer
 from relume._cli.arguments import Archive, Json, Locations, Step, Tag
 from relume._cli.output import DATA_LOST, NEEDS_ATTENTION, Output, answering
 from relume._cli.places import Place, choose, opened, site_name
-from relume._engine import repair as repairing
-from relume._engine.audit import LOST, REPAIRABLE, SOUND, Audit, Fault, Verdict, fitted, leftovers
-from relume._engine.history import Choice
-from relume._engine.job import Job
-from relume._engine.library import Library
-from relume._engine.messages import size_text
-from relume._format.guard import Scheme
+from relume._engine.catalog.history import Choice
+from relume._engine.cluster.topology import Job
+from relume._engine.events import size_text
+from relume._engine.repair import offline as repairing
+from relume._engine.repair.verify import LOST, REPAIRABLE, SOUND, Audit, Fault, Verdict, fitted, leftovers
+from relume._engine.restore.run_reader import Library
 from relume._format.record import Record
+from relume._format.redundancy import Scheme
 from relume._redundancy import schemes
 from relume._storage import Folder, is_url
 from relume._text import count, some

@@ -15,8 +15,8 @@ from relume._convert.export import CONFIG, Exporter
 from relume._convert.importers import import_run
 from relume._convert.importers.objects import KINDS, ImportOptions
 from relume._convert.leaves import leaves_of, select
-from relume._engine.history import Choice
-from relume._engine.messages import size_text
+from relume._engine.catalog.history import Choice
+from relume._engine.events import size_text
 from relume._text import count, some
 from relume.errors import _OptionError
 

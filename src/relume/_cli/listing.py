@@ -10,11 +10,11 @@ from typing import Any
 from relume._cli.arguments import Archive, Json, Locations
 from relume._cli.output import Output, answering
 from relume._cli.places import opened, site_name
-from relume._engine.audit import LOST, SOUND, Audit, Verdict
-from relume._engine.job import Job
-from relume._engine.library import Library
-from relume._engine.messages import size_text
-from relume._engine.survey import logged_saves
+from relume._engine.catalog.scan import logged_saves
+from relume._engine.cluster.topology import Job
+from relume._engine.events import size_text
+from relume._engine.repair.verify import LOST, SOUND, Audit, Verdict
+from relume._engine.restore.run_reader import Library
 from relume._format.record import Record
 from relume._text import some
 

@@ -17,8 +17,8 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 from rich.table import Table
 from rich.text import Text
 
-from relume._engine.audit import Advance
-from relume._engine.messages import size_text
+from relume._engine.events import size_text
+from relume._engine.repair.verify import Advance
 from relume._text import printable
 from relume.errors import CheckpointError, UnrecoverableError
 

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 
 from relume._cli import launch
 from relume._cli.output import Output
-from relume._engine.history import Choice
-from relume._engine.job import Job, lock, lone_job, reading_job, unlock, writing_job
-from relume._engine.library import Library
-from relume._engine.machine import Machine
-from relume._engine.reading import Reading
-from relume._engine.restore import distrusting
+from relume._engine.catalog.history import Choice
+from relume._engine.cluster.topology import Job, lock, lone_job, reading_job, unlock, writing_job
+from relume._engine.restore.loader import distrusting
+from relume._engine.restore.reader import Reading
+from relume._engine.restore.run_reader import Library
+from relume._engine.runtime import Machine
 from relume._format import names
 from relume._format.record import Record
 from relume._group import Group, Solo

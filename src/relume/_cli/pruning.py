@@ -10,10 +10,10 @@ import typer
 from relume._cli.arguments import Json, Locations
 from relume._cli.output import answering
 from relume._cli.places import choose, opened, site_name
-from relume._engine import prune as pruning
-from relume._engine.history import Choice
-from relume._engine.library import Library
-from relume._engine.messages import size_text
+from relume._engine.catalog.history import Choice
+from relume._engine.events import size_text
+from relume._engine.repair import prune as pruning
+from relume._engine.restore.run_reader import Library
 from relume._text import count
 
 

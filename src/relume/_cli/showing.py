@@ -13,9 +13,9 @@ from relume._cli import launch, places
 from relume._cli.arguments import Archive, Json, Locations, Only, Step, Tag
 from relume._cli.output import answering
 from relume._convert.leaves import Leaf, leaves_of, select
-from relume._engine.history import Choice
-from relume._engine.messages import size_text
-from relume._engine.reading import Reading
+from relume._engine.catalog.history import Choice
+from relume._engine.events import size_text
+from relume._engine.restore.reader import Reading
 from relume._text import count, some
 
 

@@ -10,11 +10,11 @@ import typer
 from relume._cli.arguments import Archive, Json, Locations, Step, Tag
 from relume._cli.output import answering
 from relume._cli.places import Place, choose, opened
-from relume._engine import upkeep
-from relume._engine.history import Choice, check_tag
-from relume._engine.job import lone_job
-from relume._engine.library import Library
-from relume._engine.shelf import arrived
+from relume._engine.archive.index import arrived
+from relume._engine.catalog import notes as upkeep
+from relume._engine.catalog.history import Choice, check_tag
+from relume._engine.cluster.topology import lone_job
+from relume._engine.restore.run_reader import Library
 from relume._format import names
 from relume._format.notes import BAD, SOUND, Notes, Stamp
 from relume.errors import _OptionError

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from relume._convert.leaves import Leaf, Watch, read_arrays
-from relume._engine.reading import Reading
+from relume._engine.restore.reader import Reading
 from relume._format.document import dumps
 from relume._state.arrays import numpy_dtype
 from relume._state.memory import as_words

@@ -15,8 +15,8 @@ import numpy as np
 
 from relume._convert import safetensors
 from relume._convert.leaves import Leaf, Paths, Watch, leaves_of, read_arrays, select
-from relume._engine.audit import Advance
-from relume._engine.reading import Reading
+from relume._engine.repair.verify import Advance
+from relume._engine.restore.reader import Reading
 from relume._format.container import SAFETENSORS_DTYPES, export_header
 from relume._format.document import FormatError, parse
 from relume._state.arrays import numpy_dtype

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from relume._engine.audit import Advance
-from relume._engine.reading import Reading
+from relume._engine.repair.verify import Advance
+from relume._engine.restore.reader import Reading
 from relume._format.document import FormatError
 from relume._format.manifest import MOST_DEPTH
 from relume._plan.boxes import boxes_of_range

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from relume._engine.session import Session
+from relume._engine.session.session import Session
 from relume._format.container import block_count, read_blocks
 from relume._state import tree
 from relume._state.capture import Capture

@@ -19,8 +19,8 @@ from urllib.parse import quote
 from relume._drill import trace
 from relume._drill.checksums import Checksums
 from relume._drill.variables import find_variables
-from relume._engine.pacer import Pacer
-from relume._engine.session import Session
+from relume._engine.session.session import Session
+from relume._engine.session.trigger import Pacer
 from relume._group import launched_ranks, torch_rank
 from relume._storage import Storage, is_url, open_storages
 
@@ -217,7 +217,7 @@ def _instrument_checkpointer(kind: type) -> None:
         original(self, *arguments, **options)
         _probe.saving(self, arguments[1].step)
 
-    for name in ("relume._checkpoint", "relume._engine.run"):
+    for name in ("relume._checkpoint", "relume._engine.session.run"):
         vars(sys.modules[name])["open_storages"] = _open_mirrored
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from relume._format.guard import Scheme
+from relume._format.redundancy import Scheme
 from relume._policy import durations, retention
 from relume._redundancy.schemes import parse_scheme
 from relume._storage import Folder, Storage, is_url, open_storage

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from relume._format.guard import Scheme
+from relume._format.redundancy import Scheme
 from relume._storage import Bytes
 from relume.errors import _missing_extra
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from relume._format.guard import MOST_COPIES, MOST_MEMBERS, Scheme
+from relume._format.redundancy import MOST_COPIES, MOST_MEMBERS, Scheme
 from relume._redundancy.codes import require_reed_solomon
 from relume.errors import _OptionError
 

@@ -15,7 +15,7 @@ import xxhash
 
 from relume._format import names
 from relume._format.container import CHECKSUM_BYTES, checksum
-from relume._format.guard import MOST_CELL_BYTES, Community, Scheme
+from relume._format.redundancy import MOST_CELL_BYTES, Community, Scheme
 from relume._redundancy import codes
 from relume._storage import Bytes
 

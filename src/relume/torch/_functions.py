@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from relume._checkpoint import Checkpoint
-from relume._engine import messages
-from relume._engine.history import Choice
-from relume._engine.job import reading_job
-from relume._engine.library import Library
-from relume._engine.machine import Machine
-from relume._engine.restore import RestoreRequest, detach, restore
+from relume._engine import events as messages
+from relume._engine.catalog.history import Choice
+from relume._engine.cluster.topology import reading_job
+from relume._engine.restore.loader import RestoreRequest, detach, restore
+from relume._engine.restore.run_reader import Library
+from relume._engine.runtime import Machine
 from relume._group import Group, connect, torch_rank
 from relume._state.generators import GLOBALS
 from relume._state.reducers import Reducers

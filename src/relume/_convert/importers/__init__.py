@@ -9,8 +9,8 @@ from relume._convert.importers import sources
 from relume._convert.importers.objects import ImportOptions, ImportPlan, plan_import
 from relume._convert.importers.snapshot import snapshot_of
 from relume._convert.leaves import Watch
-from relume._engine.history import check_tag
-from relume._engine.run import Label
+from relume._engine.catalog.history import check_tag
+from relume._engine.session.run import Label
 from relume._group import Solo
 from relume._storage import is_url
 from relume.checkpointer import Checkpointer

@@ -1,0 +1,1 @@
+"""Copying committed checkpoints to the archive."""

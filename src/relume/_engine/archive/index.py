@@ -1,0 +1,114 @@
+"""The archive's own bookkeeping, which rank 0 does alone."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from relume._engine.catalog import claims
+from relume._engine.catalog import gc as sweeping
+from relume._engine.catalog import notes as upkeep
+from relume._engine.catalog.catalog import Catalog
+from relume._engine.catalog.scan import survey
+from relume._engine.cluster.topology import lone_job
+from relume._engine.events import warn
+from relume._engine.runtime import Machine
+from relume._format import names
+from relume._format.notes import Notes
+from relume._format.record import Record
+from relume._policy import retention
+from relume._storage import Storage
+from relume.errors import SaveError, _FencedError
+
+
+def stock(archived: Catalog) -> tuple[list[str], list[str]]:
+    """The checkpoints that an archive holds whole, and those that it should hold and does not."""
+
+    def is_whole(record: Record) -> bool:
+        copies = ((file, archived.inventory.get(file.name, ())) for file in record.files)
+        return all(any(copy.size_bytes == file.size_bytes for copy in each) for file, each in copies)
+
+    whole = {checkpoint for checkpoint, record in archived.records.items() if is_whole(record)}
+    return sorted(whole), sorted({*archived.records, *archived.unreadable} - whole)
+
+
+class Shelf:
+    """One worker's view of the archive. It is dropped with a worker that is abandoned."""
+
+    def __init__(
+        self, storage: Storage, machine: Machine, keep: int | None, best: str | None, run: str, claim: str
+    ) -> None:
+        self.may_delete = True
+        self._storage, self._keep, self._best, self._run, self._claim = storage, keep, best, run, claim
+        self._job = lone_job(machine, [storage])
+        self._token = machine.token()  # so that a note which lands late replaces none of a later worker's
+        self._catalog: Catalog | None = None
+        self._unswept: set[str] | None = None
+        """Where leftovers may be; None for anywhere."""
+
+    def _look(self) -> Catalog:
+        """The catalog, with the claim checked. It is kept again only once the caller's work has succeeded."""
+        catalog, self._catalog = self._catalog, None
+        is_new = catalog is None
+        catalog = catalog or survey(self._job)
+        if catalog.run not in (None, self._run):
+            raise _FencedError(f"{self._storage.location} holds another run; give each run an archive of its own")
+        if catalog.stale:
+            raise SaveError(catalog.stale)
+        catalog.run = self._run
+        claims.take_over(self._job, catalog, self._claim)
+        if is_new:
+            self._unswept = None
+            upkeep.make_durable(self._storage, ())
+        if not catalog.note_names:
+            upkeep.note(self._job, catalog, self._token)
+        return catalog
+
+    def check(self) -> tuple[list[str], list[str]]:
+        """`stock`, as of now."""
+        return stock(survey(self._job))
+
+    def prepare(self, record: Record) -> list[str] | None:
+        """The files of `record` that are there already; None if it was rotated out, and so can't come back."""
+        catalog = self._catalog = self._look()
+        if record.id in catalog.notes.deleted:
+            return None
+        sizes = {file.name: file.size_bytes for file in record.files}
+        checkpoints = set(filter(None, map(names.checkpoint_of, sizes)))
+        if self._unswept is not None:
+            self._unswept |= checkpoints
+        listings = (self._storage.list(names.folder(checkpoint)) for checkpoint in sorted(checkpoints))
+        present = [name for each in listings for name, size_bytes in each.items() if sizes.get(name) == size_bytes]
+        if present:
+            upkeep.make_durable(self._storage, [record])
+        return present
+
+    def commit(self, record: Record | None, notes: Notes) -> bool:
+        """Write the notes, and the record, whose files are all there; then rotate. Returns whether it is new."""
+        catalog, job = self._look(), self._job
+        upkeep.absorb_notes(job, catalog)
+        is_new = record is not None and record.id not in catalog.records
+        if record is not None and is_new:
+            self._storage.put(names.record(record.id), record.dump())
+            catalog.add(record)
+        before, catalog.notes = catalog.notes, catalog.notes | arrived(notes, catalog)
+        expired = retention.expired(catalog.records.values(), catalog.notes, self._keep, self._best) if is_new else []
+        copies = 1 if before == catalog.notes else 2
+        if not self.may_delete:
+            upkeep.note(job, catalog, self._token, copies=copies)
+            return is_new
+        try:
+            failure = sweeping.remove(job, catalog, self._token, expired, self._unswept, copies=copies).failure
+        except _FencedError:  # a write that had seemed to fail has landed, or there is a later claim
+            claims.check_claim(self._storage, self._claim)
+            return is_new
+        if failure:
+            warn(f"old files could not be removed from the archive, and will be tried again: {failure}")
+        self._catalog, self._unswept = catalog, None if failure else set()
+        return is_new
+
+
+def arrived(notes: Notes, archived: Catalog) -> Notes:
+    """What of `notes` holds in the archive. A tag that moved ahead of its checkpoint would lose the old one."""
+    tags = {tag: said for tag, said in notes.tags.items() if not said[1] or said[1] in archived.records}
+    is_rolled_back = notes.abandoned[0] <= max(archived.records, default="")
+    return dataclasses.replace(notes.portable, tags=tags, abandoned=notes.abandoned if is_rolled_back else ("", ()))

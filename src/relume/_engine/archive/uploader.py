@@ -1,0 +1,115 @@
+"""What the archive is owed, worked out from the catalog, and which rank sends each file. All ranks decide alike."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+
+from relume._engine.archive.index import Shelf, stock
+from relume._engine.archive.worker import CHECK, NOTES, Archiver, Upload, describe, warn_of_gaps
+from relume._engine.catalog import claims
+from relume._engine.catalog.catalog import Catalog
+from relume._engine.cluster.topology import Job
+from relume._engine.events import Reporter
+from relume._engine.options import Options
+from relume._engine.restore.run_reader import Library
+from relume._format.notes import SOUND, Notes
+from relume._format.record import Record
+from relume._policy import retention
+from relume._storage import Storage
+from relume.errors import CheckpointError, SaveError
+
+
+class Archiving:
+    """The job's side of the archive."""
+
+    def __init__(
+        self, job: Job, options: Options, archive: Storage, reporter: Reporter, library: Library, claim: str
+    ) -> None:
+        catalog, archived = library.catalog, library.archived or Catalog()
+        self._job = job
+        self._options = options
+        self._last = max(archived.records.values(), key=lambda record: record.id, default=None)
+        """The newest checkpoint that is in the archive or on its way."""
+        self._uploads: dict[str, Upload] = {}
+        self._catalog = catalog
+        self._notes = archived.notes.portable if archived.has_trace else Notes()
+        """What the archive knows, or is being told."""
+        self._notes_items: list[str] = []
+        self._serial = 0
+        if library.archived is not None and job.group.rank == 0:
+            with suppress(OSError, CheckpointError):  # every copy tries again, and reports it
+                claims.claim(archive, claim)
+        whole, gaps = stock(archived)
+        usable = {record.id for record in retention.usable(catalog.records.values(), catalog.notes)}
+        warn_of_gaps(reporter, set(gaps) - usable, catalog.notes, archive)
+        new_shelf = partial(Shelf, archive, job.machine, options.archive_keep, options.best, catalog.run or "", claim)
+        group = job.group.split()
+        group.allows_threads = job.group.allows_threads
+        self._archiver = Archiver(group, job.machine, archive, new_shelf, reporter, (whole, gaps))
+        self.start, self.pinned, self.close = self._archiver.start, self._archiver.pinned, self._archiver.close
+
+    def update(self, catalog: Catalog, *, is_due: bool = False, checks: bool = False) -> None:
+        """Owe the newest checkpoint if its time has come, those that are kept for good, and the notes."""
+        if catalog is not self._catalog:  # a resume may have moved files
+            self._catalog, self._uploads = catalog, {}
+        usable = retention.usable(catalog.records.values(), catalog.notes)
+        uploads = {each.id: self._uploads.get(each.id) or self._upload_of(catalog, each) for each in usable}
+        items = retention.special(usable, catalog.notes, self._options.best) & uploads.keys()
+        newest = next(reversed(retention.live(usable, catalog.notes)), None)
+        is_spoilt = self._last is not None and catalog.notes.mark(self._last.id) != SOUND
+        if newest and (is_due or is_spoilt or newest.id in items or self._is_due(newest)):
+            self._last = newest
+        items |= {self._last.id} & uploads.keys() if self._last else set()
+        # What a record says of itself travels with it.
+        notes = catalog.notes.portable
+        tags = {tag: said for tag, said in notes.tags.items() if said[0][1]}
+        if (told := self._notes | Notes(tags=tags, marks=notes.marks)) != self._notes:
+            self._serial += 1
+            self._notes, self._notes_items = told, [f"{NOTES} {self._serial}"]
+        if checks:
+            self._serial += 1
+            items.add(f"{CHECK} {self._serial}")
+        self._uploads = uploads
+        self._archiver.owe([*items, *self._notes_items], uploads, notes)
+
+    def _is_due(self, record: Record) -> bool:
+        (steps, seconds), last = self._options.archive_every, self._last
+        if steps is not None:
+            return record.step // steps != (last.step if last else 0) // steps
+        return seconds is None or last is None or abs(record.created - last.created) >= seconds
+
+    def _upload_of(self, catalog: Catalog, record: Record) -> Upload:
+        job, rank = self._job, self._job.group.rank
+        load: Counter[int] = Counter()
+        mine = []
+        for writer, files in enumerate(record.ranks):
+            for file in files:
+                copies = [each for each in catalog.inventory.get(file.name, ()) if each.size_bytes == file.size_bytes]
+                if not copies:  # rank 0 finds it in the archive, or reports it missing
+                    seat, name = 0, file.name
+                elif writer < len(job.seats) and job.seats[writer].site == copies[0].site:
+                    seat, name = writer, copies[0].name
+                else:
+                    seat, name = min(job.sites[copies[0].site], key=load.__getitem__), copies[0].name
+                load[seat] += file.size_bytes
+                if seat == rank:
+                    mine.append((file, job.folder(seat), name))
+        return Upload(record, mine)
+
+    def finish(self, catalog: Catalog, patience_s: float = math.inf, *, checks: bool = False) -> None:
+        """Send the newest checkpoint whatever the cadence, and wait. With `checks`, look for gaps too."""
+        self.update(catalog, is_due=True, checks=checks)
+        self._archiver.drain(patience_s)
+
+    def check(self) -> None:
+        """Raise unless the archive has all that it is owed."""
+        if unsettled := self._archiver.unsettled():
+            what = [describe(item, self._archiver.debt) for item in unsettled]
+            more = f" and {len(what) - 5} more" if len(what) > 5 else ""
+            raise SaveError(
+                f"{', '.join(what[:5])}{more}: committed locally, but did not reach the archive, and the next start "
+                f"tries again: {next(iter(unsettled.values()))}"
+            )

@@ -1,0 +1,320 @@
+"""Copies committed checkpoints to the archive, on a thread and a channel of its own.
+
+The job says what the archive is owed, and the thread works until nothing of that is left. Every rank says the
+same, but at its own moment, so each round starts with a vote. The two threads share no lock: each writes only
+its own fields, so an interrupt of the job's thread can leave nothing half done.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from relume._engine.archive.index import Shelf
+from relume._engine.events import Reporter, size_text
+from relume._engine.restore.fetch import is_intact, verified_chunks
+from relume._engine.runtime import Machine
+from relume._engine.save.writer import RECHECK_EVERY
+from relume._engine.tasks import Task, pause
+from relume._format.container import DataFile
+from relume._format.notes import BAD, Notes
+from relume._format.record import Record
+from relume._group import Group
+from relume._storage import Bytes, Lease, Storage, check_lease
+from relume.errors import CheckpointError, SaveError, _DamageError, _FencedError
+
+_POLL_S = 0.2
+_LONGEST_PAUSE_S = 30.0
+_MOST_LAST_FAILURES = 3  # at the end, each may take the whole timeout
+_ENDED = "the job ended before the copy did"
+NOTES, CHECK = "notes", "recheck"
+"""Items that are no checkpoints start with these, and so sort after all ids."""
+
+
+class Upload(NamedTuple):
+    """A checkpoint, and the files that this rank is to send for it, with where it has them."""
+
+    record: Record
+    files: Sequence[tuple[DataFile, Storage, str]]
+
+
+class Debt(NamedTuple):
+    """What the archive should hold."""
+
+    serial: int
+    items: Collection[str]
+    """Checkpoint ids, and names for this version of the notes and for a check of the archive."""
+    uploads: Mapping[str, Upload]
+    """For every checkpoint that could be sent."""
+    notes: Notes
+
+
+class Archiver:
+    """The thread that settles the archive's debt."""
+
+    def __init__(
+        self,
+        group: Group,
+        machine: Machine,
+        storage: Storage,
+        new_shelf: Callable[[], Shelf],
+        reporter: Reporter,
+        stock: tuple[Collection[str], Collection[str]],
+    ) -> None:
+        self.debt = Debt(0, (), {}, Notes())
+        self._group, self._machine, self._storage, self._reporter = group, machine, storage, reporter
+        self._new_shelf, self._shelf = new_shelf, new_shelf()
+        self._done, self._gaps = map(set, stock)
+        self._failures: dict[str, str] = {}
+        self._tries: Counter[str] = Counter()
+        self._given_up: set[str] = set()
+        self._busy: Collection[str] = ()
+        """What the round under way may read."""
+        self._stragglers: list[tuple[Task, Lease]] = []
+        self._stop_reason: str | None = None
+        self._settled = self._copies = self._moved_bytes = self._last_failures = 0
+        self._is_draining = self._is_abandoned = self._has_ended = False
+        self._bell, self._progress = machine.queue(), machine.queue()
+        self._task = Task(machine, self._work)
+        self._has_thread = machine.has_threads and group.allows_threads
+
+    def owe(self, items: Collection[str], uploads: Mapping[str, Upload], notes: Notes) -> None:
+        """Replace the debt. A checkpoint that has left it is skipped, unless its copy has begun."""
+        debt = self.debt
+        if set(items) != set(debt.items) or any(debt.uploads.get(key) is not each for key, each in uploads.items()):
+            self.debt = Debt(debt.serial + 1, items, uploads, notes)
+            skipped = {each for each in self._pending(debt) if each < NOTES}.difference(items, self._busy, self._gaps)
+            if skipped and not self._failures and max(skipped) in uploads:
+                self._reporter.warn("the archive is slower than the saves, so it skips ahead to the newest checkpoint")
+        self._wake()
+
+    def _wake(self) -> None:
+        self._bell.put(None)
+        while not self._has_thread and self._is_owing() and (self._round() or self._is_draining):
+            pass
+
+    def start(self) -> None:
+        self._has_thread = self._has_thread and self._task.start("relume-archive")
+
+    def _pending(self, debt: Debt) -> list[str]:
+        items = {*debt.items, *(debt.uploads.keys() & self._gaps)}
+        return sorted(items - self._done)
+
+    def pinned(self) -> list[str]:
+        """The checkpoints whose files a copy may yet read."""
+        return [] if self._stop_reason else sorted({*self._pending(self.debt), *self._busy} - self._given_up)
+
+    def _is_owing(self) -> bool:
+        return self._settled != self.debt.serial and not self._stop_reason and not self._is_abandoned
+
+    def drain(self, patience_s: float = math.inf) -> None:
+        """Wait until all is settled, giving each item one more try. Past `patience_s`, give up for good."""
+        self._is_draining = True
+        self._wake()
+        end_s = self._machine.monotonic() + patience_s
+        while self._is_owing() and not self._task.wait(0):
+            if (left_s := end_s - self._machine.monotonic()) <= 0:
+                self.close()
+            pause(self._progress, max(min(left_s, 1.0), 0))
+
+    def unsettled(self) -> dict[str, str]:
+        """What is still owed, with the reason."""
+        cause = self._stop_reason or self._task.error or next(iter(self._failures.values()), _ENDED)
+        return {each: self._failures.get(each, str(cause)) for each in self._pending(self.debt) if each < CHECK}
+
+    def close(self) -> None:
+        self._is_abandoned = True
+        self._bell.put(None)
+        self._task.wait()
+        self._group.close()
+
+    def _work(self) -> None:
+        pause_s = 0.0
+        while not self._has_ended and not self._stop_reason:
+            # While anything is owed the peers expect a round, so an abandoned thread leaves by way of its vote.
+            if self._settled == self.debt.serial:
+                if self._is_abandoned:
+                    return
+                pause(self._bell, None)
+            elif self._round():
+                pause_s = 0.0
+            else:
+                pause_s = min(2 * pause_s or 0.25, _LONGEST_PAUSE_S, self._group.timeout_s / 4)
+                end_s = self._machine.monotonic() + pause_s
+                while not (self._is_draining or self._is_abandoned) and end_s > (now_s := self._machine.monotonic()):
+                    pause(self._bell, end_s - now_s)
+            if self._is_draining:
+                self._progress.put(None)
+
+    def _round(self) -> bool:
+        """Try the item that has failed least. False if that failed again."""
+        while True:
+            debt = self.debt
+            self._busy = pending = [each for each in self._pending(debt) if each not in self._given_up]
+            if debt is self.debt:  # so either we see a new debt, or its author sees what we hold
+                break
+        item, is_last_try = "", False
+        try:
+            with self._group.together(SaveError, "archiving"):
+                vote = [debt.serial, self._is_draining, self._is_abandoned, pending]
+                serials, draining, abandoned, lists = zip(*self._group.share("archive", vote), strict=True)
+                if any(abandoned):
+                    self._is_abandoned = self._has_ended = True
+                    return True
+                is_last_try = all(draining)
+                common = set(pending).intersection(*lists) if self._last_failures < _MOST_LAST_FAILURES else ()
+                item = min(common, key=lambda each: (self._tries[each], each), default="")
+                self._busy = [item]
+                if item:
+                    self._settle(item, debt)
+        except CheckpointError as error:
+            self._fail(item, debt, error, is_last_try)
+            return False
+        finally:
+            self._busy = ()
+        if item:
+            self._done = self._done | {item}
+            self._failures.pop(item, None)
+        elif len(set(serials)) == 1:
+            self._forget_all_but({*debt.items, *debt.uploads})
+            self._settled = debt.serial
+        return True
+
+    def _forget_all_but(self, items: set[str]) -> None:
+        self._done, self._given_up = self._done & items, self._given_up & items
+        self._failures = {each: why for each, why in self._failures.items() if each in self._given_up}
+        self._tries.clear()
+
+    def _fail(self, item: str, debt: Debt, error: CheckpointError, is_last_try: bool) -> None:
+        if self._failures.keys() <= self._given_up and item < CHECK and not self._is_abandoned:
+            self._reporter.warn(f"{describe(item, debt)} is not in the archive yet, and the job goes on: {error}")
+        self._failures[item] = str(error)
+        self._tries[item] += 1
+        self._last_failures += is_last_try
+        if self._group.broken or isinstance(error, _FencedError):
+            self._stop_reason = str(error)
+        elif is_last_try or isinstance(error, _DamageError):
+            self._given_up = self._given_up | {item}
+
+    def _settle(self, item: str, debt: Debt) -> None:
+        # A call that has stalled may yet land. Until it has returned, nothing is known and nothing is deleted.
+        if self._stragglers:
+            self._stragglers = [each for each in self._stragglers if not each[0].is_done]
+            self._shelf = self._new_shelf()
+            self._shelf.may_delete = not self._stragglers
+        shelf = self._shelf
+        if item.startswith(CHECK):
+            whole, gaps = self._on_first(shelf.check)
+            self._gaps, self._done = set(gaps), {*whole, *(each for each in self._done if each >= NOTES)}
+            warn_of_gaps(self._reporter, self._gaps - debt.uploads.keys(), debt.notes, self._storage)
+        elif item.startswith(NOTES):
+            self._on_first(lambda: shelf.commit(None, debt.notes))
+        else:
+            self._copy(shelf, debt.uploads[item], debt.notes)
+
+    def _copy(self, shelf: Shelf, upload: Upload, notes: Notes) -> None:
+        record, start_s = upload.record, self._machine.monotonic()
+        if doomed := {lease.deleting for _, lease in self._stragglers} & {file.name for file in record.files}:
+            raise SaveError(f"an earlier deletion of {doomed.pop()} in {self._storage.location} has not returned yet")
+        present = self._on_first(lambda: shelf.prepare(record))
+        if present is None:
+            if record.milestone or any(target == record.id for _, target in notes.tags.values()):
+                self._reporter.warn(
+                    f"step {record.step} is tagged or a milestone, but the archive had rotated it out before, and "
+                    "can't take it again. It is kept in the run's folder alone; `relume repair --to` copies it."
+                )
+            return
+        self._copies += 1
+        moved_bytes = sum(self._patiently(lambda: self._upload(upload, set(present))))
+        if self._on_first(lambda: shelf.commit(record, notes)) or moved_bytes:
+            took_s = self._machine.monotonic() - start_s
+            self._reporter.event(
+                "archive",
+                f"archived step {record.step} to {self._storage.location} ({size_text(moved_bytes)}, {took_s:.2f} s)",
+                step=record.step,
+                checkpoint=record.id,
+                bytes=moved_bytes,
+                commit_s=took_s,
+                source="local",
+            )
+
+    def _upload(self, upload: Upload, present: set[str]) -> int:
+        archive, scratch = self._storage, self._machine.scratch
+        is_trusted = (self._copies - 1) % RECHECK_EVERY != 0
+        moved_bytes = 0
+
+        def counted(chunks: Iterator[Bytes]) -> Iterator[Bytes]:
+            for chunk in chunks:
+                check_lease()
+                self._moved_bytes += len(chunk)
+                yield chunk
+
+        for file, storage, name in upload.files:
+            if file.name in present and (
+                is_trusted or is_intact(counted(verified_chunks(archive, file.name, file, scratch)))
+            ):
+                continue
+            try:
+                archive.store(file.name, file.size_bytes, counted(verified_chunks(storage, name, file, scratch)))
+            except _DamageError as error:
+                raise _DamageError(f"the local copy is damaged: {error}") from error
+            moved_bytes += file.size_bytes
+        return moved_bytes
+
+    def _on_first(self, action: Callable[[], Any]) -> Any:
+        return self._patiently(action if self._group.rank == 0 else lambda: None)[0]
+
+    def _patiently(self, action: Callable[[], Any]) -> list[Any]:
+        """Every rank's result. It may take any time, as long as this rank gets on within the timeout."""
+        if not self._has_thread:
+            return self._group.share("archiving", action())
+        lease = Lease()
+        task = Task(self._machine, lease.held()(action))
+        try:
+            if not task.start("relume-upload"):
+                task.run()
+            self._watch(task)
+        finally:
+            if not task.is_done:
+                lease.is_revoked = True
+                self._stragglers.append((task, lease))
+        if lease.is_revoked:
+            raise SaveError(f"{self._storage.location} made no progress for {self._group.timeout_s:g} s")
+        if task.error is not None:
+            raise task.error if isinstance(task.error, Exception) else SaveError(f"its thread got {task.error!r}")
+        return self._group.share("archived", task.result)
+
+    def _watch(self, task: Task) -> None:
+        """Return once each rank's task has ended or is stuck."""
+        moved_bytes, moved_s = -1, self._machine.monotonic()
+        while True:
+            is_done = task.wait(_POLL_S)
+            if self._moved_bytes != moved_bytes:
+                moved_bytes, moved_s = self._moved_bytes, self._machine.monotonic()
+            is_stuck = self._machine.monotonic() - moved_s > self._group.timeout_s
+            is_over, is_abandoned = zip(
+                *self._group.share("archiving", [is_done or is_stuck, self._is_abandoned]), strict=True
+            )
+            if any(is_abandoned):
+                self._is_abandoned = self._has_ended = True
+                raise SaveError(_ENDED)
+            if all(is_over):
+                return
+
+
+def describe(item: str, debt: Debt) -> str:
+    """An item of the debt, for a message."""
+    if item in debt.uploads:
+        return f"step {debt.uploads[item].record.step}"
+    return "the latest tag or mark" if item.startswith(NOTES) else "the newest checkpoint"
+
+
+def warn_of_gaps(reporter: Reporter, gaps: Collection[str], notes: Notes, storage: Storage) -> None:
+    """Tell of archived checkpoints that are not whole, and that the folder can't make up for."""
+    if lost := sorted(each for each in gaps if notes.mark(each) != BAD):
+        reporter.warn(
+            f"{storage.location} lacks files of {', '.join(lost[-3:])}, and there is no sound copy here to send "
+            "again. `relume verify` shows what is there, and `relume prune --damaged` removes what is lost."
+        )

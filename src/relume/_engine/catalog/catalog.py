@@ -1,0 +1,155 @@
+"""What is known of a run in one place: its checkpoints, its notes, and where each file is."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from relume._format import names
+from relume._format.container import DataFile
+from relume._format.notes import IdSet, Notes
+from relume._format.record import Record
+from relume._format.redundancy import Community
+from relume._redundancy.stripes import can_rebuild
+
+
+class Copy(NamedTuple):
+    """A stored data or parity file."""
+
+    site: int
+    name: str
+    """As stored, so with a partner copy's suffix."""
+    size_bytes: int
+
+
+@dataclass
+class Catalog:
+    """What the ranks see between them. Every rank holds the same one."""
+
+    run: str | None = None
+    noted_run: str | None = None
+    """The run in the newest note, even if that is of a start that has committed nothing."""
+    records: dict[str, Record] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """Checkpoints that were committed, or may have been, and have no sound record, with the reason."""
+    notes: Notes = field(default_factory=Notes)
+    note_names: set[str] = field(default_factory=set)
+    """The note files already taken into account."""
+    is_noted_twice: bool = True
+    """False where a note is damaged, or its write has failed, so that the next must not lean on it."""
+    guards: dict[str, dict[str, list[Community]]] = field(default_factory=dict)
+    """By checkpoint, and then by name."""
+    inventory: dict[str, list[Copy]] = field(default_factory=dict)
+    """Where each data or parity file is."""
+    sound_documents: dict[int, set[str]] = field(default_factory=dict)
+    """By site, as surveyed."""
+    damaged_documents: dict[tuple[int, str], str] = field(default_factory=dict)
+    attempt: int = 0
+    """The highest attempt number seen."""
+    claim: str = ""
+    """The latest claim seen."""
+    stale: str | None = None
+    """Why the listings are known to be out of date."""
+    lost_notes: str | None = None
+    """Why tags and marks may have been forgotten."""
+    _by_file: dict[str, dict[str, Community]] = field(default_factory=dict)
+
+    @property
+    def has_trace(self) -> bool:
+        """Whether anything suggests that there has been a commit."""
+        return bool(self.records or self.unreadable or self.notes.committed.runs or self.stale or self.lost_notes)
+
+    def knows(self, checkpoint: str) -> bool:
+        return checkpoint in self.records or checkpoint in self.unreadable or checkpoint in self.notes.deleted
+
+    def add(self, *records: Record) -> None:
+        """Take in committed checkpoints, with the notes that their records imply."""
+        ordered = sorted(records, key=lambda record: record.id)
+        self.notes |= Notes(
+            committed=IdSet.of(record.id for record in ordered),
+            tags={record.tag: ((record.id, 0), record.id) for record in ordered if record.tag},
+            abandoned=max(((each.id, each.abandoned) for each in ordered if each.abandoned), default=("", ())),
+        )
+        for record in ordered:
+            self.records[record.id] = record
+            self.unreadable.pop(record.id, None)
+
+    def forget(self, checkpoints: Collection[str]) -> set[str]:
+        """Count `checkpoints` as deleted. Returns those in whose folders that may have made leftovers."""
+        self.notes |= Notes(deleted=IdSet.of(checkpoints))
+        used: set[str] = set()
+        for checkpoint in checkpoints:
+            self.unreadable.pop(checkpoint, None)
+            if record := self.records.pop(checkpoint, None):
+                used.update(file.name for file in record.files)
+            for present in self.sound_documents.values():
+                present.difference_update([names.record(checkpoint), *self.guards.get(checkpoint, ())])
+            used.update(community.name for community in self.communities(checkpoint))
+            self.drop_guards(checkpoint)
+        return {*checkpoints, *filter(None, map(names.checkpoint_of, used))}
+
+    def absorb(self, notes: Notes) -> set[str]:
+        """Take in what someone else has noted. Returns what `forget` does for the deletions in it."""
+        self.notes |= notes
+        return self.forget([each for each in (*self.records, *self.unreadable) if each in self.notes.deleted])
+
+    def merge(self, fresh: Catalog) -> None:
+        """Add what a later survey has found. What it has missed is still counted on."""
+        self.note_names |= fresh.note_names
+        self.add(*(record for record in fresh.records.values() if record.id not in self.notes.deleted))
+        self.unreadable |= {each: why for each, why in fresh.unreadable.items() if each not in self.records}
+        for guards in fresh.guards.values():
+            for name, communities in guards.items():
+                self.add_guard(name, communities)
+        for copies in fresh.inventory.values():
+            for copy in copies:
+                self.add_copy(copy)
+        self.sound_documents = fresh.sound_documents
+        self.absorb(fresh.notes)
+
+    def add_copy(self, copy: Copy) -> None:
+        copies = self.inventory.setdefault(names.original(copy.name), [])
+        copies[:] = sorted(
+            [*(each for each in copies if each[:2] != copy[:2]), copy],
+            key=lambda each: (each.name, each.site),
+        )
+
+    def add_guard(self, name: str, communities: Iterable[Community]) -> None:
+        guards = self.guards.setdefault(names.checkpoint_of(name) or "", {})
+        guards[name] = list(dict.fromkeys([*guards.get(name, ()), *communities]))
+        for community in guards[name]:
+            for file in community.file_names:
+                self._by_file.setdefault(file, {})[name + community.name] = community
+
+    def drop_guards(self, checkpoint: str) -> None:
+        for name, communities in self.guards.pop(checkpoint, {}).items():
+            for community in communities:
+                for file in community.file_names:
+                    self._by_file.get(file, {}).pop(name + community.name, None)
+                    if not self._by_file.get(file):
+                        self._by_file.pop(file, None)
+
+    def communities(self, checkpoint: str) -> list[Community]:
+        """Those in a checkpoint's own guards, the newest guard first."""
+        return [each for _, listed in sorted(self.guards.get(checkpoint, {}).items())[::-1] for each in listed]
+
+    def communities_with(self, file: str) -> Iterator[Community]:
+        """Those that hold a file, the newest first."""
+        seen = set()
+        for community in reversed(self._by_file.get(file, {}).values()):
+            if community.name not in seen:
+                seen.add(community.name)
+                yield community
+
+    def missing(self, record: Record) -> list[DataFile]:
+        """The files of `record` that are gone, and that redundancy can't bring back."""
+        return [
+            file
+            for file in record.files
+            if not self.inventory.get(file.name)
+            and not any(
+                can_rebuild(each, each.position_of(file.name), lambda name: bool(self.inventory.get(name)))
+                for each in self.communities_with(file.name)
+            )
+        ]

@@ -1,0 +1,215 @@
+"""Building the catalog from what every rank sees. It reads, and changes nothing."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+from relume._engine.catalog.catalog import Catalog, Copy
+from relume._engine.cluster.topology import Job
+from relume._format import names
+from relume._format.document import MOST_DOCUMENT_BYTES, FormatError, digest
+from relume._format.notes import IdSet, Notes
+from relume._format.record import Record
+from relume._format.redundancy import parse_guard
+from relume._storage import Folder, Storage, is_damage
+from relume.errors import CheckpointError
+
+Listing: TypeAlias = dict[str, int]
+
+_DOCUMENTS = (names.RECORD, names.NOTE, names.GUARD)
+_MOST_LOOKS = 4
+_MOST_LOG_BYTES = 4 << 20
+
+
+def list_site(storage: Storage) -> Listing:
+    """The names and sizes of a run's files. Data comes first, so that a record is seen if its files are."""
+    listing = storage.list(names.DATA, names.ID.fullmatch)
+    for folder in (names.COMMITS, names.NOTES, names.ATTEMPTS):
+        listing.update(storage.list(folder))
+    return listing
+
+
+def read_document(storage: Storage, name: str) -> tuple[str, Any]:
+    """A record, note or guard, as text and parsed."""
+    data = storage.read(name, 0, MOST_DOCUMENT_BYTES + 1).tobytes()
+    return data.decode("latin-1"), _parse_document(name, data)
+
+
+def _parse_document(name: str, data: bytes) -> Any:
+    if names.RECORD.fullmatch(name):
+        return Record.parse(data, name)
+    return Notes.parse(data, name) if names.NOTE.fullmatch(name) else parse_guard(data, name)
+
+
+def logged_saves(storage: Storage) -> Iterator[dict[str, Any]]:
+    """The saves in the event log, the newest first. The log is neither synced nor checksummed."""
+    for name in (names.EVENTS, f"{names.EVENTS}.1"):
+        with suppress(OSError):
+            for line in reversed(storage.read(name, 0, _MOST_LOG_BYTES).tobytes().splitlines()):
+                with suppress(ValueError, TypeError, KeyError, RecursionError):
+                    event = json.loads(line)
+                    if event["event"] == "save" and names.ID.fullmatch(event["checkpoint"]):
+                        yield event
+
+
+def survey(job: Job) -> Catalog:
+    """Collective. It looks again if files change under it, as they do beside a live job."""
+    earlier: set[tuple[int, str]] = set()
+    for _ in range(_MOST_LOOKS):
+        catalog, misfits = _look(job)
+        if lasting := misfits & earlier:
+            catalog.stale = (
+                f"the file system's listing is out of date: it is wrong about {min(lasting)[1]}, so there may be "
+                "newer checkpoints than it shows. Try again in a minute, or from another machine"
+            )
+        if lasting or not misfits:
+            break
+        earlier = misfits
+    return catalog
+
+
+def _look(job: Job) -> tuple[Catalog, set[tuple[int, str]]]:
+    """The catalog, and the names on which listings and reads disagree."""
+    # Several ranks look at a shared site, since any one of them may have a stale view.
+    mine = {
+        site: storage
+        for site, storage in job.storages.items()
+        if any(job.is_mine(job.sites[site][at]) for at in (0, len(job.sites[site]) // 2, -1))
+    }
+    looks = []
+    for site, storage in mine.items():
+        last = next(logged_saves(storage), None) if isinstance(storage, Folder) else None
+        looks.append((site, last and last["checkpoint"], list_site(storage)))
+    views: dict[int, list[Listing]] = {site: [] for site in job.sites}
+    logged = set()
+    for site, checkpoint, listing in (look for theirs in job.group.share("listing", looks) for look in theirs):
+        views[site].append(listing)
+        logged |= {checkpoint} if checkpoint else set()
+    listings = {site: {name: size for view in each for name, size in view.items()} for site, each in views.items()}
+    catalog = Catalog(sound_documents={site: set() for site in job.sites})
+    _enter_documents(catalog, _gather_documents(job, mine, listings, logged, catalog))
+    misfits = set()
+    for site, each in views.items():
+        found = catalog.sound_documents[site] | {name for at, name in catalog.damaged_documents if at == site}
+        if all(wrong := [_misfits(view, found, logged) for view in each]):
+            misfits |= {(site, name) for names_of_view in wrong for name in names_of_view}
+    _enter_files(catalog, listings)
+    if not misfits:
+        _doubt_notes(catalog)
+    if logged and not catalog.has_trace:
+        catalog.unreadable[max(logged)] = f"its record is gone, though {names.EVENTS} shows that it was committed"
+    catalog.attempt = max([catalog.attempt, *(int(each[:6]) for each in catalog.unreadable)])
+    return catalog, misfits
+
+
+def _misfits(listing: Listing, found: set[str], logged: set[str]) -> set[str]:
+    """The records and notes that are listed and gone, and a last save that is there and not listed."""
+    gone = {name for name in listing.keys() - found if names.RECORD.fullmatch(name) or names.NOTE.fullmatch(name)}
+    unlisted = logged - set(map(names.checkpoint_of, listing))
+    return gone | (found.intersection(map(names.record, unlisted)) - listing.keys())
+
+
+def _gather_documents(
+    job: Job, mine: dict[int, Storage], listings: dict[int, Listing], logged: set[str], catalog: Catalog
+) -> dict[tuple[str, str], Any]:
+    """By name and digest: sound copies may differ where files were mixed up, and all ranks must know the same."""
+    read: dict[tuple[str, str], tuple[str, Any]] = {}
+    report = []
+    for site, storage in mine.items():
+        listed = {name for name in listings[site] if any(pattern.fullmatch(name) for pattern in _DOCUMENTS)}
+        # A record that a listing has missed would turn its data into a leftover.
+        unlisted = {names.record(each) for each in (*map(names.checkpoint_of, listings[site]), *logged) if each}
+        for name in sorted(listed | unlisted):
+            try:
+                text, parsed = read_document(storage, name)
+                version = digest(text.encode("latin-1"))
+                read[name, version] = text, parsed
+                report.append((site, name, version, ""))
+            except FileNotFoundError:
+                continue
+            except (OSError, FormatError) as error:
+                if isinstance(error, OSError) and not is_damage(error):
+                    raise
+                report.append((site, name, "", str(error)))
+    holders: dict[tuple[str, str], int] = {}
+    for rank, theirs in enumerate(job.group.share("documents", report)):
+        for site, name, version, fault in theirs:
+            if fault:
+                catalog.damaged_documents[site, name] = fault
+            else:
+                catalog.sound_documents[site].add(name)
+                holders.setdefault((name, version), rank)
+    offered = [(*key, text) for key, (text, _) in read.items() if holders[key] == job.group.rank]
+    return {
+        (name, version): read[name, version][1]
+        if (name, version) in read
+        else _parse_document(name, text.encode("latin-1"))
+        for theirs in job.group.share("documents", offered)
+        for name, version, text in theirs
+    }
+
+
+def _enter_documents(catalog: Catalog, documents: dict[tuple[str, str], Any]) -> None:
+    runs: dict[str, str] = {}
+    records = []
+    for (name, _), parsed in sorted(documents.items()):
+        if isinstance(parsed, Record):
+            records.append(parsed)
+        elif isinstance(parsed, tuple):
+            if parsed[1] != Notes(deleted=parsed[1].deleted):  # a start that committed nothing belongs to no run
+                runs.setdefault(parsed[0], name)
+            catalog.noted_run = parsed[0]
+            catalog.notes |= parsed[1]
+        else:
+            catalog.add_guard(name, parsed)
+    records = [record for record in records if record.id not in catalog.notes.deleted]
+    runs |= {record.run: names.record(record.id) for record in reversed(records)}
+    if len(runs) > 1:
+        raise CheckpointError(
+            f"the checkpoints of two different runs are mixed here ({' and '.join(list(runs.values())[:2])}). "
+            "Move one run's files away, or give each run a folder of its own."
+        )
+    catalog.run = next(iter(runs), None)
+    catalog.add(*records)
+
+
+def _enter_files(catalog: Catalog, listings: dict[int, Listing]) -> None:
+    notes = catalog.notes
+    seen = {*catalog.records, *filter(None, [notes.committed.newest])}
+    for site, listing in listings.items():
+        for name, size_bytes in listing.items():
+            if checkpoint := names.checkpoint_of(name):
+                seen.add(checkpoint)
+                if names.STORED.fullmatch(name):
+                    catalog.add_copy(Copy(site, name, size_bytes))
+            elif claim := names.CLAIM.fullmatch(name):
+                catalog.claim, catalog.attempt = max(catalog.claim, name), max(catalog.attempt, int(claim[1]))
+            elif names.NOTE.fullmatch(name):
+                catalog.note_names.add(name)
+    reasons = {checkpoint: "its record is gone" for checkpoint in seen if checkpoint in notes.committed}
+    for (_, name), fault in catalog.damaged_documents.items():
+        if record := names.RECORD.fullmatch(name):
+            reasons[record[1]] = f"its record {name} is damaged: {fault}"
+    catalog.unreadable = {each: reason for each, reason in sorted(reasons.items()) if not catalog.knows(each)}
+    catalog.attempt = max([catalog.attempt, *(int(checkpoint[:6]) for checkpoint in (*seen, *reasons))])
+
+
+def _doubt_notes(catalog: Catalog) -> None:
+    """A start writes a note before any data, and each tag or mark twice. So it shows when notes were lost."""
+    sound = catalog.note_names & set().union(*catalog.sound_documents.values())
+    damaged = sorted(catalog.note_names - sound)
+    is_first, catalog.is_noted_twice = not catalog.has_trace, not damaged
+    if sound and len(damaged) < 2 and not (damaged and is_first):
+        return
+    # Only a main file tells of its own checkpoint: the others live on as parts of later ones.
+    mains = (name for name in catalog.inventory if names.DATA_FILE.fullmatch(name) and names.label(name) == names.MAIN)
+    for checkpoint in filter(None, map(names.checkpoint_of, catalog.inventory if is_first else mains)):
+        if not catalog.knows(checkpoint):
+            catalog.unreadable[checkpoint] = "its files are there, and neither a record nor a note of it"
+    if damaged or catalog.records:
+        what = f"are damaged ({', '.join(damaged[:2])})" if damaged else "are missing"
+        catalog.lost_notes = f"the run's notes {what}, so a tag or a mark such as 'bad' may have been forgotten"
+    catalog.notes |= Notes(committed=IdSet.of(catalog.unreadable), held=IdSet.of(catalog.records))

@@ -1,0 +1,1 @@
+"""Which ranks see which files, and moving bytes between them."""

@@ -1,0 +1,1 @@
+"""Redundancy: writing it, checking it, and rebuilding from it."""

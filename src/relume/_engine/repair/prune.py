@@ -1,0 +1,134 @@
+"""Removing checkpoints and leftovers from outside a job. Collective; the caller holds the locks."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Collection
+from typing import NamedTuple
+
+from relume._engine.catalog import claims
+from relume._engine.catalog import gc as sweeping
+from relume._engine.catalog import notes as upkeep
+from relume._engine.catalog.scan import logged_saves
+from relume._engine.cluster.topology import Job
+from relume._engine.repair.verify import LOST, SOUND, Audit, Leftover, Watch, leftovers, unwatched
+from relume._engine.restore.run_reader import Library
+from relume._format import names
+from relume._format.notes import IdSet
+from relume._format.record import Record
+from relume._policy import retention
+from relume.errors import CheckpointError, _OptionError
+
+
+class Pruned(NamedTuple):
+    """What a prune has removed, or would."""
+
+    reasons: dict[str, str]
+    """By checkpoint."""
+    files: list[Leftover]
+    spared: list[Leftover]
+    """Files that a job which can't be shown to have ended may still be writing."""
+    lost: set[str]
+    """The damaged checkpoints that stay."""
+
+
+def prune(
+    library: Library,
+    token: str,
+    *,
+    keep: int | None = None,
+    named: Collection[Record] = (),
+    bad: bool = False,
+    damaged: bool = False,
+    is_dry: bool = False,
+    watch: Watch = unwatched,
+) -> Pruned:
+    """Remove leftovers, the `named` checkpoints, and those that the other arguments select."""
+    job, catalog, history = library.job, library.catalog, library.history
+    library.check_fresh()
+    if keep and catalog.lost_notes:
+        raise CheckpointError(
+            f"nothing was removed, since {catalog.lost_notes}. Run `relume repair`, tag what must stay, and retry."
+        )
+    audit = Audit(library, list(history.records.values()), is_deep=bool(keep or named or bad or damaged), watch=watch)
+    states = {verdict.record.id: verdict.state for verdict in audit.verdicts}
+    is_job_folder = _is_job_folder(job)
+    horizon = claims.horizon(job, catalog) if is_job_folder and not is_dry else None
+    if horizon is not None and (newest := max(states, default="")) and not _is_logged(job, newest):
+        del states[newest]  # a live job takes a record back if its save fails, so nothing may count on this one
+    reasons = _by_rule(library, states, keep, bad, damaged)
+    for record in named:
+        if tags := history.tags_of(record.id):
+            raise _OptionError(
+                f"step {record.step} is tagged {tags[0]!r}. First remove that with `relume tag --delete`."
+            )
+        reasons[record.id] = "named by --step"
+    after = copy.deepcopy(catalog, {id(record): record for record in catalog.records.values()})
+    emptied = after.forget(reasons)
+    # An archive is filled in any order, so a stray file there may be a live job's upload. That job tidies up itself.
+    folders = None if is_job_folder else emptied
+    stray = [file for file in leftovers(job, after) if folders is None or _checkpoint_of(file.name) in folders]
+    safe = set(sweeping.leftovers(after, (file.name for file in stray), horizon))
+    files = [file for file in stray if file.name in safe]
+    staying = [record.id for record in history.newest_first() if record.id not in reasons]
+    if (reasons or files) and SOUND not in map(states.get, staying):
+        raise CheckpointError(
+            "nothing was removed, since no sound checkpoint would stay: those left are damaged, marked bad, left by a "
+            "rollback or on other nodes too. Name every node's folder; `relume verify` shows what is there."
+        )
+    if not is_dry and (reasons or files):
+        with job.group.together(CheckpointError, f"pruning {job.location}"):
+            _remove(library, token, reasons, folders, horizon)
+    lost = {*history.unreadable, *(each for each, state in states.items() if state == LOST)} - set(reasons)
+    return Pruned(reasons, files, [file for file in stray if file.name not in safe], lost)
+
+
+def _remove(
+    library: Library, token: str, doomed: Collection[str], folders: Collection[str] | None, horizon: str | None
+) -> None:
+    job, catalog = library.job, library.catalog
+    for storage in job.led.values():
+        claims.check_unchanged(storage, catalog)
+    before = catalog.notes
+    upkeep.absorb_notes(job, catalog)
+    if (before.tags, before.marks) != (catalog.notes.tags, catalog.notes.marks):
+        raise CheckpointError("nothing was removed, since a tag or mark has just changed. Run prune again.")
+    if doomed:
+        swept = sweeping.remove(job, catalog, token, list(doomed), folders, horizon, copies=2)
+    else:
+        swept = sweeping.sweep(job, catalog, folders, horizon)
+    if swept.failure:
+        raise CheckpointError(f"some files could not be removed: {swept.failure}. Run prune again.")
+
+
+def _by_rule(library: Library, states: dict[str, str], keep: int | None, bad: bool, damaged: bool) -> dict[str, str]:
+    history = library.history
+    whole = [history.records[each] for each, state in states.items() if state != LOST]
+    expired = retention.expired(whole, dataclasses.replace(history.notes, held=IdSet()), keep, history.rule)
+    # As in a job, nothing goes before its successor is protected.
+    newest = next((each.id for each in history.newest_first() if states.get(each.id) == SOUND), "")
+    reasons = {
+        each: "left by a rollback" if history.notes.is_abandoned(each) else f"not among the newest {keep}"
+        for each in expired
+        if each != newest
+    }
+    if bad:
+        reasons |= {each: "marked bad" for each in history.records if history.is_bad(each)}
+    if damaged:
+        reasons |= {each: "it can't be made whole" for each, state in states.items() if state == LOST}
+        reasons |= history.unreadable
+    return reasons
+
+
+def _is_job_folder(job: Job) -> bool:
+    return any(job.group.share("log", any(names.EVENTS in storage.list("") for storage in job.led.values())))
+
+
+def _is_logged(job: Job, checkpoint: str) -> bool:
+    saves = (event for storage in job.led.values() for event in logged_saves(storage))
+    return any(job.group.share("logged", any(event["checkpoint"] == checkpoint for event in saves)))
+
+
+def _checkpoint_of(name: str) -> str | None:
+    return record[1] if (record := names.RECORD.fullmatch(name)) else names.checkpoint_of(name)

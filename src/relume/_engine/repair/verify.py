@@ -1,0 +1,270 @@
+"""What state each checkpoint is in. Collective; it reads, and changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+from relume._engine.catalog import gc as sweeping
+from relume._engine.catalog.catalog import Catalog, Copy
+from relume._engine.catalog.scan import list_site, survey
+from relume._engine.cluster.topology import Job
+from relume._engine.repair.rebuild import standing
+from relume._engine.restore.fetch import Fetcher, Need, read_or_nothing, verified_chunks
+from relume._engine.restore.run_reader import Library
+from relume._format import names
+from relume._format.container import DataFile
+from relume._format.notes import DAMAGED
+from relume._format.record import Record
+from relume._format.redundancy import Community, Scheme
+from relume._redundancy import schemes
+from relume._redundancy.stripes import Stripe, holdings, parity_cell_bytes, parity_file
+from relume._storage import Storage
+from relume.errors import CheckpointError, _DamageError
+
+SOUND, REPAIRABLE, LOST = "sound", "repairable", "lost"
+
+Advance: TypeAlias = Callable[[int], object]
+Watch: TypeAlias = Callable[[str, int], AbstractContextManager[Advance]]
+"""Follows a task, given its name and its size in bytes."""
+
+
+@contextmanager
+def unwatched(task: str, size_bytes: int) -> Iterator[Advance]:
+    yield lambda done_bytes: None
+
+
+class Fault(NamedTuple):
+    site: int | None
+    """None where nobody knows where the file should be."""
+    name: str
+    problem: str
+
+
+class Leftover(NamedTuple):
+    site: int
+    name: str
+    size_bytes: int
+
+
+@dataclass
+class Verdict:
+    record: Record
+    scheme: Scheme
+    """The redundancy that it was last given."""
+    faults: list[Fault] = field(default_factory=list)
+    loss: str | None = None
+    """Why it can't be made whole."""
+    spare_nodes: int = 0
+    """How many more nodes may be lost, whichever they are, without help from the archive."""
+
+    @property
+    def state(self) -> str:
+        return LOST if self.loss else REPAIRABLE if self.faults else SOUND
+
+
+def leftovers(job: Job, catalog: Catalog, horizon: str | None = None) -> list[Leftover]:
+    """The files that we wrote and that nothing needs."""
+    mine: list[Leftover] = []
+    for site, storage in job.led.items():
+        listing = list_site(storage)
+        found = sweeping.leftovers(catalog, listing, horizon)
+        mine += [Leftover(site, name, listing[name]) for name in found if name[-1] != "/"]
+    return [Leftover(*each) for theirs in job.group.share("leftovers", mine) for each in theirs]
+
+
+def fitted(job: Job, scheme: Scheme) -> Scheme:
+    return schemes.strongest_within(scheme, len(set(job.nodes)))
+
+
+class Audit:
+    """With `is_deep`, every block of every copy is read. Without, a file of the right size passes."""
+
+    def __init__(self, library: Library, records: Sequence[Record], *, is_deep: bool, watch: Watch = unwatched) -> None:
+        self._library = library
+        self._job, self._catalog = job, catalog = library.job, library.catalog
+        self._is_deep = is_deep
+        self._watch = watch
+        with job.group.together(CheckpointError, f"checking {job.location}"):
+            self.damaged = self._inspect(records)
+            """What is wrong with each damaged copy, by site and name."""
+            self.verdicts = [self._judge(record) for record in records]
+            if any(verdict.state != SOUND for verdict in self.verdicts):
+                deleted = survey(job).notes.deleted  # a live job may have rotated them out meanwhile
+                self.verdicts = [
+                    each for each in self.verdicts if each.record.id not in deleted or not self._is_local(each.record)
+                ]
+        self.faults = [
+            Fault(site, name, problem)
+            for (site, name), problem in sorted(catalog.damaged_documents.items())
+            if names.NOTE.fullmatch(name)
+        ]
+        """Damage that belongs to no one checkpoint."""
+        if catalog.lost_notes and not self.faults:
+            self.faults.append(Fault(None, f"{names.NOTES}/", "it is missing"))
+
+    def _is_local(self, record: Record) -> bool:
+        return record.id in self._catalog.records
+
+    def _copies(self, name: str) -> list[Copy]:
+        return self._catalog.inventory.get(name, [])
+
+    def _intact(self, name: str) -> list[Copy]:
+        return [copy for copy in self._copies(name) if copy[:2] not in self.damaged]
+
+    def _inspect(self, records: Sequence[Record]) -> dict[tuple[int, str], str]:
+        job = self._job
+        checks: dict[str, tuple[int, Callable[[Storage, str, Advance], None]]] = {}
+        for file in dict.fromkeys(file for record in records for file in record.files):
+            checks[file.name] = file.size_bytes, partial(self._read_data, file)
+            for community in self._catalog.communities_with(file.name):
+                for position in range(community.scheme.width):
+                    if parity := parity_file(community, position):
+                        checks[parity[0]] = parity[1], partial(self._read_parity, community, position, parity[1])
+        damaged: dict[tuple[int, str], str] = {}
+        mine: list[Copy] = []
+        for turn, copy in enumerate(copy for name in sorted(checks) for copy in self._copies(name)):
+            size_bytes, seats = checks[names.original(copy.name)][0], job.sites[copy.site]
+            if copy.size_bytes != size_bytes:
+                damaged[copy.site, copy.name] = f"it has {copy.size_bytes} bytes, and should have {size_bytes}"
+            elif self._is_deep and job.is_mine(seats[turn % len(seats)]):
+                mine.append(copy)
+        found: list[tuple[int, str, str]] = []
+        with self._watch("reading", sum(copy.size_bytes for copy in mine)) as advance:
+
+            def read(copy: Copy) -> None:
+                try:
+                    checks[names.original(copy.name)][1](job.storages[copy.site], copy.name, advance)
+                except _DamageError as error:
+                    found.append((copy.site, copy.name, str(error)))
+
+            job.machine.map(read, mine)
+        return damaged | {(site, name): why for theirs in job.group.share("read", found) for site, name, why in theirs}
+
+    def _read_data(self, file: DataFile, storage: Storage, name: str, advance: Advance) -> None:
+        try:
+            for chunk in verified_chunks(storage, name, file, self._job.machine.scratch):
+                advance(len(chunk))
+        except _DamageError as error:
+            raise _DamageError(str(error).removeprefix(f"{name} in {storage.location}: ")) from None
+
+    def _read_parity(
+        self, community: Community, position: int, size_bytes: int, storage: Storage, name: str, advance: Advance
+    ) -> None:
+        cell_bytes = parity_cell_bytes(community)
+        for cell in range(size_bytes // cell_bytes):
+            data = read_or_nothing(storage, name, cell * cell_bytes, cell_bytes, self._job.machine.scratch)
+            stripe, number = Stripe.of_parity(community, position, cell)
+            if len(data) != cell_bytes or not stripe.is_sealed(number, data):
+                raise _DamageError(f"parity cell {cell} fails its checksum")
+            advance(cell_bytes)
+
+    def _judge(self, record: Record) -> Verdict:
+        catalog = self._catalog
+        guard, communities = max(catalog.guards.get(record.id, {}).items(), default=(None, []))
+        verdict = Verdict(record, communities[0].scheme if communities else schemes.NONE, loss=self._loss(record))
+        if not self._is_local(record):
+            # Older ones are in the archive alone because they were rotated out here.
+            if self._library.history.newest_first()[:1] == [record]:
+                verdict.faults.append(Fault(None, names.record(record.id), "it is only in the archive"))
+            return verdict
+        for file in record.files:
+            if not any(copy.name == file.name for copy in self._copies(file.name)):
+                verdict.faults.append(Fault(None, file.name, "it is missing"))
+            verdict.faults += self._damage_of(file.name)
+        if guard is None and self._had_guard(record):
+            verdict.scheme = schemes.cheapest(len(set(self._job.nodes)))
+        self._check_redundancy(verdict, communities)
+        for site, present in catalog.sound_documents.items():
+            verdict.faults += [
+                Fault(site, name, catalog.damaged_documents.get((site, name), "it is missing"))
+                for name in (names.record(record.id), guard)
+                if name and name not in present
+            ]
+        if self._is_deep and verdict.state == SOUND and catalog.notes.mark(record.id) == DAMAGED:
+            verdict.faults.append(Fault(None, names.record(record.id), "it is marked damaged, and no longer is"))
+        if not verdict.loss:
+            verdict.spare_nodes = max(0, min(map(self._nodes_to_lose, record.files)) - 1)
+        return verdict
+
+    def _had_guard(self, record: Record) -> bool:
+        """Whether anything is left of a guard that can't be read."""
+        catalog = self._catalog
+        signs = [name for _, name in catalog.damaged_documents]
+        signs += [name for name in catalog.inventory if name.endswith(".bin")]
+        is_copied = any(copy.name != file.name for file in record.files for copy in self._copies(file.name))
+        return is_copied or record.id in map(names.checkpoint_of, signs)
+
+    def _damage_of(self, name: str) -> list[Fault]:
+        places = ((copy.site, copy.name) for copy in self._copies(name))
+        return [Fault(*place, self.damaged[place]) for place in places if place in self.damaged]
+
+    def _check_redundancy(self, verdict: Verdict, communities: list[Community]) -> None:
+        record, scheme = verdict.record, fitted(self._job, verdict.scheme)
+        if scheme == schemes.NONE:
+            return
+        files = {file.name for file in record.files}
+        held = {name for each in communities for at in range(each.scheme.width) for name, _, _ in holdings(each, at)}
+        for name in sorted({*map(names.original, held)} - files):
+            verdict.faults += self._damage_of(name)
+        kept = standing(self._job, self._catalog, record, scheme, self.damaged)
+        if files - {name for community in kept for name in community.file_names}:
+            verdict.faults += [
+                Fault(None, name, "it is missing")
+                for name in sorted(held - files)
+                if not any(copy.name == name for copy in self._copies(names.original(name)))
+            ]
+            if not verdict.faults:
+                verdict.faults.append(Fault(None, names.folder(record.id), f"it is not protected by {scheme} here"))
+
+    def _loss(self, record: Record) -> str | None:
+        """Try what a restore would, on the files that have no intact copy."""
+        library, group = self._library, self._job.group
+        try:
+            with group.together(CheckpointError, f"checking step {record.step}"):
+                library.check_present(record)
+                broken = [file for file in record.files if not self._intact(file.name)]
+                if self._is_deep:
+                    mine = broken[group.rank :: group.size]
+                    with self._watch(f"trying step {record.step}", sum(file.body_bytes for file in mine)) as advance:
+                        Fetcher(self._job, self._catalog, library.archive_with(record)).fetch(
+                            [
+                                Need(file, block, lambda data: advance(len(data)))
+                                for file in mine
+                                for block in range(file.blocks)
+                            ]
+                        )
+                    library.read(record)
+                elif library.archive_with(record) is None:
+                    for file in broken:
+                        if not any(self._catalog.communities_with(file.name)):
+                            raise _DamageError(f"{file.name} has the wrong size, and there is no other copy")
+        except _DamageError as error:
+            if group.broken:
+                raise
+            return str(error)
+        return None
+
+    def _nodes_with(self, name: str) -> set[str]:
+        return {self._job.nodes[self._job.sites[copy.site][0]] for copy in self._intact(name)}
+
+    def _nodes_to_lose(self, file: DataFile) -> int:
+        """The fewest nodes whose loss would be the end of a file."""
+        own = self._nodes_with(file.name)
+        counts = [len(own)]
+        for community in self._catalog.communities_with(file.name):
+            cells = range(min(community.scheme.data, -(-file.size_bytes // community.cell_bytes)))
+            stripes = (Stripe.of_data(community, community.position_of(file.name), cell)[0] for cell in cells)
+            counts.append(min(self._nodes_to_break(stripe, file, own, community.scheme) for stripe in stripes))
+        return max(counts)
+
+    def _nodes_to_break(self, stripe: Stripe, file: DataFile, own: Collection[str], scheme: Scheme) -> int:
+        others = [self._nodes_with(cell.name) for cell in stripe.cells() if cell.size_bytes and cell.name != file.name]
+        gone = set(own)
+        for _ in range(min(scheme.parity, len(others))):
+            others.sort(key=lambda nodes: len(nodes - gone), reverse=True)
+            gone |= others.pop()
+        return len(gone)

@@ -1,0 +1,1 @@
+"""One restore: choosing a checkpoint, and reading verified blocks into live objects."""

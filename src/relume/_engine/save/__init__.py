@@ -1,0 +1,1 @@
+"""One save: staging, writing and the commit."""

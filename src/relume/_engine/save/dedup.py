@@ -1,0 +1,128 @@
+"""Settling between the ranks what is one array and who writes it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from relume._engine.cluster.topology import Job
+from relume._engine.save.staging import batched
+from relume._format.container import BLOCK_BYTES, checksum
+from relume._format.document import digest, dumps
+from relume._format.manifest import ALL_RANKS
+from relume._plan.directory import layout_faults, route
+from relume._state.memory import Memory
+from relume._state.snapshot import Array, Snapshot, take_shares
+from relume.errors import SaveError
+
+_WORTH_SHARING_BYTES = 1024
+
+
+class LayoutCheck:
+    """Fails a save whose blocks do not cover each shared array exactly once."""
+
+    def __init__(self) -> None:
+        self._passed: list[Any] = []
+
+    def run(self, job: Job, snapshot: Snapshot) -> None:
+        claims = [
+            (array.key, array.owner, array.nodes[0]["dtype"], array.nodes[0]["shape"], _boxes(array))
+            for array in snapshot.arrays
+            if array.owner is not None
+        ]
+        if not any(job.group.share("layout", claims != self._passed)):
+            return
+        if faults := layout_faults(job.group.deal("layout", route(claims, job.group.size))):
+            more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
+            raise SaveError(f"cannot save {'; '.join(faults[:5])}{more}")
+        job.group.share("layout")
+        self._passed = claims
+
+
+class CopyCheck:
+    """Gives a checksum to each array that several parts of the job hold under one key.
+
+    FSDP2 under tensor parallelism shards the layers that are not split once for each tensor-parallel rank.
+    Only a checksum tells such copies from pipeline stages that use the same names.
+    """
+
+    def __init__(self) -> None:
+        self._asked: list[Any] = []
+        self._doubled: set[str] = set()
+
+    def run(self, job: Job, snapshot: Snapshot) -> None:
+        group = job.group
+        arrays = {array.key: array for array in snapshot.arrays if array.owner not in (None, ALL_RANKS)}
+        asked = [(key, array.owner) for key, array in arrays.items()]
+        is_apart, is_new = zip(*group.share("copies", [any(at for _, at in asked), asked != self._asked]), strict=True)
+        if not any(is_apart):
+            return
+        if any(is_new):
+            mail = group.deal("copies", route(asked, group.size))
+            counts = Counter(key for key, _ in {tuple(row) for rows in mail.values() for row in rows})
+            answers = {rank: [key for key, _ in rows if counts[key] > 1] for rank, rows in mail.items()}
+            self._asked, self._doubled = asked, {key for keys in group.deal("copies", answers).values() for key in keys}
+        doubled = [arrays[key] for key in sorted(self._doubled)]
+        parts = (
+            (array.key, array.owner, dumps([_boxes(array), content]) if _boxes(array) else "")
+            for array, content in zip(doubled, _digests(job, doubled), strict=True)
+        )
+        mail = group.deal("copies", route(parts, group.size))
+        wholes: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
+        for key, owner, part in (row for rows in mail.values() for row in rows):
+            wholes[key, owner].append(part)
+        sums = {whole: digest("".join(sorted(each)).encode()) for whole, each in wholes.items()}
+        replies = {rank: [(key, sums[key, owner]) for key, owner, _ in rows] for rank, rows in mail.items()}
+        for key, content in (row for rows in group.deal("copies", replies).values() for row in rows):
+            for node in arrays[key].nodes:
+                node["digest"] = content
+
+
+def _boxes(array: Array) -> list[Any]:
+    return [(offset, memory.shape) for offset, memory in array.blocks if memory.size_bytes]
+
+
+def share_equal_arrays(job: Job, snapshot: Snapshot) -> None:
+    """Checksum each rank's own arrays, and write those that prove equal once, each holder taking a share."""
+    if job.group.size == 1:
+        return
+    own = [array for array in snapshot.arrays if array.owner is None]
+    bundles: defaultdict[str, list[tuple[str, str, Array]]] = defaultdict(list)
+    for array, content in zip(own, _digests(job, own), strict=True):
+        first = array.nodes[0]
+        for node in array.nodes:
+            if not node.get("lead"):
+                node["digest"] = content
+        if sum(memory.size_bytes for _, memory in array.blocks) >= _WORTH_SHARING_BYTES:
+            # Compared in bundles, so that a rank tells the others a few checksums and not one an array.
+            bundle = dumps([array.name, array.is_frozen, "lead" in first])
+            bundles[bundle].append((array.key, f"{first['dtype']}{first['shape']}{content}", array))
+    mine = {name: digest(dumps(sorted(row[:2] for row in rows)).encode()) for name, rows in bundles.items()}
+    everyone = job.group.share("equal", mine)
+    for name, rows in bundles.items():
+        holders = [rank for rank, theirs in enumerate(everyone) if theirs.get(name) == mine[name]]
+        if len(holders) > 1:
+            turn = holders.index(job.group.rank), len(holders), holders[0]
+            for _, _, array in rows:
+                array.owner, array.turn = holders[0], turn
+                for node in array.nodes:
+                    node["domain"] = holders[0]
+            take_shares(array for _, _, array in rows)
+
+
+def _digests(job: Job, arrays: list[Array]) -> list[str]:
+    parts = [
+        [(memory, start) for _, memory in array.blocks for start in range(0, memory.size_bytes, BLOCK_BYTES)]
+        for array in arrays
+    ]
+    sums: dict[tuple[Memory, int], bytes] = {}
+
+    def size_bytes(part: tuple[Memory, int]) -> int:
+        return min(BLOCK_BYTES, part[0].size_bytes - part[1])
+
+    def hash_all(batch: list[tuple[Memory, int]]) -> None:
+        for part in batch:
+            sums[part] = checksum(part[0].view(part[1], size_bytes(part), job.machine.scratch).data)
+
+    job.machine.map(hash_all, batched(((size_bytes(part), part) for each in parts for part in each), BLOCK_BYTES))
+    return [digest(b"".join(sums[part] for part in each)) for each in parts]

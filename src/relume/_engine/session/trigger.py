@@ -1,0 +1,276 @@
+"""What happens at a step boundary: whether to save, to put a save off, or to leave."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import os
+from collections.abc import Mapping
+from functools import cache, partial
+from typing import Any
+
+from relume._engine.catalog.history import check_tag
+from relume._engine.runtime import without_collection
+from relume._engine.session.pending import Promises
+from relume._engine.session.run import Label
+from relume._engine.session.session import Session
+from relume._format.record import Metrics
+from relume._policy import durations
+from relume._policy.schedule import Schedule
+from relume._state import registry
+from relume._state.tracked import Tracked
+from relume.errors import Preempted, SaveError, _OptionError
+
+_DUE, _BEST, _FAILED, _SIGNAL, _DEADLINE, _STOP_FILE = (1 << bit for bit in range(6))
+_REASONS = {_SIGNAL: "a signal", _DEADLINE: "the deadline", _STOP_FILE: "the stop file"}
+_LEAVE = sum(_REASONS)
+_MOST_STEPS_PUT_OFF = 64
+_HIDDEN = "FSDP2 holds unsynced gradients, which can't be saved"
+
+
+def plain_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise _OptionError(f"metrics must be a dict of numbers, not {metrics!r}")
+    plain: Metrics = {}
+    for name, value in (metrics or {}).items():
+        if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+            value = value.item()
+        if not isinstance(name, str) or not isinstance(value, (numbers.Real, str)):
+            raise _OptionError(
+                f"metric {name!r} must have a string for a name and one number for a value, not {value!r}"
+            )
+        plain[name] = value if isinstance(value, (int, str)) else float(value)
+    return plain
+
+
+class Pacer:
+    """Owns the loop's state: the last step that has ended, its metrics, and the saves that are due."""
+
+    def __init__(self, session: Session, schedule: Schedule, deadline_in_s: float) -> None:
+        self.ended: int | None = None
+        """The last step restored or ended; None before either."""
+        self.metrics: Metrics = {}
+        """Reported since the last `step` or `save`."""
+        self._saved_metrics: tuple[int, Metrics] = (-1, {})
+        """Those that a `save` has taken, for when the same step is saved again or ended."""
+        self._session = session
+        self._options = session.options
+        self._schedule = schedule
+        self._monotonic = session.machine.monotonic
+        self._last_s = self._monotonic()
+        self._deadline_s = self._last_s + deadline_in_s
+        self._margin_s = min(self._options.grace_s, max(deadline_in_s, 0) / 10)
+        self._step_s = self._next_look_s = 0.0
+        self._signals = session.machine.signals
+        self._promises = Promises(session.run)
+        self._owed: Label | None = None
+        """A save that was put off."""
+        self._leaving = self._steps_put_off = 0
+        self._leaving_s = 0.0
+        self._prefers_whole_steps = session.control.size > 1
+        self._is_listening = False
+        session.on_commit, session.on_end = self._measured, self._report
+
+    def _measured(self, stall_s: float, commit_s: float) -> None:
+        if choice := self._schedule.measured(stall_s, commit_s):
+            self._session.run.reporter.say(choice)
+
+    def restart(self, step: int) -> None:
+        """Go on from a resume."""
+        self.ended, self.metrics, self._saved_metrics, self._owed = step, {}, (-1, {}), None
+        self._last_s = self._monotonic()
+        self._schedule.restart(self._last_s)
+        self._promises.forget()
+        self._promises.report()
+
+    def _end_step(self, step: int, *, is_final: bool) -> Metrics:
+        """Every `step` and `save` passes through here. Returns the metrics that were reported for `step`."""
+        metrics, (saved_step, saved) = self.metrics, self._saved_metrics
+        if saved_step == step:
+            metrics = saved | metrics
+        self.metrics, self._saved_metrics = {}, (-1 if is_final else step, metrics)
+        if is_final or self.ended is not None:  # after a save alone, steps() still resumes
+            self.ended = step
+        return metrics
+
+    def listen(self, is_on: bool = True) -> None:
+        """Only a program that reaches step boundaries can answer a signal."""
+        self._is_listening = is_on
+        if is_on:
+            self._signals.subscribe(self._session, self._options.grace_s)
+        else:
+            self._signals.unsubscribe(self._session)
+
+    def _flags(self, metrics: Metrics) -> int:
+        now_s = self._monotonic()
+        flags = _DUE if self._schedule.is_due(now_s) else 0
+        if metrics and self._options.best and self._promises.is_best(metrics):
+            flags |= _BEST
+        if self._session.failure is not None:
+            flags |= _FAILED
+        if self._signals.received is not None:
+            flags |= _SIGNAL
+        if self._deadline_s < math.inf:
+            # The next chance is one step away, and then the save takes its time.
+            self._step_s, self._last_s = max(now_s - self._last_s, self._step_s / 2), now_s
+            if now_s + 2 * self._step_s + max(self._margin_s, 2 * self._schedule.commit_s) >= self._deadline_s:
+                flags |= _DEADLINE
+        if self._options.stop_file is not None and now_s >= self._next_look_s:
+            flags |= _STOP_FILE if os.access(self._options.stop_file, os.F_OK) else 0
+            took_s = self._monotonic() - now_s
+            self._next_look_s = now_s + min(100 * took_s, 1.0) if took_s > 20e-6 else 0.0
+        return flags
+
+    def step(self, step: int, *, is_last: bool = False) -> bool:
+        session, options = self._session, self._options
+        if session.is_closed or (session.failure is not None and session.run.group.broken):
+            with session.calling(SaveError, "saving"):
+                pass
+        if not self._is_listening:
+            self.listen()
+        if type(step) is not int or step < 0:
+            step = durations.count(step, "step", 0)
+        metrics = self._end_step(step, is_final=True)
+        if options.best:
+            self._promises.observe(metrics)
+        if session.control.size == 1:
+            flags = self._flags(metrics)
+        else:
+            # Only rank 0 knows of a new best, and it is gone by the next step.
+            at_once = is_last or options.best is not None
+            poll = partial(session.votes.poll, step, partial(self._flags, metrics), is_last=is_last, at_once=at_once)
+            flags = session.call(poll) if at_once or session.votes.is_due else poll()
+        if is_last:
+            flags &= ~(_DEADLINE | _STOP_FILE)
+        if flags & _LEAVE and not self._leaving:
+            self._leaving, self._leaving_s = flags & _LEAVE, self._monotonic()
+        every = self._schedule.every_steps
+        is_milestone = options.keep_every is not None and step > 0 and step % options.keep_every == 0
+        is_fixed = is_last or is_milestone or (every is not None and step % every == 0)
+        is_wanted = bool(flags & _DUE or is_fixed or self._owed or self._leaving)
+        if not is_wanted and not flags & (_BEST | _FAILED):
+            return False
+        start_s, label = self._monotonic(), self._label(step, metrics)
+
+        def save() -> bool:
+            # An earlier failure must not cost the job a checkpoint that it would keep, or its last chance to save.
+            failure = self._land(bool(is_last or is_milestone or flags & _BEST or self._leaving))
+            # The save that was in flight may have been a better one.
+            is_saved = is_wanted or session.control.share("best", self._promises.is_best(metrics))[0]
+            wait, may_wait = is_last or bool(self._leaving), not is_fixed and not flags & _BEST
+            is_saved = is_saved and self._save(label, start_s, wait=wait, is_last=is_last, may_wait=may_wait)
+            if is_saved and self._leaving:
+                self._leave(step)
+            if failure and not self._leaving:
+                raise failure
+            return is_saved
+
+        return session.call(save)
+
+    def save(self, step: Any, metrics: Mapping[str, Any] | None, tag: str | None, wait: bool) -> None:
+        session, start_s = self._session, self._monotonic()
+
+        def save() -> None:
+            with session.calling(SaveError, "saving"):
+                check_tag(tag)
+                if tag == "best" and self._options.best:
+                    raise _OptionError('with best=, the tag "best" follows that metric; choose another tag')
+                number, given = durations.count(step, "step", 0), plain_metrics(metrics)
+                name = None if tag == "latest" else tag
+                session.control.insist("save", {"step": number, "tag": name, "wait": bool(wait)})
+            label = self._label(number, self._end_step(number, is_final=False) | given, name)
+            self._promises.observe(label.metrics)
+            self._save(label, start_s, wait=bool(wait), is_explicit=True)
+
+        session.call(save)
+
+    def _label(self, step: int, metrics: Metrics, tag: str | None = None) -> Label:
+        every = self._options.keep_every
+        return Label(step, metrics, tag, milestone=bool(every and step and step % every == 0))
+
+    def _land(self, is_kept: bool) -> SaveError | None:
+        """Wait for the save in flight. Its failure is raised, or with `is_kept` returned."""
+        try:
+            self._session.land()
+        except SaveError as error:
+            if not is_kept or self._session.control.broken:
+                raise
+            self._session.run.reporter.warn(str(error))
+            return error
+        return None
+
+    @without_collection()
+    def _save(
+        self,
+        label: Label,
+        start_s: float,
+        *,
+        wait: bool,
+        is_last: bool = False,
+        is_explicit: bool = False,
+        may_wait: bool = False,
+    ) -> bool:
+        session, owed, promises = self._session, self._owed, self._promises
+        promises.settle()
+        label = dataclasses.replace(
+            label, tag=label.tag or (owed.tag if owed else None), milestone=label.milestone or promises.owes_milestone
+        )
+        promises.make(label)
+        with session.calling(SaveError, f"saving step {label.step}"):
+            is_hidden, is_mid_step = self._gradient_state(may_wait)
+            snapshot = None if (is_hidden and not is_last) else session.capture()
+            is_patient = not self._leaving or start_s - self._leaving_s < self._options.grace_s / 8
+            votes = session.control.share("capture", [label.step, is_hidden, is_mid_step, is_patient])
+            steps, hidden, mid_step, patient = zip(*votes, strict=True)
+            if len(set(steps)) > 1:
+                raise SaveError(f"the ranks disagree on the step: they are saving steps {sorted(set(steps))[:8]}")
+            if any(hidden) and is_explicit and wait:
+                raise SaveError(f"cannot save step {label.step}: {_HIDDEN}. Save after the optimizer's step.")
+        if snapshot is None or (any(hidden) and not is_last) or (any(mid_step) and all(patient)):
+            self._put_off(label, is_hidden=any(hidden), is_explicit=is_explicit)
+            return False
+        if any(hidden):
+            session.run.reporter.warn(f"the last step is saved without its gradients, as {_HIDDEN}")
+        self._owed, self._steps_put_off = None, 0
+        if self._leaving:
+            self._signals.answer()
+        session.votes.forget(_DUE)
+        self._schedule.saved(start_s)
+        session.save(snapshot, label, start_s, wait=wait)
+        self._schedule.restart(self._monotonic())
+        return True
+
+    def _gradient_state(self, may_wait: bool) -> tuple[bool, bool]:
+        """Whether gradients are out of reach, and whether waiting would give a checkpoint that can be resharded."""
+        tracked, may_wait = cache(partial(Tracked, self._session.objects)), may_wait and self._prefers_whole_steps
+        is_hidden, is_mid_step = zip(*(each.readiness(tracked, may_wait) for each in registry.handlers()), strict=True)
+        return any(is_hidden), any(is_mid_step)
+
+    def _put_off(self, label: Label, *, is_hidden: bool, is_explicit: bool) -> None:
+        reporter = self._session.run.reporter
+        if is_hidden and is_explicit:
+            reporter.warn(f"the save of step {label.step} is put off to a later step() or save(), as {_HIDDEN}")
+        elif self._owed is None:
+            reporter.say(f"the save of step {label.step} is put off until the optimizer has stepped")
+        self._owed = label
+        self._steps_put_off += 1
+        if self._steps_put_off >= _MOST_STEPS_PUT_OFF:  # this loop may never be between two optimizer steps
+            self._prefers_whole_steps = False
+
+    def _leave(self, step: int) -> None:
+        reason = next(text for flag, text in _REASONS.items() if self._leaving & flag)
+        reporter = self._session.run.reporter
+        left_s = min(self._leaving_s + self._options.grace_s, self._deadline_s) - self._monotonic()
+        reporter.say(f"step {step} is saved; leaving because of {reason}")
+        try:
+            self._session.close(archive_patience_s=max(left_s, 0.0))
+        except SaveError as error:
+            reporter.warn(str(error))
+        raise Preempted(step, reason)
+
+    def _report(self) -> None:
+        if self._owed is not None:
+            self._session.run.reporter.warn(f"the save of step {self._owed.step} was put off, and was never made")
+            self._promises.forget()
+        self._promises.report()
