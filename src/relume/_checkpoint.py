@@ -9,12 +9,12 @@ from functools import cache
 from typing import Any
 
 from relume._engine.catalog.history import Choice, History
-from relume._engine.cluster.topology import lone_job
+from relume._engine.cluster.topology import local_topology
 from relume._engine.events import warn
-from relume._engine.restore.loader import RestoreRequest, detach, distrusting, restore
-from relume._engine.restore.reader import Reading
-from relume._engine.restore.run_reader import Library
-from relume._engine.runtime import Machine, without_collection
+from relume._engine.restore.loader import RestoreRequest, detach, malformed_as_damage, restore
+from relume._engine.restore.reader import CheckpointReader
+from relume._engine.restore.run_reader import RunReader
+from relume._engine.runtime import Runtime, without_collection
 from relume._format.record import Record
 from relume._state.generators import GLOBALS
 from relume._state.reducers import Reduce, Reducers
@@ -36,20 +36,22 @@ class Checkpoint:
 
     __module__ = "relume"
 
-    def __init__(self, library: Callable[[], Library], record: Record, tag: str | None, reduce: Reduce | None) -> None:
+    def __init__(
+        self, run_reader: Callable[[], RunReader], record: Record, tag: str | None, reduce: Reduce | None
+    ) -> None:
         """Not for users: the functions above make these."""
-        self._library = library
+        self._run_reader = run_reader
         self._record = record
         self._tag = tag
         self._rules = Reducers(reduce)
-        self._reading: Reading | None = None
+        self._reader: CheckpointReader | None = None
         self._trees: dict[str, Any] | None = None
 
     @classmethod
-    def _restored_from(cls, source: Library, record: Record, reduce: Reduce | None) -> Checkpoint:
-        storages, archive = list(source.job.storages.values()), source.archive
-        library = cache(lambda: Library(lone_job(Machine(), storages), archive))
-        return cls(library, record, _tag_of(source.history, record), reduce)
+    def _restored_from(cls, source: RunReader, record: Record, reduce: Reduce | None) -> Checkpoint:
+        storages, archive = list(source.topology.storages.values()), source.archive
+        run_reader = cache(lambda: RunReader(local_topology(Runtime(), storages), archive))
+        return cls(run_reader, record, _tag_of(source.history, record), reduce)
 
     @property
     def step(self) -> int:
@@ -66,25 +68,25 @@ class Checkpoint:
         return self._tag
 
     @contextmanager
-    def _open(self) -> Iterator[Reading]:
-        library = self._library()
-        job = library.job
-        with job.machine.working(), job.group.together(CheckpointError, f"reading step {self.step}"):
+    def _open(self) -> Iterator[CheckpointReader]:
+        run_reader = self._run_reader()
+        topology = run_reader.topology
+        with topology.runtime.working(), topology.group.collective(CheckpointError, f"reading step {self.step}"):
             try:
-                self._reading = self._reading or library.read(self._record)
-                with distrusting(), without_collection():
-                    yield self._reading
+                self._reader = self._reader or run_reader.read(self._record)
+                with malformed_as_damage(), without_collection():
+                    yield self._reader
             except _DamageError as error:
-                library.check_kept(self._record)
+                run_reader.check_kept(self._record)
                 raise UnrecoverableError(
-                    f"step {self.step} in {job.location} can't be read: {error}. If the run is spread over "
+                    f"step {self.step} in {topology.location} can't be read: {error}. If the run is spread over "
                     'nodes, open its archive, or all their folders with "{node}".'
                 ) from error
 
     def _merged(self) -> dict[str, Any]:
         if self._trees is None:
-            with self._open() as reading:
-                self._trees = reading.merged([GLOBALS], None, rules=self._rules)
+            with self._open() as reader:
+                self._trees = reader.merged([GLOBALS], None, rules=self._rules)
         return self._trees
 
     def __getitem__(self, name: str) -> Any:
@@ -92,8 +94,8 @@ class Checkpoint:
         if name not in self:
             raise KeyError(f"{name!r} is not in this checkpoint, which has {', '.join(map(repr, self))}")
         node = self._merged()[name]
-        with self._open() as reading:
-            return detach(reading, node, name, self._rules)
+        with self._open() as reader:
+            return detach(reader, node, name, self._rules)
 
     def __contains__(self, name: object) -> bool:
         return name in self._merged()
@@ -120,8 +122,8 @@ class Checkpoint:
         self._restore(RestoreRequest(objects, self._rules, is_training=False, ignores_others=True))
 
     def _restore(self, request: RestoreRequest) -> None:
-        with self._open() as reading:
-            restore(reading, request)
+        with self._open() as reader:
+            restore(reader, request)
 
     def __repr__(self) -> str:
         tag = f", tag={self.tag!r}" if self.tag else ""
@@ -133,8 +135,8 @@ def _tag_of(history: History, record: Record) -> str | None:
     return record.tag if record.tag in tags else next(iter(tags), None)
 
 
-def _library(location: str | os.PathLike[str]) -> Library:
-    return Library(lone_job(Machine(), open_storages(location)))
+def _run_reader(location: str | os.PathLike[str]) -> RunReader:
+    return RunReader(local_topology(Runtime(), open_storages(location)))
 
 
 def open(
@@ -150,22 +152,22 @@ def open(
 
     `location` is a folder, a pattern with "{node}", or a URL. `reduce` is as in `Checkpointer.resume`.
     """
-    choice, library = Choice.of(step, tag), _library(location)
-    history = library.history
+    choice, run_reader = Choice.of(step, tag), _run_reader(location)
+    history = run_reader.history
     if not history.has_trace:
-        raise UnrecoverableError(f"{library.job.location} holds no checkpoint. Check the path.")
+        raise UnrecoverableError(f"{run_reader.topology.location} holds no checkpoint. Check the path.")
     record = history.find(choice)
     for text in history.warnings(choice, record):
         warn(text)
     is_tagged = choice.tag in history.tags_of(record.id)
-    return Checkpoint(lambda: library, record, choice.tag if is_tagged else _tag_of(history, record), reduce)
+    return Checkpoint(lambda: run_reader, record, choice.tag if is_tagged else _tag_of(history, record), reduce)
 
 
 def checkpoints(location: str | os.PathLike[str]) -> list[Checkpoint]:
     """A run's committed checkpoints, oldest first. Empty if there is no such run."""
-    library = _library(location)
-    history = library.history
+    run_reader = _run_reader(location)
+    history = run_reader.history
     lost = [f"checkpoint {each} is lost, and is not listed: {why}" for each, why in history.unreadable.items()]
     for text in (*history.doubts, *lost[-3:]):
         warn(text)
-    return [Checkpoint(lambda: library, each, _tag_of(history, each), None) for each in history.records.values()]
+    return [Checkpoint(lambda: run_reader, each, _tag_of(history, each), None) for each in history.records.values()]

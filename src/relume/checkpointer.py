@@ -13,9 +13,9 @@ from relume._checkpoint import Checkpoint
 from relume._engine.catalog.history import Choice
 from relume._engine.options import Options
 from relume._engine.restore.loader import RestoreRequest
-from relume._engine.runtime import Machine, without_collection
+from relume._engine.runtime import Runtime, without_collection
 from relume._engine.session.session import Session
-from relume._engine.session.trigger import Pacer, plain_metrics
+from relume._engine.session.trigger import SaveTrigger, plain_metrics
 from relume._group import connect
 from relume._policy import durations
 from relume._policy.schedule import Schedule, deadline_in_s
@@ -59,7 +59,7 @@ class Checkpointer:
         on_event: Called on rank 0, from any thread, with a dict for each save, restore, repair and copy.
     """
 
-    _new_machine: Callable[[], Machine] = Machine
+    _new_runtime: Callable[[], Runtime] = Runtime
 
     def __init__(
         self,
@@ -85,24 +85,24 @@ class Checkpointer:
         on_event: Callable[[dict[str, Any]], object] | None = None,
     ) -> None:
         given = dict(locals())
-        machine = self._new_machine()
+        runtime = self._new_runtime()
         self._restored: Checkpoint | None = None
         self._resumes = 0
         self._is_stopping = False
         control = connect(group, durations.seconds(timeout, "timeout"))
         try:
-            with control.together(CheckpointError, "creating the Checkpointer", vote=False):
+            with control.collective(CheckpointError, "creating the Checkpointer", vote=False):
                 options = Options.of(given)
-                schedule = Schedule(every, mtbf, machine.monotonic())
-                left_s = deadline_in_s(deadline, machine.now())
-                control.insist(
+                schedule = Schedule(every, mtbf, runtime.monotonic())
+                left_s = deadline_in_s(deadline, runtime.now())
+                control.require_equal(
                     "Checkpointer", options.shared() | {"every": [schedule.every_steps, schedule.interval_s]}
                 )
         except BaseException:
             control.close()
             raise
-        self._session = Session(control, machine, options)
-        self._pacer = Pacer(self._session, schedule, left_s)
+        self._session = Session(control, runtime, options)
+        self._trigger = SaveTrigger(self._session, schedule, left_s)
 
     def track(self, **objects: Any) -> None:
         """Name the objects that make up the job's state.
@@ -153,7 +153,7 @@ class Checkpointer:
         def resume() -> int:
             with session.calling(CheckpointError, "resuming"):
                 choice = Choice.of(step, tag)
-                order = RestoreRequest(
+                request = RestoreRequest(
                     session.objects,
                     Reducers(reduce),
                     [skip] if isinstance(skip, str) else sorted(skip),
@@ -162,12 +162,14 @@ class Checkpointer:
                     on_touch=session.refuse_saves,
                 )
                 arguments = {"step": choice.step, "tag": choice.tag, "init_from": init_from is not None}
-                session.control.insist("resume", arguments | {"required": bool(required), "reshard": bool(reshard)})
+                session.control.require_equal(
+                    "resume", arguments | {"required": bool(required), "reshard": bool(reshard)}
+                )
             with without_collection():
-                found = session.run.resume(order, choice, init_from, bool(required))
+                found = session.run.resume(request, choice, init_from, bool(required))
             self._restored = Checkpoint._restored_from(*found, reduce) if found else None
             self._resumes += 1
-            self._pacer.restart(done := found[1].step if found else 0)
+            self._trigger.restart(done := found[1].step if found else 0)
             session.refusal = None
             return done
 
@@ -191,21 +193,21 @@ class Checkpointer:
         Returns once the live state may change; with `wait=True`, once the checkpoint is committed.
         A `tag` names the checkpoint and keeps it from rotation, until that tag is used again.
         """
-        self._pacer.save(step, metrics, tag, wait)
+        self._trigger.save(step, metrics, tag, wait)
 
     def step(self, step: int) -> bool:
         """End a step: save if it is time, on a new best, or on preemption. Returns whether it saved.
 
         After a save on preemption it raises `Preempted`.
         """
-        return self._pacer.step(step)
+        return self._trigger.step(step)
 
     def report(self, **metrics: Any) -> None:
         """Give metrics of the step under way. They are stored if that step is saved; rank 0's count.
 
         Once `step()` has ended a step, give its metrics to `save()` instead.
         """
-        self._pacer.metrics.update(plain_metrics(metrics))
+        self._trigger.metrics.update(plain_metrics(metrics))
 
     def steps(self, total: int) -> Iterator[int]:
         """Resume unless `resume()` has, and yield the steps that are left of 1 to `total`.
@@ -213,11 +215,11 @@ class Checkpointer:
         Calls `step()` after each, and saves the last one durably.
         """
         total = durations.count(total, "total", 0)
-        return self._steps(self.resume() if self._pacer.ended is None else self._pacer.ended, total)
+        return self._steps(self.resume() if self._trigger.ended is None else self._trigger.ended, total)
 
     def _steps(self, done: int, total: int) -> Iterator[int]:
         self._is_stopping = False
-        self._pacer.listen()
+        self._trigger.listen()
         try:
             while done < total and not self._is_stopping:
                 resumes = self._resumes
@@ -231,12 +233,12 @@ class Checkpointer:
                         )
                     raise
                 if self._resumes != resumes:  # the body rolled back
-                    done = self._pacer.ended or 0
+                    done = self._trigger.ended or 0
                     continue
                 done += 1
-                self._pacer.step(done, is_last=done == total or self._is_stopping)
+                self._trigger.step(done, is_last=done == total or self._is_stopping)
         finally:
-            self._pacer.listen(False)
+            self._trigger.listen(False)
 
     def stop(self) -> None:
         """Make this step the last of `steps()`. It is saved; after a `break` it would not be.
@@ -252,7 +254,7 @@ class Checkpointer:
         def mark() -> None:
             with session.calling(CheckpointError, "marking a checkpoint bad"):
                 choice = Choice.of(step, tag)
-                session.control.insist("mark_bad", {"step": choice.step, "tag": choice.tag})
+                session.control.require_equal("mark_bad", {"step": choice.step, "tag": choice.tag})
             session.run.mark_bad(choice)
 
         session.call(mark)
@@ -262,7 +264,7 @@ class Checkpointer:
 
         def wait() -> None:
             with self._session.calling(CheckpointError, "waiting"):
-                self._session.control.share("wait")
+                self._session.control.all_gather("wait")
 
         self._session.call(wait)
 

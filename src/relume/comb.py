@@ -20,7 +20,7 @@ import typing as _typing
 from contextlib import closing as _closing
 
 from relume import _ini
-from relume._engine import events as _messages
+from relume._engine import events as _events
 from relume._group import connect as _connect
 from relume._storage import Folder as _Folder
 from relume.checkpointer import Checkpointer as _Checkpointer
@@ -63,7 +63,7 @@ def _current() -> _State:
 
 
 def _failed(call: str, error: _Error) -> int:
-    _messages.logger.error("%s failed: %s", call, str(error).replace("resume()", "COMB_Recover()"))
+    _events.logger.error("%s failed: %s", call, str(error).replace("resume()", "COMB_Recover()"))
     return COMB_FAILED
 
 
@@ -85,7 +85,7 @@ def COMB_Init(comm: _typing.Any, config_path: str | _os.PathLike[str]) -> None:
     global _state
     if _state is not None:
         raise _Error("it was called already; call COMB_Finalize first")
-    with _closing(_connect(comm, 600.0)) as group, group.together(_Error, f"reading {config_path}"):
+    with _closing(_connect(comm, 600.0)) as group, group.collective(_Error, f"reading {config_path}"):
         path = _os.path.abspath(config_path)
         data = _Folder(_os.path.dirname(path)).read(_os.path.basename(path), 0, _ini.MAX_SIZE_BYTES + 1)
         config = _ini.parse(data.tobytes(), _os.fspath(config_path))
@@ -114,7 +114,7 @@ def COMB_Init(comm: _typing.Any, config_path: str | _os.PathLike[str]) -> None:
         raise _Error(
             f"partner_group_size {config.partner_group_size} and xor_group_size {config.xor_group_size} need "
             f"{config.partner_group_size * config.xor_group_size} nodes, and this job has "
-            f"{len(set(run.job.nodes))}. Use more nodes or smaller groups; with consider_ranks_per_node = 0, "
+            f"{len(set(run.topology.nodes))}. Use more nodes or smaller groups; with consider_ranks_per_node = 0, "
             "each rank counts as a node."
         ) from error
 
@@ -182,6 +182,6 @@ def COMB_Finalize(cleanup: bool | int) -> None:
     with state.checkpointer as checkpointer:
         session = checkpointer._session
         with session.calling(_Error, "finalizing"):
-            session.control.insist("COMB_Finalize", {"cleanup": bool(cleanup)})
+            session.control.require_equal("COMB_Finalize", {"cleanup": bool(cleanup)})
         if cleanup:
             session.run.erase(keeps_any=state.is_in_doubt)

@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 
 import relume
-from relume._engine.runtime import Machine
+from relume._engine.runtime import Runtime
 from relume._group import Group
 from relume._policy.schedule import daly_interval_s
 from tests.support.faults import Faulty
@@ -19,12 +19,12 @@ def clocked(folder, **options):
     """A Checkpointer, and the one-element list that is its clock."""
     clock = [0.0]
 
-    class Clocked(Machine):
+    class Clocked(Runtime):
         monotonic = staticmethod(lambda: clock[0])
         now = staticmethod(lambda: EPOCH + clock[0])
 
     class Checkpointer(relume.Checkpointer):
-        _new_machine = Clocked
+        _new_runtime = Clocked
 
     return Checkpointer(folder, **{"keep": None} | options), clock
 

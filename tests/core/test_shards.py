@@ -133,10 +133,10 @@ def test_the_index_finds_what_a_scan_finds():
 
 
 def test_a_repeated_save_checks_no_layout_anew(tmp_path, monkeypatch):
-    from relume._engine.save import dedup as sharing
+    from relume._engine.save import dedup
 
     calls = []
-    monkeypatch.setattr(sharing, "layout_faults", lambda mail: calls.append(1) or directory.layout_faults(mail))
+    monkeypatch.setattr(dedup, "layout_faults", lambda mail: calls.append(1) or directory.layout_faults(mail))
     state = {"x": relume.Shard(np.zeros(4), offset=[0], shape=[4])}
     with relume.Checkpointer(tmp_path, background=False) as ckpt:
         ckpt.track(state=state)

@@ -5,19 +5,16 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
-from relume._engine.archive.uploader import Archiving
-from relume._engine.archive.worker import Archiver
-from relume._engine.catalog import claims
-from relume._engine.catalog import gc as sweeping
-from relume._engine.catalog import notes as upkeep
+from relume._engine.archive.uploader import Uploader
+from relume._engine.archive.worker import UploadWorker
+from relume._engine.catalog import claims, gc
 from relume._engine.catalog.catalog import Catalog
-from relume._engine.repair import encode as protect
-from relume._engine.restore import run_reader as library
-from relume._engine.save.writer import Saver
-from relume._engine.session import housekeeping as custody
-from relume._engine.session import run
-from relume._engine.session.pending import Promises
-from relume._engine.session.trigger import Pacer
+from relume._engine.repair import encode
+from relume._engine.restore import run_reader
+from relume._engine.save.writer import CheckpointWriter
+from relume._engine.session import housekeeping, run
+from relume._engine.session.pending import PendingSaves
+from relume._engine.session.trigger import SaveTrigger
 from relume._engine.tasks import Task
 from relume._format import names
 from relume._format.container import DataFile
@@ -69,28 +66,30 @@ def _finish_unsynced(real, writer):
         real(writer)
 
 
-def _record_before_data(real, saver, record, *rest):
-    folder = saver._folder
-    mine = [file.name for file in record.ranks[saver._job.group.rank] if names.checkpoint_of(file.name) == record.id]
+def _record_before_data(real, writer, record, *rest):
+    folder = writer._folder
+    mine = [
+        file.name for file in record.ranks[writer._topology.group.rank] if names.checkpoint_of(file.name) == record.id
+    ]
     paths = [f"{folder.location}/{name}" for name in mine]
     for path in paths:
         folder._system.rename(path, f"{path}.00000000.tmp")
-    real(saver, record, *rest)
+    real(writer, record, *rest)
     for path in paths:
         folder._system.rename(f"{path}.00000000.tmp", path)
     folder.sync(names.folder(record.id))
 
 
 def _prune_before_commit(real, self, *rest):
-    catalog = self.custody.catalog
+    catalog = self.housekeeper.catalog
     doomed = sorted(catalog.records)[: max(0, len(catalog.records) + 1 - self.options.keep)]
-    sweeping.remove(self.job, catalog, self.custody._token, doomed)
+    gc.remove(self.topology, catalog, self.housekeeper._token, doomed)
     return real(self, *rest)
 
 
-def _record_on_one_node(real, saver, *rest):
-    if saver._job.group.rank == 0:
-        real(saver, *rest)
+def _record_on_one_node(real, writer, *rest):
+    if writer._topology.group.rank == 0:
+        real(writer, *rest)
 
 
 def _parity_of_one_cell(real, scheme, cells, outs):
@@ -127,16 +126,16 @@ def _wait_like_join(real, task, *rest):
         raise
 
 
-def _trace_by_listed_records(real, job):
-    catalog = real(job)
+def _trace_by_listed_records(real, topology):
+    catalog = real(topology)
     if not catalog.records and not catalog.note_names:
         catalog.unreadable, catalog.notes = {}, Notes()
     return catalog
 
 
-def _best_once_tried(real, promises, metrics):
-    tried = promises._open.get("the new best")
-    return real(promises, metrics) and (tried is None or metrics["loss"] <= tried.metrics["loss"])
+def _best_once_tried(real, pending, metrics):
+    tried = pending._open.get("the new best")
+    return real(pending, metrics) and (tried is None or metrics["loss"] <= tried.metrics["loss"])
 
 
 def _no_room_no_deletion(real, *arguments, **keywords):
@@ -146,14 +145,14 @@ def _no_room_no_deletion(real, *arguments, **keywords):
         raise SaveError(str(error)) from None
 
 
-def _metrics_stick(real, pacer, step, *, is_final):
-    pacer.metrics = metrics = real(pacer, step, is_final=is_final)
+def _metrics_stick(real, trigger, step, *, is_final):
+    trigger.metrics = metrics = real(trigger, step, is_final=is_final)
     return dict(metrics)
 
 
-def _step_leaves_no_trace(real, pacer, step, *, is_final):
-    ended, metrics = pacer.ended, real(pacer, step, is_final=is_final)
-    pacer.ended = ended
+def _step_leaves_no_trace(real, trigger, step, *, is_final):
+    ended, metrics = trigger.ended, real(trigger, step, is_final=is_final)
+    trigger.ended = ended
     return metrics
 
 
@@ -162,7 +161,9 @@ _BROKEN = ("broken checkpoint",)
 BUGS = {
     "no file sync": Bug(Writer, "finish", _finish_unsynced, _every("prune", "cut"), _LOST),
     "no folder sync": Bug(Folder, "sync", _nothing, _every("prune", "cut"), _LOST),
-    "the record before the data": Bug(Saver, "_commit", _record_before_data, _every("first", "kill"), _BROKEN),
+    "the record before the data": Bug(
+        CheckpointWriter, "_commit", _record_before_data, _every("first", "kill"), _BROKEN
+    ),
     "pruning before the commit": Bug(
         run.Run, "save", _prune_before_commit, _every("prune", "kill"), ("rotated too soon",)
     ),
@@ -176,43 +177,43 @@ BUGS = {
     "a damaged run taken for a new one": Bug(
         Catalog, "has_trace", lambda real, catalog: bool(catalog.records), _seeded("history"), ("silent fresh start",)
     ),
-    "the record on one node only": Bug(Saver, "_commit", _record_on_one_node, _seeded("losses"), _LOST),
-    "no repair after a lost node": Bug(custody, "mend", _nothing, _seeded("losses"), _LOST),
+    "the record on one node only": Bug(CheckpointWriter, "_commit", _record_on_one_node, _seeded("losses"), _LOST),
+    "no repair after a lost node": Bug(housekeeping, "rebuild", _nothing, _seeded("losses"), _LOST),
     "wrong parity": Bug(codes, "encode", _parity_of_one_cell, _seeded("losses"), _LOST),
-    "partners on one node": Bug(protect, "place", _place_by_rank, _seeded("losses"), _LOST),
+    "partners on one node": Bug(encode, "place", _place_by_rank, _seeded("losses"), _LOST),
     "a record archived without its files": Bug(
-        Archiver, "_upload", lambda real, *arguments: 0, _every("archive", "kill"), _BROKEN
+        UploadWorker, "_upload", lambda real, *arguments: 0, _every("archive", "kill"), _BROKEN
     ),
     "an attempt number used again": Bug(
         names, "checkpoint_id", _same_attempt_again, _seeded("history"), ("wrong order",)
     ),
     "sending before receiving": Bug(Group, "start_receive", _receive_late, _seeded("losses"), ("hang",)),
     "an error that the peers never hear of": Bug(
-        Group, "share", _keep_error_quiet, _every("shared", "full"), ("split outcome", "hang")
+        Group, "all_gather", _keep_error_quiet, _every("shared", "full"), ("split outcome", "hang")
     ),
     "rotation that ignores tags": Bug(
         retention, "special", lambda real, *arguments: set(), _seeded("history"), ("tag lost",)
     ),
     "leftovers never removed": Bug(
-        sweeping, "sweep", lambda real, *arguments: sweeping.Swept(), _seeded("history"), ("unbounded disk",)
+        gc, "collect_garbage", lambda real, *arguments: gc.Collected(), _seeded("history"), ("unbounded disk",)
     ),
     "a sweep that takes the user's files": Bug(
-        sweeping, "leftovers", _sweep_everything, _seeded("losses"), ("foreign file deleted",)
+        gc, "leftovers", _sweep_everything, _seeded("losses"), ("foreign file deleted",)
     ),
     "a buffer reused after an interrupted wait": Bug(
         Task, "wait", _wait_like_join, _every("background", "ctrl-c"), ("wrong checkpoint",)
     ),
     "data with no record taken for leftovers": Bug(
-        library, "survey", _trace_by_listed_records, _seeded("folders"), ("silent fresh start",)
+        run_reader, "scan", _trace_by_listed_records, _seeded("folders"), ("silent fresh start",)
     ),
     "a failed best that hides the next": Bug(
-        Promises, "is_best", _best_once_tried, _every("best", "error"), ("best lost",)
+        PendingSaves, "is_best", _best_once_tried, _every("best", "error"), ("best lost",)
     ),
     "a failed milestone forgotten": Bug(
-        Promises, "owes_milestone", lambda real, promises: False, _every("best", "error"), ("milestone lost",)
+        PendingSaves, "owes_milestone", lambda real, pending: False, _every("best", "error"), ("milestone lost",)
     ),
     "a close that ignores what the archive lacks": Bug(
-        Archiving, "check", _nothing, _every("archive", "full"), ("not archived",)
+        Uploader, "check", _nothing, _every("archive", "full"), ("not archived",)
     ),
     "a prune that trusts its lock": Bug(claims, "horizon", _nothing, _every("background", "prune"), _BROKEN),
     "a writer that never looks at the claims": Bug(
@@ -221,9 +222,9 @@ BUGS = {
     "a rollback forgotten": Bug(
         run, "_abandoned", lambda real, *arguments: (), _every("rollback", "ctrl-c"), ("wrong branch",)
     ),
-    "a deletion that needs room": Bug(upkeep, "note", _no_room_no_deletion, _seeded("full"), ("no room made",)),
-    "metrics that stick": Bug(Pacer, "_end_step", _metrics_stick, _seeded("loop"), ("wrong label",)),
+    "a deletion that needs room": Bug(gc, "write_notes", _no_room_no_deletion, _seeded("full"), ("no room made",)),
+    "metrics that stick": Bug(SaveTrigger, "_end_step", _metrics_stick, _seeded("loop"), ("wrong label",)),
     "steps() that repeats what step() ended": Bug(
-        Pacer, "_end_step", _step_leaves_no_trace, _seeded("loop"), ("repeated step",)
+        SaveTrigger, "_end_step", _step_leaves_no_trace, _seeded("loop"), ("repeated step",)
     ),
 }

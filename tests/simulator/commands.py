@@ -4,22 +4,22 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 from relume._cli.tagging import _say
-from relume._engine.cluster.topology import lock, lone_job, unlock
+from relume._engine.cluster.topology import local_topology, lock, unlock
 from relume._engine.repair.prune import prune
-from relume._engine.restore.run_reader import Library
+from relume._engine.restore.run_reader import RunReader
 from relume._format.notes import BAD, Notes
-from tests.simulator.machine import SimulatedMachine
 from tests.simulator.plans import PRUNE, TAG, TIMEOUT_S
+from tests.simulator.runtime import SimulatedRuntime
 
 OUTSIDE_TAG = "outside"
 
 
 def run_command(job, rank):
-    machine = SimulatedMachine(job, rank)
-    lone = lone_job(machine, [job.folder(rank, disk) for disk in dict.fromkeys(job.disks)])
+    runtime = SimulatedRuntime(job, rank)
+    lone = local_topology(runtime, [job.folder(rank, disk) for disk in dict.fromkeys(job.disks)])
     lone.group.timeout_s = TIMEOUT_S
     if job.command == PRUNE:
-        _prune(lone, machine.token())
+        _prune(lone, runtime.token())
     elif not _annotate(job, lone, job.archive and job.folder(rank, job.archive)):
         return
     job.returns[rank].append((job.command, job.target))
@@ -28,19 +28,19 @@ def run_command(job, rank):
 def _prune(lone, token):
     try:
         lock(lone, token)
-        prune(Library(lone), token, keep=1)
+        prune(RunReader(lone), token, keep=1)
     finally:
         unlock(lone)
 
 
 def _annotate(job, lone, archive):
-    library = Library(lone, archive)
+    library = RunReader(lone, archive)
     if not (records := library.history.newest_first()):
         return False
     job.target = target = records[0].id
     place = SimpleNamespace(
-        token=lone.machine.token(),
-        machine=lone.machine,
+        token=lone.runtime.token(),
+        runtime=lone.runtime,
         group=lone.group,
         archive=archive,
         writing=lambda is_locked: nullcontext(lone),

@@ -77,7 +77,7 @@ class Disk:
             self._durable[folder] = dict(entries)
 
     def cut_power(self, random, share):
-        """Each unsynced change, whatever its order, survives with probability `share`."""
+        """Each unsynced change, whatever its order, survives with probability `all_gather`."""
         for folder, changes in self._unsynced.items():
             for change in changes:
                 if random.random() < share:

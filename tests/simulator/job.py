@@ -11,10 +11,10 @@ from relume._storage import Folder
 from tests.simulator import plans
 from tests.simulator.commands import run_command
 from tests.simulator.disk import fail
-from tests.simulator.machine import Signals
 from tests.simulator.network import Network
 from tests.simulator.plans import CHANGES, NEEDS_SPACE, TIMEOUT_S, Plan
 from tests.simulator.program import INTERRUPTS, Program
+from tests.simulator.runtime import Signals
 from tests.simulator.scheduler import Killed, Scheduler
 from tests.simulator.system import SimulatedSystem
 

@@ -14,7 +14,7 @@ from tests.simulator import scheduler, values
 
 _SIZES = {
     "BLOCK_BYTES": values.BLOCK_BYTES,
-    "MOST_CELL_BYTES": 768,
+    "MAX_CELL_BYTES": 768,
     "SHAREABLE_FROM_BYTES": 2048,
     "_SPLIT_FROM_BYTES": 512,
     "_SCRATCH_BYTES": 1024 + 8192,
@@ -34,7 +34,7 @@ def miniature():
     # First the import: a module loaded later would keep the small sizes for good.
     importlib.import_module("relume.checkpointer")
     importlib.import_module("tests.simulator.commands")
-    from relume._engine import events as messages
+    from relume._engine import events
     from relume._engine.session import session
     from relume._state import generators
 
@@ -46,10 +46,10 @@ def miniature():
         stack.enter_context(mock.patch.object(generators, "_globals", lambda wanted=(): ()))
         stack.enter_context(mock.patch.object(session, "atexit", _NoExit))
         stack.enter_context(mock.patch.object(session, "_open", _NoneOpen()))
-        stack.enter_context(mock.patch.object(messages, "threading", _THREADING))
-        stack.enter_context(mock.patch.object(messages, "warnings", _WARNINGS))
-        stack.callback(messages.logger.setLevel, messages.logger.level)
-        messages.logger.setLevel(logging.CRITICAL)
+        stack.enter_context(mock.patch.object(events, "threading", _THREADING))
+        stack.enter_context(mock.patch.object(events, "warnings", _WARNINGS))
+        stack.callback(events.logger.setLevel, events.logger.level)
+        events.logger.setLevel(logging.CRITICAL)
         stack.callback(gc.enable)  # ranks that take turns can leave it off
         yield
 

@@ -67,9 +67,9 @@ class SimulatedGroup(Group):
         network.arrive(meeting, self.rank, part)
         return meeting
 
-    def start_share(self, purpose, value):
+    def start_all_gather(self, purpose, value):
         if self._network.is_framed:
-            return super().start_share(purpose, value)
+            return super().start_all_gather(purpose, value)
         # Packing frames would take a third of the time, so most jobs pass the same JSON without them.
         meeting = self._link(self._meet, (purpose, _encode(value).encode()))
 

@@ -5,16 +5,16 @@ from contextlib import suppress
 import relume
 from relume._group import Solo
 from tests.simulator import values
-from tests.simulator.machine import SimulatedMachine
 from tests.simulator.network import SimulatedGroup
 from tests.simulator.plans import TIMEOUT_S
+from tests.simulator.runtime import SimulatedRuntime
 
 INTERRUPTS = (KeyboardInterrupt, SystemExit)
 
 
 class _Checkpointer(relume.Checkpointer):
-    def __init__(self, machine, directory, **options):
-        self._new_machine = lambda: machine
+    def __init__(self, runtime, directory, **options):
+        self._new_runtime = lambda: runtime
         super().__init__(directory, **options)
 
 
@@ -32,7 +32,7 @@ class Program:
     def run(self):
         job, rank, setup = self._job, self._rank, self._setup
         self._checkpointer = _Checkpointer(
-            SimulatedMachine(job, rank),
+            SimulatedRuntime(job, rank),
             job.folder(rank, job.disks[rank]),
             keep=setup.keep,
             keep_every=setup.keep_every,

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import relume
-from relume._engine.runtime import Machine
+from relume._engine.runtime import Runtime
 from relume._engine.save import staging
 from relume._state.capture import Capture
 from relume._state.handlers.torch import devices
@@ -266,7 +266,7 @@ def staged(gpus):
     """A stage, and a job to fill it from."""
     watch_optimizers()
     model = gpus.place(torch.nn.ParameterList([torch.zeros(SIZE), torch.zeros(4)]))
-    optimizer, stage = AddOne(gpus, model), staging.Stage(Machine())
+    optimizer, stage = AddOne(gpus, model), staging.StagingBuffer(Runtime())
 
     def snapshot():
         optimizer.step()

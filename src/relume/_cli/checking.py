@@ -10,13 +10,13 @@ import typer
 
 from relume._cli.arguments import Archive, Json, Locations, Step, Tag
 from relume._cli.output import DATA_LOST, NEEDS_ATTENTION, Output, answering
-from relume._cli.places import Place, choose, opened, site_name
+from relume._cli.places import RunLocation, choose, opened, volume_name
 from relume._engine.catalog.history import Choice
-from relume._engine.cluster.topology import Job
+from relume._engine.cluster.topology import Topology
 from relume._engine.events import size_text
-from relume._engine.repair import offline as repairing
-from relume._engine.repair.verify import LOST, REPAIRABLE, SOUND, Audit, Fault, Verdict, fitted, leftovers
-from relume._engine.restore.run_reader import Library
+from relume._engine.repair import offline
+from relume._engine.repair.verify import LOST, REPAIRABLE, SOUND, Fault, Verdict, Verifier, fitted, leftovers
+from relume._engine.restore.run_reader import RunReader
 from relume._format.record import Record
 from relume._format.redundancy import Scheme
 from relume._redundancy import schemes
@@ -24,7 +24,7 @@ from relume._storage import Folder, is_url
 from relume._text import count, some
 from relume.errors import UnrecoverableError, _OptionError
 
-_MOST_FAULTS = 10
+_MAX_FAULTS = 10
 _EXIT_CODES = {SOUND: 0, REPAIRABLE: NEEDS_ATTENTION, LOST: DATA_LOST}
 
 
@@ -37,9 +37,9 @@ def verify(
     sees all the disks, start it with mpiexec or torchrun, one process a node.
     """
     with answering(is_json) as output, opened(output, locations, archive) as place:
-        library, choice = place.look(), _choice(step, tag)
-        audit = Audit(library, _records(library, choice, output), is_deep=True, watch=output.watch)
-        output.document(_report(output, place, library, audit, choice))
+        run_reader, choice = place.look(), _choice(step, tag)
+        verifier = Verifier(run_reader, _records(run_reader, choice, output), is_deep=True, watch=output.watch)
+        output.document(_report(output, place, run_reader, verifier, choice))
 
 
 def repair(
@@ -61,115 +61,117 @@ def repair(
     start it with mpiexec or torchrun, one process a node.
     """
     with answering(is_json) as output, opened(output, locations, archive) as place:
-        library, choice = place.look(), _choice(step, tag)
+        run_reader, choice = place.look(), _choice(step, tag)
         if to is not None:
-            _repair_into(output, place, library, to, redundancy, choice)
+            _repair_into(output, place, run_reader, to, redundancy, choice)
             return
         if not all(isinstance(each, Folder) for each in place.storages):
             raise _OptionError("files can't be rebuilt in a bucket. Add --to FOLDER, and upload that.")
-        with place.writing(is_locked=True) as job:
-            library, scheme = place.library(job), _scheme(job, redundancy)
-            library.check_fresh()
-            if scheme == schemes.NONE and library.catalog.guards:
+        with place.writing(is_locked=True) as topology:
+            run_reader, scheme = place.run_reader(topology), _scheme(topology, redundancy)
+            run_reader.check_fresh()
+            if scheme == schemes.NONE and run_reader.catalog.maps:
                 raise _OptionError("repair does not take redundancy away. For a copy without it, use --to FOLDER.")
-            audit = Audit(library, _records(library, choice, output), is_deep=True, watch=output.watch)
-            mended = repairing.repair(library, audit, scheme, place.token, output.watch)
-            for verdict in audit.verdicts:
-                now = scheme or fitted(job, verdict.scheme)
-                if verdict.record in mended:
+            verifier = Verifier(run_reader, _records(run_reader, choice, output), is_deep=True, watch=output.watch)
+            repaired = offline.repair(run_reader, verifier, scheme, place.token, output.watch)
+            for verdict in verifier.verdicts:
+                now = scheme or fitted(topology, verdict.scheme)
+                if verdict.record in repaired:
                     output.line(f"Repaired step {verdict.record.step}; its redundancy is {schemes.describe(now)}.")
-            if mended or audit.faults:
-                library = place.library(job)
-                audit = Audit(library, _records(library, choice, output), is_deep=True, watch=output.watch)
+            if repaired or verifier.faults:
+                run_reader = place.run_reader(topology)
+                verifier = Verifier(run_reader, _records(run_reader, choice, output), is_deep=True, watch=output.watch)
             else:
                 output.line("Nothing was changed.")
-            report = _report(output, place, library, audit, choice)
-            output.document(report | {"repaired": [record.step for record in mended]})
+            report = _report(output, place, run_reader, verifier, choice)
+            output.document(report | {"repaired": [record.step for record in repaired]})
 
 
 def _choice(step: int | None, tag: str | None) -> Choice | None:
     return None if step is None and tag is None else Choice.of(step, tag)
 
 
-def _records(library: Library, choice: Choice | None, output: Output) -> list[Record]:
-    return list(library.history.records.values()) if choice is None else [choose(library, choice, output)]
+def _records(run_reader: RunReader, choice: Choice | None, output: Output) -> list[Record]:
+    return list(run_reader.history.records.values()) if choice is None else [choose(run_reader, choice, output)]
 
 
-def _scheme(job: Job, text: str | None) -> Scheme | None:
+def _scheme(topology: Topology, text: str | None) -> Scheme | None:
     if text is None:
         return None
-    nodes = len(set(job.nodes))
-    scheme = schemes.parse_scheme(text) or schemes.cheapest(nodes if len(job.sites) > 1 else 1)
+    nodes = len(set(topology.nodes))
+    scheme = schemes.parse_scheme(text) or schemes.cheapest(nodes if len(topology.volumes) > 1 else 1)
     if scheme.width > nodes:
         raise _OptionError(f"{scheme} needs {scheme.width} nodes, and there are {nodes}. Add an empty folder for each.")
     return scheme
 
 
 def _repair_into(
-    output: Output, source: Place, library: Library, to: str, redundancy: str | None, choice: Choice | None
+    output: Output, source: RunLocation, run_reader: RunReader, to: str, redundancy: str | None, choice: Choice | None
 ) -> None:
     if is_url(to) or ("{node}" in to and source.group.size == 1):
         raise _OptionError('--to takes one folder; "{node}" may be in it only under a launcher')
-    target = Place(source.group, source.machine, output, [to])
+    target = RunLocation(source.group, source.runtime, output, [to])
     sources = [*source.storages, *filter(None, [source.archive])]
     if os.path.realpath(target.storages[0].location) in (os.path.realpath(each.location) for each in sources):
         raise _OptionError(f"--to {to} is a part of the run itself. To repair in place, leave --to out.")
-    audit = Audit(library, _records(library, choice, output), is_deep=True, watch=output.watch)
-    whole = [verdict.record for verdict in audit.verdicts if not verdict.loss]
-    lost = {f"step {verdict.record.step}": verdict.loss for verdict in audit.verdicts if verdict.loss}
-    lost |= {} if choice else library.history.unreadable
+    verifier = Verifier(run_reader, _records(run_reader, choice, output), is_deep=True, watch=output.watch)
+    whole = [verdict.record for verdict in verifier.verdicts if not verdict.loss]
+    lost = {f"step {verdict.record.step}": verdict.loss for verdict in verifier.verdicts if verdict.loss}
+    lost |= {} if choice else run_reader.history.unreadable
     if not whole:
         raise UnrecoverableError(f"no checkpoint can be made whole. {'; '.join(map(str, lost.values()))[:2000]}")
-    with target.writing(is_locked=True) as job:
-        scheme = _scheme(job, redundancy or "auto")
-        if Library(job).history.has_trace:
+    with target.writing(is_locked=True) as topology:
+        scheme = _scheme(topology, redundancy or "auto")
+        if RunReader(topology).history.has_trace:
             raise _OptionError(f"{to} holds checkpoints already. Give --to a new folder.")
-        repairing.copy_out(library, whole, job, target.token, output.watch)
-        copied = Library(job)
-        repairing.repair(copied, Audit(copied, whole, is_deep=False), scheme, target.token, output.watch)
+        offline.copy_out(run_reader, whole, topology, target.token, output.watch)
+        copied = RunReader(topology)
+        offline.repair(copied, Verifier(copied, whole, is_deep=False), scheme, target.token, output.watch)
         output.line(f"Wrote step {some([str(record.step) for record in whole], 20)} to {to}.")
-        copied = Library(job)
-        report = _report(output, target, copied, Audit(copied, whole, is_deep=True, watch=output.watch), None)
+        copied = RunReader(topology)
+        report = _report(output, target, copied, Verifier(copied, whole, is_deep=True, watch=output.watch), None)
     for name, why in lost.items():
         output.line(f"Left behind, since it is lost: {name}: {why}")
         output.exit_code = DATA_LOST
     output.document(report | {"repaired": [record.step for record in whole], "left_behind": lost})
 
 
-def _faults(job: Job, faults: Sequence[Fault]) -> list[dict[str, Any]]:
+def _faults(topology: Topology, faults: Sequence[Fault]) -> list[dict[str, Any]]:
     return [
-        {"where": None if site is None else site_name(job, site), "file": name, "problem": problem}
-        for site, name, problem in faults
+        {"where": None if volume is None else volume_name(topology, volume), "file": name, "problem": problem}
+        for volume, name, problem in faults
     ]
 
 
-def _describe(library: Library, verdict: Verdict) -> dict[str, Any]:
+def _describe(run_reader: RunReader, verdict: Verdict) -> dict[str, Any]:
     record = verdict.record
     return {
         "id": record.id,
         "step": record.step,
         "state": verdict.state,
-        "bad": library.history.is_bad(record.id),
+        "bad": run_reader.history.is_bad(record.id),
         "size_bytes": record.size_bytes,
         "redundancy": str(verdict.scheme),
         "spare_nodes": None if verdict.loss else verdict.spare_nodes,
-        "archived": library.archived is not None and record.id in library.archived.records,
+        "archived": run_reader.archived is not None and record.id in run_reader.archived.records,
         "loss": verdict.loss,
-        "faults": _faults(library.job, verdict.faults),
+        "faults": _faults(run_reader.topology, verdict.faults),
     }
 
 
-def _report(output: Output, place: Place, library: Library, audit: Audit, choice: Choice | None) -> dict[str, Any]:
+def _report(
+    output: Output, place: RunLocation, run_reader: RunReader, verifier: Verifier, choice: Choice | None
+) -> dict[str, Any]:
     """Print the findings, set the exit code, and return them for `--json`."""
-    job, history = library.job, library.history
-    rows = [_describe(library, verdict) for verdict in audit.verdicts]
+    topology, history = run_reader.topology, run_reader.history
+    rows = [_describe(run_reader, verdict) for verdict in verifier.verdicts]
     unreadable = {} if choice else history.unreadable
     # Nothing resumes from a checkpoint that is marked bad, so its damage counts only if it is asked about.
     states = {row["state"] for row in rows if choice or not row["bad"]}
     is_lost = LOST in states or bool(unreadable) or not history.records
-    state = LOST if is_lost else REPAIRABLE if REPAIRABLE in states or audit.faults else SOUND
+    state = LOST if is_lost else REPAIRABLE if REPAIRABLE in states or verifier.faults else SOUND
     commands = []
-    if REPAIRABLE in states or (audit.faults and history.records):
+    if REPAIRABLE in states or (verifier.faults and history.records):
         in_bucket = not isinstance(place.storages[0], Folder)
         commands.append(f"relume repair {place.arguments}{' --to NEW_FOLDER' if in_bucket else ''}")
     if is_lost and states - {LOST}:
@@ -178,10 +180,10 @@ def _report(output: Output, place: Place, library: Library, audit: Audit, choice
         "state": state,
         "checkpoints": rows,
         "unreadable": [{"id": checkpoint, "reason": why} for checkpoint, why in unreadable.items()],
-        "faults": _faults(job, audit.faults),
+        "faults": _faults(topology, verifier.faults),
         "leftovers": [
-            {"where": site_name(job, site), "file": name, "size_bytes": size_bytes}
-            for site, name, size_bytes in leftovers(job, library.catalog)
+            {"where": volume_name(topology, volume), "file": name, "size_bytes": size_bytes}
+            for volume, name, size_bytes in leftovers(topology, run_reader.catalog)
         ],
         "commands": commands,
     }
@@ -193,10 +195,10 @@ def _report(output: Output, place: Place, library: Library, audit: Audit, choice
 
 def _print_findings(output: Output, report: dict[str, Any]) -> None:
     def print_faults(faults: list[dict[str, Any]]) -> None:
-        for fault in faults[:_MOST_FAULTS]:
+        for fault in faults[:_MAX_FAULTS]:
             output.line(f"  {fault['file']}{' in ' + fault['where'] if fault['where'] else ''}: {fault['problem']}")
-        if len(faults) > _MOST_FAULTS:
-            output.line(f"  and {len(faults) - _MOST_FAULTS} more; --json lists them all")
+        if len(faults) > _MAX_FAULTS:
+            output.line(f"  and {len(faults) - _MAX_FAULTS} more; --json lists them all")
 
     output.table(
         ["step", "state", "size", "redundancy", "more nodes that may be lost", ""],
@@ -221,7 +223,7 @@ def _print_findings(output: Output, report: dict[str, Any]) -> None:
         print_faults(report["faults"])
 
 
-def _print_advice(output: Output, place: Place, report: dict[str, Any]) -> None:
+def _print_advice(output: Output, place: RunLocation, report: dict[str, Any]) -> None:
     if stray := report["leftovers"]:
         output.line(
             f"Harmless: {count(len(stray), 'file')} ({size_text(sum(each['size_bytes'] for each in stray))}) left by "

@@ -21,7 +21,7 @@ from relume._text import count, some
 from relume.errors import _OptionError
 
 _SEPARATOR = "vs"
-_MOST_ROWS = 50
+_MAX_ROWS = 50
 
 
 def diff(
@@ -48,18 +48,18 @@ def diff(
         launch.insist_on_one_process("diff")
         choices = Choice.of(step_a, tag_a), Choice.of(step_b, tag_b)
         sides = _sides(locations, choices[0] != choices[1])
-        with places.reading(output, sides[0], None, choices[0]) as first:
+        with places.reader(output, sides[0], None, choices[0]) as first:
             ours = leaves_of(first, with_generators=generators)
-            with places.reading(output, sides[1], None, choices[1]) as second:
+            with places.reader(output, sides[1], None, choices[1]) as second:
                 theirs = leaves_of(second, with_generators=generators)
                 pairs = pair_up(select(ours, only, skip, theirs), select(theirs, only, skip, ours))
                 rows = compare(first, second, pairs, output.watch)
         steps = first.record.step, second.record.step
         output.exit_code = NEEDS_ATTENTION if rows else 0
         output.document({"steps": steps, "compared": len(pairs), "differences": rows})
-        output.table(["path", "A", "B", "elements that differ", "largest difference"], map(_cells, rows[:_MOST_ROWS]))
-        if len(rows) > _MOST_ROWS:
-            output.line(f"and {len(rows) - _MOST_ROWS} more; --json lists them all")
+        output.table(["path", "A", "B", "elements that differ", "largest difference"], map(_cells, rows[:_MAX_ROWS]))
+        if len(rows) > _MAX_ROWS:
+            output.line(f"and {len(rows) - _MAX_ROWS} more; --json lists them all")
         total = len(pairs)
         verdict = f"{len(rows)} of {count(total, 'value')} differ" if rows else f"all {total} values are equal"
         output.line(f"Step {steps[0]} of A and step {steps[1]} of B: {verdict}.")
@@ -111,7 +111,7 @@ def export(
     with answering(is_json) as output:
         launch.insist_on_one_process("export")
         exporter = Exporter(destination, dtype, shard_size, config, force)
-        checkpoint = places.reading(output, locations, archive, Choice.of(step, tag))
+        checkpoint = places.reader(output, locations, archive, Choice.of(step, tag))
         facts = exporter.run(checkpoint, only, skip, rank, output.watch)
         output.document(facts)
         output.line(

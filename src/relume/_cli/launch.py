@@ -75,7 +75,7 @@ def joined(output: Output) -> Iterator[Group]:
     with _world() as group:
         output.is_speaker = group.rank == 0
         try:
-            with group.together(CheckpointError, "the command"):
+            with group.collective(CheckpointError, "the command"):
                 yield group
         except CheckpointError as error:
             if isinstance(error.__cause__, BrokenPipeError):
@@ -83,7 +83,7 @@ def joined(output: Output) -> Iterator[Group]:
             output.is_speaker |= bool(group.broken)
             output.fail(error)
             with suppress(CheckpointError):
-                group.share("spoken")
+                group.all_gather("spoken")
             raise typer.Exit(output.exit_code) from None
         finally:
             group.close()

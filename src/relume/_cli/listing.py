@@ -9,12 +9,12 @@ from typing import Any
 
 from relume._cli.arguments import Archive, Json, Locations
 from relume._cli.output import Output, answering
-from relume._cli.places import opened, site_name
+from relume._cli.places import opened, volume_name
 from relume._engine.catalog.scan import logged_saves
-from relume._engine.cluster.topology import Job
+from relume._engine.cluster.topology import Topology
 from relume._engine.events import size_text
-from relume._engine.repair.verify import LOST, SOUND, Audit, Verdict
-from relume._engine.restore.run_reader import Library
+from relume._engine.repair.verify import LOST, SOUND, Verdict, Verifier
+from relume._engine.restore.run_reader import RunReader
 from relume._format.record import Record
 from relume._text import some
 
@@ -27,11 +27,13 @@ def ls(locations: Locations, archive: Archive = None, is_json: Json = False) -> 
     It looks at which files are there. To read them, use verify.
     """
     with answering(is_json) as output, opened(output, locations, archive) as place:
-        library = place.look()
-        history, times = library.history, _save_times(library.job)
-        verdicts = Audit(library, list(history.records.values()), is_deep=False).verdicts
+        run_reader = place.look()
+        history, times = run_reader.history, _save_times(run_reader.topology)
+        verdicts = Verifier(run_reader, list(history.records.values()), is_deep=False).verdicts
         best = history.best()
-        rows = [_describe(library, each, best) | times.get(each.record.id, dict.fromkeys(_TIMES)) for each in verdicts]
+        rows = [
+            _describe(run_reader, each, best) | times.get(each.record.id, dict.fromkeys(_TIMES)) for each in verdicts
+        ]
         usable = (row for row in reversed(rows) if row["state"] != LOST and not row["bad"] and not row["abandoned"])
         chosen = next(usable, None)
         for doubt in history.doubts:
@@ -39,7 +41,7 @@ def ls(locations: Locations, archive: Archive = None, is_json: Json = False) -> 
         lost = [{"id": checkpoint, "reason": why} for checkpoint, why in history.unreadable.items()]
         resume = chosen and {"id": chosen["id"], "step": chosen["step"]}
         output.document({"run": history.run, "resume": resume, "checkpoints": rows, "unreadable": lost})
-        _print(output, rows, chosen, place.machine.now())
+        _print(output, rows, chosen, place.runtime.now())
         for each in lost:
             output.line(f"Checkpoint {each['id']} is lost: {each['reason']}.")
         output.line(
@@ -49,21 +51,21 @@ def ls(locations: Locations, archive: Archive = None, is_json: Json = False) -> 
             output.line(f"Files are missing or damaged. For details: relume verify {place.arguments}")
 
 
-def _save_times(job: Job) -> dict[str, dict[str, Any]]:
+def _save_times(topology: Topology) -> dict[str, dict[str, Any]]:
     """From the event log, which is neither synced nor checksummed."""
     times = {}
-    for event in (event for storage in job.led.values() for event in logged_saves(storage)):
+    for event in (event for storage in topology.managed.values() for event in logged_saves(storage)):
         with suppress(ValueError, TypeError, KeyError, OverflowError):
             times[event["checkpoint"]] = {key: float(event[key]) for key in _TIMES}
-    return {key: each for theirs in job.group.share("times", times) for key, each in theirs.items()}
+    return {key: each for theirs in topology.group.all_gather("times", times) for key, each in theirs.items()}
 
 
-def _describe(library: Library, verdict: Verdict, best: Record | None) -> dict[str, Any]:
-    record, history = verdict.record, library.history
+def _describe(run_reader: RunReader, verdict: Verdict, best: Record | None) -> dict[str, Any]:
+    record, history = verdict.record, run_reader.history
     copies: dict[str, list[str]] = {}
     for file in record.files:
-        for copy in library.catalog.inventory.get(file.name, ()):
-            copies.setdefault(site_name(library.job, copy.site), []).append(copy.name)
+        for copy in run_reader.catalog.inventory.get(file.name, ()):
+            copies.setdefault(volume_name(run_reader.topology, copy.volume), []).append(copy.name)
     return {
         "id": record.id,
         "step": record.step,
@@ -79,7 +81,7 @@ def _describe(library: Library, verdict: Verdict, best: Record | None) -> dict[s
         "mark": history.notes.mark(record.id),
         "redundancy": str(verdict.scheme),
         "copies": dict(sorted(copies.items())),
-        "archived": library.archived is not None and record.id in library.archived.records,
+        "archived": run_reader.archived is not None and record.id in run_reader.archived.records,
     }
 
 

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from relume._cli import launch
 from relume._cli.output import Output
 from relume._engine.catalog.history import Choice
-from relume._engine.cluster.topology import Job, lock, lone_job, reading_job, unlock, writing_job
-from relume._engine.restore.loader import distrusting
-from relume._engine.restore.reader import Reading
-from relume._engine.restore.run_reader import Library
-from relume._engine.runtime import Machine
+from relume._engine.cluster.topology import Topology, local_topology, lock, reading_topology, unlock, writing_topology
+from relume._engine.restore.loader import malformed_as_damage
+from relume._engine.restore.reader import CheckpointReader
+from relume._engine.restore.run_reader import RunReader
+from relume._engine.runtime import Runtime
 from relume._format import names
 from relume._format.record import Record
 from relume._group import Group, Solo
@@ -61,15 +61,15 @@ def _why_no_run(storage: Storage) -> str:
     return f"{where} is not a Relume run: it holds only other files"
 
 
-class Place:
+class RunLocation:
     """A run as the user named it. Its methods are collective."""
 
     def __init__(
-        self, group: Group, machine: Machine, output: Output, locations: Sequence[str], archive: str | None = None
+        self, group: Group, runtime: Runtime, output: Output, locations: Sequence[str], archive: str | None = None
     ) -> None:
         self.group = group
-        self.machine = machine
-        self.token: str = group.share("token", machine.token())[0]
+        self.runtime = runtime
+        self.token: str = group.all_gather("token", runtime.token())[0]
         self.archive = None if archive is None else open_storage(archive)
         self.folders = shlex.join(locations)
         """What names this run in a command that we suggest; `arguments` has its archive too."""
@@ -98,63 +98,63 @@ class Place:
         distinct = {os.path.realpath(each.location): each for each in self._named if not _is_absent(each)}
         return list(distinct.values()) or self._named[:1]
 
-    def look(self) -> Library:
+    def look(self) -> RunReader:
         """The run as it is now. Raises if there is none."""
         storages = self.storages
         if any(os.path.isfile(each.location) for each in self._named):
             raise _OptionError(next(_why_no_run(each) for each in self._named if os.path.isfile(each.location)))
         if self.group.size == 1:
-            job = lone_job(self.machine, storages)
+            topology = local_topology(self.runtime, storages)
         else:
-            job = reading_job(self.group, self.machine, storages, launch.node_name())
-        library = self.library(job)
-        if not library.history.has_trace:
-            reasons = self.group.share("reasons", [_why_no_run(each) for each in self._named[:4]])
+            topology = reading_topology(self.group, self.runtime, storages, launch.node_name())
+        run_reader = self.run_reader(topology)
+        if not run_reader.history.has_trace:
+            reasons = self.group.all_gather("reasons", [_why_no_run(each) for each in self._named[:4]])
             raise _OptionError("; ".join([*dict.fromkeys(each for theirs in reasons for each in theirs)][:4]))
         for storage in self._named:
             if _is_absent(storage) and storage not in storages:
                 self._output.warn(f"{storage.location} does not exist, so it counts as a lost node")
-        return library
+        return run_reader
 
-    def library(self, job: Job) -> Library:
-        library = Library(job, self.archive)
-        if library.archive_failure:
-            raise CheckpointError(f"{library.archive_failure}. Try again, or leave --archive out.")
-        return library
+    def run_reader(self, topology: Topology) -> RunReader:
+        run_reader = RunReader(topology, self.archive)
+        if run_reader.archive_failure:
+            raise CheckpointError(f"{run_reader.archive_failure}. Try again, or leave --archive out.")
+        return run_reader
 
     @contextmanager
-    def writing(self, *, is_locked: bool) -> Iterator[Job]:
+    def writing(self, *, is_locked: bool) -> Iterator[Topology]:
         """The job that writes here. The lock keeps a training job out, and is refused while one lives."""
         storage = self.storages[0]
         if self.group.size == 1:
-            job = lone_job(self.machine, self.storages)
+            topology = local_topology(self.runtime, self.storages)
         elif isinstance(storage, Folder):
-            job = writing_job(self.group, self.machine, storage, launch.node_name(), self.token)
+            topology = writing_topology(self.group, self.runtime, storage, launch.node_name(), self.token)
         else:
             raise _OptionError(f"every machine sees {storage.location}, so run this without a launcher")
         try:
             if is_locked:
-                lock(job, self.token)
-            yield job
+                lock(topology, self.token)
+            yield topology
         finally:
-            unlock(job)
+            unlock(topology)
 
 
 @contextmanager
-def opened(output: Output, locations: Sequence[str], archive: str | None) -> Iterator[Place]:
+def opened(output: Output, locations: Sequence[str], archive: str | None) -> Iterator[RunLocation]:
     """For the verbs that also run under a launcher."""
-    machine = Machine()
-    with launch.joined(output) as group, machine.working():
-        yield Place(group, machine, output, locations, archive)
+    runtime = Runtime()
+    with launch.joined(output) as group, runtime.working():
+        yield RunLocation(group, runtime, output, locations, archive)
 
 
-def site_name(job: Job, site: int) -> str:
+def volume_name(topology: Topology, volume: int) -> str:
     """A folder's path, or under a launcher its node."""
-    return job.nodes[job.sites[site][0]]
+    return topology.nodes[topology.volumes[volume][0]]
 
 
-def choose(library: Library, choice: Choice, output: Output) -> Record:
-    history = library.history
+def choose(run_reader: RunReader, choice: Choice, output: Output) -> Record:
+    history = run_reader.history
     try:
         record = history.find(choice)
     except UnrecoverableError as error:
@@ -167,19 +167,19 @@ def choose(library: Library, choice: Choice, output: Output) -> Record:
 
 
 @contextmanager
-def reading(output: Output, locations: Sequence[str], archive: str | None, choice: Choice) -> Iterator[Reading]:
+def reader(output: Output, locations: Sequence[str], archive: str | None, choice: Choice) -> Iterator[CheckpointReader]:
     """One checkpoint, for the verbs that read its values in one process."""
-    machine, group = Machine(), Solo()
-    with machine.working():
-        place = Place(group, machine, output, locations, archive)
-        library = place.look()
-        record = choose(library, choice, output)
+    runtime, group = Runtime(), Solo()
+    with runtime.working():
+        place = RunLocation(group, runtime, output, locations, archive)
+        run_reader = place.look()
+        record = choose(run_reader, choice, output)
         try:
-            with group.together(CheckpointError, f"reading step {record.step}"), distrusting():
-                library.check_present(record)
-                yield library.read(record)
+            with group.collective(CheckpointError, f"reading step {record.step}"), malformed_as_damage():
+                run_reader.check_present(record)
+                yield run_reader.read(record)
         except _DamageError as error:
-            library.check_kept(record)
+            run_reader.check_kept(record)
             raise UnrecoverableError(
                 f"step {record.step} is damaged: {error}. `relume verify {place.arguments}` shows which are sound."
             ) from error

@@ -9,11 +9,11 @@ import typer
 
 from relume._cli.arguments import Json, Locations
 from relume._cli.output import answering
-from relume._cli.places import choose, opened, site_name
+from relume._cli.places import choose, opened, volume_name
 from relume._engine.catalog.history import Choice
 from relume._engine.events import size_text
 from relume._engine.repair import prune as pruning
-from relume._engine.restore.run_reader import Library
+from relume._engine.restore.run_reader import RunReader
 from relume._text import count
 
 
@@ -36,20 +36,22 @@ def prune(
     The job must be gone. Nothing is removed unless a checkpoint that stays is sound.
     """
     with answering(is_json) as output, opened(output, locations, None) as place, ExitStack() as stack:
-        library = place.look()
+        run_reader = place.look()
         if not is_dry:
-            library = Library(stack.enter_context(place.writing(is_locked=True)))
-        job, history = library.job, library.history
-        named = [choose(library, Choice(step), output) for step in steps or ()]
+            run_reader = RunReader(stack.enter_context(place.writing(is_locked=True)))
+        topology, history = run_reader.topology, run_reader.history
+        named = [choose(run_reader, Choice(step), output) for step in steps or ()]
         reasons, files, spared, lost = pruning.prune(
-            library, place.token, keep=keep, named=named, bad=bad, damaged=damaged, is_dry=is_dry, watch=output.watch
+            run_reader, place.token, keep=keep, named=named, bad=bad, damaged=damaged, is_dry=is_dry, watch=output.watch
         )
         rows = [
             {"id": each, "step": history.records[each].step if each in history.records else None, "reason": why}
             for each, why in sorted(reasons.items())
         ]
         size_bytes = sum(file.size_bytes for file in files)
-        listed = [{"where": site_name(job, site), "file": name, "size_bytes": size} for site, name, size in files]
+        listed = [
+            {"where": volume_name(topology, volume), "file": name, "size_bytes": size} for volume, name, size in files
+        ]
         output.document({"dry_run": is_dry, "checkpoints": rows, "files": listed, "size_bytes": size_bytes})
         output.table(["step", "checkpoint", "why"], ([row["step"], row["id"], row["reason"]] for row in rows))
         output.line(

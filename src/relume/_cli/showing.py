@@ -15,7 +15,7 @@ from relume._cli.output import answering
 from relume._convert.leaves import Leaf, leaves_of, select
 from relume._engine.catalog.history import Choice
 from relume._engine.events import size_text
-from relume._engine.restore.reader import Reading
+from relume._engine.restore.reader import CheckpointReader
 from relume._text import count, some
 
 
@@ -31,9 +31,9 @@ def show(
     """Show one checkpoint, by default the newest, as a tree with shapes, dtypes, sharding and sizes."""
     with answering(is_json) as output:
         launch.insist_on_one_process("show")
-        with places.reading(output, locations, archive, Choice.of(step, tag)) as reading:
-            record, leaves = reading.record, select(leaves_of(reading), only)
-            rows = _describe(reading, leaves)
+        with places.reader(output, locations, archive, Choice.of(step, tag)) as reader:
+            record, leaves = reader.record, select(leaves_of(reader), only)
+            rows = _describe(reader, leaves)
         facts = {"id": record.id, "step": record.step, "created": record.created, "ranks": len(record.ranks)}
         output.document(facts | {"size_bytes": record.size_bytes, "metrics": record.metrics, "values": rows})
         when = datetime.fromtimestamp(record.created, timezone.utc)
@@ -48,9 +48,9 @@ def show(
             output.table(["name", "value", "size", "sharding"], _tree(entries, 0, depth, ""))
 
 
-def _describe(reading: Reading, leaves: Sequence[Leaf]) -> list[dict[str, Any]]:
+def _describe(reader: CheckpointReader, leaves: Sequence[Leaf]) -> list[dict[str, Any]]:
     pieces: defaultdict[tuple[str, int], list[dict[str, Any]]] = defaultdict(list)
-    for rank, manifest in sorted(reading.manifests.items()):
+    for rank, manifest in sorted(reader.manifests.items()):
         for key, owner, offset, shape, *_ in manifest.pieces:
             pieces[key, owner].append({"rank": rank, "offset": offset, "shape": shape})
     rows, first_paths = [], dict[tuple[str, int], str]()

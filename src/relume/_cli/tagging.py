@@ -9,12 +9,12 @@ import typer
 
 from relume._cli.arguments import Archive, Json, Locations, Step, Tag
 from relume._cli.output import answering
-from relume._cli.places import Place, choose, opened
+from relume._cli.places import RunLocation, choose, opened
 from relume._engine.archive.index import arrived
-from relume._engine.catalog import notes as upkeep
 from relume._engine.catalog.history import Choice, check_tag
-from relume._engine.cluster.topology import lone_job
-from relume._engine.restore.run_reader import Library
+from relume._engine.catalog.notes import write_notes
+from relume._engine.cluster.topology import local_topology
+from relume._engine.restore.run_reader import RunReader
 from relume._format import names
 from relume._format.notes import BAD, SOUND, Notes, Stamp
 from relume.errors import _OptionError
@@ -31,8 +31,8 @@ def tag(
 ) -> None:
     """Name a checkpoint, by default the newest, and keep it from rotation."""
     with answering(is_json) as output, opened(output, locations, archive) as place:
-        library = place.look()
-        history = library.history
+        run_reader = place.look()
+        history = run_reader.history
         check_tag(name)
         if name == "latest" or (name == "best" and history.best() is not None):
             raise _OptionError(f"the tag {name!r} follows its own rule, and can't be set. Choose another name.")
@@ -40,8 +40,8 @@ def tag(
             raise _OptionError("--delete takes no --step or --tag")
         if is_deletion and not history.notes.tags.get(name, ((), ""))[1]:
             raise _OptionError(f"there is no tag {name!r}. {history.summary()}")
-        record = None if is_deletion else choose(library, Choice.of(step, tagged), output)
-        _say(place, library, lambda stamp: Notes(tags={name: (stamp, record.id if record else "")}))
+        record = None if is_deletion else choose(run_reader, Choice.of(step, tagged), output)
+        _say(place, run_reader, lambda stamp: Notes(tags={name: (stamp, record.id if record else "")}))
         output.document({"tag": name, "id": record and record.id, "step": record and record.step})
         output.line(f"Tagged step {record.step} as {name}." if record else f"Removed the tag {name}.")
 
@@ -56,16 +56,16 @@ def mark_bad(
 ) -> None:
     """Have resume() pass over a checkpoint, by default the newest. Its files stay for inspection."""
     with answering(is_json) as output, opened(output, locations, archive) as place:
-        library, choice = place.look(), Choice.of(step, tagged)
-        history = library.history
+        run_reader, choice = place.look(), Choice.of(step, tagged)
+        history = run_reader.history
         if is_undoing and choice.tag is None:
             marked = [each for each in history.records.values() if history.is_bad(each.id)]
             record = next((each for each in reversed(marked) if step in (None, each.step)), None)
             if record is None:
                 raise _OptionError(f"no such checkpoint is marked bad. {history.summary()}")
         else:
-            record = choose(library, choice, output)
-        _say(place, library, lambda stamp: Notes(marks={record.id: (stamp, SOUND if is_undoing else BAD)}))
+            record = choose(run_reader, choice, output)
+        _say(place, run_reader, lambda stamp: Notes(marks={record.id: (stamp, SOUND if is_undoing else BAD)}))
         newest = next(iter(place.look().history.newest_first()), None)
         output.document({"id": record.id, "step": record.step, "bad": not is_undoing, "newest": newest and newest.step})
         output.line(
@@ -74,12 +74,14 @@ def mark_bad(
         )
 
 
-def _say(place: Place, library: Library, news: Callable[[Stamp], Notes]) -> None:
-    history, catalog, archived = library.history, library.catalog, library.archived
+def _say(place: RunLocation, run_reader: RunReader, news: Callable[[Stamp], Notes]) -> None:
+    history, catalog, archived = run_reader.history, run_reader.catalog, run_reader.archived
     newest = max(history.records, default=names.checkpoint_id(0, 0, place.token))
     notes = news(history.notes.next_stamp(newest))
     catalog.run = history.run
-    with place.writing(is_locked=False) as job:
-        upkeep.note(job, catalog, place.token, notes, copies=2)
+    with place.writing(is_locked=False) as topology:
+        write_notes(topology, catalog, place.token, notes, copies=2)
     if place.archive is not None and archived is not None and archived.run and place.group.rank == 0:
-        upkeep.note(lone_job(place.machine, [place.archive]), archived, place.token, arrived(notes, archived), copies=2)
+        write_notes(
+            local_topology(place.runtime, [place.archive]), archived, place.token, arrived(notes, archived), copies=2
+        )

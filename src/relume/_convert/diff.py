@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from relume._convert.leaves import Leaf, Watch, read_arrays
-from relume._engine.restore.reader import Reading
+from relume._engine.restore.reader import CheckpointReader
 from relume._format.document import dumps
 from relume._state.arrays import numpy_dtype
 from relume._state.memory import as_words
@@ -93,7 +93,9 @@ def _gaps(first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | N
     return np.where((first == second) | (np.isnan(first) & np.isnan(second)), 0.0, gaps)
 
 
-def compare(first: Reading, second: Reading, pairs: Sequence[Pair], watch: Watch) -> list[dict[str, Any]]:
+def compare(
+    first: CheckpointReader, second: CheckpointReader, pairs: Sequence[Pair], watch: Watch
+) -> list[dict[str, Any]]:
     """A row for each pair that differs."""
     by_pair = {
         at: _ArrayDiff(a.node, b.node)
@@ -112,9 +114,9 @@ def compare(first: Reading, second: Reading, pairs: Sequence[Pair], watch: Watch
     return [row for at, pair in enumerate(pairs) if (row := _difference(*pair, by_pair.get(at)))]
 
 
-def _read(side: str, reading: Reading, nodes: list[Node], item_sizes: list[int]) -> Iterator[tuple[int, Bytes]]:
+def _read(side: str, reader: CheckpointReader, nodes: list[Node], item_sizes: list[int]) -> Iterator[tuple[int, Bytes]]:
     try:
-        yield from read_arrays(reading, nodes, item_sizes)
+        yield from read_arrays(reader, nodes, item_sizes)
     except _DamageError as error:
         raise UnrecoverableError(f"{side} is damaged: {error}. `relume verify` shows which steps are sound.") from error
 

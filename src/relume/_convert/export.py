@@ -16,7 +16,7 @@ import numpy as np
 from relume._convert import safetensors
 from relume._convert.leaves import Leaf, Paths, Watch, leaves_of, read_arrays, select
 from relume._engine.repair.verify import Advance
-from relume._engine.restore.reader import Reading
+from relume._engine.restore.reader import CheckpointReader
 from relume._format.container import SAFETENSORS_DTYPES, export_header
 from relume._format.document import FormatError, parse
 from relume._state.arrays import numpy_dtype
@@ -63,18 +63,23 @@ class Exporter:
         self.lacks_config = False
 
     def run(
-        self, checkpoint: AbstractContextManager[Reading], only: Paths, skip: Paths, rank: int | None, watch: Watch
+        self,
+        checkpoint: AbstractContextManager[CheckpointReader],
+        only: Paths,
+        skip: Paths,
+        rank: int | None,
+        watch: Watch,
     ) -> dict[str, Any]:
         """Open `checkpoint` and export it. Returns what was written and what was not."""
         storage, lone_name = self._storage, self._lone_name
-        with checkpoint as reading:
+        with checkpoint as reader:
             present = storage.list("")
             earlier = sorted(name for name in present if (name == lone_name if lone_name else _WEIGHTS.fullmatch(name)))
             if earlier and not self._force:
                 raise _OptionError(f"{storage.location} has {earlier[0]} already. Add --force to replace it.")
-            if rank is not None and rank >= len(reading.record.ranks):
-                raise _OptionError(f"--rank {rank}: it was saved by {count(len(reading.record.ranks), 'rank')}")
-            leaves = [leaf for leaf in select(leaves_of(reading, rank=rank), only, skip) if not leaf.is_transient]
+            if rank is not None and rank >= len(reader.record.ranks):
+                raise _OptionError(f"--rank {rank}: it was saved by {count(len(reader.record.ranks), 'rank')}")
+            leaves = [leaf for leaf in select(leaves_of(reader, rank=rank), only, skip) if not leaf.is_transient]
             tensors = _tensors(leaves, only or (), self.dtype)
             files = {lone_name: tensors} if lone_name else _cut(tensors, self._shard_bytes)
             size_bytes = sum(each.size_bytes for each in tensors)
@@ -82,7 +87,7 @@ class Exporter:
                 storage.delete(safetensors.INDEX)
             with watch("exporting", size_bytes) as advance:
                 for name, members in files.items():
-                    self._write(reading, name, members, advance)
+                    self._write(reader, name, members, advance)
         if not lone_name:
             for name in set(earlier) - set(files):
                 storage.delete(name)
@@ -92,18 +97,18 @@ class Exporter:
                 storage.put(CONFIG, self._config)
             storage.put(safetensors.INDEX, json.dumps(index, indent=2).encode())
             self.lacks_config = self._config is None and CONFIG not in present
-        facts = {"step": reading.record.step, "files": list(files), "tensors": len(tensors), "size_bytes": size_bytes}
+        facts = {"step": reader.record.step, "files": list(files), "tensors": len(tensors), "size_bytes": size_bytes}
         left_out = [leaf.path for leaf in leaves if not leaf.is_array]
         return facts | {"left_out": left_out, "overflowed": sorted(self._overflowed)}
 
-    def _write(self, reading: Reading, name: str, tensors: Sequence[_Tensor], advance: Advance) -> None:
+    def _write(self, reader: CheckpointReader, name: str, tensors: Sequence[_Tensor], advance: Advance) -> None:
         tensors = sorted(tensors, key=lambda each: -each.item_bytes)  # which keeps every one aligned
-        header = export_header([each[:5] for each in tensors], reading.record.step)
+        header = export_header([each[:5] for each in tensors], reader.record.step)
         nodes = [each.node for each in tensors]
 
         def chunks() -> Iterator[Bytes]:
             yield np.frombuffer(header, np.uint8)
-            for number, data in read_arrays(reading, nodes, [node["item_bytes"] for node in nodes]):
+            for number, data in read_arrays(reader, nodes, [node["item_bytes"] for node in nodes]):
                 for chunk in self._converted(tensors[number], data):
                     yield chunk
                     advance(len(chunk))
@@ -148,7 +153,7 @@ def _open_destination(destination: str) -> tuple[Storage, str | None]:
 def _read_config(path: str, dtype: str | None) -> bytes:
     folder, name = (path, CONFIG) if os.path.isdir(path) else os.path.split(path)
     try:
-        settings = parse(Folder(folder).read(name, 0, safetensors.MOST_HEADER_BYTES).tobytes())
+        settings = parse(Folder(folder).read(name, 0, safetensors.MAX_HEADER_BYTES).tobytes())
     except (OSError, FormatError) as error:
         raise _OptionError(f"--config {path} can't be read: {error}") from None
     for key in {"dtype", "torch_dtype"} & settings.keys() if dtype else ():

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relume._engine.repair.verify import Advance
-from relume._engine.restore.reader import Reading
+from relume._engine.restore.reader import CheckpointReader
 from relume._format.document import FormatError
-from relume._format.manifest import MOST_DEPTH
+from relume._format.manifest import MAX_DEPTH
 from relume._plan.boxes import boxes_of_range
 from relume._state.arrays import check_array
 from relume._state.generators import GLOBALS
@@ -84,7 +84,7 @@ def _children(leaf: Leaf) -> list[Leaf]:
 
 
 def _flatten(leaf: Leaf, depth: int) -> Iterator[Leaf]:
-    if depth > 2 * MOST_DEPTH:
+    if depth > 2 * MAX_DEPTH:
         raise FormatError("its values are nested too deeply")
     inside = _children(leaf)
     if not inside:
@@ -95,17 +95,17 @@ def _flatten(leaf: Leaf, depth: int) -> Iterator[Leaf]:
         yield from _flatten(child, depth + 1)
 
 
-def leaves_of(reading: Reading, *, rank: int | None = None, with_generators: bool = False) -> list[Leaf]:
+def leaves_of(reader: CheckpointReader, *, rank: int | None = None, with_generators: bool = False) -> list[Leaf]:
     """Every value, whatever the sharding. Where the ranks differ, all versions, or that of `rank`."""
-    trees = reading.merged([GLOBALS], rank)
+    trees = reader.merged([GLOBALS], rank)
     roots = [Leaf((name,), name, trees[name]) for name in sorted(trees)]
-    for at, manifest in sorted(reading.manifests.items()) if with_generators else ():
+    for at, manifest in sorted(reader.manifests.items()) if with_generators else ():
         generators = manifest.trees.get(GLOBALS, {})
         roots += [Leaf((GLOBALS, name), f"{GLOBALS}/{name}", node, (at,)) for name, node in generators.items()]
     leaves = [leaf for root in roots for leaf in _flatten(root, 0)]
     for leaf in leaves:
         if leaf.is_array:
-            reading.check_size(leaf.node)
+            reader.check_size(leaf.node)
     return leaves
 
 
@@ -142,7 +142,9 @@ def _batches(nodes: Sequence[Node], item_sizes: Sequence[int]) -> Iterator[list[
         yield batch
 
 
-def read_arrays(reading: Reading, nodes: Sequence[Node], item_sizes: Sequence[int]) -> Iterator[tuple[int, Bytes]]:
+def read_arrays(
+    reader: CheckpointReader, nodes: Sequence[Node], item_sizes: Sequence[int]
+) -> Iterator[tuple[int, Bytes]]:
     """The arrays' bytes in parts, each with its array's number. A part is valid until the next.
 
     `item_sizes` is the room that each array's elements count for. Equal ones cut two checkpoints alike.
@@ -161,5 +163,5 @@ def read_arrays(reading: Reading, nodes: Sequence[Node], item_sizes: Sequence[in
                 memory = Memory(tuple(shape), node["item_bytes"], buffer[at:end])
                 reads.append(ArrayRead(node["key"], node["domain"], list(offset), memory))
             parts.append((number, buffer[first:end]))
-        reading.fill(reads)
+        reader.fill(reads)
         yield from parts

@@ -14,7 +14,7 @@ from relume.errors import CheckpointError, _OptionError
 
 INDEX = "model.safetensors.index.json"
 METADATA = "__metadata__"
-MOST_HEADER_BYTES = 100_000_000
+MAX_HEADER_BYTES = 100_000_000
 
 _DTYPES = {code: (name, item_bytes) for name, (code, item_bytes) in SAFETENSORS_DTYPES.items()}
 
@@ -25,7 +25,7 @@ def read(folder: Folder, files: list[str]) -> dict[str, LazyTensor]:
     sizes = folder.list("")
     for name in files:
         header_bytes = int.from_bytes(folder.read(name, 0, 8).tobytes(), "little")
-        integer(header_bytes, "its header's size", 2, min(MOST_HEADER_BYTES, sizes.get(name, 0) - 8))
+        integer(header_bytes, "its header's size", 2, min(MAX_HEADER_BYTES, sizes.get(name, 0) - 8))
         fields = parse(folder.read(name, 8, header_bytes).tobytes())
         metadata = typed(fields.pop(METADATA, None) or {}, dict, "its metadata")
         if "relume" in metadata:

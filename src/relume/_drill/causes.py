@@ -10,7 +10,7 @@ from relume._drill.compare import ABSENT, GLOBALS, Reference
 from relume._drill.report import Cause, Difference, listed
 from relume._drill.trace import RankTrace, Variable
 
-_MOST_CAUSES = 4
+_MAX_CAUSES = 4
 _TRACK = "Pass it to track()."
 _KEEP = "Keep it in a dict or a dataclass, and track that."
 _ADVICE = {
@@ -159,7 +159,7 @@ def of_divergence(
         "no untracked variable stands out. Look for tracked values that are set again after resume(), and for "
         "state in files, in extension modules or in other processes."
     )
-    return causes[:_MOST_CAUSES] or [Cause("unknown", "", text)]
+    return causes[:_MAX_CAUSES] or [Cause("unknown", "", text)]
 
 
 def of_lost_state(found: list[LostVariable]) -> tuple[list[Difference], list[Cause]]:
@@ -167,7 +167,7 @@ def of_lost_state(found: list[LostVariable]) -> tuple[list[Difference], list[Cau
     lost = [loss for loss in found if loss.is_lasting and loss.kind in (*_STATE, "array")]
     named = {loss.variable.name: loss for loss in lost}
     differences = [Difference(name, [], loss.expected, loss.variable.value) for name, loss in named.items()]
-    return differences, _causes([loss for loss in lost if loss.kind != "array"] or lost)[:_MOST_CAUSES]
+    return differences, _causes([loss for loss in lost if loss.kind != "array"] or lost)[:_MAX_CAUSES]
 
 
 def lost_values(found: list[LostVariable]) -> list[str]:
@@ -179,7 +179,7 @@ def of_nondeterminism(reference: Reference, differences: list[Difference]) -> li
     """Why two runs with no kill differ."""
     if all(_CLOCK.search(each.path) and "[" not in each.expected for each in differences):
         text = "`{0}` looks like a reading of the clock. If it may differ, pass --ignore '{0}'."
-        return [Cause("clock", each.path, text.format(each.path)) for each in differences[:_MOST_CAUSES]]
+        return [Cause("clock", each.path, text.format(each.path)) for each in differences[:_MAX_CAUSES]]
     names = [each.path for each in differences if each.expected.startswith("generator #")]
     names += [each.name for each in reference.unsteady.values() if each.kind == "generator" and each.name not in names]
     causes = [Cause("seed", name, f"the random generator `{name}` is not seeded.") for name in names]
@@ -191,4 +191,4 @@ def of_nondeterminism(reference: Reference, differences: list[Difference]) -> li
         f"look for {idle}the clock, the order of a set of strings (set PYTHONHASHSEED), a file that an earlier "
         "run left, or kernels that need torch.use_deterministic_algorithms(True)."
     )
-    return causes[:_MOST_CAUSES] or [Cause("unknown", "", text)]
+    return causes[:_MAX_CAUSES] or [Cause("unknown", "", text)]

@@ -21,8 +21,8 @@ from relume._state.nodes import ABSENT, join, type_of
 from relume._state.registry import describe
 from relume._storage import Bytes
 
-_MOST_ITEMS = 16
-_MOST_LETTERS = 60
+_MAX_ITEMS = 16
+_MAX_LETTERS = 60
 
 
 def json_checksum(value: Any) -> str:
@@ -32,7 +32,7 @@ def json_checksum(value: Any) -> str:
 
 def shorten(text: str) -> str:
     """`text`, or its start and its checksum if it is long."""
-    return text if len(text) <= _MOST_LETTERS else f"{text[: _MOST_LETTERS - 20]}… {json_checksum(text)}"
+    return text if len(text) <= _MAX_LETTERS else f"{text[: _MAX_LETTERS - 20]}… {json_checksum(text)}"
 
 
 def array_text(dtype: str, shape: Sequence[int], blocks: Iterable[Memory], most_chunks: int | None = None) -> str:
@@ -88,7 +88,7 @@ class Checksums:
 
     def _flatten(self, node: Any, path: str) -> None:
         kind, inside = type_of(node), tree.children(node)
-        most = {"dict": 1024, **dict.fromkeys(("list", "tuple", "deque"), _MOST_ITEMS)}.get(kind or "", len(inside))
+        most = {"dict": 1024, **dict.fromkeys(("list", "tuple", "deque"), _MAX_ITEMS)}.get(kind or "", len(inside))
         if (not inside and kind not in ("fields", "module")) or (len(inside) > most and not any(tree.arrays_in(node))):
             self.state[path] = self._leaf(node)
             return

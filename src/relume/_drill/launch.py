@@ -17,7 +17,7 @@ from relume._drill.trace import GUARD, PLAN_VARIABLE, Plan, RankTrace, Trace
 _CODE = Path(__file__).parent
 _POLL_S = 0.03
 _STRAGGLER_S = 5.0
-_MOST_TEXT_BYTES = 256 << 10
+_MAX_TEXT_BYTES = 256 << 10
 _UNREACHED = (
     "so the drill can't send its checkpoints to a scratch folder. Leave out python's -I, -E and -S, and "
     "set PYTHONPATH before `relume drill`, or extend it: PYTHONPATH=more:$PYTHONPATH."
@@ -56,7 +56,7 @@ def _shell_text(word: str) -> str:
     """The code of the shell script that `word` names, if it names one."""
     if os.path.isfile(word):
         with suppress(OSError), open(word, errors="replace") as file:
-            text = file.read(_MOST_TEXT_BYTES)
+            text = file.read(_MAX_TEXT_BYTES)
             if word.endswith((".sh", ".bash")) or re.match(r"#!.*\b(ba|da|z)?sh\b", text):
                 return re.sub(r"(?m)^\s*#.*", "", text)
     return ""
@@ -108,7 +108,7 @@ class Launcher:
         trace.read()
         self._rank_count = self._rank_count or len(trace.ranks)
         with log.open("rb") as file:
-            file.seek(max(log.stat().st_size - _MOST_TEXT_BYTES, 0))
+            file.seek(max(log.stat().st_size - _MAX_TEXT_BYTES, 0))
             text = file.read().decode(errors="replace")
         unreached = f"the script runs without the drill's PYTHONPATH, {_UNREACHED}" if GUARD in text else None
         return Launch(trace.ranks, trace.refusal or unreached, failure, _error_excerpt(text))

@@ -20,7 +20,7 @@ from relume._drill import trace
 from relume._drill.checksums import Checksums
 from relume._drill.variables import find_variables
 from relume._engine.session.session import Session
-from relume._engine.session.trigger import Pacer
+from relume._engine.session.trigger import SaveTrigger
 from relume._group import launched_ranks, torch_rank
 from relume._storage import Storage, is_url, open_storages
 
@@ -120,9 +120,9 @@ class _Probe:
     def _halt(self, watched: _Watched) -> NoReturn:
         for session in self.watched:
             if not session.is_closed:
-                session.land()
-                if _plan.splits_nodes and session.run.archiving is not None:
-                    session.run.archiving.finish(session.run.custody.catalog)
+                session.wait_for_save()
+                if _plan.splits_nodes and session.run.uploader is not None:
+                    session.run.uploader.finish(session.run.housekeeper.catalog)
         trace.write(_plan, self._rank, saved_step=watched.saved_step, is_halted=True)
         _await_kill()
 
@@ -184,8 +184,8 @@ def _instrument_checkpointer(kind: type) -> None:
     def create(original: Callable[..., None], self: Any, directory: Any, **options: Any) -> None:
         original(self, _redirect(directory, options), **options)
         # What follows the clock would differ from launch to launch.
-        pacer = self._pacer
-        pacer._schedule.is_auto, pacer._schedule.interval_s, pacer._deadline_s = False, math.inf, math.inf
+        trigger = self._trigger
+        trigger._schedule.is_auto, trigger._schedule.interval_s, trigger._deadline_s = False, math.inf, math.inf
         _probe.watched[self._session] = _Watched(str(getattr(directory, "location", directory)))
 
     @_around(kind, "resume")
@@ -195,8 +195,8 @@ def _instrument_checkpointer(kind: type) -> None:
         watched.restored = None if self.restored is None else _probe.moment(step)
         return step
 
-    @_around(Pacer, "step")
-    def end(original: Callable[..., bool], self: Pacer, step: int, **options: Any) -> bool:
+    @_around(SaveTrigger, "step")
+    def end(original: Callable[..., bool], self: SaveTrigger, step: int, **options: Any) -> bool:
         _probe.end_step(self._session, step, options.get("is_last", False))
         # A save that the script made itself is the one that a real restart would get.
         if not _probe.wants_save or _probe.watched[self._session].saved_step == step:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from relume._text import printable
 
 _EXIT_CODES = {"exact": 0, "diverged": 1, "not resumed": 1, "not deterministic": 1, "not drilled": 2}
-_MOST_SHOWN = 8
+_MAX_SHOWN = 8
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Report(Exception):
     def text(self) -> str:
         """The verdict, the first differences and their causes, for people."""
         lines = [f"{self.verdict}: {self.summary}"]
-        shown = self.differences[:_MOST_SHOWN]
+        shown = self.differences[:_MAX_SHOWN]
         width = max((len(each.path) for each in shown), default=0)
         for each in shown:
             noun = "rank" if len(each.ranks) == 1 else "ranks"
@@ -82,7 +82,7 @@ class Report(Exception):
 
 def listed(items: list[int] | list[str]) -> str:
     """As in "a, b and c", cut short if there are many."""
-    words = [*map(str, items[:_MOST_SHOWN]), *([f"{len(items) - _MOST_SHOWN} more"] if items[_MOST_SHOWN:] else [])]
+    words = [*map(str, items[:_MAX_SHOWN]), *([f"{len(items) - _MAX_SHOWN} more"] if items[_MAX_SHOWN:] else [])]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 

@@ -27,10 +27,10 @@ from relume._state import registry
 from relume._state.generators import GeneratorHandler
 from relume._state.handlers.containers import has_fields
 
-_MOST_VALUES = 100_000
-_MOST_DEPTH = 12
-_MOST_ITEMS = 64
-_MOST_CHUNKS = 4
+_MAX_VALUES = 100_000
+_MAX_DEPTH = 12
+_MAX_ITEMS = 64
+_MAX_CHUNKS = 4
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _OURS = ("relume", "sitecustomize")
 _LIBRARIES = {*_OURS, *sys.stdlib_module_names, "torch", "lightning", "transformers", "accelerate"}
@@ -127,7 +127,7 @@ class _Scanner:
         self._drain()
 
     def _drain(self) -> None:
-        for _ in range(_MOST_VALUES):
+        for _ in range(_MAX_VALUES):
             if not self._waiting:
                 return
             with suppress(Exception):  # an odd object costs a hint, and must not end the script
@@ -145,7 +145,7 @@ class _Scanner:
             self._array(value, place)
         elif place.where and not place.depth and id(value) in self._tracked:
             self._note(place, "tracked", value, self._tracked[id(value)])
-        elif id(value) not in self._seen and place.depth <= _MOST_DEPTH and not isinstance(value, ModuleType):
+        elif id(value) not in self._seen and place.depth <= _MAX_DEPTH and not isinstance(value, ModuleType):
             self._seen[id(value)] = value
             if isinstance(handler, GeneratorHandler):
                 self._note(place, "generator", value, json_checksum(handler.encode(value)), is_own=True)
@@ -162,12 +162,12 @@ class _Scanner:
             if place.owner is None:
                 self._note(place, "tracked", value, path)
             return
-        text = array_text(live.dtype, live.shape, (memory for _, memory in live.blocks), _MOST_CHUNKS)
+        text = array_text(live.dtype, live.shape, (memory for _, memory in live.blocks), _MAX_CHUNKS)
         self._note(place, "array" if math.prod(live.shape) > 1 else "value", value, text)
 
     def _container(self, value: Any, place: _Path) -> None:
         is_table = isinstance(value, dict)
-        if len(value) > _MOST_ITEMS or isinstance(value, (set, frozenset)):
+        if len(value) > _MAX_ITEMS or isinstance(value, (set, frozenset)):
             items = value.values() if is_table else () if isinstance(value, (set, frozenset)) else value
             ends = [*itertools.islice(items, 256), *itertools.islice(reversed(items), 256)]
             plain = [repr(each) for each in ends if isinstance(each, _PLAIN)]
@@ -203,7 +203,7 @@ class _Scanner:
             parts = {name: each for name, each in parts.items() if not name.startswith("_") or _is_users_own(value)}
             parts |= {name: each for table in tables for name, each in table.items()}
         elif "optimizer" in registry.handler_of(value).names:
-            entries = itertools.islice(value.state.values(), _MOST_ITEMS)
+            entries = itertools.islice(value.state.values(), _MAX_ITEMS)
             parts = {"state": tuple(entries), "param_groups": tuple(value.param_groups)}
         elif _is_users_own(value) or has_fields(type(value)) or kind is not None:
             parts = _attributes(value)

@@ -27,7 +27,7 @@ class _Thread(threading.Thread):
         return self in threading.enumerate()
 
 
-class Machine:
+class Runtime:
     """The real machine, with a pool of threads for I/O."""
 
     has_threads = True

@@ -15,12 +15,12 @@ import numpy as np
 import xxhash
 
 from relume._format import names
-from relume._format.document import MOST_FILE_BYTES, VERSION, dumps, integer, row, text
+from relume._format.document import MAX_FILE_BYTES, VERSION, dumps, integer, row, text
 from relume._storage import Bytes
 
 BLOCK_BYTES = 4 << 20
 CHECKSUM_BYTES = 16
-MOST_MANIFEST_BYTES = 1 << 30
+MAX_MANIFEST_BYTES = 1 << 30
 INDEX = -1
 """The block number that stands for a file's index."""
 
@@ -93,10 +93,10 @@ class DataFile(NamedTuple):
     @classmethod
     def parse(cls, value: Any) -> DataFile:
         name, header_bytes, body_bytes, manifest_bytes, digest = row(value, "a file entry", 5)
-        integer(body_bytes, "a file's size", 8, MOST_FILE_BYTES)
+        integer(body_bytes, "a file's size", 8, MAX_FILE_BYTES)
         integer(header_bytes, "a header's size", 8, body_bytes)
         integer(header_bytes % 8, "a header's misalignment", 0, 0)
-        integer(manifest_bytes, "a manifest's size", 0, min(body_bytes - header_bytes, MOST_MANIFEST_BYTES))
+        integer(manifest_bytes, "a manifest's size", 0, min(body_bytes - header_bytes, MAX_MANIFEST_BYTES))
         text(name, "a file name", names.DATA_FILE)
         return cls(name, header_bytes, body_bytes, manifest_bytes, text(digest, "a digest", _DIGEST))
 

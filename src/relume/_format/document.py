@@ -11,9 +11,9 @@ import xxhash
 from relume.errors import _NewerFormatError
 
 VERSION = 1
-MOST_DOCUMENT_BYTES = 64 << 20
-MOST_RANKS = 1 << 20
-MOST_FILE_BYTES = 1 << 42
+MAX_DOCUMENT_BYTES = 64 << 20
+MAX_RANKS = 1 << 20
+MAX_FILE_BYTES = 1 << 42
 
 _HEAD = re.compile(rb'\{"checksum":"([0-9a-f]{32})",')
 _T = TypeVar("_T")
@@ -35,8 +35,8 @@ def seal(kind: str, fields: dict[str, Any]) -> bytes:
 
 
 def unseal(kind: str, data: bytes, name: str) -> dict[str, Any]:
-    if len(data) > MOST_DOCUMENT_BYTES:
-        raise FormatError(f"it is larger than the limit of {MOST_DOCUMENT_BYTES >> 20} MiB")
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise FormatError(f"it is larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
     head = _HEAD.match(data)
     if head is None or digest(data[head.end() :]) != head[1].decode():
         raise FormatError("it fails its checksum")

@@ -11,9 +11,9 @@ from relume._format import names
 from relume._format.container import DataFile
 from relume._format.document import FormatError, dumps, parse, row, typed
 
-MOST_AXES = 32
-MOST_DEPTH = 100
-MOST_ARRAY_BYTES = 1 << 56
+MAX_AXES = 32
+MAX_DEPTH = 100
+MAX_ARRAY_BYTES = 1 << 56
 ALL_RANKS = -1
 """The owner of a `Shard`. Any other array's owner is the lowest of the ranks that jointly hold it."""
 
@@ -52,10 +52,10 @@ def dump_manifest(
 
 def check_extent(value: Any) -> None:
     """Refuse a shape or offset that is out of range."""
-    if type(value) is not list or len(value) > MOST_AXES:
-        raise FormatError(f"a shape or offset is not a list of at most {MOST_AXES} numbers")
+    if type(value) is not list or len(value) > MAX_AXES:
+        raise FormatError(f"a shape or offset is not a list of at most {MAX_AXES} numbers")
     for length in value:
-        if type(length) is not int or not 0 <= length <= MOST_ARRAY_BYTES:
+        if type(length) is not int or not 0 <= length <= MAX_ARRAY_BYTES:
             raise FormatError("a shape or offset is out of range")
 
 

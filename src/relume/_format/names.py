@@ -10,7 +10,7 @@ COMMITS, DATA, NOTES, ATTEMPTS = "commits", "data", "notes", "attempts"
 LOCK = "relume.lock"
 EVENTS = "relume-events.jsonl"
 MAIN = "main"
-MOST_ATTEMPTS = 999_999
+MAX_ATTEMPTS = 999_999
 
 _TOKEN = "[0-9a-f]{16}"
 _ID = rf"[0-9]{{6}}-[0-9]{{10}}-{_TOKEN}"
@@ -27,7 +27,7 @@ CLAIM = re.compile(rf"attempts/([0-9]{{6}})-{_TOKEN}")
 PROBE = re.compile(rf"attempts/probe-({_TOKEN})-([0-9]+)")
 DATA_FILE = re.compile(_DATA_FILE)
 PARITY_SET = re.compile(_PARITY_SET)
-GUARD = re.compile(rf"data/({_ID})/guard-{_ID}\.json")
+REDUNDANCY_MAP = re.compile(rf"data/({_ID})/guard-{_ID}\.json")
 STORED = re.compile(rf"(?P<original>{_DATA_FILE}|{_PARITY_SET}-[0-9]{{1,4}}\.bin)(\.copy[0-9]{{1,2}})?")
 _TEMPORARY = re.compile(r"(.*)\.[0-9a-f]{8}\.tmp")
 _FOLDER = re.compile(rf"data/({_ID})/.*")
@@ -35,9 +35,9 @@ _FOLDER = re.compile(rf"data/({_ID})/.*")
 
 def checkpoint_id(attempt: int, sequence: int, token: str) -> str:
     """Fixed widths make text order the order of commits: attempt, then sequence, then token."""
-    if attempt > MOST_ATTEMPTS:  # a longer id would not be known as ours, and its checkpoint never found
+    if attempt > MAX_ATTEMPTS:  # a longer id would not be known as ours, and its checkpoint never found
         raise CheckpointError(
-            f"this run has reached its limit of {MOST_ATTEMPTS} starts. Continue it in a new folder, with init_from=."
+            f"this run has reached its limit of {MAX_ATTEMPTS} starts. Continue it in a new folder, with init_from=."
         )
     return f"{attempt:06}-{sequence:010}-{token}"
 
@@ -89,5 +89,5 @@ def checkpoint_of(name: str) -> str | None:
 
 def is_temporary(name: str) -> bool:
     if match := _TEMPORARY.fullmatch(name):
-        return any(pattern.fullmatch(match[1]) for pattern in (STORED, GUARD, RECORD, NOTE, CLAIM))
+        return any(pattern.fullmatch(match[1]) for pattern in (STORED, REDUNDANCY_MAP, RECORD, NOTE, CLAIM))
     return PROBE.fullmatch(name) is not None

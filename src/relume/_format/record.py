@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 
 from relume._format import names
 from relume._format.container import DataFile
-from relume._format.document import MOST_RANKS, FormatError, integer, row, seal, text, typed, unseal
+from relume._format.document import MAX_RANKS, FormatError, integer, row, seal, text, typed, unseal
 
 Metrics: TypeAlias = dict[str, "float | int | str | bool"]
 Ranges: TypeAlias = tuple[tuple[str, str], ...]
 """Checkpoints, as pairs of ids: those after the first, up to and including the second."""
 
-MOST_STEPS = (1 << 63) - 1
+MAX_STEPS = (1 << 63) - 1
 TAG = re.compile(r"[^\x00-\x1f\x7f-\x9f]{1,200}")
 BEST = re.compile(r"(min|max):(.+)")
 
@@ -69,7 +69,7 @@ class Record:
             return None if fields.get(key) is None else text(fields[key], key, pattern)
 
         listed = typed(fields.get("ranks"), list, "ranks")
-        integer(len(listed), "the number of ranks", 1, MOST_RANKS)
+        integer(len(listed), "the number of ranks", 1, MAX_RANKS)
         ranks = [[DataFile.parse(file) for file in typed(files, list, "a rank's files")] for files in listed]
         if not all(files and files[0].manifest_bytes for files in ranks):
             raise FormatError("a rank has no manifest")
@@ -78,7 +78,7 @@ class Record:
         record = cls(
             id=text(fields.get("id"), "id", names.ID),
             run=text(fields.get("run"), "run", names.TOKEN),
-            step=integer(fields.get("step"), "step", 0, MOST_STEPS),
+            step=integer(fields.get("step"), "step", 0, MAX_STEPS),
             created=typed(fields.get("created"), float, "created"),
             ranks=ranks,
             parent=optional("parent", names.ID),

@@ -1,4 +1,4 @@
-"""The guard record: how one checkpoint's files are protected. It can be replaced without touching them."""
+"""The map record: how one checkpoint's files are protected. It can be replaced without touching them."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from relume._format import names
-from relume._format.document import MOST_FILE_BYTES, FormatError, integer, row, seal, text, typed, unseal
+from relume._format.document import MAX_FILE_BYTES, FormatError, integer, row, seal, text, typed, unseal
 
-MOST_COPIES = 16
-MOST_MEMBERS = 32
-MOST_CELL_BYTES = 1 << 20
+MAX_COPIES = 16
+MAX_MEMBERS = 32
+MAX_CELL_BYTES = 1 << 20
 
 
 class Scheme(NamedTuple):
@@ -42,7 +42,7 @@ class Scheme(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Community:
+class RedundancySet:
     """Files on `scheme.width` nodes that protect one another.
 
     Position `member * copies + lane`: the positions of a member are partners, and those of a lane
@@ -66,21 +66,21 @@ class Community:
         return [self.name, self.scheme, self.cell_bytes, self.files]
 
     @classmethod
-    def parse(cls, value: Any) -> Community:
+    def parse(cls, value: Any) -> RedundancySet:
         name, numbers, cell_bytes, files = row(value, "a community", 4)
         copies, data, parity = row(numbers, "a scheme", 3)
         scheme = Scheme(
-            integer(copies, "copies", 1, MOST_COPIES),
-            integer(data, "data members", 1, MOST_MEMBERS),
-            integer(parity, "parity members", 0, MOST_MEMBERS - data),
+            integer(copies, "copies", 1, MAX_COPIES),
+            integer(data, "data members", 1, MAX_MEMBERS),
+            integer(parity, "parity members", 0, MAX_MEMBERS - data),
         )
-        cell_bytes = integer(cell_bytes, "a cell's size", 64, MOST_CELL_BYTES)
+        cell_bytes = integer(cell_bytes, "a cell's size", 64, MAX_CELL_BYTES)
 
         def member(file: Any) -> tuple[str, int] | None:
             if file is None:
                 return None
             file_name, size_bytes = row(file, "a member", 2)
-            most_bytes = min(2 * MOST_FILE_BYTES, cell_bytes << 26)
+            most_bytes = min(2 * MAX_FILE_BYTES, cell_bytes << 26)
             return text(file_name, "a file name", names.DATA_FILE), integer(size_bytes, "a size", 0, most_bytes)
 
         members = tuple(map(member, row(files, "a community's files", scheme.width)))
@@ -89,12 +89,12 @@ class Community:
         return cls(text(name, "a community's name", names.PARITY_SET), scheme, cell_bytes, members)
 
 
-def dump_guard(checkpoint: str, communities: list[Community]) -> bytes:
-    return seal("guard", {"checkpoint": checkpoint, "communities": [each.dump() for each in communities]})
+def dump_map(checkpoint: str, sets: list[RedundancySet]) -> bytes:
+    return seal("guard", {"checkpoint": checkpoint, "communities": [each.dump() for each in sets]})
 
 
-def parse_guard(data: bytes, name: str) -> list[Community]:
+def parse_map(data: bytes, name: str) -> list[RedundancySet]:
     fields = unseal("guard", data, name)
     if fields.get("checkpoint") != names.checkpoint_of(name):
         raise FormatError("it is the guard of another checkpoint")
-    return [Community.parse(each) for each in typed(fields.get("communities"), list, "communities")]
+    return [RedundancySet.parse(each) for each in typed(fields.get("communities"), list, "communities")]

@@ -25,7 +25,7 @@ START_OVER = 'To start the epoch\'s data over, pass resume={"skip": ["data"]}.'
 
 
 class ResumableLoader(ABC):
-    """What a framework iterates. It is no DataLoader, so that the framework leaves it as it is."""
+    """What a framework iterates. It is no DataLoader, so that the framework leaves it is."""
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader

@@ -95,12 +95,12 @@ class Group(ABC):
         wait = self._link(self._receive, peer, out)
         return lambda: self._link(wait)
 
-    def share(self, purpose: str, value: Any = None) -> list[Any]:
+    def all_gather(self, purpose: str, value: Any = None) -> list[Any]:
         """Every rank's value, in rank order."""
-        return self.start_share(purpose, value)()
+        return self.start_all_gather(purpose, value)()
 
-    def start_share(self, purpose: str, value: Any) -> Callable[[], list[Any]]:
-        """Start `share`. Call the result before any other use of this channel."""
+    def start_all_gather(self, purpose: str, value: Any) -> Callable[[], list[Any]]:
+        """Start `all_gather`. Call the result before any other use of this channel."""
         payload = _encode(value).encode()
         frame = (_HEAD.pack(purpose.encode(), len(payload)) + payload[:_INLINE_BYTES]).ljust(_FRAME_BYTES)
         frames = np.empty(self.size * _FRAME_BYTES, np.uint8)
@@ -145,12 +145,12 @@ class Group(ABC):
                 )
                 raise CheckpointError(self.broken)
 
-    def deal(self, purpose: str, values: dict[int, Any]) -> dict[int, Any]:
+    def all_to_all(self, purpose: str, values: dict[int, Any]) -> dict[int, Any]:
         """Give each rank named in `values` its value, and get those meant for this one, by sender."""
         parts = {rank: _encode(value).encode() for rank, value in values.items()}
         sent_sizes = [len(parts.get(rank, b"")) for rank in range(self.size)]
         sent = np.frombuffer(bytearray().join(parts[rank] for rank in sorted(parts)), np.uint8)
-        if not any(self.share(purpose, bool(parts))):
+        if not any(self.all_gather(purpose, bool(parts))):
             return {}
         counts = np.empty(self.size, np.int64)
         each = [counts.itemsize] * self.size
@@ -166,9 +166,9 @@ class Group(ABC):
             if size_bytes
         }
 
-    def insist(self, call: str, arguments: dict[str, Any]) -> None:
+    def require_equal(self, call: str, arguments: dict[str, Any]) -> None:
         """Raise on all ranks unless all are in `call` with equal `arguments`."""
-        everyone = self.share(call, arguments)
+        everyone = self.all_gather(call, arguments)
         for rank, theirs in enumerate(everyone):
             for name, value in theirs.items():
                 if value != everyone[0].get(name):
@@ -180,7 +180,7 @@ class Group(ABC):
                     )
 
     @contextmanager
-    def together(self, kind: type[CheckpointError], doing: str, *, vote: bool = True) -> Iterator[None]:
+    def collective(self, kind: type[CheckpointError], doing: str, *, vote: bool = True) -> Iterator[None]:
         """Run a block so that an error on any rank is raised on all. Foreign errors become `kind`.
 
         With `vote=False` the block must end in a collective.
@@ -188,7 +188,7 @@ class Group(ABC):
         try:
             yield
             if vote:
-                self.share("done")
+                self.all_gather("done")
         except Exception as error:
             ours = error
             if not isinstance(error, CheckpointError):
@@ -197,7 +197,7 @@ class Group(ABC):
                 ours = kind(f"{doing} failed: {error}")
             if self.size > 1 and not self.broken and not getattr(error, "_is_agreed", False):
                 try:
-                    self.share(_FAILED, [type(ours).__name__, str(ours)[:8000]])
+                    self.all_gather(_FAILED, [type(ours).__name__, str(ours)[:8000]])
                 except CheckpointError as joint:
                     if not self.broken:
                         raise joint from error
@@ -239,10 +239,10 @@ class Solo(Group):
     def close(self) -> None:
         """There is nothing to let go of."""
 
-    def start_share(self, purpose: str, value: Any) -> Callable[[], list[Any]]:
+    def start_all_gather(self, purpose: str, value: Any) -> Callable[[], list[Any]]:
         return lambda: [value]
 
-    def deal(self, purpose: str, values: dict[int, Any]) -> dict[int, Any]:
+    def all_to_all(self, purpose: str, values: dict[int, Any]) -> dict[int, Any]:
         return values
 
     def _no_peers(self, *arguments: Any, **keywords: Any) -> Wait:

@@ -50,7 +50,7 @@ class GlooGroup(Group):
                 'create one; for one rank alone, pass group="self".'
             ) from error
         connected = cls(store, f"relume/{token}", group.rank(), group.size(), timeout_s)
-        connected.share("connect")
+        connected.all_gather("connect")
         if group.rank() == 0:
             with suppress(RuntimeError):
                 store.delete_key(key)

@@ -13,7 +13,7 @@ Extent: TypeAlias = Sequence[int]
 Box: TypeAlias = tuple[Extent, Extent]
 """An offset and a shape."""
 
-_MOST_CUT_AXES = 8  # each one doubles the cost of checking a tiling
+_MAX_CUT_AXES = 8  # each one doubles the cost of checking a tiling
 
 
 def intersect(first: Box, second: Box) -> Box | None:
@@ -76,8 +76,8 @@ def tiling_fault(shape: Extent, boxes: Sequence[Box]) -> str | None:
         return None
     # A sum of boxes is known by its signed corners. In a tiling, all but the outer ones cancel.
     axes = [axis for axis, full in enumerate(shape) if any(box[1][axis] != full for box in boxes)]
-    if len(axes) > _MOST_CUT_AXES:
-        return f"it is cut along more than {_MOST_CUT_AXES} axes"
+    if len(axes) > _MAX_CUT_AXES:
+        return f"it is cut along more than {_MAX_CUT_AXES} axes"
     signs = [prod(each) for each in product((1, -1), repeat=len(axes))]
     corners: defaultdict[tuple[int, ...], int] = defaultdict(int)
     for corner, sign in zip(product(*[(0, shape[axis]) for axis in axes]), signs, strict=True):

@@ -1,4 +1,4 @@
-"""Which seats protect one another. A seat is a place for files: in a job, a rank."""
+"""Which slots protect one another. A slot is a place for files: in a job, a rank."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from typing import NamedTuple
 class Position(NamedTuple):
     """One member of a group."""
 
-    seat: int
+    slot: int
     has_files: bool
-    """False where the seat only fills up a short group, and has its own files in another."""
+    """False where the slot only fills up a short group, and has its own files in another."""
 
 
 @lru_cache(maxsize=8)
 def place(nodes: tuple[str, ...], width: int) -> list[list[Position]]:
-    """Groups of exactly `width` seats on different nodes, given each seat's node."""
-    seats: defaultdict[str, list[int]] = defaultdict(list)
-    for seat, node in enumerate(nodes):
-        seats[node].append(seat)
-    waiting = {node: deque(mine) for node, mine in seats.items()}
+    """Groups of exactly `width` slots on different nodes, given each slot's node."""
+    slots: defaultdict[str, list[int]] = defaultdict(list)
+    for slot, node in enumerate(nodes):
+        slots[node].append(slot)
+    waiting = {node: deque(mine) for node, mine in slots.items()}
     # The fullest nodes go first, which gives the fewest groups; ties go to neighbours.
-    heap = [(-len(mine), mine[0], node) for node, mine in seats.items()]
+    heap = [(-len(mine), mine[0], node) for node, mine in slots.items()]
     heapq.heapify(heap)
     lent: Counter[str] = Counter()
     groups = []
@@ -37,9 +37,9 @@ def place(nodes: tuple[str, ...], width: int) -> list[list[Position]]:
                 heapq.heappush(heap, (-len(waiting[node]), waiting[node][0], node))
         group.sort()
         if len(group) < width:
-            others = (node for node in seats if node not in chosen)
+            others = (node for node in slots if node not in chosen)
             for node in heapq.nsmallest(width - len(group), others, key=lent.__getitem__):
-                group.append(Position(seats[node][lent[node] % len(seats[node])], False))
+                group.append(Position(slots[node][lent[node] % len(slots[node])], False))
                 lent[node] += 1
         groups.append(group)
     return groups
@@ -49,13 +49,13 @@ def are_apart(choices: Sequence[Collection[str]]) -> bool:
     """Whether each position can be given a node of its own, out of those that hold its files."""
     owner: dict[str, int] = {}
 
-    def seat(position: int, tried: set[str]) -> bool:
+    def slot(position: int, tried: set[str]) -> bool:
         for node in sorted(choices[position], key=owner.__contains__):
             if node not in tried:
                 tried.add(node)
-                if node not in owner or seat(owner[node], tried):
+                if node not in owner or slot(owner[node], tried):
                     owner[node] = position
                     return True
         return False
 
-    return all(seat(position, set()) for position in range(len(choices)))
+    return all(slot(position, set()) for position in range(len(choices)))

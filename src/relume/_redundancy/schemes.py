@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from relume._format.redundancy import MOST_COPIES, MOST_MEMBERS, Scheme
+from relume._format.redundancy import MAX_COPIES, MAX_MEMBERS, Scheme
 from relume._redundancy.codes import require_reed_solomon
 from relume.errors import _OptionError
 
@@ -19,8 +19,8 @@ def parse_scheme(text: object) -> Scheme | None:
         return None if word == "auto" else NONE
     if match := re.fullmatch(r"rs:([0-9]{1,3})\+([0-9]{1,3})", word):
         data, parity = int(match[1]), int(match[2])
-        if data < 2 or parity < 1 or data + parity > MOST_MEMBERS:
-            raise _OptionError(f"redundancy={text!r}: rs:K+M needs K ≥ 2, M ≥ 1 and K+M ≤ {MOST_MEMBERS}")
+        if data < 2 or parity < 1 or data + parity > MAX_MEMBERS:
+            raise _OptionError(f"redundancy={text!r}: rs:K+M needs K ≥ 2, M ≥ 1 and K+M ≤ {MAX_MEMBERS}")
         if parity > 1:
             require_reed_solomon()
         return Scheme(1, data, parity)
@@ -30,10 +30,10 @@ def parse_scheme(text: object) -> Scheme | None:
             f'redundancy={text!r} is not "auto", "none", or like "partner:2", "xor:4", "partner:2+xor:4", "rs:5+3"'
         )
     members = match[2] or match[3]
-    if match[1] and not 2 <= int(match[1]) <= MOST_COPIES:
-        raise _OptionError(f"redundancy={text!r}: partner:P needs P from 2 to {MOST_COPIES}")
-    if members and not 3 <= int(members) <= MOST_MEMBERS:
-        raise _OptionError(f"redundancy={text!r}: xor:X needs X from 3 to {MOST_MEMBERS}; for 2, use partner:2")
+    if match[1] and not 2 <= int(match[1]) <= MAX_COPIES:
+        raise _OptionError(f"redundancy={text!r}: partner:P needs P from 2 to {MAX_COPIES}")
+    if members and not 3 <= int(members) <= MAX_MEMBERS:
+        raise _OptionError(f"redundancy={text!r}: xor:X needs X from 3 to {MAX_MEMBERS}; for 2, use partner:2")
     return Scheme(int(match[1] or 1), int(members) - 1 if members else 1, 1 if members else 0)
 
 
@@ -52,7 +52,7 @@ def strongest_within(scheme: Scheme, nodes: int) -> Scheme:
     data = nodes // scheme.copies - scheme.parity
     if scheme.parity and data >= 2:
         return scheme._replace(data=data)
-    return Scheme(copies=min(nodes, scheme.survives + 1, MOST_COPIES))
+    return Scheme(copies=min(nodes, scheme.survives + 1, MAX_COPIES))
 
 
 def describe(scheme: Scheme) -> str:

@@ -1,4 +1,4 @@
-"""Where the cells of a community lie, and how a stripe is sealed and mended.
+"""Where the cells of a redundancy set lie, and how a stripe is sealed and mended.
 
 Files are cut into cells. In each row, every member of a lane gives `data` cells and holds `parity`
 cells, each in a different stripe. A parity cell ends with the checksums of its stripe's data cells
@@ -15,7 +15,7 @@ import xxhash
 
 from relume._format import names
 from relume._format.container import CHECKSUM_BYTES, checksum
-from relume._format.redundancy import MOST_CELL_BYTES, Community, Scheme
+from relume._format.redundancy import MAX_CELL_BYTES, RedundancySet, Scheme
 from relume._redundancy import codes
 from relume._storage import Bytes
 
@@ -34,31 +34,33 @@ class Cell(NamedTuple):
 
 def cell_bytes_for(scheme: Scheme, largest_bytes: int) -> int:
     """Cells that cut the largest file evenly, and of which a whole stripe fits in memory."""
-    most_bytes = min(MOST_CELL_BYTES, _STRIPE_BYTES // scheme.width) // 64 * 64
+    most_bytes = min(MAX_CELL_BYTES, _STRIPE_BYTES // scheme.width) // 64 * 64
     rows = max(1, -(-largest_bytes // (scheme.data * most_bytes)))
     return max(64, -(-largest_bytes // (scheme.data * rows * 64)) * 64)
 
 
-def parity_cell_bytes(community: Community) -> int:
+def parity_cell_bytes(redundancy_set: RedundancySet) -> int:
     """The size of a parity cell with its checksums."""
-    return community.cell_bytes + (community.scheme.data + 1) * CHECKSUM_BYTES
+    return redundancy_set.cell_bytes + (redundancy_set.scheme.data + 1) * CHECKSUM_BYTES
 
 
-def parity_file(community: Community, position: int) -> tuple[str, int] | None:
+def parity_file(redundancy_set: RedundancySet, position: int) -> tuple[str, int] | None:
     """The name and size of the parity that a position computes."""
-    scheme = community.scheme
-    largest = max((file[1] for file in community.files[position % scheme.copies :: scheme.copies] if file), default=0)
-    rows = -(-largest // (scheme.data * community.cell_bytes))
-    size_bytes = rows * scheme.parity * parity_cell_bytes(community)
-    return (f"{community.name}-{position}.bin", size_bytes) if size_bytes else None
+    scheme = redundancy_set.scheme
+    largest = max(
+        (file[1] for file in redundancy_set.files[position % scheme.copies :: scheme.copies] if file), default=0
+    )
+    rows = -(-largest // (scheme.data * redundancy_set.cell_bytes))
+    size_bytes = rows * scheme.parity * parity_cell_bytes(redundancy_set)
+    return (f"{redundancy_set.name}-{position}.bin", size_bytes) if size_bytes else None
 
 
-def holdings(community: Community, position: int) -> Iterator[tuple[str, int, int]]:
+def holdings(redundancy_set: RedundancySet, position: int) -> Iterator[tuple[str, int, int]]:
     """What a position stores: each file's stored name, its size, and the position that it stems from."""
-    copies = community.scheme.copies
+    copies = redundancy_set.scheme.copies
     first = position - position % copies
     for source in range(first, first + copies):
-        for file in (community.files[source], parity_file(community, source)):
+        for file in (redundancy_set.files[source], parity_file(redundancy_set, source)):
             if file:
                 yield names.copy(file[0], (position - source) % copies), file[1], source
 
@@ -66,40 +68,40 @@ def holdings(community: Community, position: int) -> Iterator[tuple[str, int, in
 class Stripe:
     """Data cells on different nodes, and the parity cells that cover them."""
 
-    def __init__(self, community: Community, lane: int, row: int, number: int) -> None:
-        self._community = community
+    def __init__(self, redundancy_set: RedundancySet, lane: int, row: int, number: int) -> None:
+        self._community = redundancy_set
         self._lane, self._row, self._number = lane, row, number
 
     @classmethod
-    def of_data(cls, community: Community, position: int, cell: int) -> tuple[Stripe, int]:
+    def of_data(cls, redundancy_set: RedundancySet, position: int, cell: int) -> tuple[Stripe, int]:
         """The stripe that holds a cell of a position's file, and the cell's slot in it."""
-        scheme = community.scheme
+        scheme = redundancy_set.scheme
         member, lane = divmod(position, scheme.copies)
         row, slot = divmod(cell, scheme.data)
-        return cls(community, lane, row, (member - scheme.parity - slot) % scheme.members), slot
+        return cls(redundancy_set, lane, row, (member - scheme.parity - slot) % scheme.members), slot
 
     @classmethod
-    def of_parity(cls, community: Community, position: int, cell: int) -> tuple[Stripe, int]:
+    def of_parity(cls, redundancy_set: RedundancySet, position: int, cell: int) -> tuple[Stripe, int]:
         """The stripe that a cell of a position's parity covers, and which of its parity cells that is."""
-        scheme = community.scheme
+        scheme = redundancy_set.scheme
         member, lane = divmod(position, scheme.copies)
         row, number = divmod(cell, scheme.parity)
-        return cls(community, lane, row, (member - number) % scheme.members), number
+        return cls(redundancy_set, lane, row, (member - number) % scheme.members), number
 
     def cells(self) -> list[Cell]:
         """The data cells, then the parity cells."""
-        community, scheme = self._community, self._community.scheme
+        redundancy_set, scheme = self._community, self._community.scheme
         cells = []
         for slot in range(scheme.members):
             position = (self._number + scheme.parity + slot) % scheme.members * scheme.copies + self._lane
             if slot < scheme.data:
-                name, size_bytes = community.files[position] or ("", 0)
-                offset = (self._row * scheme.data + slot) * community.cell_bytes
-                cells.append(Cell(position, name, offset, min(max(size_bytes - offset, 0), community.cell_bytes)))
+                name, size_bytes = redundancy_set.files[position] or ("", 0)
+                offset = (self._row * scheme.data + slot) * redundancy_set.cell_bytes
+                cells.append(Cell(position, name, offset, min(max(size_bytes - offset, 0), redundancy_set.cell_bytes)))
             else:
-                size_bytes = parity_cell_bytes(community)
+                size_bytes = parity_cell_bytes(redundancy_set)
                 offset = (self._row * scheme.parity + slot - scheme.data) * size_bytes
-                cells.append(Cell(position, f"{community.name}-{position}.bin", offset, size_bytes))
+                cells.append(Cell(position, f"{redundancy_set.name}-{position}.bin", offset, size_bytes))
         return cells
 
     def _padded(self, data: Bytes) -> Bytes:
@@ -124,7 +126,7 @@ class Stripe:
         """Whether parity cell `number` passes its own checksum."""
         return self._own_checksum(number, cell) == cell[-CHECKSUM_BYTES:].tobytes()
 
-    def mend(self, found: Mapping[int, Iterable[Bytes]], slot: int) -> Bytes | None:
+    def rebuild(self, found: Mapping[int, Iterable[Bytes]], slot: int) -> Bytes | None:
         """A data cell, from whatever copies of the stripe's cells were `found`, sound or not."""
         scheme, size_bytes = self._community.scheme, self._community.cell_bytes
         known: dict[int, Bytes] = {}
@@ -149,12 +151,12 @@ class Stripe:
         return out
 
 
-def can_rebuild(community: Community, position: int, exists: Callable[[str], bool]) -> bool:
+def can_rebuild(redundancy_set: RedundancySet, position: int, exists: Callable[[str], bool]) -> bool:
     """Whether a position's file could be rebuilt if the files that exist are sound."""
-    scheme = community.scheme
-    size_bytes = (community.files[position] or ("", 0))[1]
-    for cell in range(min(scheme.data, -(-size_bytes // community.cell_bytes))):
-        stripe, _ = Stripe.of_data(community, position, cell)
+    scheme = redundancy_set.scheme
+    size_bytes = (redundancy_set.files[position] or ("", 0))[1]
+    for cell in range(min(scheme.data, -(-size_bytes // redundancy_set.cell_bytes))):
+        stripe, _ = Stripe.of_data(redundancy_set, position, cell)
         if sum(not each.size_bytes or exists(each.name) for each in stripe.cells()) < scheme.data:
             return False
     return scheme.parity > 0

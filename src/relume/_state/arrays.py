@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from relume._format.document import FormatError
-from relume._format.manifest import MOST_ARRAY_BYTES, MOST_AXES, check_extent
+from relume._format.manifest import MAX_ARRAY_BYTES, MAX_AXES, check_extent
 from relume._state.memory import Memory
 from relume._state.nodes import ArrayNode, UnsupportedError
 
@@ -70,8 +70,8 @@ def describe_numpy(value: np.ndarray) -> ArrayInfo:
     """Host memory that NumPy can see."""
     if type(value) not in (np.ndarray, np.memmap):
         raise UnsupportedError(f"is a {type(value).__name__}, which would come back as a plain array; use np.asarray()")
-    if value.ndim > MOST_AXES:
-        raise UnsupportedError(f"has more than {MOST_AXES} axes; reshape it")
+    if value.ndim > MAX_AXES:
+        raise UnsupportedError(f"has more than {MAX_AXES} axes; reshape it")
     dtype = dtype_name(value.dtype)
     memory = Memory.of(value.view(np.ndarray))
     address = value.__array_interface__["data"][0]
@@ -129,7 +129,7 @@ def check_array(node: ArrayNode) -> None:
     """Refuse an array node that can't be trusted to size an allocation."""
     check_extent(node["shape"])
     item_bytes = node["item_bytes"]
-    if type(item_bytes) is not int or item_bytes < 0 or prod(node["shape"]) * item_bytes > MOST_ARRAY_BYTES:
+    if type(item_bytes) is not int or item_bytes < 0 or prod(node["shape"]) * item_bytes > MAX_ARRAY_BYTES:
         raise FormatError("an array's size is out of range")
     if type(node["key"]) is not str or type(node["dtype"]) is not str:
         raise FormatError("an array's key or dtype is not a string")

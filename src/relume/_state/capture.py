@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from relume._format.manifest import ALL_RANKS, MOST_DEPTH
+from relume._format.manifest import ALL_RANKS, MAX_DEPTH
 from relume._state import generators, registry, values
 from relume._state.arrays import ArrayInfo
 from relume._state.memory import finish_device_work
@@ -50,9 +50,9 @@ class Capture:
             return values.encode(value)
         self._depth += 1
         try:
-            if self._depth > MOST_DEPTH:
+            if self._depth > MAX_DEPTH:
                 path = path[:200]
-                raise UnsupportedError(f"… is nested more than {MOST_DEPTH} deep, or contains itself")
+                raise UnsupportedError(f"… is nested more than {MAX_DEPTH} deep, or contains itself")
             return registry.handler_of(value).capture(self, value, path)
         except UnsupportedError as error:
             raise SaveError(f"cannot save {path}: it {error}") from None

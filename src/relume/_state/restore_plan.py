@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from relume._format.document import FormatError
-from relume._format.manifest import MOST_DEPTH
+from relume._format.manifest import MAX_DEPTH
 from relume._state import reducers, registry, values
 from relume._state.arrays import check_array
 from relume._state.memory import finish_device_work
@@ -78,7 +78,7 @@ class RestorePlan:
             return node
         self._depth += 1
         try:
-            if self._depth > MOST_DEPTH + 8:
+            if self._depth > MAX_DEPTH + 8:
                 raise FormatError("its values are nested too deeply")
             if kind is list:
                 node = {"type": "list", "items": node}
@@ -173,7 +173,7 @@ class RestorePlan:
         handler = registry.handler_of(live)
         if handler.is_essential(live):
             self.problems.append(f"{path} is not in the checkpoint")
-        elif depth < MOST_DEPTH:
+        elif depth < MAX_DEPTH:
             for key, item in handler.entries(live) or ():
                 self.check_droppable(item, join(path, key), depth + 1)
 

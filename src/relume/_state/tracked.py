@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from relume._format.manifest import MOST_DEPTH
+from relume._format.manifest import MAX_DEPTH
 from relume._state import generators, registry, values
 from relume._state.nodes import UnsupportedError, join
 from relume._state.shard import Shard
@@ -39,7 +39,7 @@ class Tracked:
                 self.found.append((path, key, value))
                 if isinstance(value, Shard):
                     self.declare(value)
-            elif id(value) not in self._seen and depth <= MOST_DEPTH:
+            elif id(value) not in self._seen and depth <= MAX_DEPTH:
                 self._seen.add(id(value))
                 self._find(inner, key if path is None else join(path, key), depth + 1)
 

@@ -22,7 +22,7 @@ except ImportError as error:
 
 _SCHEMES = ("s3", "gs", "az")
 _PART_BYTES = 8 << 20
-_MOST_PARTS = 9000  # S3 allows 10,000
+_MAX_PARTS = 9000  # S3 allows 10,000
 
 
 class Bucket(Storage):
@@ -72,7 +72,7 @@ class Bucket(Storage):
         return np.frombuffer(memoryview(data), np.uint8)[:size_bytes]
 
     def store(self, name: str, size_bytes: int, chunks: Iterable[Bytes]) -> None:
-        part_bytes = max(_PART_BYTES, -(-size_bytes // _MOST_PARTS))
+        part_bytes = max(_PART_BYTES, -(-size_bytes // _MAX_PARTS))
         copies = (chunk.tobytes() for chunk in chunks)  # obstore holds on to what it is given
         whole = b"".join(copies) if size_bytes <= part_bytes else None
         check_lease()

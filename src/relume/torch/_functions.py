@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from relume._checkpoint import Checkpoint
-from relume._engine import events as messages
+from relume._engine import events
 from relume._engine.catalog.history import Choice
-from relume._engine.cluster.topology import reading_job
+from relume._engine.cluster.topology import reading_topology
 from relume._engine.restore.loader import RestoreRequest, detach, restore
-from relume._engine.restore.run_reader import Library
-from relume._engine.runtime import Machine
+from relume._engine.restore.run_reader import RunReader
+from relume._engine.runtime import Runtime
 from relume._group import Group, connect, torch_rank
 from relume._state.generators import GLOBALS
 from relume._state.reducers import Reducers
@@ -66,8 +66,8 @@ def save_checkpoint(
         session.run.begin(may_adopt=True)
         metrics = {} if progress["loss"] is None else {"loss": progress["loss"]}
         checkpointer.save(progress["global_step"], metrics=metrics, wait=True)
-        with session.control.together(SaveError, f"moving the checkpoint to {path}"):
-            if is_new and session.run.job.led:
+        with session.control.collective(SaveError, f"moving the checkpoint to {path}"):
+            if is_new and session.run.topology.managed:
                 _put_in_place(folder, path)
     return path
 
@@ -81,7 +81,7 @@ def _put_in_place(folder: Path, path: Path) -> None:
         spare = (path.with_name(f"{path.name}.old{number or ''}") for number in itertools.count())
         aside = next(each for each in spare if not os.path.lexists(each))
         Folder(path).move(os.path.abspath(aside))
-        messages.warn(f"{path} was a file, not a Relume checkpoint. It is now {aside}.")
+        events.warn(f"{path} was a file, not a Relume checkpoint. It is now {aside}.")
     Folder(folder).move(os.path.abspath(path))
 
 
@@ -127,63 +127,63 @@ def load_checkpoint(
     """
     path = Path(checkpoint_path)
     objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
-    machine = Machine()
-    with closing(connect(group, _TIMEOUT_S)) as ranks, machine.working():
-        library = _open(ranks, machine, path)
-        everyone = frozenset(rank for rank in ranks.share("ranks", torch_rank()) if rank is not None)
+    runtime = Runtime()
+    with closing(connect(group, _TIMEOUT_S)) as ranks, runtime.working():
+        run_reader = _open(ranks, runtime, path)
+        everyone = frozenset(rank for rank in ranks.all_gather("ranks", torch_rank()) if rank is not None)
         small: dict[str, Any] = {"progress": {}}
         given = {name: value for name, value in objects.items() if value is not None}
 
-        def load(reading: Any) -> None:
+        def load(reader: Any) -> None:
             # Read first, so that a mismatch in them has changed nothing.
             saved: dict[str, Any] = {"progress": {}} | ({"load_balancers": {}} if load_balancers else {})
             rules = Reducers({"progress": "first"})
-            restore(reading, RestoreRequest(saved, rules, is_training=False, ignores_others=True))
+            restore(reader, RestoreRequest(saved, rules, is_training=False, ignores_others=True))
             if load_balancers and set(load_balancers) != set(saved["load_balancers"]):
                 raise MismatchError(
                     f"the checkpoint has load balancers for layers {sorted(saved['load_balancers'])}, and "
                     f"load_balancers has {sorted(load_balancers)}. Nothing has been changed."
                 )
-            restore(reading, RestoreRequest(given, ignores_others=True, torch_ranks=everyone))
+            restore(reader, RestoreRequest(given, ignores_others=True, torch_ranks=everyone))
             small.update(saved)
 
-        found = library.first_whole(library.candidates(Choice()), load, is_newest=True)
+        found = run_reader.first_whole(run_reader.candidates(Choice()), load, is_newest=True)
     for index, balancer in (load_balancers or {}).items():
         balancer.load_state_dict(small["load_balancers"][index])
-    for doubt in library.history.doubts:
-        messages.warn(doubt)
+    for doubt in run_reader.history.doubts:
+        events.warn(doubt)
     if found.passed_over:
-        messages.warn(f"fell back to an older checkpoint in {path}: {'; '.join(found.passed_over.values())}")
-    checkpoint = Checkpoint._restored_from(library, found.reading.record, None)
+        events.warn(f"fell back to an older checkpoint in {path}: {'; '.join(found.passed_over.values())}")
+    checkpoint = Checkpoint._restored_from(run_reader, found.reader.record, None)
 
     def state(name: str) -> Callable[[], Any]:
         return lambda: _moved(checkpoint[name], map_location) if name in checkpoint else None
 
     def generators() -> dict[str, Any]:
-        with checkpoint._open() as reading:
-            saved = reading.manifests[ranks.rank % len(reading.manifests)].trees.get(GLOBALS, {})
-            return {name: detach(reading, node, name, Reducers(None)) for name, node in saved.items()}
+        with checkpoint._open() as reader:
+            saved = reader.manifests[ranks.rank % len(reader.manifests)].trees.get(GLOBALS, {})
+            return {name: detach(reader, node, name, Reducers(None)) for name, node in saved.items()}
 
     lazy = {f"{name}_state_dict": state(name) for name in objects}
     return _Loaded(small["progress"], lazy | {"load_balancer_states": state("load_balancers"), "rng": generators})
 
 
-def _open(ranks: Group, machine: Machine, path: Path) -> Library:
+def _open(ranks: Group, runtime: Runtime, path: Path) -> RunReader:
     # A kill between the two renames of a first save leaves the checkpoint under its other name.
     is_between = not os.path.lexists(path) and os.path.lexists(f"{path}.old") and _unfinished(path).is_dir()
     folder = _unfinished(path) if is_between else path
-    if not any(ranks.share("exists", folder.exists())):
+    if not any(ranks.all_gather("exists", folder.exists())):
         raise FileNotFoundError(f"there is no checkpoint at {path}")
-    with ranks.together(CheckpointError, f"opening {path}"):
+    with ranks.collective(CheckpointError, f"opening {path}"):
         if folder.is_file():
             raise CheckpointError(
                 f"{path} is a file, not a Relume checkpoint. If torch.save wrote it, read it with torch.load, "
                 f"or convert it with `relume import`."
             )
-        library = Library(reading_job(ranks, machine, [Folder(folder)], ""))
-        if not library.history.has_trace:
+        run_reader = RunReader(reading_topology(ranks, runtime, [Folder(folder)], ""))
+        if not run_reader.history.has_trace:
             raise CheckpointError(f"{path} holds no checkpoint")
-    return library
+    return run_reader
 
 
 def _moved(value: Any, device: Any) -> Any:

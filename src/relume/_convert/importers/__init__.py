@@ -10,7 +10,7 @@ from relume._convert.importers.objects import ImportOptions, ImportPlan, plan_im
 from relume._convert.importers.snapshot import snapshot_of
 from relume._convert.leaves import Watch
 from relume._engine.catalog.history import check_tag
-from relume._engine.session.run import Label
+from relume._engine.session.run import SaveRequest
 from relume._group import Solo
 from relume._storage import is_url
 from relume.checkpointer import Checkpointer
@@ -24,12 +24,15 @@ def import_run(source: str, destination: str, options: ImportOptions, tag: str |
         raise _OptionError(f"RUN must be one folder, not {destination}. Any job can start from it with init_from.")
     if checkpoints(destination):
         raise _OptionError(f"{destination} holds checkpoints already. Import into a new folder.")
-    with Solo().together(CheckpointError, f"reading {source}"):
+    with Solo().collective(CheckpointError, f"reading {source}"):
         plan = plan_import(sources.read(source), options)
     size_bytes = sum(each.size_bytes for each in plan.objects.values())
-    with Solo().together(CheckpointError, f"importing {source}"), watch("importing", size_bytes) as advance:
+    with Solo().collective(CheckpointError, f"importing {source}"), watch("importing", size_bytes) as advance:
         snapshot = snapshot_of(plan, advance)
         with Checkpointer(destination, group="self", background=False, redundancy="none") as checkpointer:
-            session, label = checkpointer._session, Label(plan.step, plan.metrics, None if tag == "latest" else tag)
-            session.save(snapshot, label, session.machine.monotonic(), wait=True)
+            session, request = (
+                checkpointer._session,
+                SaveRequest(plan.step, plan.metrics, None if tag == "latest" else tag),
+            )
+            session.save(snapshot, request, session.runtime.monotonic(), wait=True)
     return plan

@@ -25,8 +25,8 @@ from relume._plan.boxes import tiling_fault
 from relume._storage import Bytes, Folder
 from relume.errors import CheckpointError
 
-_MOST_METADATA_BYTES = 4 << 30
-_MOST_ITEMS = 1 << 20
+_MAX_METADATA_BYTES = 4 << 30
+_MAX_ITEMS = 1 << 20
 _CACHED_CHUNKS = 4
 
 
@@ -110,7 +110,7 @@ class _Reader:
 
 def read(folder: Folder, name: str, files: Mapping[str, int]) -> dict[Any, Any]:
     """The state that was given to `dcp.save`, nested as it was."""
-    data = folder.read(name, 0, _MOST_METADATA_BYTES).tobytes()
+    data = folder.read(name, 0, _MAX_METADATA_BYTES).tobytes()
     try:
         return _rebuild(_Reader(folder), _Unpickler(io.BytesIO(data)).load().state, files)
     except (CheckpointError, FormatError, OSError):
@@ -172,7 +172,7 @@ def _insert(root: dict[Any, Any], path: Sequence[Any], value: Any) -> None:
         is_milestones = key == "milestones" and isinstance(following, str) and following.isdecimal()
         new = value if following is None else [] if type(following) is int else Counter() if is_milestones else {}
         if isinstance(holder, list):
-            if not 0 <= key < _MOST_ITEMS:
+            if not 0 <= key < _MAX_ITEMS:
                 raise FormatError("a list in its metadata is too long")
             holder.extend({} for _ in range(key + 1 - len(holder)))  # DCP leaves out empty dicts
             holder[key] = holder[key] or new

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from relume._convert.lazy import LazyTensor
-from relume._format.record import MOST_STEPS, Metrics
+from relume._format.record import MAX_STEPS, Metrics
 from relume._state.arrays import numpy_dtype
 from relume._state.generators import GLOBALS
 from relume._state.nodes import UnsupportedError
@@ -207,5 +207,5 @@ def _choose_step(plan: ImportPlan, step: int | None) -> None:
     elif step is None:
         plan.notes.append(f"The step is the source's {next(iter(given))!r}, taken as the number of steps done.")
     plan.step = next(iter(values), 0) if step is None else step
-    if not 0 <= plan.step <= MOST_STEPS:
+    if not 0 <= plan.step <= MAX_STEPS:
         raise _OptionError(f"{plan.step} is not a number of steps. Give one with --step.")

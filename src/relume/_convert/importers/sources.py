@@ -61,7 +61,7 @@ def _read_folder(folder: Folder) -> Any:
 
         return dcp.read(folder, _DCP_METADATA, files)
     if safetensors.INDEX in files:
-        index = parse(folder.read(safetensors.INDEX, 0, safetensors.MOST_HEADER_BYTES).tobytes())
+        index = parse(folder.read(safetensors.INDEX, 0, safetensors.MAX_HEADER_BYTES).tobytes())
         weights = typed(index.get("weight_map"), dict, "its weight_map")
         parts = [*dict.fromkeys(typed(each, str, "a file's name") for each in weights.values())]
         if absent := [each for each in parts if each not in files]:

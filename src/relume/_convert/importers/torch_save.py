@@ -14,7 +14,7 @@ import torch
 
 from relume._convert.lazy import LazyTensor
 from relume._format.document import FormatError
-from relume._format.manifest import MOST_DEPTH
+from relume._format.manifest import MAX_DEPTH
 from relume._state.handlers.torch.tensors import describe
 from relume._state.nodes import UnsupportedError
 from relume.errors import CheckpointError
@@ -43,7 +43,7 @@ def load(source: str | bytes, name: str, *, is_mapped: bool = False) -> Any:
 def with_lazy_tensors(value: Any, known: dict[Hashable, LazyTensor] | None = None, depth: int = 0) -> Any:
     """`value` with a `LazyTensor` for each tensor, and the same one for tensors that are the same memory."""
     known = {} if known is None else known
-    if depth > MOST_DEPTH:
+    if depth > MAX_DEPTH:
         raise FormatError("its values are nested too deeply, or contain themselves")
     if isinstance(value, torch.Tensor):
         return value if value.is_sparse else _lazy_tensor(value, known)

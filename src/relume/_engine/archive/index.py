@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 
-from relume._engine.catalog import claims
-from relume._engine.catalog import gc as sweeping
-from relume._engine.catalog import notes as upkeep
+from relume._engine.catalog import claims, gc
 from relume._engine.catalog.catalog import Catalog
-from relume._engine.catalog.scan import survey
-from relume._engine.cluster.topology import lone_job
+from relume._engine.catalog.notes import absorb_notes, make_durable, write_notes
+from relume._engine.catalog.scan import scan
+from relume._engine.cluster.topology import local_topology
 from relume._engine.events import warn
-from relume._engine.runtime import Machine
+from relume._engine.runtime import Runtime
 from relume._format import names
 from relume._format.notes import Notes
 from relume._format.record import Record
@@ -20,7 +19,7 @@ from relume._storage import Storage
 from relume.errors import SaveError, _FencedError
 
 
-def stock(archived: Catalog) -> tuple[list[str], list[str]]:
+def find_gaps(archived: Catalog) -> tuple[list[str], list[str]]:
     """The checkpoints that an archive holds whole, and those that it should hold and does not."""
 
     def is_whole(record: Record) -> bool:
@@ -31,41 +30,41 @@ def stock(archived: Catalog) -> tuple[list[str], list[str]]:
     return sorted(whole), sorted({*archived.records, *archived.unreadable} - whole)
 
 
-class Shelf:
+class ArchiveIndex:
     """One worker's view of the archive. It is dropped with a worker that is abandoned."""
 
     def __init__(
-        self, storage: Storage, machine: Machine, keep: int | None, best: str | None, run: str, claim: str
+        self, storage: Storage, runtime: Runtime, keep: int | None, best: str | None, run: str, claim: str
     ) -> None:
         self.may_delete = True
         self._storage, self._keep, self._best, self._run, self._claim = storage, keep, best, run, claim
-        self._job = lone_job(machine, [storage])
-        self._token = machine.token()  # so that a note which lands late replaces none of a later worker's
+        self._topology = local_topology(runtime, [storage])
+        self._token = runtime.token()  # so that a note which lands late replaces none of a later worker's
         self._catalog: Catalog | None = None
-        self._unswept: set[str] | None = None
+        self._uncollected: set[str] | None = None
         """Where leftovers may be; None for anywhere."""
 
     def _look(self) -> Catalog:
         """The catalog, with the claim checked. It is kept again only once the caller's work has succeeded."""
         catalog, self._catalog = self._catalog, None
         is_new = catalog is None
-        catalog = catalog or survey(self._job)
+        catalog = catalog or scan(self._topology)
         if catalog.run not in (None, self._run):
             raise _FencedError(f"{self._storage.location} holds another run; give each run an archive of its own")
         if catalog.stale:
             raise SaveError(catalog.stale)
         catalog.run = self._run
-        claims.take_over(self._job, catalog, self._claim)
+        claims.take_over(self._topology, catalog, self._claim)
         if is_new:
-            self._unswept = None
-            upkeep.make_durable(self._storage, ())
+            self._uncollected = None
+            make_durable(self._storage, ())
         if not catalog.note_names:
-            upkeep.note(self._job, catalog, self._token)
+            write_notes(self._topology, catalog, self._token)
         return catalog
 
     def check(self) -> tuple[list[str], list[str]]:
-        """`stock`, as of now."""
-        return stock(survey(self._job))
+        """`find_gaps`, as of now."""
+        return find_gaps(scan(self._topology))
 
     def prepare(self, record: Record) -> list[str] | None:
         """The files of `record` that are there already; None if it was rotated out, and so can't come back."""
@@ -74,18 +73,18 @@ class Shelf:
             return None
         sizes = {file.name: file.size_bytes for file in record.files}
         checkpoints = set(filter(None, map(names.checkpoint_of, sizes)))
-        if self._unswept is not None:
-            self._unswept |= checkpoints
+        if self._uncollected is not None:
+            self._uncollected |= checkpoints
         listings = (self._storage.list(names.folder(checkpoint)) for checkpoint in sorted(checkpoints))
         present = [name for each in listings for name, size_bytes in each.items() if sizes.get(name) == size_bytes]
         if present:
-            upkeep.make_durable(self._storage, [record])
+            make_durable(self._storage, [record])
         return present
 
     def commit(self, record: Record | None, notes: Notes) -> bool:
         """Write the notes, and the record, whose files are all there; then rotate. Returns whether it is new."""
-        catalog, job = self._look(), self._job
-        upkeep.absorb_notes(job, catalog)
+        catalog, topology = self._look(), self._topology
+        absorb_notes(topology, catalog)
         is_new = record is not None and record.id not in catalog.records
         if record is not None and is_new:
             self._storage.put(names.record(record.id), record.dump())
@@ -94,16 +93,16 @@ class Shelf:
         expired = retention.expired(catalog.records.values(), catalog.notes, self._keep, self._best) if is_new else []
         copies = 1 if before == catalog.notes else 2
         if not self.may_delete:
-            upkeep.note(job, catalog, self._token, copies=copies)
+            write_notes(topology, catalog, self._token, copies=copies)
             return is_new
         try:
-            failure = sweeping.remove(job, catalog, self._token, expired, self._unswept, copies=copies).failure
+            failure = gc.remove(topology, catalog, self._token, expired, self._uncollected, copies=copies).failure
         except _FencedError:  # a write that had seemed to fail has landed, or there is a later claim
             claims.check_claim(self._storage, self._claim)
             return is_new
         if failure:
             warn(f"old files could not be removed from the archive, and will be tried again: {failure}")
-        self._catalog, self._unswept = catalog, None if failure else set()
+        self._catalog, self._uncollected = catalog, None if failure else set()
         return is_new
 
 

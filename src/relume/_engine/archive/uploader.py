@@ -7,14 +7,14 @@ from collections import Counter
 from contextlib import suppress
 from functools import partial
 
-from relume._engine.archive.index import Shelf, stock
-from relume._engine.archive.worker import CHECK, NOTES, Archiver, Upload, describe, warn_of_gaps
+from relume._engine.archive.index import ArchiveIndex, find_gaps
+from relume._engine.archive.worker import CHECK, NOTES, Upload, UploadWorker, describe, warn_of_gaps
 from relume._engine.catalog import claims
 from relume._engine.catalog.catalog import Catalog
-from relume._engine.cluster.topology import Job
+from relume._engine.cluster.topology import Topology
 from relume._engine.events import Reporter
 from relume._engine.options import Options
-from relume._engine.restore.run_reader import Library
+from relume._engine.restore.run_reader import RunReader
 from relume._format.notes import SOUND, Notes
 from relume._format.record import Record
 from relume._policy import retention
@@ -22,14 +22,20 @@ from relume._storage import Storage
 from relume.errors import CheckpointError, SaveError
 
 
-class Archiving:
+class Uploader:
     """The job's side of the archive."""
 
     def __init__(
-        self, job: Job, options: Options, archive: Storage, reporter: Reporter, library: Library, claim: str
+        self,
+        topology: Topology,
+        options: Options,
+        archive: Storage,
+        reporter: Reporter,
+        run_reader: RunReader,
+        claim: str,
     ) -> None:
-        catalog, archived = library.catalog, library.archived or Catalog()
-        self._job = job
+        catalog, archived = run_reader.catalog, run_reader.archived or Catalog()
+        self._topology = topology
         self._options = options
         self._last = max(archived.records.values(), key=lambda record: record.id, default=None)
         """The newest checkpoint that is in the archive or on its way."""
@@ -39,17 +45,19 @@ class Archiving:
         """What the archive knows, or is being told."""
         self._notes_items: list[str] = []
         self._serial = 0
-        if library.archived is not None and job.group.rank == 0:
+        if run_reader.archived is not None and topology.group.rank == 0:
             with suppress(OSError, CheckpointError):  # every copy tries again, and reports it
                 claims.claim(archive, claim)
-        whole, gaps = stock(archived)
+        whole, gaps = find_gaps(archived)
         usable = {record.id for record in retention.usable(catalog.records.values(), catalog.notes)}
         warn_of_gaps(reporter, set(gaps) - usable, catalog.notes, archive)
-        new_shelf = partial(Shelf, archive, job.machine, options.archive_keep, options.best, catalog.run or "", claim)
-        group = job.group.split()
-        group.allows_threads = job.group.allows_threads
-        self._archiver = Archiver(group, job.machine, archive, new_shelf, reporter, (whole, gaps))
-        self.start, self.pinned, self.close = self._archiver.start, self._archiver.pinned, self._archiver.close
+        new_index = partial(
+            ArchiveIndex, archive, topology.runtime, options.archive_keep, options.best, catalog.run or "", claim
+        )
+        group = topology.group.split()
+        group.allows_threads = topology.group.allows_threads
+        self._worker = UploadWorker(group, topology.runtime, archive, new_index, reporter, (whole, gaps))
+        self.start, self.pinned, self.close = self._worker.start, self._worker.pinned, self._worker.close
 
     def update(self, catalog: Catalog, *, is_due: bool = False, checks: bool = False) -> None:
         """Owe the newest checkpoint if its time has come, those that are kept for good, and the notes."""
@@ -73,7 +81,7 @@ class Archiving:
             self._serial += 1
             items.add(f"{CHECK} {self._serial}")
         self._uploads = uploads
-        self._archiver.owe([*items, *self._notes_items], uploads, notes)
+        self._worker.set_backlog([*items, *self._notes_items], uploads, notes)
 
     def _is_due(self, record: Record) -> bool:
         (steps, seconds), last = self._options.archive_every, self._last
@@ -82,32 +90,32 @@ class Archiving:
         return seconds is None or last is None or abs(record.created - last.created) >= seconds
 
     def _upload_of(self, catalog: Catalog, record: Record) -> Upload:
-        job, rank = self._job, self._job.group.rank
+        topology, rank = self._topology, self._topology.group.rank
         load: Counter[int] = Counter()
         mine = []
         for writer, files in enumerate(record.ranks):
             for file in files:
                 copies = [each for each in catalog.inventory.get(file.name, ()) if each.size_bytes == file.size_bytes]
                 if not copies:  # rank 0 finds it in the archive, or reports it missing
-                    seat, name = 0, file.name
-                elif writer < len(job.seats) and job.seats[writer].site == copies[0].site:
-                    seat, name = writer, copies[0].name
+                    slot, name = 0, file.name
+                elif writer < len(topology.slots) and topology.slots[writer].volume == copies[0].volume:
+                    slot, name = writer, copies[0].name
                 else:
-                    seat, name = min(job.sites[copies[0].site], key=load.__getitem__), copies[0].name
-                load[seat] += file.size_bytes
-                if seat == rank:
-                    mine.append((file, job.folder(seat), name))
+                    slot, name = min(topology.volumes[copies[0].volume], key=load.__getitem__), copies[0].name
+                load[slot] += file.size_bytes
+                if slot == rank:
+                    mine.append((file, topology.folder(slot), name))
         return Upload(record, mine)
 
     def finish(self, catalog: Catalog, patience_s: float = math.inf, *, checks: bool = False) -> None:
         """Send the newest checkpoint whatever the cadence, and wait. With `checks`, look for gaps too."""
         self.update(catalog, is_due=True, checks=checks)
-        self._archiver.drain(patience_s)
+        self._worker.drain(patience_s)
 
     def check(self) -> None:
         """Raise unless the archive has all that it is owed."""
-        if unsettled := self._archiver.unsettled():
-            what = [describe(item, self._archiver.debt) for item in unsettled]
+        if unsettled := self._worker.unsettled():
+            what = [describe(item, self._worker.backlog) for item in unsettled]
             more = f" and {len(what) - 5} more" if len(what) > 5 else ""
             raise SaveError(
                 f"{', '.join(what[:5])}{more}: committed locally, but did not reach the archive, and the next start "

@@ -12,10 +12,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from relume._engine.archive.index import Shelf
+from relume._engine.archive.index import ArchiveIndex
 from relume._engine.events import Reporter, size_text
 from relume._engine.restore.fetch import is_intact, verified_chunks
-from relume._engine.runtime import Machine
+from relume._engine.runtime import Runtime
 from relume._engine.save.writer import RECHECK_EVERY
 from relume._engine.tasks import Task, pause
 from relume._format.container import DataFile
@@ -27,7 +27,7 @@ from relume.errors import CheckpointError, SaveError, _DamageError, _FencedError
 
 _POLL_S = 0.2
 _LONGEST_PAUSE_S = 30.0
-_MOST_LAST_FAILURES = 3  # at the end, each may take the whole timeout
+_MAX_LAST_FAILURES = 3  # at the end, each may take the whole timeout
 _ENDED = "the job ended before the copy did"
 NOTES, CHECK = "notes", "recheck"
 """Items that are no checkpoints start with these, and so sort after all ids."""
@@ -40,7 +40,7 @@ class Upload(NamedTuple):
     files: Sequence[tuple[DataFile, Storage, str]]
 
 
-class Debt(NamedTuple):
+class Backlog(NamedTuple):
     """What the archive should hold."""
 
     serial: int
@@ -51,22 +51,22 @@ class Debt(NamedTuple):
     notes: Notes
 
 
-class Archiver:
-    """The thread that settles the archive's debt."""
+class UploadWorker:
+    """The thread that settles the archive's backlog."""
 
     def __init__(
         self,
         group: Group,
-        machine: Machine,
+        runtime: Runtime,
         storage: Storage,
-        new_shelf: Callable[[], Shelf],
+        new_index: Callable[[], ArchiveIndex],
         reporter: Reporter,
-        stock: tuple[Collection[str], Collection[str]],
+        find_gaps: tuple[Collection[str], Collection[str]],
     ) -> None:
-        self.debt = Debt(0, (), {}, Notes())
-        self._group, self._machine, self._storage, self._reporter = group, machine, storage, reporter
-        self._new_shelf, self._shelf = new_shelf, new_shelf()
-        self._done, self._gaps = map(set, stock)
+        self.backlog = Backlog(0, (), {}, Notes())
+        self._group, self._runtime, self._storage, self._reporter = group, runtime, storage, reporter
+        self._new_index, self._index = new_index, new_index()
+        self._done, self._gaps = map(set, find_gaps)
         self._failures: dict[str, str] = {}
         self._tries: Counter[str] = Counter()
         self._given_up: set[str] = set()
@@ -76,53 +76,57 @@ class Archiver:
         self._stop_reason: str | None = None
         self._settled = self._copies = self._moved_bytes = self._last_failures = 0
         self._is_draining = self._is_abandoned = self._has_ended = False
-        self._bell, self._progress = machine.queue(), machine.queue()
-        self._task = Task(machine, self._work)
-        self._has_thread = machine.has_threads and group.allows_threads
+        self._bell, self._progress = runtime.queue(), runtime.queue()
+        self._task = Task(runtime, self._work)
+        self._has_thread = runtime.has_threads and group.allows_threads
 
-    def owe(self, items: Collection[str], uploads: Mapping[str, Upload], notes: Notes) -> None:
-        """Replace the debt. A checkpoint that has left it is skipped, unless its copy has begun."""
-        debt = self.debt
-        if set(items) != set(debt.items) or any(debt.uploads.get(key) is not each for key, each in uploads.items()):
-            self.debt = Debt(debt.serial + 1, items, uploads, notes)
-            skipped = {each for each in self._pending(debt) if each < NOTES}.difference(items, self._busy, self._gaps)
+    def set_backlog(self, items: Collection[str], uploads: Mapping[str, Upload], notes: Notes) -> None:
+        """Replace the backlog. A checkpoint that has left it is skipped, unless its copy has begun."""
+        backlog = self.backlog
+        if set(items) != set(backlog.items) or any(
+            backlog.uploads.get(key) is not each for key, each in uploads.items()
+        ):
+            self.backlog = Backlog(backlog.serial + 1, items, uploads, notes)
+            skipped = {each for each in self._pending(backlog) if each < NOTES}.difference(
+                items, self._busy, self._gaps
+            )
             if skipped and not self._failures and max(skipped) in uploads:
                 self._reporter.warn("the archive is slower than the saves, so it skips ahead to the newest checkpoint")
         self._wake()
 
     def _wake(self) -> None:
         self._bell.put(None)
-        while not self._has_thread and self._is_owing() and (self._round() or self._is_draining):
+        while not self._has_thread and self._is_behind() and (self._round() or self._is_draining):
             pass
 
     def start(self) -> None:
         self._has_thread = self._has_thread and self._task.start("relume-archive")
 
-    def _pending(self, debt: Debt) -> list[str]:
-        items = {*debt.items, *(debt.uploads.keys() & self._gaps)}
+    def _pending(self, backlog: Backlog) -> list[str]:
+        items = {*backlog.items, *(backlog.uploads.keys() & self._gaps)}
         return sorted(items - self._done)
 
     def pinned(self) -> list[str]:
         """The checkpoints whose files a copy may yet read."""
-        return [] if self._stop_reason else sorted({*self._pending(self.debt), *self._busy} - self._given_up)
+        return [] if self._stop_reason else sorted({*self._pending(self.backlog), *self._busy} - self._given_up)
 
-    def _is_owing(self) -> bool:
-        return self._settled != self.debt.serial and not self._stop_reason and not self._is_abandoned
+    def _is_behind(self) -> bool:
+        return self._settled != self.backlog.serial and not self._stop_reason and not self._is_abandoned
 
     def drain(self, patience_s: float = math.inf) -> None:
         """Wait until all is settled, giving each item one more try. Past `patience_s`, give up for good."""
         self._is_draining = True
         self._wake()
-        end_s = self._machine.monotonic() + patience_s
-        while self._is_owing() and not self._task.wait(0):
-            if (left_s := end_s - self._machine.monotonic()) <= 0:
+        end_s = self._runtime.monotonic() + patience_s
+        while self._is_behind() and not self._task.wait(0):
+            if (left_s := end_s - self._runtime.monotonic()) <= 0:
                 self.close()
             pause(self._progress, max(min(left_s, 1.0), 0))
 
     def unsettled(self) -> dict[str, str]:
         """What is still owed, with the reason."""
         cause = self._stop_reason or self._task.error or next(iter(self._failures.values()), _ENDED)
-        return {each: self._failures.get(each, str(cause)) for each in self._pending(self.debt) if each < CHECK}
+        return {each: self._failures.get(each, str(cause)) for each in self._pending(self.backlog) if each < CHECK}
 
     def close(self) -> None:
         self._is_abandoned = True
@@ -134,7 +138,7 @@ class Archiver:
         pause_s = 0.0
         while not self._has_ended and not self._stop_reason:
             # While anything is owed the peers expect a round, so an abandoned thread leaves by way of its vote.
-            if self._settled == self.debt.serial:
+            if self._settled == self.backlog.serial:
                 if self._is_abandoned:
                     return
                 pause(self._bell, None)
@@ -142,8 +146,8 @@ class Archiver:
                 pause_s = 0.0
             else:
                 pause_s = min(2 * pause_s or 0.25, _LONGEST_PAUSE_S, self._group.timeout_s / 4)
-                end_s = self._machine.monotonic() + pause_s
-                while not (self._is_draining or self._is_abandoned) and end_s > (now_s := self._machine.monotonic()):
+                end_s = self._runtime.monotonic() + pause_s
+                while not (self._is_draining or self._is_abandoned) and end_s > (now_s := self._runtime.monotonic()):
                     pause(self._bell, end_s - now_s)
             if self._is_draining:
                 self._progress.put(None)
@@ -151,26 +155,26 @@ class Archiver:
     def _round(self) -> bool:
         """Try the item that has failed least. False if that failed again."""
         while True:
-            debt = self.debt
-            self._busy = pending = [each for each in self._pending(debt) if each not in self._given_up]
-            if debt is self.debt:  # so either we see a new debt, or its author sees what we hold
+            backlog = self.backlog
+            self._busy = pending = [each for each in self._pending(backlog) if each not in self._given_up]
+            if backlog is self.backlog:  # so either we see a new backlog, or its author sees what we hold
                 break
         item, is_last_try = "", False
         try:
-            with self._group.together(SaveError, "archiving"):
-                vote = [debt.serial, self._is_draining, self._is_abandoned, pending]
-                serials, draining, abandoned, lists = zip(*self._group.share("archive", vote), strict=True)
+            with self._group.collective(SaveError, "archiving"):
+                vote = [backlog.serial, self._is_draining, self._is_abandoned, pending]
+                serials, draining, abandoned, lists = zip(*self._group.all_gather("archive", vote), strict=True)
                 if any(abandoned):
                     self._is_abandoned = self._has_ended = True
                     return True
                 is_last_try = all(draining)
-                common = set(pending).intersection(*lists) if self._last_failures < _MOST_LAST_FAILURES else ()
+                common = set(pending).intersection(*lists) if self._last_failures < _MAX_LAST_FAILURES else ()
                 item = min(common, key=lambda each: (self._tries[each], each), default="")
                 self._busy = [item]
                 if item:
-                    self._settle(item, debt)
+                    self._settle(item, backlog)
         except CheckpointError as error:
-            self._fail(item, debt, error, is_last_try)
+            self._fail(item, backlog, error, is_last_try)
             return False
         finally:
             self._busy = ()
@@ -178,8 +182,8 @@ class Archiver:
             self._done = self._done | {item}
             self._failures.pop(item, None)
         elif len(set(serials)) == 1:
-            self._forget_all_but({*debt.items, *debt.uploads})
-            self._settled = debt.serial
+            self._forget_all_but({*backlog.items, *backlog.uploads})
+            self._settled = backlog.serial
         return True
 
     def _forget_all_but(self, items: set[str]) -> None:
@@ -187,9 +191,9 @@ class Archiver:
         self._failures = {each: why for each, why in self._failures.items() if each in self._given_up}
         self._tries.clear()
 
-    def _fail(self, item: str, debt: Debt, error: CheckpointError, is_last_try: bool) -> None:
+    def _fail(self, item: str, backlog: Backlog, error: CheckpointError, is_last_try: bool) -> None:
         if self._failures.keys() <= self._given_up and item < CHECK and not self._is_abandoned:
-            self._reporter.warn(f"{describe(item, debt)} is not in the archive yet, and the job goes on: {error}")
+            self._reporter.warn(f"{describe(item, backlog)} is not in the archive yet, and the job goes on: {error}")
         self._failures[item] = str(error)
         self._tries[item] += 1
         self._last_failures += is_last_try
@@ -198,27 +202,27 @@ class Archiver:
         elif is_last_try or isinstance(error, _DamageError):
             self._given_up = self._given_up | {item}
 
-    def _settle(self, item: str, debt: Debt) -> None:
+    def _settle(self, item: str, backlog: Backlog) -> None:
         # A call that has stalled may yet land. Until it has returned, nothing is known and nothing is deleted.
         if self._stragglers:
             self._stragglers = [each for each in self._stragglers if not each[0].is_done]
-            self._shelf = self._new_shelf()
-            self._shelf.may_delete = not self._stragglers
-        shelf = self._shelf
+            self._index = self._new_index()
+            self._index.may_delete = not self._stragglers
+        index = self._index
         if item.startswith(CHECK):
-            whole, gaps = self._on_first(shelf.check)
+            whole, gaps = self._on_first(index.check)
             self._gaps, self._done = set(gaps), {*whole, *(each for each in self._done if each >= NOTES)}
-            warn_of_gaps(self._reporter, self._gaps - debt.uploads.keys(), debt.notes, self._storage)
+            warn_of_gaps(self._reporter, self._gaps - backlog.uploads.keys(), backlog.notes, self._storage)
         elif item.startswith(NOTES):
-            self._on_first(lambda: shelf.commit(None, debt.notes))
+            self._on_first(lambda: index.commit(None, backlog.notes))
         else:
-            self._copy(shelf, debt.uploads[item], debt.notes)
+            self._copy(index, backlog.uploads[item], backlog.notes)
 
-    def _copy(self, shelf: Shelf, upload: Upload, notes: Notes) -> None:
-        record, start_s = upload.record, self._machine.monotonic()
+    def _copy(self, index: ArchiveIndex, upload: Upload, notes: Notes) -> None:
+        record, start_s = upload.record, self._runtime.monotonic()
         if doomed := {lease.deleting for _, lease in self._stragglers} & {file.name for file in record.files}:
             raise SaveError(f"an earlier deletion of {doomed.pop()} in {self._storage.location} has not returned yet")
-        present = self._on_first(lambda: shelf.prepare(record))
+        present = self._on_first(lambda: index.prepare(record))
         if present is None:
             if record.milestone or any(target == record.id for _, target in notes.tags.values()):
                 self._reporter.warn(
@@ -228,8 +232,8 @@ class Archiver:
             return
         self._copies += 1
         moved_bytes = sum(self._patiently(lambda: self._upload(upload, set(present))))
-        if self._on_first(lambda: shelf.commit(record, notes)) or moved_bytes:
-            took_s = self._machine.monotonic() - start_s
+        if self._on_first(lambda: index.commit(record, notes)) or moved_bytes:
+            took_s = self._runtime.monotonic() - start_s
             self._reporter.event(
                 "archive",
                 f"archived step {record.step} to {self._storage.location} ({size_text(moved_bytes)}, {took_s:.2f} s)",
@@ -241,7 +245,7 @@ class Archiver:
             )
 
     def _upload(self, upload: Upload, present: set[str]) -> int:
-        archive, scratch = self._storage, self._machine.scratch
+        archive, scratch = self._storage, self._runtime.scratch
         is_trusted = (self._copies - 1) % RECHECK_EVERY != 0
         moved_bytes = 0
 
@@ -269,9 +273,9 @@ class Archiver:
     def _patiently(self, action: Callable[[], Any]) -> list[Any]:
         """Every rank's result. It may take any time, as long as this rank gets on within the timeout."""
         if not self._has_thread:
-            return self._group.share("archiving", action())
+            return self._group.all_gather("archiving", action())
         lease = Lease()
-        task = Task(self._machine, lease.held()(action))
+        task = Task(self._runtime, lease.held()(action))
         try:
             if not task.start("relume-upload"):
                 task.run()
@@ -284,18 +288,18 @@ class Archiver:
             raise SaveError(f"{self._storage.location} made no progress for {self._group.timeout_s:g} s")
         if task.error is not None:
             raise task.error if isinstance(task.error, Exception) else SaveError(f"its thread got {task.error!r}")
-        return self._group.share("archived", task.result)
+        return self._group.all_gather("archived", task.result)
 
     def _watch(self, task: Task) -> None:
         """Return once each rank's task has ended or is stuck."""
-        moved_bytes, moved_s = -1, self._machine.monotonic()
+        moved_bytes, moved_s = -1, self._runtime.monotonic()
         while True:
             is_done = task.wait(_POLL_S)
             if self._moved_bytes != moved_bytes:
-                moved_bytes, moved_s = self._moved_bytes, self._machine.monotonic()
-            is_stuck = self._machine.monotonic() - moved_s > self._group.timeout_s
+                moved_bytes, moved_s = self._moved_bytes, self._runtime.monotonic()
+            is_stuck = self._runtime.monotonic() - moved_s > self._group.timeout_s
             is_over, is_abandoned = zip(
-                *self._group.share("archiving", [is_done or is_stuck, self._is_abandoned]), strict=True
+                *self._group.all_gather("archiving", [is_done or is_stuck, self._is_abandoned]), strict=True
             )
             if any(is_abandoned):
                 self._is_abandoned = self._has_ended = True
@@ -304,10 +308,10 @@ class Archiver:
                 return
 
 
-def describe(item: str, debt: Debt) -> str:
-    """An item of the debt, for a message."""
-    if item in debt.uploads:
-        return f"step {debt.uploads[item].record.step}"
+def describe(item: str, backlog: Backlog) -> str:
+    """An item of the backlog, for a message."""
+    if item in backlog.uploads:
+        return f"step {backlog.uploads[item].record.step}"
     return "the latest tag or mark" if item.startswith(NOTES) else "the newest checkpoint"
 
 

@@ -10,14 +10,14 @@ from relume._format import names
 from relume._format.container import DataFile
 from relume._format.notes import IdSet, Notes
 from relume._format.record import Record
-from relume._format.redundancy import Community
+from relume._format.redundancy import RedundancySet
 from relume._redundancy.stripes import can_rebuild
 
 
 class Copy(NamedTuple):
     """A stored data or parity file."""
 
-    site: int
+    volume: int
     name: str
     """As stored, so with a partner copy's suffix."""
     size_bytes: int
@@ -38,12 +38,12 @@ class Catalog:
     """The note files already taken into account."""
     is_noted_twice: bool = True
     """False where a note is damaged, or its write has failed, so that the next must not lean on it."""
-    guards: dict[str, dict[str, list[Community]]] = field(default_factory=dict)
+    maps: dict[str, dict[str, list[RedundancySet]]] = field(default_factory=dict)
     """By checkpoint, and then by name."""
     inventory: dict[str, list[Copy]] = field(default_factory=dict)
     """Where each data or parity file is."""
     sound_documents: dict[int, set[str]] = field(default_factory=dict)
-    """By site, as surveyed."""
+    """By volume, as scanned."""
     damaged_documents: dict[tuple[int, str], str] = field(default_factory=dict)
     attempt: int = 0
     """The highest attempt number seen."""
@@ -53,7 +53,7 @@ class Catalog:
     """Why the listings are known to be out of date."""
     lost_notes: str | None = None
     """Why tags and marks may have been forgotten."""
-    _by_file: dict[str, dict[str, Community]] = field(default_factory=dict)
+    _by_file: dict[str, dict[str, RedundancySet]] = field(default_factory=dict)
 
     @property
     def has_trace(self) -> bool:
@@ -84,9 +84,9 @@ class Catalog:
             if record := self.records.pop(checkpoint, None):
                 used.update(file.name for file in record.files)
             for present in self.sound_documents.values():
-                present.difference_update([names.record(checkpoint), *self.guards.get(checkpoint, ())])
-            used.update(community.name for community in self.communities(checkpoint))
-            self.drop_guards(checkpoint)
+                present.difference_update([names.record(checkpoint), *self.maps.get(checkpoint, ())])
+            used.update(redundancy_set.name for redundancy_set in self.sets(checkpoint))
+            self.drop_maps(checkpoint)
         return {*checkpoints, *filter(None, map(names.checkpoint_of, used))}
 
     def absorb(self, notes: Notes) -> set[str]:
@@ -95,13 +95,13 @@ class Catalog:
         return self.forget([each for each in (*self.records, *self.unreadable) if each in self.notes.deleted])
 
     def merge(self, fresh: Catalog) -> None:
-        """Add what a later survey has found. What it has missed is still counted on."""
+        """Add what a later scan has found. What it has missed is still counted on."""
         self.note_names |= fresh.note_names
         self.add(*(record for record in fresh.records.values() if record.id not in self.notes.deleted))
         self.unreadable |= {each: why for each, why in fresh.unreadable.items() if each not in self.records}
-        for guards in fresh.guards.values():
-            for name, communities in guards.items():
-                self.add_guard(name, communities)
+        for maps in fresh.maps.values():
+            for name, sets in maps.items():
+                self.add_map(name, sets)
         for copies in fresh.inventory.values():
             for copy in copies:
                 self.add_copy(copy)
@@ -112,35 +112,35 @@ class Catalog:
         copies = self.inventory.setdefault(names.original(copy.name), [])
         copies[:] = sorted(
             [*(each for each in copies if each[:2] != copy[:2]), copy],
-            key=lambda each: (each.name, each.site),
+            key=lambda each: (each.name, each.volume),
         )
 
-    def add_guard(self, name: str, communities: Iterable[Community]) -> None:
-        guards = self.guards.setdefault(names.checkpoint_of(name) or "", {})
-        guards[name] = list(dict.fromkeys([*guards.get(name, ()), *communities]))
-        for community in guards[name]:
-            for file in community.file_names:
-                self._by_file.setdefault(file, {})[name + community.name] = community
+    def add_map(self, name: str, sets: Iterable[RedundancySet]) -> None:
+        maps = self.maps.setdefault(names.checkpoint_of(name) or "", {})
+        maps[name] = list(dict.fromkeys([*maps.get(name, ()), *sets]))
+        for redundancy_set in maps[name]:
+            for file in redundancy_set.file_names:
+                self._by_file.setdefault(file, {})[name + redundancy_set.name] = redundancy_set
 
-    def drop_guards(self, checkpoint: str) -> None:
-        for name, communities in self.guards.pop(checkpoint, {}).items():
-            for community in communities:
-                for file in community.file_names:
-                    self._by_file.get(file, {}).pop(name + community.name, None)
+    def drop_maps(self, checkpoint: str) -> None:
+        for name, sets in self.maps.pop(checkpoint, {}).items():
+            for redundancy_set in sets:
+                for file in redundancy_set.file_names:
+                    self._by_file.get(file, {}).pop(name + redundancy_set.name, None)
                     if not self._by_file.get(file):
                         self._by_file.pop(file, None)
 
-    def communities(self, checkpoint: str) -> list[Community]:
-        """Those in a checkpoint's own guards, the newest guard first."""
-        return [each for _, listed in sorted(self.guards.get(checkpoint, {}).items())[::-1] for each in listed]
+    def sets(self, checkpoint: str) -> list[RedundancySet]:
+        """Those in a checkpoint's own maps, the newest map first."""
+        return [each for _, listed in sorted(self.maps.get(checkpoint, {}).items())[::-1] for each in listed]
 
-    def communities_with(self, file: str) -> Iterator[Community]:
+    def sets_with(self, file: str) -> Iterator[RedundancySet]:
         """Those that hold a file, the newest first."""
         seen = set()
-        for community in reversed(self._by_file.get(file, {}).values()):
-            if community.name not in seen:
-                seen.add(community.name)
-                yield community
+        for redundancy_set in reversed(self._by_file.get(file, {}).values()):
+            if redundancy_set.name not in seen:
+                seen.add(redundancy_set.name)
+                yield redundancy_set
 
     def missing(self, record: Record) -> list[DataFile]:
         """The files of `record` that are gone, and that redundancy can't bring back."""
@@ -150,6 +150,6 @@ class Catalog:
             if not self.inventory.get(file.name)
             and not any(
                 can_rebuild(each, each.position_of(file.name), lambda name: bool(self.inventory.get(name)))
-                for each in self.communities_with(file.name)
+                for each in self.sets_with(file.name)
             )
         ]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from relume._engine.catalog.catalog import Catalog
-from relume._engine.cluster.topology import Job
+from relume._engine.cluster.topology import Topology
 from relume._format import names
 from relume._storage import Folder, Storage
 from relume.errors import _FencedError
@@ -48,11 +48,11 @@ def claim(storage: Storage, mine: str) -> None:
                 storage.delete(name)
 
 
-def take_over(job: Job, catalog: Catalog, mine: str) -> None:
-    """Collective. Claim every site."""
-    for storage in job.led.values():
+def take_over(topology: Topology, catalog: Catalog, mine: str) -> None:
+    """Collective. Claim every volume."""
+    for storage in topology.managed.values():
         claim(storage, mine)
-    job.group.share("claimed")
+    topology.group.all_gather("claimed")
     catalog.claim = mine
 
 
@@ -67,14 +67,14 @@ def check_unchanged(storage: Storage, catalog: Catalog) -> None:
         )
 
 
-def horizon(job: Job, catalog: Catalog, *, trusts_other_hosts: bool = False) -> str | None:
+def horizon(topology: Topology, catalog: Catalog, *, trusts_other_hosts: bool = False) -> str | None:
     """Collective. The id after which an earlier start may still be writing; None if it has surely ended."""
 
     def has_ended(storage: Storage) -> bool:
         lock, token = storage.lock if isinstance(storage, Folder) else None, latest_claim(storage).rpartition("-")[2]
         return not token or (lock is not None and lock.has_ended(token, trusts_other_hosts=trusts_other_hosts))
 
-    if all(job.group.share("ended", all(map(has_ended, job.led.values())))):
+    if all(topology.group.all_gather("ended", all(map(has_ended, topology.managed.values())))):
         return None
     start = names.join_id(catalog.claim.partition("/")[2], 0) if catalog.claim else ""
     return max(start, catalog.notes.committed.newest or "")

@@ -1,4 +1,4 @@
-"""Keeping every site's records and notes up to date. Each function is collective."""
+"""Keeping every volume's records and notes up to date. Each function is collective."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from contextlib import suppress
 
 from relume._engine.catalog.catalog import Catalog
 from relume._engine.catalog.scan import read_document
-from relume._engine.cluster.topology import Job
+from relume._engine.cluster.topology import Topology
 from relume._format import names
 from relume._format.document import FormatError
 from relume._format.notes import DAMAGED, Notes
 from relume._format.record import Record
-from relume._format.redundancy import dump_guard
+from relume._format.redundancy import dump_map
 from relume._storage import Storage, is_full
 from relume.errors import _FullError
 
@@ -26,32 +26,32 @@ def make_durable(storage: Storage, records: Collection[Record]) -> None:
             storage.sync(folder)
 
 
-def spread(job: Job, catalog: Catalog) -> None:
-    """Give every site the records and guards that it lacks, so that any one survivor remembers them."""
-    for site, storage in job.led.items():
+def replicate(topology: Topology, catalog: Catalog) -> None:
+    """Give every volume the records and maps that it lacks, so that any one survivor remembers them."""
+    for volume, storage in topology.managed.items():
         make_durable(storage, catalog.records.values())
-        present = catalog.sound_documents.setdefault(site, set())
+        present = catalog.sound_documents.setdefault(volume, set())
         for record in catalog.records.values():
-            for name, communities in catalog.guards.get(record.id, {}).items():
+            for name, sets in catalog.maps.get(record.id, {}).items():
                 if name not in present:
-                    storage.put(name, dump_guard(record.id, communities))
+                    storage.put(name, dump_map(record.id, sets))
                     present.add(name)
             if names.record(record.id) not in present:
                 storage.put(names.record(record.id), record.dump())
                 present.add(names.record(record.id))
-    job.group.share("spread")
+    topology.group.all_gather("spread")
 
 
-def absorb_notes(job: Job, catalog: Catalog) -> set[str]:
-    """Take in what the command has said since the survey. Returns the checkpoints whose folders that has emptied."""
+def absorb_notes(topology: Topology, catalog: Catalog) -> set[str]:
+    """Take in what the command has said since the scan. Returns the checkpoints whose folders that has emptied."""
     news = {}
-    for storage in job.led.values():
+    for storage in topology.managed.values():
         for name in storage.list(names.NOTES).keys() - catalog.note_names:
             if names.NOTE.fullmatch(name):
                 with suppress(OSError, FormatError):
                     news[name] = read_document(storage, name)[0]
     emptied: set[str] = set()
-    for theirs in job.group.share("notes", news):
+    for theirs in topology.group.all_gather("notes", news):
         for name, text in theirs.items():
             run, notes = Notes.parse(text.encode("latin-1"), name)
             if run == catalog.run:
@@ -67,7 +67,9 @@ def _put_note(storage: Storage, name: str, data: bytes) -> None:
         storage.put(name, data)
 
 
-def note(job: Job, catalog: Catalog, token: str, news: Notes | None = None, *, copies: int = 1) -> None:
+def write_notes(
+    topology: Topology, catalog: Catalog, token: str, news: Notes | None = None, *, copies: int = 1
+) -> None:
     """Write down the notes with `news`. What no record implies should have two `copies`."""
     notes = catalog.notes | (news or Notes())
     live = {key: said for key, said in notes.marks.items() if key not in notes.deleted or said[1] != DAMAGED}
@@ -80,18 +82,18 @@ def note(job: Job, catalog: Catalog, token: str, news: Notes | None = None, *, c
     catalog.is_noted_twice = False
     failure = None
     try:
-        for storage in job.led.values():
+        for storage in topology.managed.values():
             for name in new:
                 _put_note(storage, name, notes.dump(catalog.run or token))
     except OSError as error:
         if not is_full(error):
             raise
         failure = str(error)
-    if failure := next(filter(None, job.group.share("noted", failure)), None):
+    if failure := next(filter(None, topology.group.all_gather("noted", failure)), None):
         raise _FullError(f"there is no room for a note: {failure}")
     catalog.notes, catalog.is_noted_twice = notes, True
     catalog.note_names.difference_update(superseded)
-    for storage in job.led.values():
+    for storage in topology.managed.values():
         for name in superseded:
             with suppress(OSError):
                 storage.delete(name)

@@ -8,23 +8,23 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from relume._engine.catalog.catalog import Catalog, Copy
-from relume._engine.cluster.topology import Job
+from relume._engine.cluster.topology import Topology
 from relume._format import names
-from relume._format.document import MOST_DOCUMENT_BYTES, FormatError, digest
+from relume._format.document import MAX_DOCUMENT_BYTES, FormatError, digest
 from relume._format.notes import IdSet, Notes
 from relume._format.record import Record
-from relume._format.redundancy import parse_guard
+from relume._format.redundancy import parse_map
 from relume._storage import Folder, Storage, is_damage
 from relume.errors import CheckpointError
 
 Listing: TypeAlias = dict[str, int]
 
-_DOCUMENTS = (names.RECORD, names.NOTE, names.GUARD)
-_MOST_LOOKS = 4
-_MOST_LOG_BYTES = 4 << 20
+_DOCUMENTS = (names.RECORD, names.NOTE, names.REDUNDANCY_MAP)
+_MAX_LOOKS = 4
+_MAX_LOG_BYTES = 4 << 20
 
 
-def list_site(storage: Storage) -> Listing:
+def list_volume(storage: Storage) -> Listing:
     """The names and sizes of a run's files. Data comes first, so that a record is seen if its files are."""
     listing = storage.list(names.DATA, names.ID.fullmatch)
     for folder in (names.COMMITS, names.NOTES, names.ATTEMPTS):
@@ -33,79 +33,81 @@ def list_site(storage: Storage) -> Listing:
 
 
 def read_document(storage: Storage, name: str) -> tuple[str, Any]:
-    """A record, note or guard, as text and parsed."""
-    data = storage.read(name, 0, MOST_DOCUMENT_BYTES + 1).tobytes()
+    """A record, note or map, as text and parsed."""
+    data = storage.read(name, 0, MAX_DOCUMENT_BYTES + 1).tobytes()
     return data.decode("latin-1"), _parse_document(name, data)
 
 
 def _parse_document(name: str, data: bytes) -> Any:
     if names.RECORD.fullmatch(name):
         return Record.parse(data, name)
-    return Notes.parse(data, name) if names.NOTE.fullmatch(name) else parse_guard(data, name)
+    return Notes.parse(data, name) if names.NOTE.fullmatch(name) else parse_map(data, name)
 
 
 def logged_saves(storage: Storage) -> Iterator[dict[str, Any]]:
     """The saves in the event log, the newest first. The log is neither synced nor checksummed."""
     for name in (names.EVENTS, f"{names.EVENTS}.1"):
         with suppress(OSError):
-            for line in reversed(storage.read(name, 0, _MOST_LOG_BYTES).tobytes().splitlines()):
+            for line in reversed(storage.read(name, 0, _MAX_LOG_BYTES).tobytes().splitlines()):
                 with suppress(ValueError, TypeError, KeyError, RecursionError):
                     event = json.loads(line)
                     if event["event"] == "save" and names.ID.fullmatch(event["checkpoint"]):
                         yield event
 
 
-def survey(job: Job) -> Catalog:
+def scan(topology: Topology) -> Catalog:
     """Collective. It looks again if files change under it, as they do beside a live job."""
     earlier: set[tuple[int, str]] = set()
-    for _ in range(_MOST_LOOKS):
-        catalog, misfits = _look(job)
-        if lasting := misfits & earlier:
+    for _ in range(_MAX_LOOKS):
+        catalog, inconsistent = _look(topology)
+        if lasting := inconsistent & earlier:
             catalog.stale = (
                 f"the file system's listing is out of date: it is wrong about {min(lasting)[1]}, so there may be "
                 "newer checkpoints than it shows. Try again in a minute, or from another machine"
             )
-        if lasting or not misfits:
+        if lasting or not inconsistent:
             break
-        earlier = misfits
+        earlier = inconsistent
     return catalog
 
 
-def _look(job: Job) -> tuple[Catalog, set[tuple[int, str]]]:
+def _look(topology: Topology) -> tuple[Catalog, set[tuple[int, str]]]:
     """The catalog, and the names on which listings and reads disagree."""
-    # Several ranks look at a shared site, since any one of them may have a stale view.
+    # Several ranks look at a shared volume, since any one of them may have a stale view.
     mine = {
-        site: storage
-        for site, storage in job.storages.items()
-        if any(job.is_mine(job.sites[site][at]) for at in (0, len(job.sites[site]) // 2, -1))
+        volume: storage
+        for volume, storage in topology.storages.items()
+        if any(topology.is_mine(topology.volumes[volume][at]) for at in (0, len(topology.volumes[volume]) // 2, -1))
     }
     looks = []
-    for site, storage in mine.items():
+    for volume, storage in mine.items():
         last = next(logged_saves(storage), None) if isinstance(storage, Folder) else None
-        looks.append((site, last and last["checkpoint"], list_site(storage)))
-    views: dict[int, list[Listing]] = {site: [] for site in job.sites}
+        looks.append((volume, last and last["checkpoint"], list_volume(storage)))
+    views: dict[int, list[Listing]] = {volume: [] for volume in topology.volumes}
     logged = set()
-    for site, checkpoint, listing in (look for theirs in job.group.share("listing", looks) for look in theirs):
-        views[site].append(listing)
+    for volume, checkpoint, listing in (
+        look for theirs in topology.group.all_gather("listing", looks) for look in theirs
+    ):
+        views[volume].append(listing)
         logged |= {checkpoint} if checkpoint else set()
-    listings = {site: {name: size for view in each for name, size in view.items()} for site, each in views.items()}
-    catalog = Catalog(sound_documents={site: set() for site in job.sites})
-    _enter_documents(catalog, _gather_documents(job, mine, listings, logged, catalog))
-    misfits = set()
-    for site, each in views.items():
-        found = catalog.sound_documents[site] | {name for at, name in catalog.damaged_documents if at == site}
-        if all(wrong := [_misfits(view, found, logged) for view in each]):
-            misfits |= {(site, name) for names_of_view in wrong for name in names_of_view}
+    listings = {volume: {name: size for view in each for name, size in view.items()} for volume, each in views.items()}
+    catalog = Catalog(sound_documents={volume: set() for volume in topology.volumes})
+    _enter_documents(catalog, _gather_documents(topology, mine, listings, logged, catalog))
+    inconsistent = set()
+    for volume, each in views.items():
+        found = catalog.sound_documents[volume] | {name for at, name in catalog.damaged_documents if at == volume}
+        if all(wrong := [_inconsistencies(view, found, logged) for view in each]):
+            inconsistent |= {(volume, name) for names_of_view in wrong for name in names_of_view}
     _enter_files(catalog, listings)
-    if not misfits:
+    if not inconsistent:
         _doubt_notes(catalog)
     if logged and not catalog.has_trace:
         catalog.unreadable[max(logged)] = f"its record is gone, though {names.EVENTS} shows that it was committed"
     catalog.attempt = max([catalog.attempt, *(int(each[:6]) for each in catalog.unreadable)])
-    return catalog, misfits
+    return catalog, inconsistent
 
 
-def _misfits(listing: Listing, found: set[str], logged: set[str]) -> set[str]:
+def _inconsistencies(listing: Listing, found: set[str], logged: set[str]) -> set[str]:
     """The records and notes that are listed and gone, and a last save that is there and not listed."""
     gone = {name for name in listing.keys() - found if names.RECORD.fullmatch(name) or names.NOTE.fullmatch(name)}
     unlisted = logged - set(map(names.checkpoint_of, listing))
@@ -113,41 +115,41 @@ def _misfits(listing: Listing, found: set[str], logged: set[str]) -> set[str]:
 
 
 def _gather_documents(
-    job: Job, mine: dict[int, Storage], listings: dict[int, Listing], logged: set[str], catalog: Catalog
+    topology: Topology, mine: dict[int, Storage], listings: dict[int, Listing], logged: set[str], catalog: Catalog
 ) -> dict[tuple[str, str], Any]:
     """By name and digest: sound copies may differ where files were mixed up, and all ranks must know the same."""
     read: dict[tuple[str, str], tuple[str, Any]] = {}
     report = []
-    for site, storage in mine.items():
-        listed = {name for name in listings[site] if any(pattern.fullmatch(name) for pattern in _DOCUMENTS)}
+    for volume, storage in mine.items():
+        listed = {name for name in listings[volume] if any(pattern.fullmatch(name) for pattern in _DOCUMENTS)}
         # A record that a listing has missed would turn its data into a leftover.
-        unlisted = {names.record(each) for each in (*map(names.checkpoint_of, listings[site]), *logged) if each}
+        unlisted = {names.record(each) for each in (*map(names.checkpoint_of, listings[volume]), *logged) if each}
         for name in sorted(listed | unlisted):
             try:
                 text, parsed = read_document(storage, name)
                 version = digest(text.encode("latin-1"))
                 read[name, version] = text, parsed
-                report.append((site, name, version, ""))
+                report.append((volume, name, version, ""))
             except FileNotFoundError:
                 continue
             except (OSError, FormatError) as error:
                 if isinstance(error, OSError) and not is_damage(error):
                     raise
-                report.append((site, name, "", str(error)))
+                report.append((volume, name, "", str(error)))
     holders: dict[tuple[str, str], int] = {}
-    for rank, theirs in enumerate(job.group.share("documents", report)):
-        for site, name, version, fault in theirs:
+    for rank, theirs in enumerate(topology.group.all_gather("documents", report)):
+        for volume, name, version, fault in theirs:
             if fault:
-                catalog.damaged_documents[site, name] = fault
+                catalog.damaged_documents[volume, name] = fault
             else:
-                catalog.sound_documents[site].add(name)
+                catalog.sound_documents[volume].add(name)
                 holders.setdefault((name, version), rank)
-    offered = [(*key, text) for key, (text, _) in read.items() if holders[key] == job.group.rank]
+    offered = [(*key, text) for key, (text, _) in read.items() if holders[key] == topology.group.rank]
     return {
         (name, version): read[name, version][1]
         if (name, version) in read
         else _parse_document(name, text.encode("latin-1"))
-        for theirs in job.group.share("documents", offered)
+        for theirs in topology.group.all_gather("documents", offered)
         for name, version, text in theirs
     }
 
@@ -164,7 +166,7 @@ def _enter_documents(catalog: Catalog, documents: dict[tuple[str, str], Any]) ->
             catalog.noted_run = parsed[0]
             catalog.notes |= parsed[1]
         else:
-            catalog.add_guard(name, parsed)
+            catalog.add_map(name, parsed)
     records = [record for record in records if record.id not in catalog.notes.deleted]
     runs |= {record.run: names.record(record.id) for record in reversed(records)}
     if len(runs) > 1:
@@ -179,12 +181,12 @@ def _enter_documents(catalog: Catalog, documents: dict[tuple[str, str], Any]) ->
 def _enter_files(catalog: Catalog, listings: dict[int, Listing]) -> None:
     notes = catalog.notes
     seen = {*catalog.records, *filter(None, [notes.committed.newest])}
-    for site, listing in listings.items():
+    for volume, listing in listings.items():
         for name, size_bytes in listing.items():
             if checkpoint := names.checkpoint_of(name):
                 seen.add(checkpoint)
                 if names.STORED.fullmatch(name):
-                    catalog.add_copy(Copy(site, name, size_bytes))
+                    catalog.add_copy(Copy(volume, name, size_bytes))
             elif claim := names.CLAIM.fullmatch(name):
                 catalog.claim, catalog.attempt = max(catalog.claim, name), max(catalog.attempt, int(claim[1]))
             elif names.NOTE.fullmatch(name):

@@ -8,24 +8,24 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from relume._engine.cluster.topology import Job
+from relume._engine.cluster.topology import Topology
 from relume._storage import Bytes
 
 _ROUND_BYTES = 16 << 20
 _ROUND_REQUESTS = 256
 
 Read: TypeAlias = Callable[[int, str, int, int], Bytes]
-"""Serves a request at one of this rank's seats. A short result is padded with zeros."""
+"""Serves a request at one of this rank's slots. A short result is padded with zeros."""
 
 
 class Request(NamedTuple):
-    seat: int
+    slot: int
     name: str
     offset: int
     size_bytes: int
 
 
-class Errand(NamedTuple):
+class Transfer(NamedTuple):
     requests: list[Request]
     handle: Callable[[list[Bytes]], object]
     """Gets the bytes of each request, which are its to use only until it returns."""
@@ -35,37 +35,37 @@ def _room_bytes(request: Request) -> int:
     return -(-request.size_bytes // 4096) * 4096  # so that what arrives can go straight to the disk
 
 
-def _in_rounds(errands: Sequence[Errand]) -> tuple[list[list[Errand]], int]:
-    rounds: list[list[Errand]] = []
+def _in_rounds(transfers: Sequence[Transfer]) -> tuple[list[list[Transfer]], int]:
+    rounds: list[list[Transfer]] = []
     used_bytes = count = most_bytes = 0
-    for errand in errands:
-        size_bytes = sum(map(_room_bytes, errand.requests))
-        if not rounds or used_bytes + size_bytes > _ROUND_BYTES or count + len(errand.requests) > _ROUND_REQUESTS:
+    for transfer in transfers:
+        size_bytes = sum(map(_room_bytes, transfer.requests))
+        if not rounds or used_bytes + size_bytes > _ROUND_BYTES or count + len(transfer.requests) > _ROUND_REQUESTS:
             rounds.append([])
             used_bytes = count = 0
-        rounds[-1].append(errand)
+        rounds[-1].append(transfer)
         used_bytes += size_bytes
-        count += len(errand.requests)
+        count += len(transfer.requests)
         most_bytes = max(most_bytes, used_bytes)
     return rounds, most_bytes
 
 
-def run_errands(job: Job, errands: Sequence[Errand], read: Read) -> None:
-    """Collective. Handles this rank's errands in order, and serves the others' meanwhile.
+def run_transfers(topology: Topology, transfers: Sequence[Transfer], read: Read) -> None:
+    """Collective. Handles this rank's transfers in order, and serves the others' meanwhile.
 
     In each round a rank posts all its receives before it sends anything, so no send waits for ever.
     A rank that fails goes on serving, and raises at the end.
     """
-    group = job.group
-    rounds, most_bytes = _in_rounds(errands)
-    buffer = job.machine.kept_buffer("parcels", most_bytes)
+    group = topology.group
+    rounds, most_bytes = _in_rounds(transfers)
+    buffer = topology.runtime.kept_buffer("parcels", most_bytes)
     asking = defaultdict(list)
     for number, batch in enumerate(rounds):
-        for request in (request for errand in batch for request in errand.requests):
-            if request.size_bytes and not job.is_mine(request.seat):
-                asking[job.seats[request.seat].rank].append((number, *request))
+        for request in (request for transfer in batch for request in transfer.requests):
+            if request.size_bytes and not topology.is_mine(request.slot):
+                asking[topology.slots[request.slot].rank].append((number, *request))
     asked = defaultdict(list)
-    mail = group.deal("errands", asking)
+    mail = group.all_to_all("transfers", asking)
     for rank in sorted(mail, key=lambda rank: (rank - group.rank) % group.size):
         for number, *fields in mail[rank]:
             asked[number].append((rank, Request(*fields)))
@@ -83,26 +83,26 @@ def run_errands(job: Job, errands: Sequence[Errand], read: Read) -> None:
     for number in range(max([len(rounds), *(number + 1 for number in asked)])):
         parcels, waits, local = [], [], []
         used_bytes = 0
-        for errand in rounds[number] if number < len(rounds) else ():
+        for transfer in rounds[number] if number < len(rounds) else ():
             parts = []
-            for request in errand.requests:
+            for request in transfer.requests:
                 parts.append(buffer[used_bytes : used_bytes + request.size_bytes])
                 used_bytes += _room_bytes(request)
-                if request.size_bytes and job.is_mine(request.seat):
+                if request.size_bytes and topology.is_mine(request.slot):
                     local.append((request, parts[-1]))
                 elif request.size_bytes:
-                    waits.append(group.start_receive(job.seats[request.seat].rank, parts[-1]))
-            parcels.append((errand, parts))
+                    waits.append(group.start_receive(topology.slots[request.slot].rank, parts[-1]))
+            parcels.append((transfer, parts))
         for rank, request in asked.pop(number, ()):
             group.send(rank, serve(request))
         for request, out in local:
             out[:] = serve(request)
         for wait in waits:
             wait()
-        for errand, parts in parcels:
+        for transfer, parts in parcels:
             try:
                 if not errors:
-                    errand.handle(parts)
+                    transfer.handle(parts)
             except Exception as error:
                 errors.append(error)
     if errors:

@@ -7,13 +7,12 @@ import dataclasses
 from collections.abc import Collection
 from typing import NamedTuple
 
-from relume._engine.catalog import claims
-from relume._engine.catalog import gc as sweeping
-from relume._engine.catalog import notes as upkeep
+from relume._engine.catalog import claims, gc
+from relume._engine.catalog.notes import absorb_notes
 from relume._engine.catalog.scan import logged_saves
-from relume._engine.cluster.topology import Job
-from relume._engine.repair.verify import LOST, SOUND, Audit, Leftover, Watch, leftovers, unwatched
-from relume._engine.restore.run_reader import Library
+from relume._engine.cluster.topology import Topology
+from relume._engine.repair.verify import LOST, SOUND, Leftover, Verifier, Watch, leftovers, unwatched
+from relume._engine.restore.run_reader import RunReader
 from relume._format import names
 from relume._format.notes import IdSet
 from relume._format.record import Record
@@ -34,7 +33,7 @@ class Pruned(NamedTuple):
 
 
 def prune(
-    library: Library,
+    run_reader: RunReader,
     token: str,
     *,
     keep: int | None = None,
@@ -45,19 +44,21 @@ def prune(
     watch: Watch = unwatched,
 ) -> Pruned:
     """Remove leftovers, the `named` checkpoints, and those that the other arguments select."""
-    job, catalog, history = library.job, library.catalog, library.history
-    library.check_fresh()
+    topology, catalog, history = run_reader.topology, run_reader.catalog, run_reader.history
+    run_reader.check_fresh()
     if keep and catalog.lost_notes:
         raise CheckpointError(
             f"nothing was removed, since {catalog.lost_notes}. Run `relume repair`, tag what must stay, and retry."
         )
-    audit = Audit(library, list(history.records.values()), is_deep=bool(keep or named or bad or damaged), watch=watch)
-    states = {verdict.record.id: verdict.state for verdict in audit.verdicts}
-    is_job_folder = _is_job_folder(job)
-    horizon = claims.horizon(job, catalog) if is_job_folder and not is_dry else None
-    if horizon is not None and (newest := max(states, default="")) and not _is_logged(job, newest):
+    verifier = Verifier(
+        run_reader, list(history.records.values()), is_deep=bool(keep or named or bad or damaged), watch=watch
+    )
+    states = {verdict.record.id: verdict.state for verdict in verifier.verdicts}
+    is_job_folder = _is_job_folder(topology)
+    horizon = claims.horizon(topology, catalog) if is_job_folder and not is_dry else None
+    if horizon is not None and (newest := max(states, default="")) and not _is_logged(topology, newest):
         del states[newest]  # a live job takes a record back if its save fails, so nothing may count on this one
-    reasons = _by_rule(library, states, keep, bad, damaged)
+    reasons = _by_rule(run_reader, states, keep, bad, damaged)
     for record in named:
         if tags := history.tags_of(record.id):
             raise _OptionError(
@@ -68,8 +69,8 @@ def prune(
     emptied = after.forget(reasons)
     # An archive is filled in any order, so a stray file there may be a live job's upload. That job tidies up itself.
     folders = None if is_job_folder else emptied
-    stray = [file for file in leftovers(job, after) if folders is None or _checkpoint_of(file.name) in folders]
-    safe = set(sweeping.leftovers(after, (file.name for file in stray), horizon))
+    stray = [file for file in leftovers(topology, after) if folders is None or _checkpoint_of(file.name) in folders]
+    safe = set(gc.leftovers(after, (file.name for file in stray), horizon))
     files = [file for file in stray if file.name in safe]
     staying = [record.id for record in history.newest_first() if record.id not in reasons]
     if (reasons or files) and SOUND not in map(states.get, staying):
@@ -78,32 +79,34 @@ def prune(
             "rollback or on other nodes too. Name every node's folder; `relume verify` shows what is there."
         )
     if not is_dry and (reasons or files):
-        with job.group.together(CheckpointError, f"pruning {job.location}"):
-            _remove(library, token, reasons, folders, horizon)
+        with topology.group.collective(CheckpointError, f"pruning {topology.location}"):
+            _remove(run_reader, token, reasons, folders, horizon)
     lost = {*history.unreadable, *(each for each, state in states.items() if state == LOST)} - set(reasons)
     return Pruned(reasons, files, [file for file in stray if file.name not in safe], lost)
 
 
 def _remove(
-    library: Library, token: str, doomed: Collection[str], folders: Collection[str] | None, horizon: str | None
+    run_reader: RunReader, token: str, doomed: Collection[str], folders: Collection[str] | None, horizon: str | None
 ) -> None:
-    job, catalog = library.job, library.catalog
-    for storage in job.led.values():
+    topology, catalog = run_reader.topology, run_reader.catalog
+    for storage in topology.managed.values():
         claims.check_unchanged(storage, catalog)
     before = catalog.notes
-    upkeep.absorb_notes(job, catalog)
+    absorb_notes(topology, catalog)
     if (before.tags, before.marks) != (catalog.notes.tags, catalog.notes.marks):
         raise CheckpointError("nothing was removed, since a tag or mark has just changed. Run prune again.")
     if doomed:
-        swept = sweeping.remove(job, catalog, token, list(doomed), folders, horizon, copies=2)
+        collected = gc.remove(topology, catalog, token, list(doomed), folders, horizon, copies=2)
     else:
-        swept = sweeping.sweep(job, catalog, folders, horizon)
-    if swept.failure:
-        raise CheckpointError(f"some files could not be removed: {swept.failure}. Run prune again.")
+        collected = gc.collect_garbage(topology, catalog, folders, horizon)
+    if collected.failure:
+        raise CheckpointError(f"some files could not be removed: {collected.failure}. Run prune again.")
 
 
-def _by_rule(library: Library, states: dict[str, str], keep: int | None, bad: bool, damaged: bool) -> dict[str, str]:
-    history = library.history
+def _by_rule(
+    run_reader: RunReader, states: dict[str, str], keep: int | None, bad: bool, damaged: bool
+) -> dict[str, str]:
+    history = run_reader.history
     whole = [history.records[each] for each, state in states.items() if state != LOST]
     expired = retention.expired(whole, dataclasses.replace(history.notes, held=IdSet()), keep, history.rule)
     # As in a job, nothing goes before its successor is protected.
@@ -121,13 +124,15 @@ def _by_rule(library: Library, states: dict[str, str], keep: int | None, bad: bo
     return reasons
 
 
-def _is_job_folder(job: Job) -> bool:
-    return any(job.group.share("log", any(names.EVENTS in storage.list("") for storage in job.led.values())))
+def _is_job_folder(topology: Topology) -> bool:
+    return any(
+        topology.group.all_gather("log", any(names.EVENTS in storage.list("") for storage in topology.managed.values()))
+    )
 
 
-def _is_logged(job: Job, checkpoint: str) -> bool:
-    saves = (event for storage in job.led.values() for event in logged_saves(storage))
-    return any(job.group.share("logged", any(event["checkpoint"] == checkpoint for event in saves)))
+def _is_logged(topology: Topology, checkpoint: str) -> bool:
+    saves = (event for storage in topology.managed.values() for event in logged_saves(storage))
+    return any(topology.group.all_gather("logged", any(event["checkpoint"] == checkpoint for event in saves)))
 
 
 def _checkpoint_of(name: str) -> str | None:

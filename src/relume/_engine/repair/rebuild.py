@@ -1,6 +1,6 @@
 """Making a checkpoint whole and protected again on the nodes that there are now.
 
-Files are only added, or replaced whole by rename, until the new guard is written everywhere. So a
+Files are only added, or replaced whole by rename, until the new map is written everywhere. So a
 kill at any point leaves at least what there was.
 """
 
@@ -12,159 +12,171 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from relume._engine.catalog.catalog import Catalog, Copy
-from relume._engine.cluster.topology import Job
-from relume._engine.repair.encode import lay_out, protect, read_whole, take_stock
-from relume._engine.restore.fetch import Fetcher, Need, is_intact, verified_chunks
+from relume._engine.cluster.topology import Topology
+from relume._engine.repair.encode import lay_out, protect, read_whole, register_copies
+from relume._engine.restore.fetch import BlockRead, Fetcher, is_intact, verified_chunks
 from relume._format import names
 from relume._format.container import INDEX, DataFile
 from relume._format.record import Record
-from relume._format.redundancy import Community, Scheme, dump_guard
+from relume._format.redundancy import RedundancySet, Scheme, dump_map
 from relume._redundancy.placement import are_apart
 from relume._redundancy.schemes import NONE
 from relume._redundancy.stripes import holdings
 from relume._storage import Storage
 
 Damaged = Collection[tuple[int, str]]
-"""The site and name of copies that are known to be damaged."""
+"""The volume and name of copies that are known to be damaged."""
 
 
-def _sites_with(catalog: Catalog, name: str, size_bytes: int, damaged: Damaged) -> set[int]:
+def _volumes_with(catalog: Catalog, name: str, size_bytes: int, damaged: Damaged) -> set[int]:
     copies = catalog.inventory.get(names.original(name), ())
-    return {each.site for each in copies if each[1:] == (name, size_bytes) and each[:2] not in damaged}
+    return {each.volume for each in copies if each[1:] == (name, size_bytes) and each[:2] not in damaged}
 
 
-def is_standing(job: Job, catalog: Catalog, community: Community, damaged: Damaged) -> bool:
-    """Whether all of a community's files are there, each position's on a node of its own."""
+def _is_in_place(topology: Topology, catalog: Catalog, redundancy_set: RedundancySet, damaged: Damaged) -> bool:
+    """Whether all of a redundancy set's files are there, each position's on a node of its own."""
     choices = []
-    for position in range(community.scheme.width):
-        if held := [_sites_with(catalog, name, size, damaged) for name, size, _ in holdings(community, position)]:
-            choices.append({job.nodes[seat] for site in set.intersection(*held) for seat in job.sites[site]})
+    for position in range(redundancy_set.scheme.width):
+        if held := [
+            _volumes_with(catalog, name, size, damaged) for name, size, _ in holdings(redundancy_set, position)
+        ]:
+            choices.append(
+                {topology.nodes[slot] for volume in set.intersection(*held) for slot in topology.volumes[volume]}
+            )
     return are_apart(choices)
 
 
-def standing(job: Job, catalog: Catalog, record: Record, scheme: Scheme, damaged: Damaged) -> list[Community]:
-    """Communities of `scheme` that still protect files of `record`, each file at most once."""
+def intact_sets(
+    topology: Topology, catalog: Catalog, record: Record, scheme: Scheme, damaged: Damaged
+) -> list[RedundancySet]:
+    """Redundancy sets of `scheme` that still protect files of `record`, each file at most once."""
     loose = {file.name for file in record.files}
     found = []
 
-    def consider(community: Community) -> None:
-        fits = community.scheme == scheme and loose.issuperset(community.file_names)
-        if fits and is_standing(job, catalog, community, damaged):
-            found.append(community)
-            loose.difference_update(community.file_names)
+    def consider(redundancy_set: RedundancySet) -> None:
+        fits = redundancy_set.scheme == scheme and loose.issuperset(redundancy_set.file_names)
+        if fits and _is_in_place(topology, catalog, redundancy_set, damaged):
+            found.append(redundancy_set)
+            loose.difference_update(redundancy_set.file_names)
 
     # Its own are nearly always enough, and a frozen file may be in those of every other checkpoint.
-    for community in catalog.communities(record.id):
-        consider(community)
+    for redundancy_set in catalog.sets(record.id):
+        consider(redundancy_set)
     for name in sorted(loose):
-        for community in catalog.communities_with(name):
+        for redundancy_set in catalog.sets_with(name):
             if name not in loose:
                 break
-            consider(community)
+            consider(redundancy_set)
     return found
 
 
-def mend(
-    job: Job,
+def rebuild(
+    topology: Topology,
     catalog: Catalog,
     record: Record,
     scheme: Scheme,
     damaged: Damaged,
     archive: Storage | None,
-    guard_id: str,
+    map_id: str,
 ) -> int | None:
     """Collective. Returns the bytes of data rebuilt, or None if there was nothing to do."""
-    kept = standing(job, catalog, record, scheme, damaged)
-    covered = {name for community in kept for name in community.file_names}
+    kept = intact_sets(topology, catalog, record, scheme, damaged)
+    covered = {name for redundancy_set in kept for name in redundancy_set.file_names}
     loose = [file for file in record.files if file.name not in covered]
-    old_guards = catalog.guards.get(record.id, {})
+    old_maps = catalog.maps.get(record.id, {})
     if scheme == NONE:
-        loose = [file for file in loose if not _sites_with(catalog, file.name, file.size_bytes, damaged)]
-    is_recorded = scheme == NONE or (len(old_guards) == 1 and set(catalog.communities(record.id)) == set(kept))
+        loose = [file for file in loose if not _volumes_with(catalog, file.name, file.size_bytes, damaged)]
+    is_recorded = scheme == NONE or (len(old_maps) == 1 and set(catalog.sets(record.id)) == set(kept))
     if not loose and is_recorded:
         return None
-    homes = _choose_homes(job, catalog, record, loose)
-    rebuilt_bytes = _rebuild(job, catalog, homes, archive)
+    homes = _choose_homes(topology, catalog, record, loose)
+    rebuilt_bytes = _rebuild(topology, catalog, homes, archive)
     if scheme != NONE:
-        planned = lay_out(job, scheme, homes, f"{names.folder(record.id)}/parity-{guard_id}")
-        protect(job, planned, partial(read_whole, job))
-        job.group.share("protected")
-        guard, communities = (
-            f"{names.folder(record.id)}/guard-{guard_id}.json",
+        planned = lay_out(topology, scheme, homes, f"{names.folder(record.id)}/parity-{map_id}")
+        protect(topology, planned, partial(read_whole, topology))
+        topology.group.all_gather("protected")
+        map_name, sets = (
+            f"{names.folder(record.id)}/guard-{map_id}.json",
             kept + [each[0] for each in planned],
         )
-        for storage in job.led.values():
-            storage.put(guard, dump_guard(record.id, communities))
-        job.group.share("guarded")
+        for storage in topology.managed.values():
+            storage.put(map_name, dump_map(record.id, sets))
+        topology.group.all_gather("guarded")
         rewritten = {
-            (job.seats[seat].site, name)
-            for community, seats in planned
-            for position, seat in enumerate(seats)
-            for name, _, _ in holdings(community, position)
+            (topology.slots[slot].volume, name)
+            for redundancy_set, slots in planned
+            for position, slot in enumerate(slots)
+            for name, _, _ in holdings(redundancy_set, position)
         }
-        take_stock(job, catalog, planned)
-        catalog.drop_guards(record.id)
-        catalog.add_guard(guard, communities)
+        register_copies(topology, catalog, planned)
+        catalog.drop_maps(record.id)
+        catalog.add_map(map_name, sets)
         for present in catalog.sound_documents.values():
-            present.add(guard)
+            present.add(map_name)
     else:
-        rewritten = {(job.seats[seat].site, file.name) for seat, files in homes.items() for file in files}
-    _drop_damaged(job, catalog, loose, set(damaged) - rewritten)
+        rewritten = {(topology.slots[slot].volume, file.name) for slot, files in homes.items() for file in files}
+    _drop_damaged(topology, catalog, loose, set(damaged) - rewritten)
     return rebuilt_bytes
 
 
-def _choose_homes(job: Job, catalog: Catalog, record: Record, loose: list[DataFile]) -> dict[int, list[DataFile]]:
-    """A file stays at the site that has it. One that is gone goes to the seat with the least."""
+def _choose_homes(
+    topology: Topology, catalog: Catalog, record: Record, loose: list[DataFile]
+) -> dict[int, list[DataFile]]:
+    """A file stays at the volume that has it. One that is gone goes to the slot with the least."""
     homes: defaultdict[int, list[DataFile]] = defaultdict(list)
     load: Counter[int] = Counter()
     wanted = set(loose)
     homeless = []
     for file in record.files:
-        sites = [copy.site for copy in catalog.inventory.get(file.name, ()) if copy.name == file.name]
-        if not sites:
+        volumes = [copy.volume for copy in catalog.inventory.get(file.name, ()) if copy.name == file.name]
+        if not volumes:
             homeless += [file] if file in wanted else []
             continue
-        seat = min((seat for site in sites for seat in job.sites[site]), key=load.__getitem__)
-        load[seat] += file.size_bytes
+        slot = min((slot for volume in volumes for slot in topology.volumes[volume]), key=load.__getitem__)
+        load[slot] += file.size_bytes
         if file in wanted:
-            homes[seat].append(file)
+            homes[slot].append(file)
     for file in sorted(homeless, key=lambda file: -file.size_bytes):
-        seat = min(range(len(job.seats)), key=load.__getitem__)
-        load[seat] += file.size_bytes
-        homes[seat].append(file)
+        slot = min(range(len(topology.slots)), key=load.__getitem__)
+        load[slot] += file.size_bytes
+        homes[slot].append(file)
     return homes
 
 
-def _rebuild(job: Job, catalog: Catalog, homes: dict[int, list[DataFile]], archive: Storage | None) -> int:
+def _rebuild(topology: Topology, catalog: Catalog, homes: dict[int, list[DataFile]], archive: Storage | None) -> int:
     """See that each home has a verified copy: parity over damaged bytes would protect the damage."""
     broken: list[tuple[int, DataFile]] = []
 
     def check(item: tuple[int, DataFile]) -> None:
-        if not is_intact(verified_chunks(job.folder(item[0]), item[1].name, item[1], job.machine.scratch)):
+        if not is_intact(verified_chunks(topology.folder(item[0]), item[1].name, item[1], topology.runtime.scratch)):
             broken.append(item)
 
-    job.machine.map(check, [(seat, file) for seat, files in homes.items() if job.is_mine(seat) for file in files])
+    topology.runtime.map(
+        check, [(slot, file) for slot, files in homes.items() if topology.is_mine(slot) for file in files]
+    )
     with ExitStack() as stack:
-        writers = [stack.enter_context(job.folder(seat).create(file.name, file.size_bytes)) for seat, file in broken]
-        Fetcher(job, catalog, archive).fetch(
+        writers = [
+            stack.enter_context(topology.folder(slot).create(file.name, file.size_bytes)) for slot, file in broken
+        ]
+        Fetcher(topology, catalog, archive).fetch(
             [
-                Need(file, block, partial(writer.write, file.span(block)[0]))
+                BlockRead(file, block, partial(writer.write, file.span(block)[0]))
                 for (_, file), writer in zip(broken, writers, strict=True)
                 for block in (*range(file.blocks), INDEX)
             ]
         )
-        job.group.share("fetched")  # peers may be reading the sound blocks of what we are to replace
-        for (seat, file), writer in zip(broken, writers, strict=True):
+        topology.group.all_gather("fetched")  # peers may be reading the sound blocks of what we are to replace
+        for (slot, file), writer in zip(broken, writers, strict=True):
             writer.finish()
-            job.folder(seat).sync(file.name.rpartition("/")[0])
-    rebuilt_bytes = sum(job.group.share("rebuilt", sum(file.size_bytes for _, file in broken)))
-    for seat, files in homes.items():
+            topology.folder(slot).sync(file.name.rpartition("/")[0])
+    rebuilt_bytes = sum(topology.group.all_gather("rebuilt", sum(file.size_bytes for _, file in broken)))
+    for slot, files in homes.items():
         for file in files:
-            catalog.add_copy(Copy(job.seats[seat].site, file.name, file.size_bytes))
+            catalog.add_copy(Copy(topology.slots[slot].volume, file.name, file.size_bytes))
     return int(rebuilt_bytes)
 
 
-def _drop_damaged(job: Job, catalog: Catalog, files: list[DataFile], damaged: Damaged) -> None:
+def _drop_damaged(topology: Topology, catalog: Catalog, files: list[DataFile], damaged: Damaged) -> None:
     """Remove the damaged copies that new ones elsewhere have replaced."""
     for file in files:
         for copy in [
@@ -172,8 +184,8 @@ def _drop_damaged(job: Job, catalog: Catalog, files: list[DataFile], damaged: Da
         ]:
             catalog.inventory[file.name].remove(copy)
             # The rank that reported it may only have had a stale view.
-            if copy.site in job.led and not is_intact(
-                verified_chunks(job.led[copy.site], copy.name, file, job.machine.scratch)
+            if copy.volume in topology.managed and not is_intact(
+                verified_chunks(topology.managed[copy.volume], copy.name, file, topology.runtime.scratch)
             ):
                 with suppress(OSError):
-                    job.led[copy.site].delete(copy.name)
+                    topology.managed[copy.volume].delete(copy.name)

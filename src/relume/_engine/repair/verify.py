@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from relume._engine.catalog import gc as sweeping
+from relume._engine.catalog import gc
 from relume._engine.catalog.catalog import Catalog, Copy
-from relume._engine.catalog.scan import list_site, survey
-from relume._engine.cluster.topology import Job
-from relume._engine.repair.rebuild import standing
-from relume._engine.restore.fetch import Fetcher, Need, read_or_nothing, verified_chunks
-from relume._engine.restore.run_reader import Library
+from relume._engine.catalog.scan import list_volume, scan
+from relume._engine.cluster.topology import Topology
+from relume._engine.repair.rebuild import intact_sets
+from relume._engine.restore.fetch import BlockRead, Fetcher, read_or_nothing, verified_chunks
+from relume._engine.restore.run_reader import RunReader
 from relume._format import names
 from relume._format.container import DataFile
 from relume._format.notes import DAMAGED
 from relume._format.record import Record
-from relume._format.redundancy import Community, Scheme
+from relume._format.redundancy import RedundancySet, Scheme
 from relume._redundancy import schemes
 from relume._redundancy.stripes import Stripe, holdings, parity_cell_bytes, parity_file
 from relume._storage import Storage
@@ -38,14 +38,14 @@ def unwatched(task: str, size_bytes: int) -> Iterator[Advance]:
 
 
 class Fault(NamedTuple):
-    site: int | None
+    volume: int | None
     """None where nobody knows where the file should be."""
     name: str
     problem: str
 
 
 class Leftover(NamedTuple):
-    site: int
+    volume: int
     name: str
     size_bytes: int
 
@@ -66,40 +66,42 @@ class Verdict:
         return LOST if self.loss else REPAIRABLE if self.faults else SOUND
 
 
-def leftovers(job: Job, catalog: Catalog, horizon: str | None = None) -> list[Leftover]:
+def leftovers(topology: Topology, catalog: Catalog, horizon: str | None = None) -> list[Leftover]:
     """The files that we wrote and that nothing needs."""
     mine: list[Leftover] = []
-    for site, storage in job.led.items():
-        listing = list_site(storage)
-        found = sweeping.leftovers(catalog, listing, horizon)
-        mine += [Leftover(site, name, listing[name]) for name in found if name[-1] != "/"]
-    return [Leftover(*each) for theirs in job.group.share("leftovers", mine) for each in theirs]
+    for volume, storage in topology.managed.items():
+        listing = list_volume(storage)
+        found = gc.leftovers(catalog, listing, horizon)
+        mine += [Leftover(volume, name, listing[name]) for name in found if name[-1] != "/"]
+    return [Leftover(*each) for theirs in topology.group.all_gather("leftovers", mine) for each in theirs]
 
 
-def fitted(job: Job, scheme: Scheme) -> Scheme:
-    return schemes.strongest_within(scheme, len(set(job.nodes)))
+def fitted(topology: Topology, scheme: Scheme) -> Scheme:
+    return schemes.strongest_within(scheme, len(set(topology.nodes)))
 
 
-class Audit:
+class Verifier:
     """With `is_deep`, every block of every copy is read. Without, a file of the right size passes."""
 
-    def __init__(self, library: Library, records: Sequence[Record], *, is_deep: bool, watch: Watch = unwatched) -> None:
-        self._library = library
-        self._job, self._catalog = job, catalog = library.job, library.catalog
+    def __init__(
+        self, run_reader: RunReader, records: Sequence[Record], *, is_deep: bool, watch: Watch = unwatched
+    ) -> None:
+        self._run_reader = run_reader
+        self._topology, self._catalog = topology, catalog = run_reader.topology, run_reader.catalog
         self._is_deep = is_deep
         self._watch = watch
-        with job.group.together(CheckpointError, f"checking {job.location}"):
+        with topology.group.collective(CheckpointError, f"checking {topology.location}"):
             self.damaged = self._inspect(records)
-            """What is wrong with each damaged copy, by site and name."""
+            """What is wrong with each damaged copy, by volume and name."""
             self.verdicts = [self._judge(record) for record in records]
             if any(verdict.state != SOUND for verdict in self.verdicts):
-                deleted = survey(job).notes.deleted  # a live job may have rotated them out meanwhile
+                deleted = scan(topology).notes.deleted  # a live job may have rotated them out meanwhile
                 self.verdicts = [
                     each for each in self.verdicts if each.record.id not in deleted or not self._is_local(each.record)
                 ]
         self.faults = [
-            Fault(site, name, problem)
-            for (site, name), problem in sorted(catalog.damaged_documents.items())
+            Fault(volume, name, problem)
+            for (volume, name), problem in sorted(catalog.damaged_documents.items())
             if names.NOTE.fullmatch(name)
         ]
         """Damage that belongs to no one checkpoint."""
@@ -116,72 +118,80 @@ class Audit:
         return [copy for copy in self._copies(name) if copy[:2] not in self.damaged]
 
     def _inspect(self, records: Sequence[Record]) -> dict[tuple[int, str], str]:
-        job = self._job
+        topology = self._topology
         checks: dict[str, tuple[int, Callable[[Storage, str, Advance], None]]] = {}
         for file in dict.fromkeys(file for record in records for file in record.files):
             checks[file.name] = file.size_bytes, partial(self._read_data, file)
-            for community in self._catalog.communities_with(file.name):
-                for position in range(community.scheme.width):
-                    if parity := parity_file(community, position):
-                        checks[parity[0]] = parity[1], partial(self._read_parity, community, position, parity[1])
+            for redundancy_set in self._catalog.sets_with(file.name):
+                for position in range(redundancy_set.scheme.width):
+                    if parity := parity_file(redundancy_set, position):
+                        checks[parity[0]] = parity[1], partial(self._read_parity, redundancy_set, position, parity[1])
         damaged: dict[tuple[int, str], str] = {}
         mine: list[Copy] = []
         for turn, copy in enumerate(copy for name in sorted(checks) for copy in self._copies(name)):
-            size_bytes, seats = checks[names.original(copy.name)][0], job.sites[copy.site]
+            size_bytes, slots = checks[names.original(copy.name)][0], topology.volumes[copy.volume]
             if copy.size_bytes != size_bytes:
-                damaged[copy.site, copy.name] = f"it has {copy.size_bytes} bytes, and should have {size_bytes}"
-            elif self._is_deep and job.is_mine(seats[turn % len(seats)]):
+                damaged[copy.volume, copy.name] = f"it has {copy.size_bytes} bytes, and should have {size_bytes}"
+            elif self._is_deep and topology.is_mine(slots[turn % len(slots)]):
                 mine.append(copy)
         found: list[tuple[int, str, str]] = []
         with self._watch("reading", sum(copy.size_bytes for copy in mine)) as advance:
 
             def read(copy: Copy) -> None:
                 try:
-                    checks[names.original(copy.name)][1](job.storages[copy.site], copy.name, advance)
+                    checks[names.original(copy.name)][1](topology.storages[copy.volume], copy.name, advance)
                 except _DamageError as error:
-                    found.append((copy.site, copy.name, str(error)))
+                    found.append((copy.volume, copy.name, str(error)))
 
-            job.machine.map(read, mine)
-        return damaged | {(site, name): why for theirs in job.group.share("read", found) for site, name, why in theirs}
+            topology.runtime.map(read, mine)
+        return damaged | {
+            (volume, name): why for theirs in topology.group.all_gather("read", found) for volume, name, why in theirs
+        }
 
     def _read_data(self, file: DataFile, storage: Storage, name: str, advance: Advance) -> None:
         try:
-            for chunk in verified_chunks(storage, name, file, self._job.machine.scratch):
+            for chunk in verified_chunks(storage, name, file, self._topology.runtime.scratch):
                 advance(len(chunk))
         except _DamageError as error:
             raise _DamageError(str(error).removeprefix(f"{name} in {storage.location}: ")) from None
 
     def _read_parity(
-        self, community: Community, position: int, size_bytes: int, storage: Storage, name: str, advance: Advance
+        self,
+        redundancy_set: RedundancySet,
+        position: int,
+        size_bytes: int,
+        storage: Storage,
+        name: str,
+        advance: Advance,
     ) -> None:
-        cell_bytes = parity_cell_bytes(community)
+        cell_bytes = parity_cell_bytes(redundancy_set)
         for cell in range(size_bytes // cell_bytes):
-            data = read_or_nothing(storage, name, cell * cell_bytes, cell_bytes, self._job.machine.scratch)
-            stripe, number = Stripe.of_parity(community, position, cell)
+            data = read_or_nothing(storage, name, cell * cell_bytes, cell_bytes, self._topology.runtime.scratch)
+            stripe, number = Stripe.of_parity(redundancy_set, position, cell)
             if len(data) != cell_bytes or not stripe.is_sealed(number, data):
                 raise _DamageError(f"parity cell {cell} fails its checksum")
             advance(cell_bytes)
 
     def _judge(self, record: Record) -> Verdict:
         catalog = self._catalog
-        guard, communities = max(catalog.guards.get(record.id, {}).items(), default=(None, []))
-        verdict = Verdict(record, communities[0].scheme if communities else schemes.NONE, loss=self._loss(record))
+        map_name, sets = max(catalog.maps.get(record.id, {}).items(), default=(None, []))
+        verdict = Verdict(record, sets[0].scheme if sets else schemes.NONE, loss=self._loss(record))
         if not self._is_local(record):
             # Older ones are in the archive alone because they were rotated out here.
-            if self._library.history.newest_first()[:1] == [record]:
+            if self._run_reader.history.newest_first()[:1] == [record]:
                 verdict.faults.append(Fault(None, names.record(record.id), "it is only in the archive"))
             return verdict
         for file in record.files:
             if not any(copy.name == file.name for copy in self._copies(file.name)):
                 verdict.faults.append(Fault(None, file.name, "it is missing"))
             verdict.faults += self._damage_of(file.name)
-        if guard is None and self._had_guard(record):
-            verdict.scheme = schemes.cheapest(len(set(self._job.nodes)))
-        self._check_redundancy(verdict, communities)
-        for site, present in catalog.sound_documents.items():
+        if map_name is None and self._had_map(record):
+            verdict.scheme = schemes.cheapest(len(set(self._topology.nodes)))
+        self._check_redundancy(verdict, sets)
+        for volume, present in catalog.sound_documents.items():
             verdict.faults += [
-                Fault(site, name, catalog.damaged_documents.get((site, name), "it is missing"))
-                for name in (names.record(record.id), guard)
+                Fault(volume, name, catalog.damaged_documents.get((volume, name), "it is missing"))
+                for name in (names.record(record.id), map_name)
                 if name and name not in present
             ]
         if self._is_deep and verdict.state == SOUND and catalog.notes.mark(record.id) == DAMAGED:
@@ -190,8 +200,8 @@ class Audit:
             verdict.spare_nodes = max(0, min(map(self._nodes_to_lose, record.files)) - 1)
         return verdict
 
-    def _had_guard(self, record: Record) -> bool:
-        """Whether anything is left of a guard that can't be read."""
+    def _had_map(self, record: Record) -> bool:
+        """Whether anything is left of a map that can't be read."""
         catalog = self._catalog
         signs = [name for _, name in catalog.damaged_documents]
         signs += [name for name in catalog.inventory if name.endswith(".bin")]
@@ -199,19 +209,19 @@ class Audit:
         return is_copied or record.id in map(names.checkpoint_of, signs)
 
     def _damage_of(self, name: str) -> list[Fault]:
-        places = ((copy.site, copy.name) for copy in self._copies(name))
+        places = ((copy.volume, copy.name) for copy in self._copies(name))
         return [Fault(*place, self.damaged[place]) for place in places if place in self.damaged]
 
-    def _check_redundancy(self, verdict: Verdict, communities: list[Community]) -> None:
-        record, scheme = verdict.record, fitted(self._job, verdict.scheme)
+    def _check_redundancy(self, verdict: Verdict, sets: list[RedundancySet]) -> None:
+        record, scheme = verdict.record, fitted(self._topology, verdict.scheme)
         if scheme == schemes.NONE:
             return
         files = {file.name for file in record.files}
-        held = {name for each in communities for at in range(each.scheme.width) for name, _, _ in holdings(each, at)}
+        held = {name for each in sets for at in range(each.scheme.width) for name, _, _ in holdings(each, at)}
         for name in sorted({*map(names.original, held)} - files):
             verdict.faults += self._damage_of(name)
-        kept = standing(self._job, self._catalog, record, scheme, self.damaged)
-        if files - {name for community in kept for name in community.file_names}:
+        kept = intact_sets(self._topology, self._catalog, record, scheme, self.damaged)
+        if files - {name for redundancy_set in kept for name in redundancy_set.file_names}:
             verdict.faults += [
                 Fault(None, name, "it is missing")
                 for name in sorted(held - files)
@@ -222,25 +232,25 @@ class Audit:
 
     def _loss(self, record: Record) -> str | None:
         """Try what a restore would, on the files that have no intact copy."""
-        library, group = self._library, self._job.group
+        run_reader, group = self._run_reader, self._topology.group
         try:
-            with group.together(CheckpointError, f"checking step {record.step}"):
-                library.check_present(record)
+            with group.collective(CheckpointError, f"checking step {record.step}"):
+                run_reader.check_present(record)
                 broken = [file for file in record.files if not self._intact(file.name)]
                 if self._is_deep:
                     mine = broken[group.rank :: group.size]
                     with self._watch(f"trying step {record.step}", sum(file.body_bytes for file in mine)) as advance:
-                        Fetcher(self._job, self._catalog, library.archive_with(record)).fetch(
+                        Fetcher(self._topology, self._catalog, run_reader.archive_with(record)).fetch(
                             [
-                                Need(file, block, lambda data: advance(len(data)))
+                                BlockRead(file, block, lambda data: advance(len(data)))
                                 for file in mine
                                 for block in range(file.blocks)
                             ]
                         )
-                    library.read(record)
-                elif library.archive_with(record) is None:
+                    run_reader.read(record)
+                elif run_reader.archive_with(record) is None:
                     for file in broken:
-                        if not any(self._catalog.communities_with(file.name)):
+                        if not any(self._catalog.sets_with(file.name)):
                             raise _DamageError(f"{file.name} has the wrong size, and there is no other copy")
         except _DamageError as error:
             if group.broken:
@@ -249,16 +259,16 @@ class Audit:
         return None
 
     def _nodes_with(self, name: str) -> set[str]:
-        return {self._job.nodes[self._job.sites[copy.site][0]] for copy in self._intact(name)}
+        return {self._topology.nodes[self._topology.volumes[copy.volume][0]] for copy in self._intact(name)}
 
     def _nodes_to_lose(self, file: DataFile) -> int:
         """The fewest nodes whose loss would be the end of a file."""
         own = self._nodes_with(file.name)
         counts = [len(own)]
-        for community in self._catalog.communities_with(file.name):
-            cells = range(min(community.scheme.data, -(-file.size_bytes // community.cell_bytes)))
-            stripes = (Stripe.of_data(community, community.position_of(file.name), cell)[0] for cell in cells)
-            counts.append(min(self._nodes_to_break(stripe, file, own, community.scheme) for stripe in stripes))
+        for redundancy_set in self._catalog.sets_with(file.name):
+            cells = range(min(redundancy_set.scheme.data, -(-file.size_bytes // redundancy_set.cell_bytes)))
+            stripes = (Stripe.of_data(redundancy_set, redundancy_set.position_of(file.name), cell)[0] for cell in cells)
+            counts.append(min(self._nodes_to_break(stripe, file, own, redundancy_set.scheme) for stripe in stripes))
         return max(counts)
 
     def _nodes_to_break(self, stripe: Stripe, file: DataFile, own: Collection[str], scheme: Scheme) -> int:

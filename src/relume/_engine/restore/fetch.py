@@ -10,15 +10,15 @@ from itertools import count
 import numpy as np
 
 from relume._engine.catalog.catalog import Catalog, Copy
-from relume._engine.cluster.topology import Job
-from relume._engine.cluster.transfer import Errand, Request, run_errands
+from relume._engine.cluster.topology import Topology
+from relume._engine.cluster.transfer import Request, Transfer, run_transfers
 from relume._format.container import INDEX, DataFile
 from relume._redundancy.stripes import Stripe
 from relume._storage import Bytes, Storage, check_lease, is_damage
 from relume.errors import _DamageError, _UnreachableError
 
 
-class Need:
+class BlockRead:
     """A block, and what to do with it once it has passed its checksum."""
 
     __slots__ = ("block", "deliver", "file", "is_met")
@@ -74,125 +74,128 @@ def is_intact(chunks: Iterator[Bytes]) -> bool:
 
 
 class Fetcher:
-    def __init__(self, job: Job, catalog: Catalog, archive: Storage | None = None) -> None:
-        self.job = job
+    def __init__(self, topology: Topology, catalog: Catalog, archive: Storage | None = None) -> None:
+        self.topology = topology
         self.damaged: set[tuple[int, str]] = set()
-        """The site and name of each copy that failed this rank."""
+        """The volume and name of each copy that failed this rank."""
         self.sources: set[str] = set()
         self._catalog = catalog
         self._archive = archive
         self._indexes: dict[DataFile, bytes] = {}
 
-    def fetch(self, needs: Sequence[Need]) -> None:
+    def fetch(self, reads: Sequence[BlockRead]) -> None:
         """Collective. Delivers each need once, on any thread and in any order, or raises."""
-        unknown = dict.fromkeys(need.file for need in needs if need.file not in self._indexes)
-        self._meet([Need(file, INDEX, partial(self._keep_index, file)) for file in unknown])
-        self._meet(needs)
+        unknown = dict.fromkeys(read.file for read in reads if read.file not in self._indexes)
+        self._meet([BlockRead(file, INDEX, partial(self._keep_index, file)) for file in unknown])
+        self._meet(reads)
 
     def _keep_index(self, file: DataFile, data: Bytes) -> None:
         self._indexes[file] = data.tobytes()
 
-    def _meet(self, needs: Sequence[Need]) -> None:
-        self.job.machine.map(self._from_disk, needs)
-        if not any(self.job.group.share("fetch", not all(need.is_met for need in needs))):
+    def _meet(self, reads: Sequence[BlockRead]) -> None:
+        self.topology.runtime.map(self._from_disk, reads)
+        if not any(self.topology.group.all_gather("fetch", not all(read.is_met for read in reads))):
             return
         for make in (self._from_peer, self._from_parity):
             for turn in count():
-                errands = [errand for need in needs if not need.is_met for errand in make(need, turn)]
-                if not any(self.job.group.share("fetch", bool(errands))):
+                transfers = [transfer for read in reads if not read.is_met for transfer in make(read, turn)]
+                if not any(self.topology.group.all_gather("fetch", bool(transfers))):
                     break
-                run_errands(self.job, errands, self._serve)
+                run_transfers(self.topology, transfers, self._serve)
         if self._archive is not None:
-            self.job.machine.map(
-                partial(self._from_archive, self._archive), [need for need in needs if not need.is_met]
+            self.topology.runtime.map(
+                partial(self._from_archive, self._archive), [read for read in reads if not read.is_met]
             )
-        if unmet := next((need for need in needs if not need.is_met), None):
-            storages = self.job.storages
+        if unmet := next((read for read in reads if not read.is_met), None):
+            storages = self.topology.storages
             copies = self._copies(unmet.file.name)
-            is_missing = all(copy.site in storages and _is_gone(storages[copy.site], copy.name) for copy in copies)
+            is_missing = all(copy.volume in storages and _is_gone(storages[copy.volume], copy.name) for copy in copies)
             fault = "it is missing" if is_missing else f"{_part(unmet.block)} fails its checksum"
             raise _DamageError(f"{unmet.file.name}: {fault}, and no copy or parity makes up for that")
 
-    def _offer(self, need: Need, data: Bytes, source: str, copy: Copy | None = None) -> None:
-        if need.file.is_sound(need.block, data, self._indexes.get(need.file, b"")):
+    def _offer(self, read: BlockRead, data: Bytes, source: str, copy: Copy | None = None) -> None:
+        if read.file.is_sound(read.block, data, self._indexes.get(read.file, b"")):
             check_lease()  # the memory of a restore that was broken off is the program's again
-            need.deliver(data)
-            need.is_met = True
+            read.deliver(data)
+            read.is_met = True
             self.sources.add(source)
         elif copy is not None:
-            self.damaged.add((copy.site, copy.name))
+            self.damaged.add((copy.volume, copy.name))
 
     def _copies(self, name: str) -> list[Copy]:
         return self._catalog.inventory.get(name, [])
 
-    def _serve(self, seat: int, name: str, offset: int, size_bytes: int) -> Bytes:
-        storage = self.job.storages[self.job.seats[seat].site]
-        return read_or_nothing(storage, name, offset, size_bytes, self.job.machine.scratch)
+    def _serve(self, slot: int, name: str, offset: int, size_bytes: int) -> Bytes:
+        storage = self.topology.storages[self.topology.slots[slot].volume]
+        return read_or_nothing(storage, name, offset, size_bytes, self.topology.runtime.scratch)
 
-    def _from_disk(self, need: Need) -> None:
-        for copy in self._copies(need.file.name):
-            if copy.site in self.job.storages and not need.is_met:
-                span = need.file.span(need.block)
-                data = read_or_nothing(self.job.storages[copy.site], copy.name, *span, self.job.machine.scratch)
-                self._offer(need, data, "local", copy)
+    def _from_disk(self, read: BlockRead) -> None:
+        for copy in self._copies(read.file.name):
+            if copy.volume in self.topology.storages and not read.is_met:
+                span = read.file.span(read.block)
+                data = read_or_nothing(
+                    self.topology.storages[copy.volume], copy.name, *span, self.topology.runtime.scratch
+                )
+                self._offer(read, data, "local", copy)
 
-    def _from_peer(self, need: Need, turn: int) -> list[Errand]:
-        # Another rank at our own site is worth asking too: our view of it may be stale.
-        seats = [
-            (seat, copy)
+    def _from_peer(self, read: BlockRead, turn: int) -> list[Transfer]:
+        # Another rank at our own volume is worth asking too: our view of it may be stale.
+        slots = [
+            (slot, copy)
             for step in (0, 1)
-            for copy in self._copies(need.file.name)
-            if step < len(self.job.sites[copy.site]) and not self.job.is_mine(seat := self.job.seat_at(copy.site, step))
+            for copy in self._copies(read.file.name)
+            if step < len(self.topology.volumes[copy.volume])
+            and not self.topology.is_mine(slot := self.topology.slot_at(copy.volume, step))
         ]
-        if turn >= len(seats):
+        if turn >= len(slots):
             return []
-        seat, copy = seats[turn]
-        request = Request(seat, copy.name, *need.file.span(need.block))
-        return [Errand([request], lambda parts: self._offer(need, parts[0], "peer", copy))]
+        slot, copy = slots[turn]
+        request = Request(slot, copy.name, *read.file.span(read.block))
+        return [Transfer([request], lambda parts: self._offer(read, parts[0], "peer", copy))]
 
-    def _from_parity(self, need: Need, turn: int) -> list[Errand]:
-        communities = [each for each in self._catalog.communities_with(need.file.name) if each.scheme.parity]
-        # As for copies, a second pass reads through other ranks of each site, whose view may be fresher.
-        passes = 2 if len(self.job.sites) < len(self.job.seats) else 1
-        if turn >= passes * len(communities):
+    def _from_parity(self, read: BlockRead, turn: int) -> list[Transfer]:
+        sets = [each for each in self._catalog.sets_with(read.file.name) if each.scheme.parity]
+        # As for copies, a second pass reads through other ranks of each volume, whose view may be fresher.
+        passes = 2 if len(self.topology.volumes) < len(self.topology.slots) else 1
+        if turn >= passes * len(sets):
             return []
-        step, number = divmod(turn, len(communities))
-        community = communities[number]
-        position, cell_bytes = community.position_of(need.file.name), community.cell_bytes
-        if community.files[position] != (need.file.name, need.file.size_bytes):
+        step, number = divmod(turn, len(sets))
+        redundancy_set = sets[number]
+        position, cell_bytes = redundancy_set.position_of(read.file.name), redundancy_set.cell_bytes
+        if redundancy_set.files[position] != (read.file.name, read.file.size_bytes):
             return []
-        offset, size_bytes = need.file.span(need.block)
+        offset, size_bytes = read.file.span(read.block)
         cells = range(offset // cell_bytes, (offset + size_bytes - 1) // cell_bytes + 1)
-        mended: list[Bytes] = []
+        repaired: list[Bytes] = []
 
         def handle(cell: int, stripe: Stripe, slot: int, slots: list[int], parts: list[Bytes]) -> None:
             found: dict[int, list[Bytes]] = {}
             for at, part in zip(slots, parts, strict=True):
                 found.setdefault(at, []).append(part)
-            if (data := stripe.mend(found, slot)) is not None:
+            if (data := stripe.rebuild(found, slot)) is not None:
                 start = cell * cell_bytes
-                mended.append(data[max(offset - start, 0) : offset + size_bytes - start].copy())
-            if cell == cells[-1] and mended:
-                self._offer(need, np.concatenate(mended), "parity")
-                mended.clear()
+                repaired.append(data[max(offset - start, 0) : offset + size_bytes - start].copy())
+            if cell == cells[-1] and repaired:
+                self._offer(read, np.concatenate(repaired), "parity")
+                repaired.clear()
 
-        errands = []
+        transfers = []
         for cell in cells:
-            stripe, slot = Stripe.of_data(community, position, cell)
+            stripe, slot = Stripe.of_data(redundancy_set, position, cell)
             # Every copy of every cell, since any of them may turn out to be damaged.
             asked = [
-                (at, Request(self.job.seat_at(copy.site, step), copy.name, each.offset, each.size_bytes))
+                (at, Request(self.topology.slot_at(copy.volume, step), copy.name, each.offset, each.size_bytes))
                 for at, each in enumerate(stripe.cells())
-                for copy in self._copies(each.name)[: community.scheme.copies + 2]
+                for copy in self._copies(each.name)[: redundancy_set.scheme.copies + 2]
                 if each.size_bytes
             ]
             slots = [at for at, _ in asked]
-            errands.append(Errand([request for _, request in asked], partial(handle, cell, stripe, slot, slots)))
-        return errands
+            transfers.append(Transfer([request for _, request in asked], partial(handle, cell, stripe, slot, slots)))
+        return transfers
 
-    def _from_archive(self, archive: Storage, need: Need) -> None:
+    def _from_archive(self, archive: Storage, read: BlockRead) -> None:
         try:
-            data = read_or_nothing(archive, need.file.name, *need.file.span(need.block), self.job.machine.scratch)
+            data = read_or_nothing(archive, read.file.name, *read.file.span(read.block), self.topology.runtime.scratch)
         except OSError as error:
             raise _UnreachableError(f"the archive can't be read: {error}") from error
-        self._offer(need, data, "archive")
+        self._offer(read, data, "archive")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from relume._engine.restore.fetch import Fetcher, Need
+from relume._engine.restore.fetch import BlockRead, Fetcher
 from relume._format.container import BLOCK_BYTES
 from relume._format.document import FormatError, digest, dumps
 from relume._format.manifest import Manifest, Piece, parse_manifest
@@ -35,12 +35,12 @@ class Segment(NamedTuple):
     """If only some of them do: the box of their piece, and the box of the memory."""
 
 
-class Reading:
+class CheckpointReader:
     def __init__(self, fetcher: Fetcher, record: Record, stored_bytes: int) -> None:
         """`stored_bytes` is all that the run's files hold. A record may claim more."""
         self.record = record
         self.fetcher = fetcher
-        self._group = group = fetcher.job.group
+        self._group = group = fetcher.topology.group
         self._size_bytes = min(record.size_bytes, stored_bytes)
         self._files = {file.name: file for file in record.files}
         # Each saved rank's manifest is read by one rank, however many there were.
@@ -82,14 +82,14 @@ class Reading:
         mine = {(name, "" if is_lone else digest(dumps(tree).encode()), rank): tree for rank, name, tree in rows}
         holders: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
         for name, content, rank in sorted(
-            tuple(key) for theirs in self._group.share("trees", list(mine)) for key in theirs
+            tuple(key) for theirs in self._group.all_gather("trees", list(mine)) for key in theirs
         ):
             holders[name, content].append(rank)
         offered = [
             (name, content, each) for (name, content, rank), each in mine.items() if holders[name, content][0] == rank
         ]
         variants: defaultdict[str, list[Variant]] = defaultdict(list)
-        for theirs in self._group.share("trees", offered):
+        for theirs in self._group.all_gather("trees", offered):
             for name, content, tree in theirs:
                 variants[name].append((holders[name, content], tree))
         return {name: merge(each, prefer, name, rules or Reducers(None)) for name, each in variants.items()}
@@ -124,14 +124,14 @@ class Reading:
         group = self._group
         found = [self._pieces.overlapping(read.key, read.owner, read.offset, read.memory.shape) for read in reads]
         lacking = [number for number, read in enumerate(reads) if _gap(read, found[number])]
-        if group.size > 1 and any(group.share("locate", bool(lacking))):
+        if group.size > 1 and any(group.all_gather("locate", bool(lacking))):
             if self._directory is None:
                 mine = (piece for manifest in self.manifests.values() for piece in manifest.pieces)
-                mail = group.deal("locate", route(mine, group.size))
+                mail = group.all_to_all("locate", route(mine, group.size))
                 self._directory = Pieces(Piece(*piece) for theirs in mail.values() for piece in theirs)
             questions = ((*reads[number][:3], reads[number].memory.shape, number) for number in lacking)
-            asked = group.deal("locate", route(questions, group.size))
-            for answers in group.deal("locate", self._directory.answer(asked)).values():
+            asked = group.all_to_all("locate", route(questions, group.size))
+            for answers in group.all_to_all("locate", self._directory.answer(asked)).values():
                 for number, pieces in answers:
                     found[number] = [Piece(*each) for each in pieces]
         for number in lacking:
@@ -140,7 +140,7 @@ class Reading:
         return found
 
     def _deliver(self, segments: dict[str, list[Segment]]) -> None:
-        needs = []
+        reads = []
         for name, listed in segments.items():
             file = self._files[name]
             blocks: defaultdict[int, list[Segment]] = defaultdict(list)
@@ -148,10 +148,11 @@ class Reading:
                 for block in range(segment.start // BLOCK_BYTES, (segment.stop - 1) // BLOCK_BYTES + 1):
                     if segment.boxes is None or _overlaps(segment, block * BLOCK_BYTES, (block + 1) * BLOCK_BYTES):
                         blocks[block].append(segment)
-            needs += [
-                Need(file, block, partial(_scatter, block * BLOCK_BYTES, blocks[block])) for block in sorted(blocks)
+            reads += [
+                BlockRead(file, block, partial(_scatter, block * BLOCK_BYTES, blocks[block]))
+                for block in sorted(blocks)
             ]
-        self.fetcher.fetch(needs)
+        self.fetcher.fetch(reads)
 
 
 def _gap(read: ArrayRead, pieces: list[Piece]) -> str | None:

@@ -9,39 +9,39 @@ from typing import NamedTuple
 
 from relume._engine.catalog.catalog import Catalog
 from relume._engine.catalog.history import Choice, History
-from relume._engine.catalog.scan import survey
-from relume._engine.cluster.topology import Job, Seat
+from relume._engine.catalog.scan import scan
+from relume._engine.cluster.topology import Slot, Topology
 from relume._engine.restore.fetch import Fetcher
-from relume._engine.restore.loader import distrusting
-from relume._engine.restore.reader import Reading
+from relume._engine.restore.loader import malformed_as_damage
+from relume._engine.restore.reader import CheckpointReader
 from relume._format.record import Record
 from relume._storage import Storage
 from relume.errors import CheckpointError, UnrecoverableError, _DamageError, _UnreachableError
 
 
 class Found(NamedTuple):
-    reading: Reading
+    reader: CheckpointReader
     passed_over: dict[str, str]
     """Newer checkpoints that could not be used, with the reason."""
 
 
-class Library:
+class RunReader:
     """Collective, like its methods. It writes nothing."""
 
-    def __init__(self, job: Job, archive: Storage | None = None) -> None:
-        self.job = job
+    def __init__(self, topology: Topology, archive: Storage | None = None) -> None:
+        self.topology = topology
         self.archive = archive
         self.archived: Catalog | None = None
         self.archive_failure: str | None = None
-        with job.group.together(CheckpointError, f"reading {job.location}"):
-            self.catalog = survey(job)
+        with topology.group.collective(CheckpointError, f"reading {topology.location}"):
+            self.catalog = scan(topology)
         if archive is not None:
             try:
-                with job.group.together(_UnreachableError, f"reading the archive {archive.location}"):
-                    storages = {0: archive} if job.group.rank == 0 else {}
-                    self.archived = survey(Job(job.group, job.machine, [Seat(0, 0, "")], storages))
+                with topology.group.collective(_UnreachableError, f"reading the archive {archive.location}"):
+                    storages = {0: archive} if topology.group.rank == 0 else {}
+                    self.archived = scan(Topology(topology.group, topology.runtime, [Slot(0, 0, "")], storages))
             except _UnreachableError as error:
-                if job.group.broken:
+                if topology.group.broken:
                     raise
                 self.archive_failure = str(error)
         self.history = History(self.catalog, self.archived)
@@ -56,24 +56,26 @@ class Library:
         inventories = (catalog.inventory for catalog in (self.catalog, self.archived) if catalog)
         return sum(copy.size_bytes for each in inventories for copies in each.values() for copy in copies)
 
-    def read(self, record: Record) -> Reading:
-        with distrusting():
-            return Reading(Fetcher(self.job, self.catalog, self.archive_with(record)), record, self._stored_bytes)
+    def read(self, record: Record) -> CheckpointReader:
+        with malformed_as_damage():
+            return CheckpointReader(
+                Fetcher(self.topology, self.catalog, self.archive_with(record)), record, self._stored_bytes
+            )
 
     def check_fresh(self) -> None:
         """Raise if the listings are out of date. Whoever is to write must not go by them."""
         if stale := self.catalog.stale or (self.archived and self.archived.stale):
-            raise CheckpointError(f"nothing was changed in {self.job.location}, since {stale}.")
+            raise CheckpointError(f"nothing was changed in {self.topology.location}, since {stale}.")
 
     def check_kept(self, record: Record) -> None:
         """For a checkpoint that could not be read: raise if that is because it has been deleted meanwhile."""
         is_deleted = False
         with suppress(OSError, CheckpointError):
-            is_deleted = record.id in survey(self.job).notes.deleted
+            is_deleted = record.id in scan(self.topology).notes.deleted
         if is_deleted:
             raise UnrecoverableError(
-                f"step {record.step} in {self.job.location} was rotated out or pruned after it was opened. Open the "
-                "run again; to keep a checkpoint of a live job, tag it."
+                f"step {record.step} in {self.topology.location} was rotated out or pruned after it was opened. Open "
+                "the run again; to keep a checkpoint of a live job, tag it."
             ) from None
 
     def check_present(self, record: Record) -> None:
@@ -92,29 +94,31 @@ class Library:
             raise UnrecoverableError(f"the checkpoint with {choice.text} is marked bad. {history.summary()}")
         return [record]
 
-    def first_whole(self, candidates: Sequence[Record], use: Callable[[Reading], object], *, is_newest: bool) -> Found:
+    def first_whole(
+        self, candidates: Sequence[Record], use: Callable[[CheckpointReader], object], *, is_newest: bool
+    ) -> Found:
         """Apply `use` to each in turn, until one turns out not to be damaged."""
         failures: dict[str, str] = {}
         for record in candidates:
             try:
-                with self.job.group.together(CheckpointError, f"restoring step {record.step}"):
+                with self.topology.group.collective(CheckpointError, f"restoring step {record.step}"):
                     self.check_present(record)
-                    reading = self.read(record)
-                    with distrusting():
-                        use(reading)
+                    reader = self.read(record)
+                    with malformed_as_damage():
+                        use(reader)
             except (_DamageError, _UnreachableError) as error:
-                if self.job.group.broken:
+                if self.topology.group.broken:
                     raise
                 if isinstance(error, _UnreachableError):
                     self.archive_failure = str(error)
                 failures[record.id] = f"step {record.step}: {error}"
                 continue
-            return Found(reading, failures | (self.history.lost_after(record) if is_newest else {}))
+            return Found(reader, failures | (self.history.lost_after(record) if is_newest else {}))
         reasons = "".join(f"\n  - {reason}" for reason in list(failures.values())[:10])
         if self.archive_failure:
             reasons += f"\n  - {self.archive_failure}"
         raise UnrecoverableError(
-            f"{self.job.location} has had checkpoints, but none that may be used is whole. "
+            f"{self.topology.location} has had checkpoints, but none that may be used is whole. "
             f"{self.history.summary()}{reasons}\nNothing was deleted. Bring back the missing nodes or the archive; "
             "`relume verify` shows what is there. To start afresh, use another folder."
         )

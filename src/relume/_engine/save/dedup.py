@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import Any
 
-from relume._engine.cluster.topology import Job
+from relume._engine.cluster.topology import Topology
 from relume._engine.save.staging import batched
 from relume._format.container import BLOCK_BYTES, checksum
 from relume._format.document import digest, dumps
@@ -24,18 +24,18 @@ class LayoutCheck:
     def __init__(self) -> None:
         self._passed: list[Any] = []
 
-    def run(self, job: Job, snapshot: Snapshot) -> None:
+    def run(self, topology: Topology, snapshot: Snapshot) -> None:
         claims = [
             (array.key, array.owner, array.nodes[0]["dtype"], array.nodes[0]["shape"], _boxes(array))
             for array in snapshot.arrays
             if array.owner is not None
         ]
-        if not any(job.group.share("layout", claims != self._passed)):
+        if not any(topology.group.all_gather("layout", claims != self._passed)):
             return
-        if faults := layout_faults(job.group.deal("layout", route(claims, job.group.size))):
+        if faults := layout_faults(topology.group.all_to_all("layout", route(claims, topology.group.size))):
             more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
             raise SaveError(f"cannot save {'; '.join(faults[:5])}{more}")
-        job.group.share("layout")
+        topology.group.all_gather("layout")
         self._passed = claims
 
 
@@ -50,30 +50,35 @@ class CopyCheck:
         self._asked: list[Any] = []
         self._doubled: set[str] = set()
 
-    def run(self, job: Job, snapshot: Snapshot) -> None:
-        group = job.group
+    def run(self, topology: Topology, snapshot: Snapshot) -> None:
+        group = topology.group
         arrays = {array.key: array for array in snapshot.arrays if array.owner not in (None, ALL_RANKS)}
         asked = [(key, array.owner) for key, array in arrays.items()]
-        is_apart, is_new = zip(*group.share("copies", [any(at for _, at in asked), asked != self._asked]), strict=True)
+        is_apart, is_new = zip(
+            *group.all_gather("copies", [any(at for _, at in asked), asked != self._asked]), strict=True
+        )
         if not any(is_apart):
             return
         if any(is_new):
-            mail = group.deal("copies", route(asked, group.size))
+            mail = group.all_to_all("copies", route(asked, group.size))
             counts = Counter(key for key, _ in {tuple(row) for rows in mail.values() for row in rows})
             answers = {rank: [key for key, _ in rows if counts[key] > 1] for rank, rows in mail.items()}
-            self._asked, self._doubled = asked, {key for keys in group.deal("copies", answers).values() for key in keys}
+            self._asked, self._doubled = (
+                asked,
+                {key for keys in group.all_to_all("copies", answers).values() for key in keys},
+            )
         doubled = [arrays[key] for key in sorted(self._doubled)]
         parts = (
             (array.key, array.owner, dumps([_boxes(array), content]) if _boxes(array) else "")
-            for array, content in zip(doubled, _digests(job, doubled), strict=True)
+            for array, content in zip(doubled, _digests(topology, doubled), strict=True)
         )
-        mail = group.deal("copies", route(parts, group.size))
+        mail = group.all_to_all("copies", route(parts, group.size))
         wholes: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
         for key, owner, part in (row for rows in mail.values() for row in rows):
             wholes[key, owner].append(part)
         sums = {whole: digest("".join(sorted(each)).encode()) for whole, each in wholes.items()}
         replies = {rank: [(key, sums[key, owner]) for key, owner, _ in rows] for rank, rows in mail.items()}
-        for key, content in (row for rows in group.deal("copies", replies).values() for row in rows):
+        for key, content in (row for rows in group.all_to_all("copies", replies).values() for row in rows):
             for node in arrays[key].nodes:
                 node["digest"] = content
 
@@ -82,13 +87,13 @@ def _boxes(array: Array) -> list[Any]:
     return [(offset, memory.shape) for offset, memory in array.blocks if memory.size_bytes]
 
 
-def share_equal_arrays(job: Job, snapshot: Snapshot) -> None:
+def share_equal_arrays(topology: Topology, snapshot: Snapshot) -> None:
     """Checksum each rank's own arrays, and write those that prove equal once, each holder taking a share."""
-    if job.group.size == 1:
+    if topology.group.size == 1:
         return
     own = [array for array in snapshot.arrays if array.owner is None]
     bundles: defaultdict[str, list[tuple[str, str, Array]]] = defaultdict(list)
-    for array, content in zip(own, _digests(job, own), strict=True):
+    for array, content in zip(own, _digests(topology, own), strict=True):
         first = array.nodes[0]
         for node in array.nodes:
             if not node.get("lead"):
@@ -98,11 +103,11 @@ def share_equal_arrays(job: Job, snapshot: Snapshot) -> None:
             bundle = dumps([array.name, array.is_frozen, "lead" in first])
             bundles[bundle].append((array.key, f"{first['dtype']}{first['shape']}{content}", array))
     mine = {name: digest(dumps(sorted(row[:2] for row in rows)).encode()) for name, rows in bundles.items()}
-    everyone = job.group.share("equal", mine)
+    everyone = topology.group.all_gather("equal", mine)
     for name, rows in bundles.items():
         holders = [rank for rank, theirs in enumerate(everyone) if theirs.get(name) == mine[name]]
         if len(holders) > 1:
-            turn = holders.index(job.group.rank), len(holders), holders[0]
+            turn = holders.index(topology.group.rank), len(holders), holders[0]
             for _, _, array in rows:
                 array.owner, array.turn = holders[0], turn
                 for node in array.nodes:
@@ -110,7 +115,7 @@ def share_equal_arrays(job: Job, snapshot: Snapshot) -> None:
             take_shares(array for _, _, array in rows)
 
 
-def _digests(job: Job, arrays: list[Array]) -> list[str]:
+def _digests(topology: Topology, arrays: list[Array]) -> list[str]:
     parts = [
         [(memory, start) for _, memory in array.blocks for start in range(0, memory.size_bytes, BLOCK_BYTES)]
         for array in arrays
@@ -122,7 +127,7 @@ def _digests(job: Job, arrays: list[Array]) -> list[str]:
 
     def hash_all(batch: list[tuple[Memory, int]]) -> None:
         for part in batch:
-            sums[part] = checksum(part[0].view(part[1], size_bytes(part), job.machine.scratch).data)
+            sums[part] = checksum(part[0].view(part[1], size_bytes(part), topology.runtime.scratch).data)
 
-    job.machine.map(hash_all, batched(((size_bytes(part), part) for each in parts for part in each), BLOCK_BYTES))
+    topology.runtime.map(hash_all, batched(((size_bytes(part), part) for each in parts for part in each), BLOCK_BYTES))
     return [digest(b"".join(sums[part] for part in each)) for each in parts]

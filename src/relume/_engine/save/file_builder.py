@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from relume._engine.runtime import Machine
+from relume._engine.runtime import Runtime
 from relume._format import container
 from relume._format.container import BLOCK_BYTES, CHECKSUM_BYTES, INDEX, DataFile, checksum
 from relume._state.memory import Memory
@@ -15,9 +15,9 @@ from relume._state.snapshot import Block
 from relume._storage import Bytes, Writer
 
 
-class Image:
-    def __init__(self, machine: Machine, name: str, pieces: Sequence[Block], manifest: bytes = b"") -> None:
-        self._machine = machine
+class FileBuilder:
+    def __init__(self, runtime: Runtime, name: str, pieces: Sequence[Block], manifest: bytes = b"") -> None:
+        self._runtime = runtime
         tensors = []
         for array, offset, memory in pieces:
             node = array.nodes[0]
@@ -42,8 +42,8 @@ class Image:
         at = bisect_right(self._starts, offset) - 1
         end = offset + size_bytes
         if at < len(self._segments) and end <= self._starts[at + 1] and self._segments[at].origin is not None:
-            return self._segments[at].view(offset - self._starts[at], size_bytes, self._machine.scratch)
-        out = self._machine.scratch[:size_bytes]
+            return self._segments[at].view(offset - self._starts[at], size_bytes, self._runtime.scratch)
+        out = self._runtime.scratch[:size_bytes]
         position = offset
         while position < end and at < len(self._segments):
             stop = min(end, self._starts[at + 1])
@@ -78,7 +78,7 @@ class Image:
             if not differs and not earlier.is_sound(block, self.view(*earlier.span(block)), index):
                 differs.append(block)
 
-        self._machine.map(compare, range(earlier.blocks))
+        self._runtime.map(compare, range(earlier.blocks))
         if not differs:
             self.file = earlier
             self._checksums = [index[at : at + CHECKSUM_BYTES] for at in range(0, len(index), CHECKSUM_BYTES)]

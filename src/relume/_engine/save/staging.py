@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from relume._engine import events as messages
-from relume._engine.runtime import Machine
+from relume._engine import events
+from relume._engine.runtime import Runtime
 from relume._format.container import BLOCK_BYTES
 from relume._state.memory import SMALL_BYTES, Copy, Device, Memory, finish_device_work
 from relume._state.snapshot import Array, Snapshot
@@ -88,11 +88,11 @@ class Overlap:
             )
 
 
-class Stage:
+class StagingBuffer:
     """One buffer, reused by every save, in which each file lies as it will on the disk."""
 
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._buffer: Bytes = np.empty(0, np.uint8)
         self._devices: set[Device] = set()
         """Those that may have pinned the buffer, or be copying into it."""
@@ -135,7 +135,7 @@ class Stage:
         needed_bytes = sum(sizes) + 4096 * len(sizes) + (2 * _SAMPLES * _SAMPLE_BYTES if overlap else 0)
         if not needed_bytes <= len(self._buffer) <= 4 * needed_bytes:
             self.release()
-            self._buffer = self._machine.buffer(needed_bytes + min(needed_bytes // 16, 8 << 20))
+            self._buffer = self._runtime.buffer(needed_bytes + min(needed_bytes // 16, 8 << 20))
         buffer = self._buffer
         for array in snapshot.arrays:
             array.blocks = []
@@ -169,7 +169,7 @@ class Stage:
         doubt = self._distrust or array.steady.doubt(self._fill_tick)
         if doubt and not self._has_warned:
             self._has_warned = True
-            messages.warn(
+            events.warn(
                 f"overlap=True can't cover {array.key}: {doubt}. Such tensors are copied before training goes on."
             )
         return None if doubt else array.steady
@@ -213,7 +213,7 @@ class Stage:
                 parts += [(step, (memory, start, out[start : start + step])) for start in range(0, len(out), step)]
             # Threads only take turns at the interpreter over small copies.
             _copy_all([part for size_bytes, part in parts if size_bytes < SMALL_BYTES])
-            self._machine.map(_copy_all, batched((part for part in parts if part[0] >= SMALL_BYTES), BLOCK_BYTES))
+            self._runtime.map(_copy_all, batched((part for part in parts if part[0] >= SMALL_BYTES), BLOCK_BYTES))
             for wait in waits:
                 wait()
 

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import difflib
 
-from relume._engine.session.run import Label, Run
+from relume._engine.session.run import Run, SaveRequest
 from relume._format.record import Metrics
 from relume._policy import retention
 
 _MILESTONE, _BEST = "the milestone", "the new best"
-_MOST_NAMES = 100
+_MAX_NAMES = 100
 
 
-class Promises:
+class PendingSaves:
     """The saves that mattered and have no commit to show yet, by what they were for."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._rule = run.options.best
-        self._open: dict[str, Label] = {}
+        self._open: dict[str, SaveRequest] = {}
         self._line: object = None
         self._best_score: float | None = None
         self._names: set[str] | None = None
@@ -39,22 +39,26 @@ class Promises:
     def observe(self, metrics: Metrics) -> None:
         """Take note of a step's metrics, while the one that `best=` names has not been among them."""
         if not self._has_score:
-            self._names = set(sorted({*(self._names or ()), *metrics})[:_MOST_NAMES])
+            self._names = set(sorted({*(self._names or ()), *metrics})[:_MAX_NAMES])
             self._has_score = retention.score(metrics, self._rule) is not None
 
-    def make(self, label: Label) -> None:
-        wishes = {f"the tag {label.tag!r}": label.tag, _MILESTONE: label.milestone, _BEST: self.is_best(label.metrics)}
-        self._open |= {what: label for what, is_wished in wishes.items() if is_wished}
+    def make(self, request: SaveRequest) -> None:
+        wishes = {
+            f"the tag {request.tag!r}": request.tag,
+            _MILESTONE: request.milestone,
+            _BEST: self.is_best(request.metrics),
+        }
+        self._open |= {what: request for what, is_wished in wishes.items() if is_wished}
 
     def settle(self) -> None:
         """Drop those that a commit has kept."""
-        self._open = {what: label for what, label in self._open.items() if not self._is_kept(what, label)}
+        self._open = {what: request for what, request in self._open.items() if not self._is_kept(what, request)}
 
-    def _is_kept(self, what: str, label: Label) -> bool:
+    def _is_kept(self, what: str, request: SaveRequest) -> bool:
         if what == _BEST:
-            return not self.is_best(label.metrics)
-        since = (record for record in self._run.line if record.step >= label.step)
-        return any(record.milestone if what == _MILESTONE else record.tag == label.tag for record in since)
+            return not self.is_best(request.metrics)
+        since = (record for record in self._run.line if record.step >= request.step)
+        return any(record.milestone if what == _MILESTONE else record.tag == request.tag for record in since)
 
     @property
     def owes_milestone(self) -> bool:
@@ -67,8 +71,8 @@ class Promises:
     def report(self) -> None:
         """Warn of what was asked for and never came about."""
         self.settle()
-        for what, label in self._open.items():
-            self._run.reporter.warn(f"{what} of step {label.step} was never committed")
+        for what, request in self._open.items():
+            self._run.reporter.warn(f"{what} of step {request.step} was never committed")
         line = self._run.line
         if self._rule and (line or self._names is not None) and not self._has_score and self._committed_score() is None:
             name = self._rule.partition(":")[2]

@@ -8,18 +8,18 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
-from relume._engine.archive.uploader import Archiving
+from relume._engine.archive.uploader import Uploader
 from relume._engine.catalog.history import Choice
-from relume._engine.cluster.topology import lock, reading_job, unlock, writing_job
+from relume._engine.cluster.topology import lock, reading_topology, unlock, writing_topology
 from relume._engine.events import Reporter, size_text
 from relume._engine.options import Options
 from relume._engine.repair.rebuild import Damaged
 from relume._engine.restore.loader import RestoreRequest, restore
-from relume._engine.restore.run_reader import Found, Library
-from relume._engine.runtime import Machine
+from relume._engine.restore.run_reader import Found, RunReader
+from relume._engine.runtime import Runtime
 from relume._engine.save.staging import Overlap
-from relume._engine.save.writer import Saver
-from relume._engine.session.housekeeping import Custody
+from relume._engine.save.writer import CheckpointWriter
+from relume._engine.session.housekeeping import Housekeeper
 from relume._format.notes import BAD, Notes
 from relume._format.record import Metrics, Ranges, Record
 from relume._format.redundancy import Scheme
@@ -32,7 +32,7 @@ from relume.errors import CheckpointError, SaveError, UnrecoverableError, _FullE
 
 
 @dataclasses.dataclass(frozen=True)
-class Label:
+class SaveRequest:
     """What the program says about a save."""
 
     step: int
@@ -44,63 +44,63 @@ class Label:
 class Run:
     """A job's run: which checkpoint it goes on from, and the line of saves that follows."""
 
-    def __init__(self, group: Group, machine: Machine, options: Options) -> None:
+    def __init__(self, group: Group, runtime: Runtime, options: Options) -> None:
         self.group = group
-        self.machine = machine
+        self.runtime = runtime
         self.options = options
-        self.reporter = Reporter(group.rank == 0, options.folder, machine.now, options.on_event)
-        self.archiving: Archiving | None = None
+        self.reporter = Reporter(group.rank == 0, options.folder, runtime.now, options.on_event)
+        self.uploader: Uploader | None = None
         self.line: list[Record] = []
         """The usable checkpoints that the next one will follow on from. Any thread may read it."""
-        self._saver: Saver | None = None
+        self._writer: CheckpointWriter | None = None
         self._rollback: str | None = None
         self._abandoned: Ranges = ()
         self._has_saved = False
         try:
-            with group.together(SaveError, f"opening {options.folder.location} for writing"):
-                token: str = group.share("token", machine.token())[0]
-                self.job = writing_job(group, machine, options.folder, options.node, token)
-                lock(self.job, token)
-                self.custody = Custody(self.job, token, self.reporter)
+            with group.collective(SaveError, f"opening {options.folder.location} for writing"):
+                token: str = group.all_gather("token", runtime.token())[0]
+                self.topology = writing_topology(group, runtime, options.folder, options.node, token)
+                lock(self.topology, token)
+                self.housekeeper = Housekeeper(self.topology, token, self.reporter)
         except BaseException:
             options.folder.unlock()
             raise
 
     @property
     def has_begun(self) -> bool:
-        return self._saver is not None
+        return self._writer is not None
 
-    def _look(self) -> Library:
-        library = Library(self.job, self.options.archive)
-        library.check_fresh()
-        if library.archive_failure and not library.catalog.has_trace:
+    def _look(self) -> RunReader:
+        run_reader = RunReader(self.topology, self.options.archive)
+        run_reader.check_fresh()
+        if run_reader.archive_failure and not run_reader.catalog.has_trace:
             raise CheckpointError(
-                f"{self.job.location} has no checkpoint, and the archive may have one but can't be reached, so this "
-                f"job does not start afresh. Try again, or check the URL and credentials. {library.archive_failure}"
+                f"{self.topology.location} has no checkpoint, and the archive may have one but can't be reached, so "
+                f"this job does not start afresh. Try again, or check the URL and credentials. {run_reader.archive_failure}"
             )
-        return library
+        return run_reader
 
     def check_fit(self) -> None:
         """Raise now what the first resume or save would: that a first run has too few nodes."""
-        with self.group.together(CheckpointError, f"opening {self.job.location}"):
+        with self.group.collective(CheckpointError, f"opening {self.topology.location}"):
             self._scheme(self._look())
 
     def begin(self, *, may_adopt: bool = False) -> None:
         """Get ready to save with no resume. With `may_adopt`, what the folder holds may be rotated away."""
-        with self.group.together(SaveError, f"opening {self.job.location}"):
-            library = self._look()
-            if library.history.has_trace and not may_adopt:
+        with self.group.collective(SaveError, f"opening {self.topology.location}"):
+            run_reader = self._look()
+            if run_reader.history.has_trace and not may_adopt:
                 raise SaveError(
-                    f"{self.job.location} or its archive holds checkpoints, and saving would rotate them away. "
-                    f"Call resume() first, or use a new folder. {library.history.summary()}"
+                    f"{self.topology.location} or its archive holds checkpoints, and saving would rotate them away. "
+                    f"Call resume() first, or use a new folder. {run_reader.history.summary()}"
                 )
-            self._set_out(library, self._scheme(library), next(iter(library.history.newest_first()), None))
+            self._start(run_reader, self._scheme(run_reader), next(iter(run_reader.history.newest_first()), None))
 
     def resume(
-        self, order: RestoreRequest, choice: Choice, init_from: str | os.PathLike[str] | None, is_required: bool
-    ) -> tuple[Library, Record] | None:
-        with self.group.together(CheckpointError, f"resuming in {self.job.location}"):
-            start_s = self.machine.monotonic()
+        self, request: RestoreRequest, choice: Choice, init_from: str | os.PathLike[str] | None, is_required: bool
+    ) -> tuple[RunReader, Record] | None:
+        with self.group.collective(CheckpointError, f"resuming in {self.topology.location}"):
+            start_s = self.runtime.monotonic()
             own = source = self._look()
             scheme = self._scheme(own)
             if not own.history.has_trace and init_from is not None:
@@ -108,57 +108,57 @@ class Run:
             elif not own.history.has_trace:
                 if is_required or choice.text:
                     raise UnrecoverableError(
-                        f"{self.job.location} has no checkpoint, and resume({choice.text or 'required=True'}) needs "
-                        "one. Check the path and that the disks are mounted; for a first run, leave that argument out."
+                        f"{self.topology.location} has no checkpoint, and resume({choice.text or 'required=True'}) "
+                        "needs one. Check the path and that the disks are mounted; for a first run, leave that out."
                     )
-                self.reporter.say(f"no checkpoint in {self.job.location}: starting from step 0")
-                self._set_out(own, scheme, None)
+                self.reporter.say(f"no checkpoint in {self.topology.location}: starting from step 0")
+                self._start(own, scheme, None)
                 return None
             since = self._since_rollback(own, choice)
             found = source.first_whole(
                 since or source.candidates(choice, self.options.best),
-                lambda reading: restore(reading, order),
+                lambda reader: restore(reader, request),
                 is_newest=bool(since) or not choice.text,
             )
-            record, is_rollback = found.reading.record, bool(choice.text and not since)
+            record, is_rollback = found.reader.record, bool(choice.text and not since)
             doubts = (
                 source.history.warnings(choice, record, self.options.best) if is_rollback else source.history.doubts
             )
             for doubt in doubts:
                 self.reporter.warn(doubt)
-            damaged = self._announce(found, source, choice, self.machine.monotonic() - start_s)
+            damaged = self._announce(found, source, choice, self.runtime.monotonic() - start_s)
             if not self.has_begun:  # a requeued script repeats only its first call
                 self._rollback = choice.text
             if source is own:
-                self._set_out(own, scheme, record, found, damaged, is_rollback=is_rollback)
+                self._start(own, scheme, record, found, damaged, is_rollback=is_rollback)
             else:
-                self._set_out(own, scheme, record)
+                self._start(own, scheme, record)
             return source, record
 
-    def _open_other(self, location: str | os.PathLike[str]) -> Library:
+    def _open_other(self, location: str | os.PathLike[str]) -> RunReader:
         storages = open_storages(location, self.group.timeout_s)
-        library = Library(reading_job(self.group, self.machine, storages, self.options.node))
-        if not library.history.has_trace:
+        run_reader = RunReader(reading_topology(self.group, self.runtime, storages, self.options.node))
+        if not run_reader.history.has_trace:
             raise UnrecoverableError(f"init_from={os.fspath(location)!r} holds no checkpoint. Check the path.")
-        library.check_fresh()
-        return library
+        run_reader.check_fresh()
+        return run_reader
 
-    def _since_rollback(self, library: Library, choice: Choice) -> list[Record]:
+    def _since_rollback(self, run_reader: RunReader, choice: Choice) -> list[Record]:
         """A rollback that is asked for again, by a requeued script, goes on from its own saves."""
         since = []
-        for record in library.history.newest_first() if choice.text and not self.has_begun else ():
+        for record in run_reader.history.newest_first() if choice.text and not self.has_begun else ():
             if record.rollback != choice.text:
                 break
             since.append(record)
         return since
 
-    def _announce(self, found: Found, library: Library, choice: Choice, took_s: float) -> Damaged:
-        fetcher, record = found.reading.fetcher, found.reading.record
-        everyone = self.group.share("sources", [sorted(fetcher.sources), sorted(fetcher.damaged)])
+    def _announce(self, found: Found, run_reader: RunReader, choice: Choice, took_s: float) -> Damaged:
+        fetcher, record = found.reader.fetcher, found.reader.record
+        everyone = self.group.all_gather("sources", [sorted(fetcher.sources), sorted(fetcher.damaged)])
         source = "+".join(sorted({each for sources, _ in everyone for each in sources}))
-        if library.archive_failure:
+        if run_reader.archive_failure:
             self.reporter.warn(
-                f"going on without the archive, which may hold a newer checkpoint: {library.archive_failure}"
+                f"going on without the archive, which may hold a newer checkpoint: {run_reader.archive_failure}"
             )
         if found.passed_over:
             reasons = "; ".join(found.passed_over.values())
@@ -174,30 +174,30 @@ class Run:
             details.append(f"going on from the saves made since the rollback to {choice.text}")
         self.reporter.event(
             "restore",
-            f"resumed step {record.step} from {library.job.location} ({'; '.join(details)})",
+            f"resumed step {record.step} from {run_reader.topology.location} ({'; '.join(details)})",
             step=record.step,
             checkpoint=record.id,
             bytes=record.size_bytes,
             stall_s=took_s,
             source=source,
         )
-        return {(site, name) for _, damaged in everyone for site, name in damaged}
+        return {(volume, name) for _, damaged in everyone for volume, name in damaged}
 
-    def _scheme(self, library: Library) -> Scheme:
-        asked, nodes = self.options.scheme, len(set(self.job.nodes))
+    def _scheme(self, run_reader: RunReader) -> Scheme:
+        asked, nodes = self.options.scheme, len(set(self.topology.nodes))
         if asked is None:
-            return schemes.cheapest(nodes) if len(self.job.sites) > 1 else schemes.NONE
+            return schemes.cheapest(nodes) if len(self.topology.volumes) > 1 else schemes.NONE
         fitted = schemes.strongest_within(asked, nodes)
-        if fitted != asked and not library.history.has_trace:
+        if fitted != asked and not run_reader.history.has_trace:
             raise _OptionError(
                 f'redundancy="{asked}" needs {asked.width} nodes, and this job has {nodes}. Use "{fitted}" or '
                 '"auto", or name the nodes with node= or RELUME_NODE.'
             )
         return fitted
 
-    def _set_out(
+    def _start(
         self,
-        library: Library,
+        run_reader: RunReader,
         scheme: Scheme,
         previous: Record | None,
         found: Found | None = None,
@@ -209,91 +209,91 @@ class Run:
         asked = self.options.scheme
         if asked not in (None, scheme):
             self.reporter.warn(
-                f"{asked} does not fit on {len(set(self.job.nodes))} nodes; using {schemes.describe(scheme)}"
+                f"{asked} does not fit on {len(set(self.topology.nodes))} nodes; using {schemes.describe(scheme)}"
             )
-        elif self._saver is None and (scheme != schemes.NONE or len(self.job.sites) > 1):
+        elif self._writer is None and (scheme != schemes.NONE or len(self.topology.volumes) > 1):
             self.reporter.say(f"redundancy: {schemes.describe(scheme)}")
-        elif self._saver is None and asked is None and self.group.size > 1:
+        elif self._writer is None and asked is None and self.group.size > 1:
             self.reporter.say("redundancy: none, as all ranks share the folder; it survives what that storage does")
-        custody = self.custody
-        self._abandoned = _abandoned(library, previous if is_rollback else None)
-        custody.take(library, scheme, found, damaged)
-        if self.options.archive is not None and self.archiving is None:
-            self.archiving = Archiving(
-                self.job, self.options, self.options.archive, self.reporter, library, custody.claim
+        housekeeper = self.housekeeper
+        self._abandoned = _abandoned(run_reader, previous if is_rollback else None)
+        housekeeper.take(run_reader, scheme, found, damaged)
+        if self.options.archive is not None and self.uploader is None:
+            self.uploader = Uploader(
+                self.topology, self.options, self.options.archive, self.reporter, run_reader, housekeeper.claim
             )
-            self.archiving.start()
+            self.uploader.start()
         self._has_saved = False
         self._update(is_due=True)
-        self._saver = Saver(self.job, custody.catalog, scheme, previous, custody.claim)
+        self._writer = CheckpointWriter(self.topology, housekeeper.catalog, scheme, previous, housekeeper.claim)
 
     def _update(self, *, is_due: bool = False) -> None:
         """Work out from the catalog what follows from it."""
-        catalog = self.custody.catalog
+        catalog = self.housekeeper.catalog
         # A rollback that no commit has made final yet counts here, and nowhere else.
         pending = Notes() if self._has_saved else Notes(abandoned=("~", self._abandoned))
         self.line = retention.live(catalog.records.values(), catalog.notes | pending)
-        if self.archiving is not None:
-            self.archiving.update(catalog, is_due=is_due)
+        if self.uploader is not None:
+            self.uploader.update(catalog, is_due=is_due)
 
     def mark_bad(self, choice: Choice) -> None:
-        with self.group.together(CheckpointError, "marking a checkpoint bad"):
-            library = self._look()
-            record = library.history.find(choice, self.options.best)
-            for doubt in library.history.warnings(choice, record, self.options.best):
+        with self.group.collective(CheckpointError, "marking a checkpoint bad"):
+            run_reader = self._look()
+            record = run_reader.history.find(choice, self.options.best)
+            for doubt in run_reader.history.warnings(choice, record, self.options.best):
                 self.reporter.warn(doubt)
-            if self._saver is None:
-                self.custody.adopt(library)
+            if self._writer is None:
+                self.housekeeper.adopt(run_reader)
             else:
-                self.custody.refresh()
-            self.custody.mark({record.id: BAD})
+                self.housekeeper.refresh()
+            self.housekeeper.mark({record.id: BAD})
             self.reporter.say(f"marked step {record.step} bad")
             self._update()
 
     def save(
-        self, snapshot: Snapshot, label: Label, overlap: Overlap | None, timing: Callable[[], dict[str, Any]]
+        self, snapshot: Snapshot, request: SaveRequest, overlap: Overlap | None, timing: Callable[[], dict[str, Any]]
     ) -> Record:
         """Commit, then report with the figures that `timing` gives at that moment, then rotate."""
-        saver, custody = self._saver, self.custody
-        if saver is None or custody.catalog.run is None:
+        writer, housekeeper = self._writer, self.housekeeper
+        if writer is None or housekeeper.catalog.run is None:
             raise SaveError("the run has not begun")
-        with self.group.together(SaveError, f"saving step {label.step} in {self.job.location}", vote=False):
-            custody.renew_claim()
-            created, metrics = self.group.share(
-                "label", None if self.group.rank else [self.machine.now(), label.metrics]
+        with self.group.collective(SaveError, f"saving step {request.step} in {self.topology.location}", vote=False):
+            housekeeper.renew_claim()
+            created, metrics = self.group.all_gather(
+                "label", None if self.group.rank else [self.runtime.now(), request.metrics]
             )[0]
         draft = Record(
-            id=custody.next_id(),
-            run=custody.catalog.run,
-            step=label.step,
+            id=housekeeper.next_id(),
+            run=housekeeper.catalog.run,
+            step=request.step,
             created=created,
             ranks=[],
-            parent=saver.previous.id if saver.previous else None,
+            parent=writer.previous.id if writer.previous else None,
             metrics=metrics,
-            tag=label.tag,
+            tag=request.tag,
             best=self.options.best,
-            milestone=label.milestone,
+            milestone=request.milestone,
             rollback=self._rollback,
             abandoned=self._abandoned,
         )
         try:
-            with custody.writing():
-                record = saver.save(snapshot, draft, overlap)
+            with housekeeper.writing():
+                record = writer.save(snapshot, draft, overlap)
         except _FullError:
             # A job that was killed between a commit and its rotation has left one checkpoint too many.
-            kept = retention.live(custody.catalog.records.values(), custody.catalog.notes)
-            if custody.is_protected and kept[-1:] == [saver.previous] and not self.group.broken:
+            kept = retention.live(housekeeper.catalog.records.values(), housekeeper.catalog.notes)
+            if housekeeper.is_protected and kept[-1:] == [writer.previous] and not self.group.broken:
                 self._rotate()
             raise
         self._has_saved = True
         times = timing()
         self.reporter.event(
             "save",
-            f"saved step {record.step} ({size_text(saver.written_bytes)}, stall {times['stall_s']:.3f} s, "
+            f"saved step {record.step} ({size_text(writer.written_bytes)}, stall {times['stall_s']:.3f} s, "
             f"committed after {times['commit_s']:.2f} s)",
             step=record.step,
             checkpoint=record.id,
-            bytes=saver.written_bytes,
+            bytes=writer.written_bytes,
             source="memory",
             **times,
         )
@@ -304,7 +304,7 @@ class Run:
     def refresh(self) -> None:
         """Take in what has happened in the folder that this job does not know of."""
         if self.has_begun:
-            self.custody.refresh()
+            self.housekeeper.refresh()
             self._update()
 
     def rotate(self) -> None:
@@ -313,34 +313,34 @@ class Run:
             self._rotate()
 
     def _rotate(self) -> None:
-        pinned = self.group.share("pinned", self.archiving.pinned()) if self.archiving else []
-        self.custody.rotate(self.options.keep, self.options.best, set().union(*pinned))
+        pinned = self.group.all_gather("pinned", self.uploader.pinned()) if self.uploader else []
+        self.housekeeper.rotate(self.options.keep, self.options.best, set().union(*pinned))
 
     def erase(self, *, keeps_any: bool) -> None:
         """Remove all of Relume's files. With `keeps_any`, raise instead if there is a checkpoint."""
-        with self.group.together(CheckpointError, "cleaning up"):
+        with self.group.collective(CheckpointError, "cleaning up"):
             if keeps_any and self._look().history.has_trace:
                 raise CheckpointError(
-                    f"nothing was removed from {self.job.location}, since this job did not load the checkpoints "
+                    f"nothing was removed from {self.topology.location}, since this job did not load the checkpoints "
                     "there. If they are not needed, delete them by hand."
                 )
-            self.custody.erase()
-            self._saver = None
+            self.housekeeper.erase()
+            self._writer = None
 
     def close(self) -> None:
         """Let go of everything. Not collective."""
-        if self.archiving is not None:
-            self.archiving.close()
-        unlock(self.job)
+        if self.uploader is not None:
+            self.uploader.close()
+        unlock(self.topology)
 
 
-def _abandoned(library: Library, target: Record | None) -> Ranges:
+def _abandoned(run_reader: RunReader, target: Record | None) -> Ranges:
     """The checkpoints that the next commit leaves off its line: after a rollback to `target`, all since that too."""
-    history = library.history
+    history = run_reader.history
     known = sorted({*history.records, *history.unreadable})
     ranges = history.notes.abandoned[1] if target is None else (*target.abandoned, (target.id, known[-1]))
     return tuple(
         (after, last)
         for after, last in ranges
-        if bisect_right(known, after) < bisect_right(known, last) or (library.archive_failure and after < last)
+        if bisect_right(known, after) < bisect_right(known, last) or (run_reader.archive_failure and after < last)
     )

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from relume._engine import events as messages
+from relume._engine import events
 from relume._engine.options import Options
-from relume._engine.runtime import Machine
-from relume._engine.save.staging import Overlap, Stage
-from relume._engine.session.run import Label, Run
+from relume._engine.runtime import Runtime
+from relume._engine.save.staging import Overlap, StagingBuffer
+from relume._engine.session.run import Run, SaveRequest
 from relume._engine.session.votes import Votes
 from relume._engine.tasks import Task
 from relume._group import Group, torch_rank
@@ -38,22 +38,22 @@ def _end_all() -> None:
 class Session:
     """What a Checkpointer holds from its creation to its end."""
 
-    def __init__(self, control: Group, machine: Machine, options: Options) -> None:
+    def __init__(self, control: Group, runtime: Runtime, options: Options) -> None:
         """Takes `control` for calls and votes, and splits off another channel for the background."""
         self.control = control
         control.timeout_s = options.timeout_s
-        self.machine = machine
+        self.runtime = runtime
         self.options = options
         self.objects: dict[str, Any] = {}
-        self.votes = Votes(control, machine.monotonic)
+        self.votes = Votes(control, runtime.monotonic)
         self.failure: CheckpointError | None = None
         """A background save's, until a call raises it."""
         self.refusal: str | None = None
         self.on_commit: Callable[[float, float], object] = lambda stall_s, commit_s: None
         self.on_end: Callable[[], object] = lambda: None
         self.is_closed = False
-        self._stage = Stage(machine)
-        self._flight: Task | None = None
+        self._staging = StagingBuffer(runtime)
+        self._saving: Task | None = None
         self._dropped: set[str] = set()
         self._key = os.path.realpath(options.folder.location), control.rank
         if earlier := _open.get(self._key):
@@ -61,14 +61,14 @@ class Session:
         # Each may be called again after an interrupt. They run from the last to the first.
         self._closers: list[Callable[[], object]] = [control.close, options.folder.unlock]
         try:
-            everyone = control.share("ranks", [torch_rank(), control.allows_threads])
+            everyone = control.all_gather("ranks", [torch_rank(), control.allows_threads])
             self.ranks_by_torch_rank = {each[0]: rank for rank, each in enumerate(everyone) if each[0] is not None}
             self._background = control.split()
-            self._closers += [self._background.close, self._stage.release, machine.close]
+            self._closers += [self._background.close, self._staging.release, runtime.close]
             self._background.allows_threads = all(each[1] for each in everyone)
-            machine.start()
-            self.run = Run(self._background, machine, options)
-            self._closers += [self.run.close, lambda: machine.signals.unsubscribe(self)]
+            runtime.start()
+            self.run = Run(self._background, runtime, options)
+            self._closers += [self.run.close, lambda: runtime.signals.unsubscribe(self)]
             _open[self._key] = self
         except BaseException:
             self._release()
@@ -98,34 +98,34 @@ class Session:
                 raise
 
         try:
-            return self.machine.signals.uninterrupted(guarded)
+            return self.runtime.signals.uninterrupted(guarded)
         except KeyboardInterrupt as interrupt:
             if isinstance(interrupt.__context__, CheckpointError):  # the program will see only the interrupt
-                messages.logger.error("%s", interrupt.__context__)
+                events.logger.error("%s", interrupt.__context__)
             raise
 
     @contextmanager
     def calling(self, kind: type[CheckpointError], doing: str) -> Iterator[None]:
         """The start of a collective call. The block must end in a collective on `control`."""
         self.check_open()
-        with self.control.together(kind, doing, vote=False):
-            self.land()
+        with self.control.collective(kind, doing, vote=False):
+            self.wait_for_save()
             yield
 
     def _wait_for_workers(self) -> None:
         """Afterwards no other thread uses the staging buffer, the tracked objects or the background channel."""
-        if (flight := self._flight) is not None:
-            flight.wait()
-            self._stage.abandon()
-            if flight.error is not None and self.failure is None:
-                self.failure = SaveError(f"a background save was broken off by {flight.error!r}")
-            self._flight = None
-        self.machine.settle()
+        if (saving := self._saving) is not None:
+            saving.wait()
+            self._staging.abandon()
+            if saving.error is not None and self.failure is None:
+                self.failure = SaveError(f"a background save was broken off by {saving.error!r}")
+            self._saving = None
+        self.runtime.settle()
 
-    def land(self) -> None:
+    def wait_for_save(self) -> None:
         """Wait for the save in flight, and raise its failure."""
         self._wait_for_workers()
-        self._stage.hold()
+        self._staging.hold()
         self.control.broken = self.control.broken or self._background.broken
         if not self.control.broken:
             self.votes.settle()
@@ -145,7 +145,7 @@ class Session:
             raise SaveError(self.refusal)
         for name in set(dropped(self.objects)) - self._dropped:
             self._dropped.add(name)
-            messages.warn(
+            events.warn(
                 f"the program no longer refers to the tracked array {name!r}, so an old value is being saved. "
                 "If the loop rebinds it, keep it in a dict and track that."
             )
@@ -156,9 +156,9 @@ class Session:
             raise SaveError(f"cannot save: a tracked module {error}") from None
         return snapshot
 
-    def save(self, snapshot: Snapshot, label: Label, start_s: float, *, wait: bool) -> None:
+    def save(self, snapshot: Snapshot, request: SaveRequest, start_s: float, *, wait: bool) -> None:
         """Every rank has agreed to this save, and nothing is in flight."""
-        run, monotonic = self.run, self.machine.monotonic
+        run, monotonic = self.run, self.runtime.monotonic
         if not run.has_begun:
             run.begin()
         stall_s: list[float] = []
@@ -166,49 +166,49 @@ class Session:
         def timing() -> dict[str, Any]:
             commit_s = monotonic() - start_s
             times = {"stall_s": stall_s[0] if stall_s else commit_s, "commit_s": commit_s}
-            if stall_s or not self._can_fly:  # a wait=True says nothing of what automatic saves cost
+            if stall_s or not self._has_background:  # a wait=True says nothing of what automatic saves cost
                 self.on_commit(*times.values())
             return times
 
-        if wait or not self._can_fly:
+        if wait or not self._has_background:
             finish_device_work(memory for array in snapshot.arrays for _, memory in array.blocks)
-            run.save(snapshot, label, None, timing)
+            run.save(snapshot, request, None, timing)
             return
         trouble: Exception | None = None
         overlap: Overlap | None = None
 
-        def fly() -> None:
+        def save_in_background() -> None:
             try:
-                with self._background.together(SaveError, f"saving step {label.step}", vote=False):
+                with self._background.collective(SaveError, f"saving step {request.step}", vote=False):
                     if trouble is not None:
                         raise trouble
-                    run.save(snapshot, label, overlap, timing)
+                    run.save(snapshot, request, overlap, timing)
             except CheckpointError as error:
                 self.failure = error
             finally:
                 if overlap is not None:
                     overlap.release()
 
-        flight = self._flight = Task(self.machine, fly)
+        saving = self._saving = Task(self.runtime, save_in_background)
         try:
             try:
-                overlap = self._stage.fill(snapshot, self.options.overlap)
+                overlap = self._staging.fill(snapshot, self.options.overlap)
             except Exception as error:  # the other ranks are off already, and must hear of it there
                 trouble = error
             stall_s.append(monotonic() - start_s)
             # Not a daemon: the interpreter waits for it, however the script ends.
-            if not flight.start("relume-save", is_daemon=False):
-                flight.run()
+            if not saving.start("relume-save", is_daemon=False):
+                saving.run()
         except BaseException:
-            if flight.cancel():
-                self._stage.abandon()
+            if saving.cancel():
+                self._staging.abandon()
             raise
         if trouble is not None and self.control.size == 1:
-            self.land()
+            self.wait_for_save()
 
     @property
-    def _can_fly(self) -> bool:
-        return self.options.background and self.machine.has_threads and self._background.allows_threads
+    def _has_background(self) -> bool:
+        return self.options.background and self.runtime.has_threads and self._background.allows_threads
 
     def close(self, archive_patience_s: float = math.inf) -> None:
         """Collective. Raises if the last save failed, or the archive lacks something that it is owed."""
@@ -221,7 +221,7 @@ class Session:
         run, has_time = self.run, archive_patience_s == math.inf
         try:
             with self.calling(SaveError, "closing"):
-                self.control.share("close")
+                self.control.all_gather("close")
         except CheckpointError:
             self.end_quietly(is_failing=bool(self.control.broken))
             raise
@@ -231,11 +231,11 @@ class Session:
         try:
             run.refresh()
             self.on_end()
-            if archiving := run.archiving:
-                archiving.finish(run.custody.catalog, archive_patience_s, checks=has_time)
+            if uploader := run.uploader:
+                uploader.finish(run.housekeeper.catalog, archive_patience_s, checks=has_time)
                 if has_time:
                     run.rotate()  # what the copy held on to
-                archiving.check()
+                uploader.check()
         finally:
             self._release()
 
@@ -252,18 +252,18 @@ class Session:
             if is_failing:
                 self.control.broken = self.control.broken or "the job is ending with an error"
             try:
-                self.land()
+                self.wait_for_save()
             except CheckpointError as error:
-                messages.logger.error("%s", error)
+                events.logger.error("%s", error)
             if not self.control.broken:
                 if self.control.size == 1:
                     run.refresh()
                 self.on_end()
-                if run.archiving is not None:
-                    run.archiving.finish(run.custody.catalog)
-                    run.archiving.check()
+                if run.uploader is not None:
+                    run.uploader.finish(run.housekeeper.catalog)
+                    run.uploader.check()
         except CheckpointError as error:
-            messages.logger.error("%s", error)
+            events.logger.error("%s", error)
         finally:
             self._release()
 
@@ -273,7 +273,7 @@ class Session:
         self.is_closed = True
         failure, self.failure = self.failure, None
         if failure is not None:
-            messages.logger.error("%s", failure)
+            events.logger.error("%s", failure)
         while self._closers:
             self._closers[-1]()
             self._closers.pop()

@@ -12,8 +12,8 @@ from typing import Any
 
 from relume._engine.catalog.history import check_tag
 from relume._engine.runtime import without_collection
-from relume._engine.session.pending import Promises
-from relume._engine.session.run import Label
+from relume._engine.session.pending import PendingSaves
+from relume._engine.session.run import SaveRequest
 from relume._engine.session.session import Session
 from relume._format.record import Metrics
 from relume._policy import durations
@@ -25,7 +25,7 @@ from relume.errors import Preempted, SaveError, _OptionError
 _DUE, _BEST, _FAILED, _SIGNAL, _DEADLINE, _STOP_FILE = (1 << bit for bit in range(6))
 _REASONS = {_SIGNAL: "a signal", _DEADLINE: "the deadline", _STOP_FILE: "the stop file"}
 _LEAVE = sum(_REASONS)
-_MOST_STEPS_PUT_OFF = 64
+_MAX_STEPS_PUT_OFF = 64
 _HIDDEN = "FSDP2 holds unsynced gradients, which can't be saved"
 
 
@@ -44,7 +44,7 @@ def plain_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
     return plain
 
 
-class Pacer:
+class SaveTrigger:
     """Owns the loop's state: the last step that has ended, its metrics, and the saves that are due."""
 
     def __init__(self, session: Session, schedule: Schedule, deadline_in_s: float) -> None:
@@ -57,14 +57,14 @@ class Pacer:
         self._session = session
         self._options = session.options
         self._schedule = schedule
-        self._monotonic = session.machine.monotonic
+        self._monotonic = session.runtime.monotonic
         self._last_s = self._monotonic()
         self._deadline_s = self._last_s + deadline_in_s
         self._margin_s = min(self._options.grace_s, max(deadline_in_s, 0) / 10)
         self._step_s = self._next_look_s = 0.0
-        self._signals = session.machine.signals
-        self._promises = Promises(session.run)
-        self._owed: Label | None = None
+        self._signals = session.runtime.signals
+        self._pending = PendingSaves(session.run)
+        self._owed: SaveRequest | None = None
         """A save that was put off."""
         self._leaving = self._steps_put_off = 0
         self._leaving_s = 0.0
@@ -81,8 +81,8 @@ class Pacer:
         self.ended, self.metrics, self._saved_metrics, self._owed = step, {}, (-1, {}), None
         self._last_s = self._monotonic()
         self._schedule.restart(self._last_s)
-        self._promises.forget()
-        self._promises.report()
+        self._pending.forget()
+        self._pending.report()
 
     def _end_step(self, step: int, *, is_final: bool) -> Metrics:
         """Every `step` and `save` passes through here. Returns the metrics that were reported for `step`."""
@@ -105,7 +105,7 @@ class Pacer:
     def _flags(self, metrics: Metrics) -> int:
         now_s = self._monotonic()
         flags = _DUE if self._schedule.is_due(now_s) else 0
-        if metrics and self._options.best and self._promises.is_best(metrics):
+        if metrics and self._options.best and self._pending.is_best(metrics):
             flags |= _BEST
         if self._session.failure is not None:
             flags |= _FAILED
@@ -133,7 +133,7 @@ class Pacer:
             step = durations.count(step, "step", 0)
         metrics = self._end_step(step, is_final=True)
         if options.best:
-            self._promises.observe(metrics)
+            self._pending.observe(metrics)
         if session.control.size == 1:
             flags = self._flags(metrics)
         else:
@@ -151,15 +151,15 @@ class Pacer:
         is_wanted = bool(flags & _DUE or is_fixed or self._owed or self._leaving)
         if not is_wanted and not flags & (_BEST | _FAILED):
             return False
-        start_s, label = self._monotonic(), self._label(step, metrics)
+        start_s, request = self._monotonic(), self._request(step, metrics)
 
         def save() -> bool:
             # An earlier failure must not cost the job a checkpoint that it would keep, or its last chance to save.
-            failure = self._land(bool(is_last or is_milestone or flags & _BEST or self._leaving))
+            failure = self._wait_for_save(bool(is_last or is_milestone or flags & _BEST or self._leaving))
             # The save that was in flight may have been a better one.
-            is_saved = is_wanted or session.control.share("best", self._promises.is_best(metrics))[0]
+            is_saved = is_wanted or session.control.all_gather("best", self._pending.is_best(metrics))[0]
             wait, may_wait = is_last or bool(self._leaving), not is_fixed and not flags & _BEST
-            is_saved = is_saved and self._save(label, start_s, wait=wait, is_last=is_last, may_wait=may_wait)
+            is_saved = is_saved and self._save(request, start_s, wait=wait, is_last=is_last, may_wait=may_wait)
             if is_saved and self._leaving:
                 self._leave(step)
             if failure and not self._leaving:
@@ -178,21 +178,21 @@ class Pacer:
                     raise _OptionError('with best=, the tag "best" follows that metric; choose another tag')
                 number, given = durations.count(step, "step", 0), plain_metrics(metrics)
                 name = None if tag == "latest" else tag
-                session.control.insist("save", {"step": number, "tag": name, "wait": bool(wait)})
-            label = self._label(number, self._end_step(number, is_final=False) | given, name)
-            self._promises.observe(label.metrics)
-            self._save(label, start_s, wait=bool(wait), is_explicit=True)
+                session.control.require_equal("save", {"step": number, "tag": name, "wait": bool(wait)})
+            request = self._request(number, self._end_step(number, is_final=False) | given, name)
+            self._pending.observe(request.metrics)
+            self._save(request, start_s, wait=bool(wait), is_explicit=True)
 
         session.call(save)
 
-    def _label(self, step: int, metrics: Metrics, tag: str | None = None) -> Label:
+    def _request(self, step: int, metrics: Metrics, tag: str | None = None) -> SaveRequest:
         every = self._options.keep_every
-        return Label(step, metrics, tag, milestone=bool(every and step and step % every == 0))
+        return SaveRequest(step, metrics, tag, milestone=bool(every and step and step % every == 0))
 
-    def _land(self, is_kept: bool) -> SaveError | None:
+    def _wait_for_save(self, is_kept: bool) -> SaveError | None:
         """Wait for the save in flight. Its failure is raised, or with `is_kept` returned."""
         try:
-            self._session.land()
+            self._session.wait_for_save()
         except SaveError as error:
             if not is_kept or self._session.control.broken:
                 raise
@@ -203,7 +203,7 @@ class Pacer:
     @without_collection()
     def _save(
         self,
-        label: Label,
+        request: SaveRequest,
         start_s: float,
         *,
         wait: bool,
@@ -211,24 +211,26 @@ class Pacer:
         is_explicit: bool = False,
         may_wait: bool = False,
     ) -> bool:
-        session, owed, promises = self._session, self._owed, self._promises
-        promises.settle()
-        label = dataclasses.replace(
-            label, tag=label.tag or (owed.tag if owed else None), milestone=label.milestone or promises.owes_milestone
+        session, owed, pending = self._session, self._owed, self._pending
+        pending.settle()
+        request = dataclasses.replace(
+            request,
+            tag=request.tag or (owed.tag if owed else None),
+            milestone=request.milestone or pending.owes_milestone,
         )
-        promises.make(label)
-        with session.calling(SaveError, f"saving step {label.step}"):
+        pending.make(request)
+        with session.calling(SaveError, f"saving step {request.step}"):
             is_hidden, is_mid_step = self._gradient_state(may_wait)
             snapshot = None if (is_hidden and not is_last) else session.capture()
             is_patient = not self._leaving or start_s - self._leaving_s < self._options.grace_s / 8
-            votes = session.control.share("capture", [label.step, is_hidden, is_mid_step, is_patient])
+            votes = session.control.all_gather("capture", [request.step, is_hidden, is_mid_step, is_patient])
             steps, hidden, mid_step, patient = zip(*votes, strict=True)
             if len(set(steps)) > 1:
                 raise SaveError(f"the ranks disagree on the step: they are saving steps {sorted(set(steps))[:8]}")
             if any(hidden) and is_explicit and wait:
-                raise SaveError(f"cannot save step {label.step}: {_HIDDEN}. Save after the optimizer's step.")
+                raise SaveError(f"cannot save step {request.step}: {_HIDDEN}. Save after the optimizer's step.")
         if snapshot is None or (any(hidden) and not is_last) or (any(mid_step) and all(patient)):
-            self._put_off(label, is_hidden=any(hidden), is_explicit=is_explicit)
+            self._put_off(request, is_hidden=any(hidden), is_explicit=is_explicit)
             return False
         if any(hidden):
             session.run.reporter.warn(f"the last step is saved without its gradients, as {_HIDDEN}")
@@ -237,7 +239,7 @@ class Pacer:
             self._signals.answer()
         session.votes.forget(_DUE)
         self._schedule.saved(start_s)
-        session.save(snapshot, label, start_s, wait=wait)
+        session.save(snapshot, request, start_s, wait=wait)
         self._schedule.restart(self._monotonic())
         return True
 
@@ -247,15 +249,15 @@ class Pacer:
         is_hidden, is_mid_step = zip(*(each.readiness(tracked, may_wait) for each in registry.handlers()), strict=True)
         return any(is_hidden), any(is_mid_step)
 
-    def _put_off(self, label: Label, *, is_hidden: bool, is_explicit: bool) -> None:
+    def _put_off(self, request: SaveRequest, *, is_hidden: bool, is_explicit: bool) -> None:
         reporter = self._session.run.reporter
         if is_hidden and is_explicit:
-            reporter.warn(f"the save of step {label.step} is put off to a later step() or save(), as {_HIDDEN}")
+            reporter.warn(f"the save of step {request.step} is put off to a later step() or save(), as {_HIDDEN}")
         elif self._owed is None:
-            reporter.say(f"the save of step {label.step} is put off until the optimizer has stepped")
-        self._owed = label
+            reporter.say(f"the save of step {request.step} is put off until the optimizer has stepped")
+        self._owed = request
         self._steps_put_off += 1
-        if self._steps_put_off >= _MOST_STEPS_PUT_OFF:  # this loop may never be between two optimizer steps
+        if self._steps_put_off >= _MAX_STEPS_PUT_OFF:  # this loop may never be between two optimizer steps
             self._prefers_whole_steps = False
 
     def _leave(self, step: int) -> None:
@@ -272,5 +274,5 @@ class Pacer:
     def _report(self) -> None:
         if self._owed is not None:
             self._session.run.reporter.warn(f"the save of step {self._owed.step} was put off, and was never made")
-            self._promises.forget()
-        self._promises.report()
+            self._pending.forget()
+        self._pending.report()

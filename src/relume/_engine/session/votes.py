@@ -13,7 +13,7 @@ from relume.errors import CheckpointError
 
 _LONG_STEP_S = 0.25
 _BETWEEN_VOTES_S = 0.05
-_MOST_STEPS_BETWEEN_VOTES = 64
+_MAX_STEPS_BETWEEN_VOTES = 64
 
 
 class Votes:
@@ -45,7 +45,7 @@ class Votes:
             if not self._raised or at_once:
                 now_s = self._monotonic()
                 step_s, self._last_s, self._steps = (now_s - self._last_s) / self._steps, now_s, 0
-                self._pending = self._group.start_share("step", [step, flags(), step_s, is_last])
+                self._pending = self._group.start_all_gather("step", [step, flags(), step_s, is_last])
                 if self._is_long or at_once:
                     self.settle()
             self._countdown = self._stride
@@ -76,5 +76,5 @@ class Votes:
             raise CheckpointError(self._group.broken)
         step_s = max(*times_s, 1e-9)
         self._is_long = step_s >= _LONG_STEP_S
-        self._stride = min(math.ceil(_BETWEEN_VOTES_S / step_s), 2 * self._stride, _MOST_STEPS_BETWEEN_VOTES)
+        self._stride = min(math.ceil(_BETWEEN_VOTES_S / step_s), 2 * self._stride, _MAX_STEPS_BETWEEN_VOTES)
         self._raised = functools.reduce(operator.or_, flags, self._raised)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from relume._format.manifest import MOST_AXES
+from relume._format.manifest import MAX_AXES
 from relume._state.arrays import ArrayInfo, place
 from relume._state.handlers.torch import devices
 from relume._state.memory import Memory, in_words, word_bytes
@@ -76,8 +76,8 @@ def describe(tensor: torch.Tensor) -> ArrayInfo:
         tensor = tensor.detach().resolve_conj().resolve_neg()
     shape, dtype, item_bytes = tuple(tensor.shape), _NAMES[tensor.dtype], tensor.element_size()
     size_bytes, address = tensor.nbytes, tensor.data_ptr()
-    if len(shape) > MOST_AXES:
-        raise UnsupportedError(f"has more than {MOST_AXES} axes; reshape it")
+    if len(shape) > MAX_AXES:
+        raise UnsupportedError(f"has more than {MAX_AXES} axes; reshape it")
     strides = None if tensor.is_contiguous() else tuple(step * item_bytes for step in tensor.stride())
     if not size_bytes:
         memory = Memory(shape, item_bytes, np.empty(0, np.uint8))

@@ -3,7 +3,7 @@
 import numpy as np
 from greenlet import getcurrent
 
-from relume._engine.runtime import Machine
+from relume._engine.runtime import Runtime
 from tests.simulator.scheduler import Queue
 
 
@@ -39,7 +39,7 @@ class Signals:
                 raise KeyboardInterrupt
 
 
-class SimulatedMachine(Machine):
+class SimulatedRuntime(Runtime):
     def __init__(self, job, rank):
         self._job, self._rank, self._process = job, rank, job.processes[rank]
         self._scheduler = job.scheduler
