@@ -13,9 +13,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 @pytest.fixture(autouse=True)
 def _close_checkpointers():
     yield
-    from relume._engine.session import session
+    from relume._engine.runtime import Runtime
 
-    for each in list(session._open.values()):
+    for each in list(Runtime.sessions.values()):
         each.end_quietly(is_failing=True)
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from relume._engine import hooks
 from relume._engine.catalog.history import Choice, History
 from relume._engine.cluster.topology import local_topology
 from relume._engine.events import warn
@@ -20,7 +21,6 @@ from relume._state.generators import GLOBALS
 from relume._state.reducers import Reduce, Reducers
 from relume._state.tracked import check_trackable
 from relume._state.tree import describe
-from relume._storage import open_storages
 from relume.errors import CheckpointError, UnrecoverableError, _DamageError
 
 
@@ -136,7 +136,7 @@ def _tag_of(history: History, record: Record) -> str | None:
 
 
 def _run_reader(location: str | os.PathLike[str]) -> RunReader:
-    return RunReader(local_topology(Runtime(), open_storages(location)))
+    return RunReader(local_topology(Runtime(), hooks.installed.open_storages(location)))
 
 
 def open(

@@ -10,19 +10,11 @@ from types import TracebackType
 from typing import Any
 
 from relume._checkpoint import Checkpoint
-from relume._engine.catalog.history import Choice
-from relume._engine.options import Options
-from relume._engine.restore.loader import RestoreRequest
-from relume._engine.runtime import Runtime, without_collection
-from relume._engine.session.session import Session
-from relume._engine.session.trigger import SaveTrigger, plain_metrics
-from relume._group import connect
+from relume._engine.runtime import Runtime
+from relume._engine.session.controller import Controller
+from relume._engine.session.trigger import plain_metrics
 from relume._policy import durations
-from relume._policy.schedule import Schedule, deadline_in_s
-from relume._state import registry
-from relume._state.reducers import Reduce, Reducers
-from relume._state.tracked import check_trackable
-from relume.errors import CheckpointError, _OptionError
+from relume._state.reducers import Reduce
 
 
 class Checkpointer:
@@ -84,25 +76,11 @@ class Checkpointer:
         grace: str | float | timedelta = "2min",
         on_event: Callable[[dict[str, Any]], object] | None = None,
     ) -> None:
-        given = dict(locals())
-        runtime = self._new_runtime()
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        self._controller = Controller(self._new_runtime(), **arguments)
+        self._session, self._trigger = self._controller.session, self._controller.trigger
         self._restored: Checkpoint | None = None
-        self._resumes = 0
         self._is_stopping = False
-        control = connect(group, durations.seconds(timeout, "timeout"))
-        try:
-            with control.collective(CheckpointError, "creating the Checkpointer", vote=False):
-                options = Options.of(given)
-                schedule = Schedule(every, mtbf, runtime.monotonic())
-                left_s = deadline_in_s(deadline, runtime.now())
-                control.require_equal(
-                    "Checkpointer", options.shared() | {"every": [schedule.every_steps, schedule.interval_s]}
-                )
-        except BaseException:
-            control.close()
-            raise
-        self._session = Session(control, runtime, options)
-        self._trigger = SaveTrigger(self._session, schedule, left_s)
 
     def track(self, **objects: Any) -> None:
         """Name the objects that make up the job's state.
@@ -113,17 +91,7 @@ class Checkpointer:
         buffers, `Shard`s, random generators, and dicts, lists and dataclasses of those and of plain
         values. Containers are read anew at each save. The global generators are always tracked.
         """
-        self._session.check_open()
-        if self._resumes:
-            raise _OptionError(
-                f"track({', '.join(objects)}=...) comes after resume(), so it would not be restored. "
-                "Track everything first."
-            )
-        for name, value in objects.items():
-            check_trackable(name, value)
-        for handler in registry.handlers():
-            handler.on_track(objects.values())
-        self._session.objects.update(objects)
+        self._controller.track(objects)
 
     def resume(
         self,
@@ -148,32 +116,9 @@ class Checkpointer:
             reduce: For values that differed between ranks, when the layout changes: a path such as
                 "stats/steps" to `max`, `min`, `sum`, "mean", "first", or a function of all ranks' values.
         """
-        session = self._session
-
-        def resume() -> int:
-            with session.calling(CheckpointError, "resuming"):
-                choice = Choice.of(step, tag)
-                request = RestoreRequest(
-                    session.objects,
-                    Reducers(reduce),
-                    [skip] if isinstance(skip, str) else sorted(skip),
-                    bool(reshard),
-                    torch_ranks=frozenset(session.ranks_by_torch_rank),
-                    on_touch=session.refuse_saves,
-                )
-                arguments = {"step": choice.step, "tag": choice.tag, "init_from": init_from is not None}
-                session.control.require_equal(
-                    "resume", arguments | {"required": bool(required), "reshard": bool(reshard)}
-                )
-            with without_collection():
-                found = session.run.resume(request, choice, init_from, bool(required))
-            self._restored = Checkpoint._restored_from(*found, reduce) if found else None
-            self._resumes += 1
-            self._trigger.restart(done := found[1].step if found else 0)
-            session.refusal = None
-            return done
-
-        return session.call(resume)
+        found = self._controller.resume(step, tag, init_from, required, reshard, skip, reduce)
+        self._restored = Checkpoint._restored_from(*found, reduce) if found else None
+        return found[1].step if found else 0
 
     @property
     def restored(self) -> Checkpoint | None:
@@ -222,7 +167,7 @@ class Checkpointer:
         self._trigger.listen()
         try:
             while done < total and not self._is_stopping:
-                resumes = self._resumes
+                resumes = self._controller.resumes
                 try:
                     yield done + 1
                 except GeneratorExit:
@@ -232,7 +177,7 @@ class Checkpointer:
                             "not saved. To end early with a save, call ckpt.stop() instead of break."
                         )
                     raise
-                if self._resumes != resumes:  # the body rolled back
+                if self._controller.resumes != resumes:  # the body rolled back
                     done = self._trigger.ended or 0
                     continue
                 done += 1
@@ -249,28 +194,15 @@ class Checkpointer:
 
     def mark_bad(self, *, step: int | None = None, tag: str | None = None) -> None:
         """Have `resume()` pass over a checkpoint, by default the newest. Its files stay for inspection."""
-        session = self._session
-
-        def mark() -> None:
-            with session.calling(CheckpointError, "marking a checkpoint bad"):
-                choice = Choice.of(step, tag)
-                session.control.require_equal("mark_bad", {"step": choice.step, "tag": choice.tag})
-            session.run.mark_bad(choice)
-
-        session.call(mark)
+        self._controller.mark_bad(step, tag)
 
     def wait(self) -> None:
         """Return once the save in flight is committed, or raise its failure."""
-
-        def wait() -> None:
-            with self._session.calling(CheckpointError, "waiting"):
-                self._session.control.all_gather("wait")
-
-        self._session.call(wait)
+        self._controller.wait()
 
     def close(self) -> None:
         """Wait for the last save and for the archive, raise if either lacks something, and free the folder."""
-        self._session.close()
+        self._controller.close()
 
     def __enter__(self) -> Checkpointer:
         return self
@@ -278,7 +210,4 @@ class Checkpointer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if error is None:
-            self.close()
-        else:
-            self._session.end_quietly(is_failing=not (isinstance(error, SystemExit) and not error.code))
+        self._controller.close(error)

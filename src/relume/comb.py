@@ -21,9 +21,9 @@ from contextlib import closing as _closing
 
 from relume import _ini
 from relume._engine import events as _events
+from relume._engine.session.controller import Controller as _Controller
 from relume._group import connect as _connect
 from relume._storage import Folder as _Folder
-from relume.checkpointer import Checkpointer as _Checkpointer
 from relume.errors import CheckpointError as _Error
 from relume.errors import _OptionError
 
@@ -44,8 +44,10 @@ _P = _typing.ParamSpec("_P")
 
 
 class _State:
-    def __init__(self, checkpointer: _Checkpointer) -> None:
-        self.checkpointer = checkpointer
+    """What lies between `COMB_Init` and `COMB_Finalize`."""
+
+    def __init__(self, controller: _Controller) -> None:
+        self.controller = controller
         self.buffers: dict[str, memoryview] = {}
         self.version = 0
         self.has_recovered = False
@@ -93,30 +95,27 @@ def COMB_Init(comm: _typing.Any, config_path: str | _os.PathLike[str]) -> None:
         directory = _os.path.expanduser(config.cp_path.replace("{node}", node))
         if not _os.path.isdir(directory):
             raise _Error(f"cp_path {directory} does not exist. Create it, or correct {config_path}.")
-    _state = _State(
-        _Checkpointer(
-            directory,
-            keep=config.cp_history,
-            redundancy=f"partner:{config.partner_group_size}+xor:{config.xor_group_size}",
-            background=False,
-            group=comm,
-            node=node if config.consider_ranks_per_node else f"rank{group.rank}",
-        )
+    controller = _Controller(
+        directory=directory,
+        keep=config.cp_history,
+        redundancy=f"partner:{config.partner_group_size}+xor:{config.xor_group_size}",
+        background=False,
+        group=comm,
+        node=node if config.consider_ranks_per_node else f"rank{group.rank}",
     )
-    run = _state.checkpointer._session.run
     try:
-        run.check_fit()
+        controller.check_fit()
     except _Error as error:
-        state, _state = _state, None
-        state.checkpointer.close()
+        controller.close()
         if not isinstance(error, _OptionError):
             raise
         raise _Error(
             f"partner_group_size {config.partner_group_size} and xor_group_size {config.xor_group_size} need "
             f"{config.partner_group_size * config.xor_group_size} nodes, and this job has "
-            f"{len(set(run.topology.nodes))}. Use more nodes or smaller groups; with consider_ranks_per_node = 0, "
+            f"{controller.node_count}. Use more nodes or smaller groups; with consider_ranks_per_node = 0, "
             "each rank counts as a node."
         ) from error
+    _state = _State(controller)
 
 
 @_with_status
@@ -136,7 +135,7 @@ def COMB_Protect(data: _typing.Any, size: int | None = None) -> None:
         raise _Error(f"size is {size!r}, and must be a whole number from 0 to the buffer's {len(view)} bytes")
     name = f"buffer{len(state.buffers)}"
     state.buffers[name] = view[:size]
-    state.checkpointer.track(**{name: state.buffers[name]})
+    state.controller.track({name: state.buffers[name]})
 
 
 def _as_bytes(data: _typing.Any) -> memoryview:
@@ -155,7 +154,7 @@ def COMB_Recover() -> tuple[int, int]:
     try:
         state = _current()
         state.is_in_doubt = True
-        state.version = state.checkpointer.resume(reshard=False)
+        state.version = found[1].step if (found := state.controller.resume(reshard=False)) else 0
     except _Error as error:
         return _failed("COMB_Recover", error), 0
     state.has_recovered, state.is_in_doubt = True, False
@@ -167,7 +166,7 @@ def COMB_Checkpoint() -> None:
     """Save the next version, and return once it is committed and protected."""
     state = _current()
     state.is_in_doubt |= not state.has_recovered and not state.version
-    state.checkpointer.save(state.version + 1, wait=True)
+    state.controller.trigger.save(state.version + 1, None, None, wait=True)
     state.version, state.is_in_doubt = state.version + 1, False
 
 
@@ -179,9 +178,5 @@ def COMB_Finalize(cleanup: bool | int) -> None:
     """
     global _state
     state, _state = _current(), None
-    with state.checkpointer as checkpointer:
-        session = checkpointer._session
-        with session.calling(_Error, "finalizing"):
-            session.control.require_equal("COMB_Finalize", {"cleanup": bool(cleanup)})
-        if cleanup:
-            session.run.erase(keeps_any=state.is_in_doubt)
+    with state.controller as controller:
+        controller.erase("COMB_Finalize", bool(cleanup), keeps_any=state.is_in_doubt)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import relume
-from relume._engine.repair import verify
+from relume._engine.repair import verify as verifying
 from tests.support import processes
 from tests.support.command import contents, field, flip, make_run, newest, relume_, resumed_step, save_alone
 
@@ -255,8 +255,8 @@ def test_rotation_during_verify_is_not_damage(tmp_path, monkeypatch):
         ckpt.track(stats={})
         for step in (1, 2):
             ckpt.save(step, wait=True)
-        inspect = verify.Verifier._inspect
-        monkeypatch.setattr(verify.Verifier, "_inspect", lambda *args: ckpt.save(3, wait=True) or inspect(*args))
+        inspect = verifying.Verifier._inspect
+        monkeypatch.setattr(verifying.Verifier, "_inspect", lambda *args: ckpt.save(3, wait=True) or inspect(*args))
         assert states(verify(tmp_path, code=0)) == {2: "sound"}
 
 

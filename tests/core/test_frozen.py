@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import relume
-from relume._engine.save.writer import RECHECK_EVERY
+from relume._format.sizes import sizes
 from tests.support.faults import flip
 from tests.support.ranks import run_ranks
 
@@ -80,7 +80,7 @@ def test_a_damaged_shared_file_is_found_and_written_again(tmp_path):
     with relume.Checkpointer(tmp_path / "run", archive=tmp_path / "far", on_event=events.put) as ckpt:
         ckpt.track(mesh=mesh)
         with pytest.warns(relume.CheckpointWarning, match="written again"):
-            for step in range(RECHECK_EVERY + 1):
+            for step in range(sizes.recheck_every + 1):
                 ckpt.save(step)
                 while events.get(timeout=60)["event"] != "archive":
                     pass

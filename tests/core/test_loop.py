@@ -1,8 +1,11 @@
 """`step`, `save` and `steps` agree on which step has ended, and on whose metrics are whose."""
 
+import inspect
+
 import pytest
 
 import relume
+from relume._engine.options import DEFAULTS
 
 
 def test_metrics_belong_to_one_step(tmp_path):
@@ -44,3 +47,8 @@ def test_a_reader_can_be_used_inside_its_own_load(tmp_path):
     checkpoint = relume.open(tmp_path)
     checkpoint.load_into(curious=(curious := Curious()))
     assert curious.seen == ({"a": 1}, {"b": 2})
+
+
+def test_the_engine_has_the_checkpointers_defaults():
+    parameters = inspect.signature(relume.Checkpointer).parameters
+    assert {name: each.default for name, each in parameters.items() if name != "directory"} == DEFAULTS

@@ -1,13 +1,10 @@
 """`relume prune`, `tag` and `mark-bad`, as one more process on a job's disks."""
 
-from contextlib import nullcontext
-from types import SimpleNamespace
-
-from relume._cli.tagging import _say
 from relume._engine.cluster.topology import local_topology, lock, unlock
+from relume._engine.repair.offline import annotate
 from relume._engine.repair.prune import prune
 from relume._engine.restore.run_reader import RunReader
-from relume._format.notes import BAD, Notes
+from relume._format.notes import BAD
 from tests.simulator.plans import PRUNE, TAG, TIMEOUT_S
 from tests.simulator.runtime import SimulatedRuntime
 
@@ -38,16 +35,7 @@ def _annotate(job, lone, archive):
     if not (records := library.history.newest_first()):
         return False
     job.target = target = records[0].id
-    place = SimpleNamespace(
-        token=lone.runtime.token(),
-        runtime=lone.runtime,
-        group=lone.group,
-        archive=archive,
-        writing=lambda is_locked: nullcontext(lone),
-    )
-    if job.command == TAG:
-        _say(place, library, lambda stamp: Notes(tags={OUTSIDE_TAG: (stamp, target)}))
-    else:
-        _say(place, library, lambda stamp: Notes(marks={target: (stamp, BAD)}))
+    said = {"tags": {OUTSIDE_TAG: target}} if job.command == TAG else {"marks": {target: BAD}}
+    annotate(library, lone, lone.runtime.token(), **said)
     job.was_in_time = target >= job.newest_commit()
     return True

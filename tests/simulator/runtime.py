@@ -4,7 +4,7 @@ import numpy as np
 from greenlet import getcurrent
 
 from relume._engine.runtime import Runtime
-from tests.simulator.scheduler import Queue
+from tests.simulator.scheduler import Lock, Queue
 
 
 class Signals:
@@ -40,12 +40,15 @@ class Signals:
 
 
 class SimulatedRuntime(Runtime):
+    has_generators = False  # they are the whole interpreter's, and would dwarf the rest of the state
+
     def __init__(self, job, rank):
         self._job, self._rank, self._process = job, rank, job.processes[rank]
         self._scheduler = job.scheduler
         self._epoch_s = job.random.uniform(1e9, 2e9)  # no two clocks agree, and they go back between jobs
         self.has_threads, self.pool_size = job.plan.has_threads, job.plan.pool_size
         self.signals = job.signals[rank]
+        self.sessions = {}
         super().__init__()
 
     def token(self):
@@ -60,6 +63,12 @@ class SimulatedRuntime(Runtime):
     def sleep(self, duration_s):
         self._wait()
         self._scheduler.sleep(duration_s)
+
+    def lock(self):
+        return Lock()
+
+    def is_main_thread(self):
+        return getcurrent() is self._process.threads[0]
 
     def queue(self):
         return Queue(self._scheduler, self._wait)

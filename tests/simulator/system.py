@@ -13,6 +13,8 @@ _CURRENT = "current"
 
 
 class SimulatedSystem(System):
+    reserve_bytes = 16
+
     def __init__(self, job, rank, disk):
         self._job, self._rank, self._disk = job, rank, disk
         self._author = job.number, job.nodes[rank]

@@ -24,7 +24,7 @@ import psutil
 import xxhash
 
 import relume
-from relume._format.container import BLOCK_BYTES
+from relume._format.sizes import sizes
 from relume._storage import Folder
 from relume._storage.system import System
 from tests.support.ranks import run_ranks
@@ -101,7 +101,9 @@ def forge_manifest(folder, change, rank=0, more_data=b""):
         text = change(fields)
         manifest = (text if isinstance(text, str) else json.dumps(fields)).encode()
         body = body[:-manifest_bytes] + more_data + manifest
-        index = b"".join(xxhash.xxh3_128_digest(body[at : at + BLOCK_BYTES]) for at in range(0, len(body), BLOCK_BYTES))
+        index = b"".join(
+            xxhash.xxh3_128_digest(body[at : at + sizes.block_bytes]) for at in range(0, len(body), sizes.block_bytes)
+        )
         (folder / name).write_bytes(body + index)
         entry[:] = name, header_bytes, len(body), len(manifest), xxhash.xxh3_128_hexdigest(index)
 

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from relume._cli.arguments import Archive, Json, Locations, Step, Tag
 from relume._cli.output import answering
-from relume._cli.places import RunLocation, choose, opened
-from relume._engine.archive.index import arrived
+from relume._cli.places import choose, opened
 from relume._engine.catalog.history import Choice, check_tag
-from relume._engine.catalog.notes import write_notes
-from relume._engine.cluster.topology import local_topology
-from relume._engine.restore.run_reader import RunReader
-from relume._format import names
-from relume._format.notes import BAD, SOUND, Notes, Stamp
+from relume._engine.repair.offline import annotate
+from relume._format.notes import BAD, SOUND
 from relume.errors import _OptionError
 
 
@@ -41,7 +36,8 @@ def tag(
         if is_deletion and not history.notes.tags.get(name, ((), ""))[1]:
             raise _OptionError(f"there is no tag {name!r}. {history.summary()}")
         record = None if is_deletion else choose(run_reader, Choice.of(step, tagged), output)
-        _say(place, run_reader, lambda stamp: Notes(tags={name: (stamp, record.id if record else "")}))
+        with place.writing(is_locked=False) as topology:
+            annotate(run_reader, topology, place.token, tags={name: record.id if record else ""})
         output.document({"tag": name, "id": record and record.id, "step": record and record.step})
         output.line(f"Tagged step {record.step} as {name}." if record else f"Removed the tag {name}.")
 
@@ -65,23 +61,11 @@ def mark_bad(
                 raise _OptionError(f"no such checkpoint is marked bad. {history.summary()}")
         else:
             record = choose(run_reader, choice, output)
-        _say(place, run_reader, lambda stamp: Notes(marks={record.id: (stamp, SOUND if is_undoing else BAD)}))
+        with place.writing(is_locked=False) as topology:
+            annotate(run_reader, topology, place.token, marks={record.id: SOUND if is_undoing else BAD})
         newest = next(iter(place.look().history.newest_first()), None)
         output.document({"id": record.id, "step": record.step, "bad": not is_undoing, "newest": newest and newest.step})
         output.line(
             f"Step {record.step} is {'no longer ' if is_undoing else ''}marked bad. "
             + (f"resume() will try step {newest.step} first." if newest else "None is left, so resume() will raise.")
-        )
-
-
-def _say(place: RunLocation, run_reader: RunReader, news: Callable[[Stamp], Notes]) -> None:
-    history, catalog, archived = run_reader.history, run_reader.catalog, run_reader.archived
-    newest = max(history.records, default=names.checkpoint_id(0, 0, place.token))
-    notes = news(history.notes.next_stamp(newest))
-    catalog.run = history.run
-    with place.writing(is_locked=False) as topology:
-        write_notes(topology, catalog, place.token, notes, copies=2)
-    if place.archive is not None and archived is not None and archived.run and place.group.rank == 0:
-        write_notes(
-            local_topology(place.runtime, [place.archive]), archived, place.token, arrived(notes, archived), copies=2
         )

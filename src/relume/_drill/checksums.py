@@ -15,7 +15,7 @@ from relume._engine.session.session import Session
 from relume._format.container import block_count, read_blocks
 from relume._state import tree
 from relume._state.capture import Capture
-from relume._state.generators import GLOBALS
+from relume._state.generators import GLOBALS, encode_globals
 from relume._state.memory import Memory
 from relume._state.nodes import ABSENT, join, type_of
 from relume._state.registry import describe
@@ -67,10 +67,8 @@ class Checksums:
                 if live is not None and live.span is not None:
                     spans.append((str(live.span[0]), *live.span[1:], prefix + array.key))
             for name, node in snapshot.trees.items():
-                if name == GLOBALS:
-                    self.state |= {f"{GLOBALS}/{library}": json_checksum(each) for library, each in node.items()}
-                else:
-                    self._flatten(node, prefix + name)
+                self._flatten(node, prefix + name)
+            self.state |= {f"{GLOBALS}/{name}": json_checksum(each) for name, each in encode_globals().items()}
             self.objects |= {prefix + name: value for name, value in session.objects.items()}
         self._spans = sorted(spans)
         # For each span, the one up to it that reaches furthest.

@@ -15,14 +15,14 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_WATCHED = ("relume.checkpointer", "relume.torch")
+_WATCHED = "relume._engine.session.controller"
 
 
 class _Finder:
-    """An import hook that instruments Relume's modules as they are loaded."""
+    """An import hook that installs the drill's hooks once the engine is loaded."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _WATCHED:
+        if name != _WATCHED:
             return None
         others = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in others if hasattr(finder, "find_spec"))
@@ -31,12 +31,12 @@ class _Finder:
             return spec
         execute = spec.loader.exec_module
 
-        def execute_and_instrument(module: ModuleType) -> None:
+        def execute_and_install(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == name:  # a zip file's loader serves all of its modules
-                importlib.import_module("relume._drill.probe").instrument(module)
+                importlib.import_module("relume._drill.probe").install()
 
-        spec.loader.exec_module = execute_and_instrument  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_and_install  # type: ignore[method-assign]
         return spec
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import logging
 import sys
-import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from relume._engine.runtime import Runtime
 from relume._format import names
 from relume._storage import Folder
 from relume.errors import CheckpointWarning
@@ -59,14 +59,14 @@ class Reporter:
         self,
         is_speaker: bool,
         folder: Folder | None,
-        now: Callable[[], float],
+        runtime: Runtime,
         callback: Callable[[dict[str, Any]], object] | None = None,
     ) -> None:
         self._is_speaker = is_speaker
         self._folder = folder
-        self._now = now
+        self._runtime = runtime
         self._callback = callback
-        self._writing = threading.Lock()
+        self._writing = runtime.lock()
 
     def say(self, text: str) -> None:
         if self._is_speaker:
@@ -80,7 +80,7 @@ class Reporter:
         if not self._is_speaker:
             return
         say(text)
-        event = {"event": kind, "time": self._now(), **fields}
+        event = {"event": kind, "time": self._runtime.now(), **fields}
         if self._folder is not None:
             with self._writing, suppress(OSError):  # a log is not worth a failed save
                 self._folder.append(names.EVENTS, json.dumps(event).encode() + b"\n", _LOG_LIMIT_BYTES)
@@ -89,6 +89,6 @@ class Reporter:
                 self._callback(event)
             except BaseException as error:
                 # Only on the main thread can sys.exit() or Ctrl-C mean the program.
-                if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
+                if not isinstance(error, Exception) and self._runtime.is_main_thread():
                     raise
                 warn(f"on_event raised {error!r}")

@@ -14,9 +14,19 @@ from relume._redundancy.schemes import parse_scheme
 from relume._storage import Folder, Storage, is_url, open_storage
 from relume.errors import _OptionError
 
+DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("every", "keep_every", "best", "archive", "archive_every", "group", "node")),
+    **dict.fromkeys(("deadline", "stop_file", "on_event")),
+    **{"keep": 2, "redundancy": "auto", "archive_keep": "same", "background": True, "overlap": False},
+    **{"timeout": "10min", "mtbf": "24h", "grace": "2min"},
+}
+"""For callers that give only some arguments. The Checkpointer's signature has the same."""
+
 
 @dataclass(frozen=True)
 class Options:
+    """What stays the same for as long as a Checkpointer lives."""
+
     folder: Folder
     node: str
     keep: int | None

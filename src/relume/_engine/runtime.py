@@ -7,32 +7,28 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from relume._engine.tasks import Batch, Task, Thread
-from relume._format.container import BLOCK_BYTES
+from relume._engine.tasks import Batch, Task, Threads
+from relume._format.sizes import sizes
 from relume._policy import signals
 from relume._storage import Bytes, aligned_buffer
 
 _T = TypeVar("_T")
-_SCRATCH_BYTES = BLOCK_BYTES + 8192  # room to round a direct read out at both ends
 
 
-class _Thread(threading.Thread):
-    """A thread whose `is_alive` stays true to the facts after an interrupted wait."""
-
-    def is_alive(self) -> bool:
-        return self in threading.enumerate()
-
-
-class Runtime:
+class Runtime(Threads):
     """The real machine, with a pool of threads for I/O."""
 
     has_threads = True
     pool_size = 8  # they mostly wait for the disk, so even two cores need this many
     signals = signals.watch
+    has_generators = True
+    """Whether the process's global generators are the job's, and so are saved."""
+    sessions: dict[Any, Any] = {}  # noqa: RUF012
+    """The process's open sessions, by folder and rank."""
 
     def __init__(self) -> None:
         self._local = threading.local()
@@ -41,9 +37,6 @@ class Runtime:
         self._batches: set[Batch] = set()
         """Those whose workers may still be busy."""
         self._turn = threading.RLock()
-
-    def monotonic(self) -> float:
-        return time.monotonic()
 
     def now(self) -> float:
         return time.time()
@@ -54,13 +47,11 @@ class Runtime:
     def token(self) -> str:
         return os.urandom(8).hex()
 
-    def queue(self) -> SimpleQueue[Any]:
-        return SimpleQueue()
+    def lock(self) -> AbstractContextManager[Any]:
+        return threading.Lock()
 
-    def start_thread(self, body: Callable[[], None], name: str, is_daemon: bool) -> Thread:
-        thread = _Thread(target=body, name=name, daemon=is_daemon)
-        thread.start()
-        return thread
+    def is_main_thread(self) -> bool:
+        return threading.current_thread() is threading.main_thread()
 
     def buffer(self, size_bytes: int) -> Bytes:
         return aligned_buffer(size_bytes)
@@ -76,7 +67,7 @@ class Runtime:
     @property
     def scratch(self) -> Bytes:
         """The calling thread's buffer of one block."""
-        return self.kept_buffer("scratch", _SCRATCH_BYTES)
+        return self.kept_buffer("scratch", sizes.block_bytes + 8192)  # room to round a direct read out at both ends
 
     def start(self) -> None:
         """Start the pool. Until this and after `close`, all work is done by the thread that asks for it."""

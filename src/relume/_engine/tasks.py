@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import math
 import queue
+import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any
 
 from relume._storage import Lease
 from relume.errors import CheckpointError
@@ -20,22 +22,26 @@ _POLL_S = 1.0  # for a thread that has died without a word
 _current: ContextVar[Task | None] = ContextVar("task", default=None)
 
 
-class Thread(Protocol):
-    """What a task needs of its thread."""
+class _Thread(threading.Thread):
+    """A thread whose `is_alive` stays true to the facts after an interrupted wait."""
 
-    def is_alive(self) -> bool: ...
+    def is_alive(self) -> bool:
+        return self in threading.enumerate()
 
-    def join(self) -> None: ...
 
+class Threads:
+    """Where tasks get their threads, queues and time."""
 
-class Threads(Protocol):
-    """Where threads and queues come from."""
+    def monotonic(self) -> float:
+        return time.monotonic()
 
-    def start_thread(self, body: Callable[[], None], name: str, is_daemon: bool) -> Thread: ...
+    def queue(self) -> queue.SimpleQueue[Any]:
+        return queue.SimpleQueue()
 
-    def queue(self) -> queue.SimpleQueue[Any]: ...
-
-    def monotonic(self) -> float: ...
+    def start_thread(self, body: Callable[[], None], name: str, is_daemon: bool) -> threading.Thread:
+        thread = _Thread(target=body, name=name, daemon=is_daemon)
+        thread.start()
+        return thread
 
 
 def pause(bell: queue.SimpleQueue[Any], timeout_s: float | None = _POLL_S) -> bool:
@@ -55,7 +61,7 @@ class Task:
         self.is_done = False
         self._threads = threads
         self._function = function
-        self._thread: Thread | None = None
+        self._thread: threading.Thread | None = None
         self._bell = threads.queue()
         self._fate: dict[str, bool] = {}
         """Whether it runs: `run` and `cancel` race to say so."""

@@ -16,9 +16,9 @@ import xxhash
 
 from relume._format import names
 from relume._format.document import MAX_FILE_BYTES, VERSION, dumps, integer, row, text
+from relume._format.sizes import sizes
 from relume._storage import Bytes
 
-BLOCK_BYTES = 4 << 20
 CHECKSUM_BYTES = 16
 MAX_MANIFEST_BYTES = 1 << 30
 INDEX = -1
@@ -48,14 +48,14 @@ checksum = xxhash.xxh3_128_digest
 
 def block_count(body_bytes: int) -> int:
     """How many blocks, and so checksums, a file's body has."""
-    return -(-body_bytes // BLOCK_BYTES)
+    return -(-body_bytes // sizes.block_bytes)
 
 
 def read_blocks(view: Callable[[int, int, Bytes], Bytes], size_bytes: int, every: int = 1) -> Iterator[Bytes]:
     """An array's bytes through its `view`, a block at a time, to hash them. Each block is valid until the next."""
-    scratch = np.empty(min(size_bytes, BLOCK_BYTES), np.uint8)
-    for start in range(0, size_bytes, every * BLOCK_BYTES):
-        yield view(start, min(BLOCK_BYTES, size_bytes - start), scratch)
+    scratch = np.empty(min(size_bytes, sizes.block_bytes), np.uint8)
+    for start in range(0, size_bytes, every * sizes.block_bytes):
+        yield view(start, min(sizes.block_bytes, size_bytes - start), scratch)
 
 
 class DataFile(NamedTuple):
@@ -80,7 +80,7 @@ class DataFile(NamedTuple):
         """A block's offset and size."""
         if block == INDEX:
             return self.body_bytes, self.blocks * CHECKSUM_BYTES
-        return block * BLOCK_BYTES, min(BLOCK_BYTES, self.body_bytes - block * BLOCK_BYTES)
+        return block * sizes.block_bytes, min(sizes.block_bytes, self.body_bytes - block * sizes.block_bytes)
 
     def is_sound(self, block: int, data: Any, index: bytes) -> bool:
         """Whether `data` is that block, by its checksum in `index`. The index itself goes by `digest`."""

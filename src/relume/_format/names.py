@@ -69,6 +69,16 @@ def data_file(checkpoint: str, rank: int, label: str) -> str:
     return f"{folder(checkpoint)}/rank{rank:05}-{label}.safetensors"
 
 
+def redundancy_map(checkpoint: str, writer: str) -> str:
+    """A checkpoint's map, as the save or rebuild with the id `writer` has made it."""
+    return f"{folder(checkpoint)}/guard-{writer}.json"
+
+
+def parity_prefix(checkpoint: str, writer: str) -> str:
+    """What the names of that map's new redundancy sets start with."""
+    return f"{folder(checkpoint)}/parity-{writer}"
+
+
 def label(name: str) -> str:
     return name.rpartition("-")[2].partition(".")[0]
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -114,10 +114,11 @@ class Notes:
     def is_abandoned(self, checkpoint: str) -> bool:
         return any(after < checkpoint <= last for after, last in self.abandoned[1])
 
-    def next_stamp(self, newest: str) -> Stamp:
-        stamps = [said[0] for said in (*self.tags.values(), *self.marks.values())]
-        checkpoint, count = max([(newest, 0), *stamps])
-        return checkpoint, count + 1
+    def stamped(self, newest: str, tags: Mapping[str, str] = {}, marks: Mapping[str, str] = {}) -> Notes:
+        """These tags and marks as news, later than all that has been said and than the checkpoint `newest`."""
+        checkpoint, count = max([(newest, 0), *(said[0] for said in (*self.tags.values(), *self.marks.values()))])
+        dated = ({key: ((checkpoint, count + 1), what) for key, what in each.items()} for each in (tags, marks))
+        return Notes(tags=next(dated), marks=next(dated))
 
     def dump(self, run: str) -> bytes:
         fields: dict[str, Any] = {"committed": self.committed.runs, "deleted": self.deleted.runs}

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from relume._format import names
 from relume._format.document import MAX_FILE_BYTES, FormatError, integer, row, seal, text, typed, unseal
+from relume._format.sizes import sizes
 
 MAX_COPIES = 16
 MAX_MEMBERS = 32
-MAX_CELL_BYTES = 1 << 20
 
 
 class Scheme(NamedTuple):
@@ -74,7 +74,7 @@ class RedundancySet:
             integer(data, "data members", 1, MAX_MEMBERS),
             integer(parity, "parity members", 0, MAX_MEMBERS - data),
         )
-        cell_bytes = integer(cell_bytes, "a cell's size", 64, MAX_CELL_BYTES)
+        cell_bytes = integer(cell_bytes, "a cell's size", 64, sizes.max_cell_bytes)
 
         def member(file: Any) -> tuple[str, int] | None:
             if file is None:

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from relume._format.names import MAIN
-
-SHAREABLE_FROM_BYTES = 4 << 20
-_SPLIT_FROM_BYTES = 1 << 20
+from relume._format.sizes import sizes
 
 
 def my_rows(blocks: Sequence[tuple[int, int]], turn: int, holders: int) -> list[tuple[int, int]]:
@@ -20,7 +18,7 @@ def my_rows(blocks: Sequence[tuple[int, int]], turn: int, holders: int) -> list[
     ranges = []
     position = 0
     for rows, size_bytes in blocks:
-        if size_bytes < _SPLIT_FROM_BYTES:
+        if size_bytes < sizes.split_from_bytes:
             ranges.append((0, rows if low <= position < high else 0))
         else:
             first, last = (min(max(cut - position, 0), size_bytes) * rows // size_bytes for cut in (low, high))
@@ -35,8 +33,8 @@ def file_labels(pieces: Sequence[tuple[int, bool]]) -> list[str]:
     Only whole files are shared between checkpoints, so what is likely to stay the same is kept apart:
     frozen parameters, and any piece that is a large part of the whole.
     """
-    large_bytes = max(SHAREABLE_FROM_BYTES, sum(size_bytes for size_bytes, _ in pieces) // 8 + 1)
-    has_frozen = sum(size_bytes for size_bytes, frozen in pieces if frozen) >= SHAREABLE_FROM_BYTES
+    large_bytes = max(sizes.shareable_from_bytes, sum(size_bytes for size_bytes, _ in pieces) // 8 + 1)
+    has_frozen = sum(size_bytes for size_bytes, frozen in pieces if frozen) >= sizes.shareable_from_bytes
     labels = []
     large = 0
     for size_bytes, frozen in pieces:

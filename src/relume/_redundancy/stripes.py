@@ -15,7 +15,8 @@ import xxhash
 
 from relume._format import names
 from relume._format.container import CHECKSUM_BYTES, checksum
-from relume._format.redundancy import MAX_CELL_BYTES, RedundancySet, Scheme
+from relume._format.redundancy import RedundancySet, Scheme
+from relume._format.sizes import sizes
 from relume._redundancy import codes
 from relume._storage import Bytes
 
@@ -34,7 +35,7 @@ class Cell(NamedTuple):
 
 def cell_bytes_for(scheme: Scheme, largest_bytes: int) -> int:
     """Cells that cut the largest file evenly, and of which a whole stripe fits in memory."""
-    most_bytes = min(MAX_CELL_BYTES, _STRIPE_BYTES // scheme.width) // 64 * 64
+    most_bytes = min(sizes.max_cell_bytes, _STRIPE_BYTES // scheme.width) // 64 * 64
     rows = max(1, -(-largest_bytes // (scheme.data * most_bytes)))
     return max(64, -(-largest_bytes // (scheme.data * rows * 64)) * 64)
 

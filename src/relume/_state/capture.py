@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from relume._format.manifest import ALL_RANKS, MAX_DEPTH
-from relume._state import generators, registry, values
+from relume._state import registry, values
 from relume._state.arrays import ArrayInfo
 from relume._state.memory import finish_device_work
 from relume._state.nodes import ArrayNode, Node, UnsupportedError
@@ -41,7 +41,6 @@ class Capture:
         for name, value in self.tracked.objects.items():
             self.name = name
             self.snapshot.trees[name] = self.encode(value, name)
-        self.snapshot.trees[generators.GLOBALS] = generators.encode_globals()
         return self.snapshot
 
     def encode(self, value: Any, path: str) -> Node:

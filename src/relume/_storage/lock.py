@@ -16,7 +16,6 @@ import xxhash
 from relume._storage.system import System
 
 _FIELD_BYTES = 16  # the holder's token, the last writer's token, and the scope of that writer's lock
-_RESERVE_BYTES = 64 << 10
 _CLOSED, _UNLOCKED = "closed".ljust(_FIELD_BYTES), "unlocked".ljust(_FIELD_BYTES)
 
 
@@ -51,7 +50,7 @@ class Lock:
     def sign(self, token: str) -> None:
         """Say that the job with this token writes here for as long as it holds the lock."""
         self._signer = token
-        self._write(1, token + self._scope + " " * _RESERVE_BYTES)
+        self._write(1, token + self._scope + " " * self._system.reserve_bytes)
         self._has_reserve = True
 
     def free_reserve(self) -> bool:

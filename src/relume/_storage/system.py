@@ -51,6 +51,8 @@ def _wants_direct_io() -> bool:
 class System:
     """The real machine."""
 
+    reserve_bytes = 64 << 10
+    """What a job's lock file sets aside for a full disk."""
     is_direct = True
     """Whether to use O_DIRECT and preallocation."""
 

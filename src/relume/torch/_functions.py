@@ -13,18 +13,18 @@ from typing import Any
 import torch
 
 from relume._checkpoint import Checkpoint
-from relume._engine import events
+from relume._engine import events, hooks
 from relume._engine.catalog.history import Choice
 from relume._engine.cluster.topology import reading_topology
 from relume._engine.restore.loader import RestoreRequest, detach, restore
 from relume._engine.restore.run_reader import RunReader
 from relume._engine.runtime import Runtime
+from relume._engine.session.controller import Controller
 from relume._group import Group, connect, torch_rank
 from relume._state.generators import GLOBALS
 from relume._state.reducers import Reducers
 from relume._storage import Folder
-from relume.checkpointer import Checkpointer
-from relume.errors import CheckpointError, MismatchError, SaveError, _OptionError
+from relume.errors import CheckpointError, MismatchError, _OptionError
 
 _TIMEOUT_S = 600.0
 
@@ -51,6 +51,7 @@ def save_checkpoint(
     safely by later ones. A file in its place is renamed to `<name>.old`. The call acts for this
     process alone unless `group` is given (None: the whole job), which sharded state needs.
     """
+    hooks.installed.on_plain_call("save_checkpoint")
     if not str(tag) or "/" in str(tag) or "\0" in str(tag):
         raise _OptionError(f"tag becomes part of a file name, so it can't be {tag!r}")
     path = Path(checkpoint_dir) / f"checkpoint_{tag}.pt"
@@ -58,17 +59,13 @@ def save_checkpoint(
     progress = {name: value.item() if isinstance(value, torch.Tensor) else value for name, value in progress.items()}
     objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "progress": progress}
     objects["load_balancers"] = None if load_balancer_states is None else dict(load_balancer_states)
-    is_new = not path.is_dir()
-    folder = _unfinished(path) if is_new else path
-    with Checkpointer(folder, keep=1, group=group) as checkpointer:
-        checkpointer.track(**{name: value for name, value in objects.items() if value is not None})
-        session = checkpointer._session
-        session.run.begin(may_adopt=True)
+    folder = path if path.is_dir() else _unfinished(path)
+    with Controller(directory=folder, keep=1, group=group) as controller:
+        controller.track({name: value for name, value in objects.items() if value is not None})
+        controller.adopt()
         metrics = {} if progress["loss"] is None else {"loss": progress["loss"]}
-        checkpointer.save(progress["global_step"], metrics=metrics, wait=True)
-        with session.control.collective(SaveError, f"moving the checkpoint to {path}"):
-            if is_new and session.run.topology.managed:
-                _put_in_place(folder, path)
+        controller.trigger.save(progress["global_step"], metrics, None, wait=True)
+        controller.on_each_volume(f"moving the checkpoint to {path}", lambda: _put_in_place(folder, path))
     return path
 
 
@@ -77,6 +74,8 @@ def _unfinished(path: Path) -> Path:
 
 
 def _put_in_place(folder: Path, path: Path) -> None:
+    if folder == path:
+        return
     if os.path.lexists(path):
         spare = (path.with_name(f"{path.name}.old{number or ''}") for number in itertools.count())
         aside = next(each for each in spare if not os.path.lexists(each))
@@ -125,6 +124,7 @@ def load_checkpoint(
     `optimizer_state_dict`, `scheduler_state_dict`, `load_balancer_states` (all on `map_location`)
     and `rng` only when asked, so ask before saving over the path.
     """
+    hooks.installed.on_plain_call("load_checkpoint")
     path = Path(checkpoint_path)
     objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     runtime = Runtime()

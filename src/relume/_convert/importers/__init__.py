@@ -10,10 +10,10 @@ from relume._convert.importers.objects import ImportOptions, ImportPlan, plan_im
 from relume._convert.importers.snapshot import snapshot_of
 from relume._convert.leaves import Watch
 from relume._engine.catalog.history import check_tag
+from relume._engine.session.controller import Controller
 from relume._engine.session.run import SaveRequest
 from relume._group import Solo
 from relume._storage import is_url
-from relume.checkpointer import Checkpointer
 from relume.errors import CheckpointError, _OptionError
 
 
@@ -29,10 +29,6 @@ def import_run(source: str, destination: str, options: ImportOptions, tag: str |
     size_bytes = sum(each.size_bytes for each in plan.objects.values())
     with Solo().collective(CheckpointError, f"importing {source}"), watch("importing", size_bytes) as advance:
         snapshot = snapshot_of(plan, advance)
-        with Checkpointer(destination, group="self", background=False, redundancy="none") as checkpointer:
-            session, request = (
-                checkpointer._session,
-                SaveRequest(plan.step, plan.metrics, None if tag == "latest" else tag),
-            )
-            session.save(snapshot, request, session.runtime.monotonic(), wait=True)
+        with Controller(directory=destination, group="self", background=False, redundancy="none") as controller:
+            controller.save_snapshot(snapshot, SaveRequest(plan.step, plan.metrics, None if tag == "latest" else tag))
     return plan

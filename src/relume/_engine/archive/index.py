@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from relume._engine.catalog import claims, gc
 from relume._engine.catalog.catalog import Catalog
 from relume._engine.catalog.notes import absorb_notes, make_durable, write_notes
@@ -89,7 +87,7 @@ class ArchiveIndex:
         if record is not None and is_new:
             self._storage.put(names.record(record.id), record.dump())
             catalog.add(record)
-        before, catalog.notes = catalog.notes, catalog.notes | arrived(notes, catalog)
+        before, catalog.notes = catalog.notes, catalog.notes | catalog.applicable(notes)
         expired = retention.expired(catalog.records.values(), catalog.notes, self._keep, self._best) if is_new else []
         copies = 1 if before == catalog.notes else 2
         if not self.may_delete:
@@ -104,10 +102,3 @@ class ArchiveIndex:
             warn(f"old files could not be removed from the archive, and will be tried again: {failure}")
         self._catalog, self._uncollected = catalog, None if failure else set()
         return is_new
-
-
-def arrived(notes: Notes, archived: Catalog) -> Notes:
-    """What of `notes` holds in the archive. A tag that moved ahead of its checkpoint would lose the old one."""
-    tags = {tag: said for tag, said in notes.tags.items() if not said[1] or said[1] in archived.records}
-    is_rolled_back = notes.abandoned[0] <= max(archived.records, default="")
-    return dataclasses.replace(notes.portable, tags=tags, abandoned=notes.abandoned if is_rolled_back else ("", ()))

@@ -16,11 +16,11 @@ from relume._engine.archive.index import ArchiveIndex
 from relume._engine.events import Reporter, size_text
 from relume._engine.restore.fetch import is_intact, verified_chunks
 from relume._engine.runtime import Runtime
-from relume._engine.save.writer import RECHECK_EVERY
 from relume._engine.tasks import Task, pause
 from relume._format.container import DataFile
 from relume._format.notes import BAD, Notes
 from relume._format.record import Record
+from relume._format.sizes import sizes
 from relume._group import Group
 from relume._storage import Bytes, Lease, Storage, check_lease
 from relume.errors import CheckpointError, SaveError, _DamageError, _FencedError
@@ -246,7 +246,7 @@ class UploadWorker:
 
     def _upload(self, upload: Upload, present: set[str]) -> int:
         archive, scratch = self._storage, self._runtime.scratch
-        is_trusted = (self._copies - 1) % RECHECK_EVERY != 0
+        is_trusted = (self._copies - 1) % sizes.recheck_every != 0
         moved_bytes = 0
 
         def counted(chunks: Iterator[Bytes]) -> Iterator[Bytes]:

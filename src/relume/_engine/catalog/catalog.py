@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from relume._format import names
@@ -93,6 +93,12 @@ class Catalog:
         """Take in what someone else has noted. Returns what `forget` does for the deletions in it."""
         self.notes |= notes
         return self.forget([each for each in (*self.records, *self.unreadable) if each in self.notes.deleted])
+
+    def applicable(self, notes: Notes) -> Notes:
+        """What holds here of another place's `notes`. A tag ahead of its checkpoint would lose the old one."""
+        tags = {tag: said for tag, said in notes.tags.items() if not said[1] or said[1] in self.records}
+        is_rolled_back = notes.abandoned[0] <= max(self.records, default="")
+        return replace(notes.portable, tags=tags, abandoned=notes.abandoned if is_rolled_back else ("", ()))
 
     def merge(self, fresh: Catalog) -> None:
         """Add what a later scan has found. What it has missed is still counted on."""

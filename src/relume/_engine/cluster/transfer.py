@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from relume._engine.cluster.topology import Topology
+from relume._format.sizes import sizes
 from relume._storage import Bytes
 
 _ROUND_BYTES = 16 << 20
-_ROUND_REQUESTS = 256
 
 Read: TypeAlias = Callable[[int, str, int, int], Bytes]
 """Serves a request at one of this rank's slots. A short result is padded with zeros."""
@@ -40,7 +40,11 @@ def _in_rounds(transfers: Sequence[Transfer]) -> tuple[list[list[Transfer]], int
     used_bytes = count = most_bytes = 0
     for transfer in transfers:
         size_bytes = sum(map(_room_bytes, transfer.requests))
-        if not rounds or used_bytes + size_bytes > _ROUND_BYTES or count + len(transfer.requests) > _ROUND_REQUESTS:
+        if (
+            not rounds
+            or used_bytes + size_bytes > _ROUND_BYTES
+            or count + len(transfer.requests) > sizes.round_requests
+        ):
             rounds.append([])
             used_bytes = count = 0
         rounds[-1].append(transfer)

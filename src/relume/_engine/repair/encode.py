@@ -14,14 +14,13 @@ from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.cluster.topology import Topology
 from relume._engine.cluster.transfer import Read, Request, Transfer, run_transfers
 from relume._format import names
-from relume._format.container import BLOCK_BYTES, DataFile
+from relume._format.container import DataFile
 from relume._format.redundancy import RedundancySet, Scheme
+from relume._format.sizes import sizes
 from relume._redundancy.placement import place
 from relume._redundancy.stripes import Stripe, cell_bytes_for, holdings, parity_cell_bytes, parity_file
 from relume._storage import Bytes, Writer
 from relume.errors import _DamageError
-
-_BATCH_BYTES = 4 * BLOCK_BYTES
 
 
 class PlacedSet(NamedTuple):
@@ -90,7 +89,7 @@ class _Output:
         self._write(parts[0])
 
     def append(self, size_bytes: int, fill: Callable[[Bytes], object]) -> None:
-        whole_bytes = BLOCK_BYTES // 2
+        whole_bytes = sizes.block_bytes // 2
         buffer = self._topology.runtime.buffer(whole_bytes + size_bytes) if self._buffer is None else self._buffer
         end = self._waiting_bytes + size_bytes
         fill(buffer[self._waiting_bytes : end])
@@ -127,8 +126,8 @@ class _Protection:
             for name, size_bytes, source in holdings(redundancy_set, position):
                 if source != position and name.startswith(redundancy_set.name) == of_parity:
                     copy = self._output(slots[position], name, size_bytes).copy
-                    for offset in range(0, size_bytes, BLOCK_BYTES):
-                        span = offset, min(BLOCK_BYTES, size_bytes - offset)
+                    for offset in range(0, size_bytes, sizes.block_bytes):
+                        span = offset, min(sizes.block_bytes, size_bytes - offset)
                         yield Transfer([Request(slots[source], names.original(name), *span)], copy)
 
     def _parity_files(self) -> Iterator[tuple[PlacedSet, int, _Output, int]]:
@@ -162,7 +161,7 @@ class _Protection:
         for redundancy_set, slots in planned:
             for slot in slots:
                 row_bytes[topology.slots[slot].rank] += redundancy_set.scheme.parity * parity_cell_bytes(redundancy_set)
-        step = max(1, _BATCH_BYTES // max(row_bytes.values()))
+        step = max(1, 4 * sizes.block_bytes // max(row_bytes.values()))
         buffer = topology.runtime.kept_buffer("parity", step * row_bytes[topology.group.rank])
         sealed: dict[tuple[str, int], Bytes] = {}
 

@@ -3,61 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Mapping, Sequence
 
 from relume._engine.catalog import claims, gc
 from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.catalog.notes import replicate, write_notes
-from relume._engine.cluster.topology import Topology
-from relume._engine.repair.rebuild import rebuild
+from relume._engine.cluster.topology import Topology, local_topology
+from relume._engine.repair.rebuild import rebuild, write_files
 from relume._engine.repair.verify import LOST, REPAIRABLE, Advance, Verifier, Watch, fitted
-from relume._engine.restore.fetch import BlockRead, Fetcher
 from relume._engine.restore.run_reader import RunReader
 from relume._format import names
-from relume._format.container import INDEX, DataFile
-from relume._format.notes import DAMAGED, SOUND, Notes
+from relume._format.container import DataFile
+from relume._format.notes import DAMAGED, SOUND
 from relume._format.record import Record
 from relume._format.redundancy import Scheme
-from relume._storage import Bytes, Folder, Writer
 from relume.errors import CheckpointError
-
-_OPEN_FILES = 64
-
-Order = tuple[Folder, str, DataFile]
-"""Where to write a file, and under which name."""
 
 
 def _next_attempt(run_reader: RunReader) -> int:
     return max(run_reader.catalog.attempt, run_reader.archived.attempt if run_reader.archived else 0) + 1
-
-
-def _write_files(run_reader: RunReader, record: Record, orders: Sequence[Order], advance: Advance) -> None:
-    """Carry out this rank's `orders`, from whatever blocks pass their checksums."""
-    group = run_reader.topology.group
-    fetcher = Fetcher(run_reader.topology, run_reader.catalog, run_reader.archive_with(record))
-
-    def deliver(writer: Writer, offset: int, data: Bytes) -> None:
-        writer.write(offset, data)
-        advance(len(data))
-
-    for start in range(0, max(group.all_gather("orders", len(orders))), _OPEN_FILES):
-        batch = orders[start : start + _OPEN_FILES]
-        with ExitStack() as stack:
-            writers = [stack.enter_context(folder.create(name, file.size_bytes)) for folder, name, file in batch]
-            fetcher.fetch(
-                [
-                    BlockRead(file, block, partial(deliver, writer, file.span(block)[0]))
-                    for (_, _, file), writer in zip(batch, writers, strict=True)
-                    for block in (*range(file.blocks), INDEX)
-                ]
-            )
-            group.all_gather("fetched")  # peers may be reading the sound blocks of what we are to replace
-            for (folder, name, _), writer in zip(batch, writers, strict=True):
-                writer.finish()
-                folder.sync(name.rpartition("/")[0])
-        group.all_gather("replaced")
 
 
 def repair(run_reader: RunReader, verifier: Verifier, scheme: Scheme | None, token: str, watch: Watch) -> list[Record]:
@@ -86,9 +50,9 @@ def repair(run_reader: RunReader, verifier: Verifier, scheme: Scheme | None, tok
             catalog.add(record)
         replicate(topology, catalog)
         repaired = [verdict.record for verdict in reversed(wanted)]
-        stamp = catalog.notes.next_stamp(names.checkpoint_id(attempt, 0, token))
-        marks = {record.id: (stamp, SOUND) for record in repaired if catalog.notes.mark(record.id) == DAMAGED}
-        write_notes(topology, catalog, token, Notes(marks=marks), copies=2)
+        marks = {record.id: SOUND for record in repaired if catalog.notes.mark(record.id) == DAMAGED}
+        news = catalog.notes.stamped(names.checkpoint_id(attempt, 0, token), marks=marks)
+        write_notes(topology, catalog, token, news, copies=2)
         if len(verifier.verdicts) == len(run_reader.history.records) and not any(
             each.loss for each in verifier.verdicts
         ):
@@ -113,7 +77,7 @@ def _replace_damaged(run_reader: RunReader, record: Record, damaged: set[tuple[i
         for copy, file in broken
         if copy.volume in topology.managed
     ]
-    _write_files(run_reader, record, orders, advance)
+    write_files(run_reader.fetcher(record), orders, advance)
     for copy, file in broken:
         damaged.discard((copy.volume, copy.name))
         catalog.add_copy(Copy(copy.volume, copy.name, file.size_bytes))
@@ -132,10 +96,21 @@ def copy_out(run_reader: RunReader, records: Sequence[Record], target: Topology,
                 slots[file] = len(slots) % len(target.slots)
             orders = [(target.folder(slots[file]), file.name, file) for file in fresh if target.is_mine(slots[file])]
             with watch(f"copying step {record.step}", sum(file.size_bytes for _, _, file in orders)) as advance:
-                _write_files(run_reader, record, orders, advance)
+                write_files(run_reader.fetcher(record), orders, advance)
             catalog.add(record)
         replicate(target, catalog)
         notes = history.notes.portable
         # A tag on a checkpoint that stays behind is removed, or an older record's own tag would come back.
         tags = {tag: (stamp, each if each in catalog.records else "") for tag, (stamp, each) in notes.tags.items()}
         write_notes(target, catalog, token, dataclasses.replace(notes, tags=tags), copies=2)
+
+
+def annotate(run_reader: RunReader, topology: Topology, token: str, **said: Mapping[str, str]) -> None:
+    """Write `tags` or `marks` in the folders and the archive. It needs no lock, so the job may be live."""
+    history, catalog, archived = run_reader.history, run_reader.catalog, run_reader.archived
+    news = history.notes.stamped(max(history.records, default=names.checkpoint_id(0, 0, token)), **said)
+    catalog.run = history.run
+    write_notes(topology, catalog, token, news, copies=2)
+    if run_reader.archive is not None and archived is not None and archived.run and topology.group.rank == 0:
+        archive = local_topology(topology.runtime, [run_reader.archive])
+        write_notes(archive, archived, token, archived.applicable(news), copies=2)

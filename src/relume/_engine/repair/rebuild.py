@@ -7,7 +7,7 @@ kill at any point leaves at least what there was.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -22,7 +22,9 @@ from relume._format.redundancy import RedundancySet, Scheme, dump_map
 from relume._redundancy.placement import are_apart
 from relume._redundancy.schemes import NONE
 from relume._redundancy.stripes import holdings
-from relume._storage import Storage
+from relume._storage import Bytes, Folder, Storage, Writer
+
+_OPEN_FILES = 64
 
 Damaged = Collection[tuple[int, str]]
 """The volume and name of copies that are known to be damaged."""
@@ -92,13 +94,10 @@ def rebuild(
     homes = _choose_homes(topology, catalog, record, loose)
     rebuilt_bytes = _rebuild(topology, catalog, homes, archive)
     if scheme != NONE:
-        planned = lay_out(topology, scheme, homes, f"{names.folder(record.id)}/parity-{map_id}")
+        planned = lay_out(topology, scheme, homes, names.parity_prefix(record.id, map_id))
         protect(topology, planned, partial(read_whole, topology))
         topology.group.all_gather("protected")
-        map_name, sets = (
-            f"{names.folder(record.id)}/guard-{map_id}.json",
-            kept + [each[0] for each in planned],
-        )
+        map_name, sets = names.redundancy_map(record.id, map_id), kept + [each[0] for each in planned]
         for storage in topology.managed.values():
             storage.put(map_name, dump_map(record.id, sets))
         topology.group.all_gather("guarded")
@@ -143,33 +142,45 @@ def _choose_homes(
     return homes
 
 
-def _rebuild(topology: Topology, catalog: Catalog, homes: dict[int, list[DataFile]], archive: Storage | None) -> int:
-    """See that each home has a verified copy: parity over damaged bytes would protect the damage."""
-    broken: list[tuple[int, DataFile]] = []
+def write_files(
+    fetcher: Fetcher, orders: Sequence[tuple[Folder, str, DataFile]], advance: Callable[[int], object] = int
+) -> None:
+    """Collective. Write each file in that folder and under that name, from whatever blocks pass their checksums."""
+    group = fetcher.topology.group
 
-    def check(item: tuple[int, DataFile]) -> None:
-        if not is_intact(verified_chunks(topology.folder(item[0]), item[1].name, item[1], topology.runtime.scratch)):
-            broken.append(item)
+    def deliver(writer: Writer, offset: int, data: Bytes) -> None:
+        writer.write(offset, data)
+        advance(len(data))
 
-    topology.runtime.map(
-        check, [(slot, file) for slot, files in homes.items() if topology.is_mine(slot) for file in files]
-    )
-    with ExitStack() as stack:
-        writers = [
-            stack.enter_context(topology.folder(slot).create(file.name, file.size_bytes)) for slot, file in broken
-        ]
-        Fetcher(topology, catalog, archive).fetch(
-            [
-                BlockRead(file, block, partial(writer.write, file.span(block)[0]))
-                for (_, file), writer in zip(broken, writers, strict=True)
+    for start in range(0, max(group.all_gather("orders", len(orders))), _OPEN_FILES):
+        batch = orders[start : start + _OPEN_FILES]
+        with ExitStack() as stack:
+            writers = [stack.enter_context(folder.create(name, file.size_bytes)) for folder, name, file in batch]
+            reads = [
+                BlockRead(file, block, partial(deliver, writer, file.span(block)[0]))
+                for (_, _, file), writer in zip(batch, writers, strict=True)
                 for block in (*range(file.blocks), INDEX)
             ]
-        )
-        topology.group.all_gather("fetched")  # peers may be reading the sound blocks of what we are to replace
-        for (slot, file), writer in zip(broken, writers, strict=True):
-            writer.finish()
-            topology.folder(slot).sync(file.name.rpartition("/")[0])
-    rebuilt_bytes = sum(topology.group.all_gather("rebuilt", sum(file.size_bytes for _, file in broken)))
+            fetcher.fetch(reads)
+            group.all_gather("fetched")  # peers may be reading the sound blocks of what we are to replace
+            for (folder, name, _), writer in zip(batch, writers, strict=True):
+                writer.finish()
+                folder.sync(name.rpartition("/")[0])
+        group.all_gather("replaced")
+
+
+def _rebuild(topology: Topology, catalog: Catalog, homes: dict[int, list[DataFile]], archive: Storage | None) -> int:
+    """See that each home has a verified copy: parity over damaged bytes would protect the damage."""
+    mine = [(topology.folder(at), file.name, file) for at in filter(topology.is_mine, homes) for file in homes[at]]
+    broken: list[tuple[Folder, str, DataFile]] = []
+
+    def check(order: tuple[Folder, str, DataFile]) -> None:
+        if not is_intact(verified_chunks(*order, topology.runtime.scratch)):
+            broken.append(order)
+
+    topology.runtime.map(check, mine)
+    write_files(Fetcher(topology, catalog, archive), broken)
+    rebuilt_bytes = sum(topology.group.all_gather("rebuilt", sum(file.size_bytes for _, _, file in broken)))
     for slot, files in homes.items():
         for file in files:
             catalog.add_copy(Copy(topology.slots[slot].volume, file.name, file.size_bytes))

@@ -13,7 +13,7 @@ from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.catalog.scan import list_volume, scan
 from relume._engine.cluster.topology import Topology
 from relume._engine.repair.rebuild import intact_sets
-from relume._engine.restore.fetch import BlockRead, Fetcher, read_or_nothing, verified_chunks
+from relume._engine.restore.fetch import BlockRead, read_or_nothing, verified_chunks
 from relume._engine.restore.run_reader import RunReader
 from relume._format import names
 from relume._format.container import DataFile
@@ -240,7 +240,7 @@ class Verifier:
                 if self._is_deep:
                     mine = broken[group.rank :: group.size]
                     with self._watch(f"trying step {record.step}", sum(file.body_bytes for file in mine)) as advance:
-                        Fetcher(self._topology, self._catalog, run_reader.archive_with(record)).fetch(
+                        run_reader.fetcher(record).fetch(
                             [
                                 BlockRead(file, block, lambda data: advance(len(data)))
                                 for file in mine

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relume._engine.restore.fetch import BlockRead, Fetcher
-from relume._format.container import BLOCK_BYTES
 from relume._format.document import FormatError, digest, dumps
 from relume._format.manifest import Manifest, Piece, parse_manifest
 from relume._format.record import Record
+from relume._format.sizes import sizes
 from relume._plan.boxes import Box, boxes_of_range, flat_range, intersect, slices, tiling_fault
 from relume._plan.directory import Pieces, route
 from relume._state.memory import SMALL_BYTES, Memory, as_words, in_words, word_bytes
@@ -145,11 +145,13 @@ class CheckpointReader:
             file = self._files[name]
             blocks: defaultdict[int, list[Segment]] = defaultdict(list)
             for segment in listed:
-                for block in range(segment.start // BLOCK_BYTES, (segment.stop - 1) // BLOCK_BYTES + 1):
-                    if segment.boxes is None or _overlaps(segment, block * BLOCK_BYTES, (block + 1) * BLOCK_BYTES):
+                for block in range(segment.start // sizes.block_bytes, (segment.stop - 1) // sizes.block_bytes + 1):
+                    if segment.boxes is None or _overlaps(
+                        segment, block * sizes.block_bytes, (block + 1) * sizes.block_bytes
+                    ):
                         blocks[block].append(segment)
             reads += [
-                BlockRead(file, block, partial(_scatter, block * BLOCK_BYTES, blocks[block]))
+                BlockRead(file, block, partial(_scatter, block * sizes.block_bytes, blocks[block]))
                 for block in sorted(blocks)
             ]
         self.fetcher.fetch(reads)

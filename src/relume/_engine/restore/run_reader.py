@@ -56,11 +56,12 @@ class RunReader:
         inventories = (catalog.inventory for catalog in (self.catalog, self.archived) if catalog)
         return sum(copy.size_bytes for each in inventories for copies in each.values() for copy in copies)
 
+    def fetcher(self, record: Record) -> Fetcher:
+        return Fetcher(self.topology, self.catalog, self.archive_with(record))
+
     def read(self, record: Record) -> CheckpointReader:
         with malformed_as_damage():
-            return CheckpointReader(
-                Fetcher(self.topology, self.catalog, self.archive_with(record)), record, self._stored_bytes
-            )
+            return CheckpointReader(self.fetcher(record), record, self._stored_bytes)
 
     def check_fresh(self) -> None:
         """Raise if the listings are out of date. Whoever is to write must not go by them."""

@@ -7,9 +7,10 @@ from typing import Any
 
 from relume._engine.cluster.topology import Topology
 from relume._engine.save.staging import batched
-from relume._format.container import BLOCK_BYTES, checksum
+from relume._format.container import checksum
 from relume._format.document import digest, dumps
 from relume._format.manifest import ALL_RANKS
+from relume._format.sizes import sizes
 from relume._plan.directory import layout_faults, route
 from relume._state.memory import Memory
 from relume._state.snapshot import Array, Snapshot, take_shares
@@ -117,17 +118,19 @@ def share_equal_arrays(topology: Topology, snapshot: Snapshot) -> None:
 
 def _digests(topology: Topology, arrays: list[Array]) -> list[str]:
     parts = [
-        [(memory, start) for _, memory in array.blocks for start in range(0, memory.size_bytes, BLOCK_BYTES)]
+        [(memory, start) for _, memory in array.blocks for start in range(0, memory.size_bytes, sizes.block_bytes)]
         for array in arrays
     ]
     sums: dict[tuple[Memory, int], bytes] = {}
 
     def size_bytes(part: tuple[Memory, int]) -> int:
-        return min(BLOCK_BYTES, part[0].size_bytes - part[1])
+        return min(sizes.block_bytes, part[0].size_bytes - part[1])
 
     def hash_all(batch: list[tuple[Memory, int]]) -> None:
         for part in batch:
             sums[part] = checksum(part[0].view(part[1], size_bytes(part), topology.runtime.scratch).data)
 
-    topology.runtime.map(hash_all, batched(((size_bytes(part), part) for each in parts for part in each), BLOCK_BYTES))
+    topology.runtime.map(
+        hash_all, batched(((size_bytes(part), part) for each in parts for part in each), sizes.block_bytes)
+    )
     return [digest(b"".join(sums[part] for part in each)) for each in parts]

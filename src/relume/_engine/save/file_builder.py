@@ -9,7 +9,8 @@ import numpy as np
 
 from relume._engine.runtime import Runtime
 from relume._format import container
-from relume._format.container import BLOCK_BYTES, CHECKSUM_BYTES, INDEX, DataFile, checksum
+from relume._format.container import CHECKSUM_BYTES, INDEX, DataFile, checksum
+from relume._format.sizes import sizes
 from relume._state.memory import Memory
 from relume._state.snapshot import Block
 from relume._storage import Bytes, Writer
@@ -60,7 +61,7 @@ class FileBuilder:
     def write_block(self, writer: Writer, block: int) -> None:
         data = self.view(*self.file.span(block))
         self._checksums[block] = checksum(data.data)
-        writer.write(block * BLOCK_BYTES, data)
+        writer.write(block * sizes.block_bytes, data)
 
     def finish(self, writer: Writer) -> None:
         index = self._index()

@@ -12,7 +12,7 @@ import numpy as np
 
 from relume._engine import events
 from relume._engine.runtime import Runtime
-from relume._format.container import BLOCK_BYTES
+from relume._format.sizes import sizes
 from relume._state.memory import SMALL_BYTES, Copy, Device, Memory, finish_device_work
 from relume._state.snapshot import Array, Snapshot
 from relume._state.steady import Steady, holds, ticks
@@ -21,7 +21,7 @@ from relume.errors import SaveError
 
 _T = TypeVar("_T")
 _LATE_FROM_BYTES = 16 << 10
-_COPY_BYTES = 8 * BLOCK_BYTES  # large enough for memcpy to bypass the cache
+_COPY_BYTES = 32 << 20  # large enough for memcpy to bypass the cache
 _SAMPLES, _SAMPLE_BYTES = 16, 256
 
 
@@ -131,8 +131,8 @@ class StagingBuffer:
         files = snapshot.files()
         # That includes the copies of an interrupted fill, which would land on top of this one's.
         finish_device_work(memory for pieces in files.values() for _, _, memory in pieces)
-        sizes = [sum(memory.size_bytes for _, _, memory in pieces) for pieces in files.values()]
-        needed_bytes = sum(sizes) + 4096 * len(sizes) + (2 * _SAMPLES * _SAMPLE_BYTES if overlap else 0)
+        file_sizes = [sum(memory.size_bytes for _, _, memory in pieces) for pieces in files.values()]
+        needed_bytes = sum(file_sizes) + 4096 * len(files) + (2 * _SAMPLES * _SAMPLE_BYTES if overlap else 0)
         if not needed_bytes <= len(self._buffer) <= 4 * needed_bytes:
             self.release()
             self._buffer = self._runtime.buffer(needed_bytes + min(needed_bytes // 16, 8 << 20))
@@ -206,14 +206,14 @@ class StagingBuffer:
         def finish() -> None:
             parts = []
             for memory, out in others:
-                if memory.size_bytes <= BLOCK_BYTES:
+                if memory.size_bytes <= sizes.block_bytes:
                     parts.append((memory.size_bytes, (memory, 0, out)))
                     continue
-                step = _COPY_BYTES if memory.flat is not None else BLOCK_BYTES
+                step = _COPY_BYTES if memory.flat is not None else sizes.block_bytes
                 parts += [(step, (memory, start, out[start : start + step])) for start in range(0, len(out), step)]
             # Threads only take turns at the interpreter over small copies.
             _copy_all([part for size_bytes, part in parts if size_bytes < SMALL_BYTES])
-            self._runtime.map(_copy_all, batched((part for part in parts if part[0] >= SMALL_BYTES), BLOCK_BYTES))
+            self._runtime.map(_copy_all, batched((part for part in parts if part[0] >= SMALL_BYTES), sizes.block_bytes))
             for wait in waits:
                 wait()
 

@@ -22,14 +22,11 @@ from relume._format.document import MAX_DOCUMENT_BYTES, MAX_FILE_BYTES
 from relume._format.manifest import dump_manifest
 from relume._format.record import Record
 from relume._format.redundancy import RedundancySet, Scheme, dump_map
-from relume._plan.writes import SHAREABLE_FROM_BYTES
+from relume._format.sizes import sizes
 from relume._redundancy.schemes import NONE
 from relume._state.snapshot import Snapshot
 from relume._storage import Bytes, Folder, is_full
 from relume.errors import CheckpointError, SaveError, _FullError
-
-RECHECK_EVERY = 16
-"""Files that checkpoints share are read back, and their redundancy made anew, once in this many saves."""
 
 
 @contextmanager
@@ -69,7 +66,7 @@ class CheckpointWriter:
         record = None
         sets: list[RedundancySet] = []
         doing = f"saving step {draft.step} in {topology.location}"
-        map_name = f"{names.folder(draft.id)}/guard-{draft.id}.json"
+        map_name = names.redundancy_map(draft.id, draft.id)
         try:
             with topology.group.collective(SaveError, doing), _telling_full(self._folder, doing):
                 if overlap is not None:
@@ -137,7 +134,7 @@ class CheckpointWriter:
         if (
             len(previous) != topology.group.size
             or label == names.MAIN
-            or builder.file.body_bytes < SHAREABLE_FROM_BYTES
+            or builder.file.body_bytes < sizes.shareable_from_bytes
         ):
             return False
         earlier = next((file for file in previous[topology.group.rank] if names.label(file.name) == label), None)
@@ -146,7 +143,7 @@ class CheckpointWriter:
         index = read_or_nothing(self._folder, earlier.name, *earlier.span(INDEX), topology.runtime.scratch).tobytes()
         if not builder.adopt(earlier, index):
             return False
-        if self._count % RECHECK_EVERY or is_intact(
+        if self._count % sizes.recheck_every or is_intact(
             verified_chunks(self._folder, earlier.name, earlier, topology.runtime.scratch)
         ):
             return True
@@ -168,11 +165,11 @@ class CheckpointWriter:
         planned: list[PlacedSet] = []
         if self._scheme != NONE:
             ranks = [[DataFile(*file) for file in files] for files, _ in everyone]
-            if self._count % RECHECK_EVERY:
+            if self._count % sizes.recheck_every:
                 kept = intact_sets(topology, self._catalog, dataclasses.replace(draft, ranks=ranks), self._scheme, ())
             covered = {name for redundancy_set in kept for name in redundancy_set.file_names}
             homes = {rank: [file for file in files if file.name not in covered] for rank, files in enumerate(ranks)}
-            planned = lay_out(topology, self._scheme, homes, f"{names.folder(draft.id)}/parity-{draft.id}")
+            planned = lay_out(topology, self._scheme, homes, names.parity_prefix(draft.id, draft.id))
         with ExitStack() as stack:
             writers = {
                 builder: stack.enter_context(self._folder.create(builder.file.name, builder.file.size_bytes))

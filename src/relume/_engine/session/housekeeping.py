@@ -174,8 +174,7 @@ class Housekeeper:
             write_notes(topology, catalog, self._token, copies=2)
 
     def _marks(self, marks: dict[str, str]) -> Notes:
-        stamp = self.catalog.notes.next_stamp(names.checkpoint_id(self._attempt, self._sequence, self._token))
-        return Notes(marks={checkpoint: (stamp, mark) for checkpoint, mark in marks.items()})
+        return self.catalog.notes.stamped(names.checkpoint_id(self._attempt, self._sequence, self._token), marks=marks)
 
     def mark(self, marks: dict[str, str]) -> None:
         """Give checkpoints these marks, and write the notes."""

@@ -8,9 +8,10 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
+from relume._engine import hooks
 from relume._engine.archive.uploader import Uploader
 from relume._engine.catalog.history import Choice
-from relume._engine.cluster.topology import lock, reading_topology, unlock, writing_topology
+from relume._engine.cluster.topology import lock, reading_topology, writing_topology
 from relume._engine.events import Reporter, size_text
 from relume._engine.options import Options
 from relume._engine.repair.rebuild import Damaged
@@ -27,7 +28,6 @@ from relume._group import Group
 from relume._policy import retention
 from relume._redundancy import schemes
 from relume._state.snapshot import Snapshot
-from relume._storage import open_storages
 from relume.errors import CheckpointError, SaveError, UnrecoverableError, _FullError, _OptionError
 
 
@@ -48,7 +48,7 @@ class Run:
         self.group = group
         self.runtime = runtime
         self.options = options
-        self.reporter = Reporter(group.rank == 0, options.folder, runtime.now, options.on_event)
+        self.reporter = Reporter(group.rank == 0, options.folder, runtime, options.on_event)
         self.uploader: Uploader | None = None
         self.line: list[Record] = []
         """The usable checkpoints that the next one will follow on from. Any thread may read it."""
@@ -56,15 +56,11 @@ class Run:
         self._rollback: str | None = None
         self._abandoned: Ranges = ()
         self._has_saved = False
-        try:
-            with group.collective(SaveError, f"opening {options.folder.location} for writing"):
-                token: str = group.all_gather("token", runtime.token())[0]
-                self.topology = writing_topology(group, runtime, options.folder, options.node, token)
-                lock(self.topology, token)
-                self.housekeeper = Housekeeper(self.topology, token, self.reporter)
-        except BaseException:
-            options.folder.unlock()
-            raise
+        with group.collective(SaveError, f"opening {options.folder.location} for writing"):
+            token: str = group.all_gather("token", runtime.token())[0]
+            self.topology = writing_topology(group, runtime, options.folder, options.node, token)
+            lock(self.topology, token)
+        self.housekeeper = Housekeeper(self.topology, token, self.reporter)
 
     @property
     def has_begun(self) -> bool:
@@ -76,7 +72,8 @@ class Run:
         if run_reader.archive_failure and not run_reader.catalog.has_trace:
             raise CheckpointError(
                 f"{self.topology.location} has no checkpoint, and the archive may have one but can't be reached, so "
-                f"this job does not start afresh. Try again, or check the URL and credentials. {run_reader.archive_failure}"
+                "this job does not start afresh. Try again, or check the URL and credentials. "
+                f"{run_reader.archive_failure}"
             )
         return run_reader
 
@@ -136,7 +133,7 @@ class Run:
             return source, record
 
     def _open_other(self, location: str | os.PathLike[str]) -> RunReader:
-        storages = open_storages(location, self.group.timeout_s)
+        storages = hooks.installed.open_storages(location, self.group.timeout_s)
         run_reader = RunReader(reading_topology(self.group, self.runtime, storages, self.options.node))
         if not run_reader.history.has_trace:
             raise UnrecoverableError(f"init_from={os.fspath(location)!r} holds no checkpoint. Check the path.")
@@ -331,7 +328,6 @@ class Run:
         """Let go of everything. Not collective."""
         if self.uploader is not None:
             self.uploader.close()
-        unlock(self.topology)
 
 
 def _abandoned(run_reader: RunReader, target: Record | None) -> Ranges:

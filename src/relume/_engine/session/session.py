@@ -19,6 +19,7 @@ from relume._engine.session.votes import Votes
 from relume._engine.tasks import Task
 from relume._group import Group, torch_rank
 from relume._state.capture import Capture
+from relume._state.generators import GLOBALS, encode_globals
 from relume._state.memory import finish_device_work
 from relume._state.nodes import UnsupportedError
 from relume._state.snapshot import Snapshot, take_shares
@@ -26,12 +27,11 @@ from relume._state.tracked import dropped
 from relume.errors import CheckpointError, Preempted, SaveError
 
 _T = TypeVar("_T")
-_open: dict[tuple[str, int], Session] = {}
-os.register_at_fork(after_in_child=_open.clear)
+os.register_at_fork(after_in_child=Runtime.sessions.clear)
 
 
 def _end_all() -> None:
-    for session in list(_open.values()):
+    for session in list(Runtime.sessions.values()):
         session.end_quietly(is_failing=getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1"))
 
 
@@ -56,20 +56,20 @@ class Session:
         self._saving: Task | None = None
         self._dropped: set[str] = set()
         self._key = os.path.realpath(options.folder.location), control.rank
-        if earlier := _open.get(self._key):
+        if earlier := runtime.sessions.get(self._key):
             earlier.end_quietly(is_failing=False)
         # Each may be called again after an interrupt. They run from the last to the first.
-        self._closers: list[Callable[[], object]] = [control.close, options.folder.unlock]
+        self._closers: list[Callable[[], object]] = [control.close]
         try:
             everyone = control.all_gather("ranks", [torch_rank(), control.allows_threads])
             self.ranks_by_torch_rank = {each[0]: rank for rank, each in enumerate(everyone) if each[0] is not None}
             self._background = control.split()
-            self._closers += [self._background.close, self._staging.release, runtime.close]
+            self._closers += [self._background.close, options.folder.unlock, self._staging.release, runtime.close]
             self._background.allows_threads = all(each[1] for each in everyone)
             runtime.start()
             self.run = Run(self._background, runtime, options)
             self._closers += [self.run.close, lambda: runtime.signals.unsubscribe(self)]
-            _open[self._key] = self
+            runtime.sessions[self._key] = self
         except BaseException:
             self._release()
             raise
@@ -152,6 +152,8 @@ class Session:
         try:
             snapshot = Capture(self.objects, self.control.rank, self.ranks_by_torch_rank).run()
             take_shares(snapshot.arrays)
+            if self.runtime.has_generators:
+                snapshot.trees[GLOBALS] = encode_globals()
         except UnsupportedError as error:
             raise SaveError(f"cannot save: a tracked module {error}") from None
         return snapshot
@@ -278,5 +280,5 @@ class Session:
             self._closers[-1]()
             self._closers.pop()
         self.objects = {}
-        if _open.get(self._key) is self:
-            del _open[self._key]
+        if self.runtime.sessions.get(self._key) is self:
+            del self.runtime.sessions[self._key]

@@ -11,6 +11,7 @@ from functools import cache, partial
 from typing import Any
 
 from relume._engine.catalog.history import check_tag
+from relume._engine.hooks import Hooks
 from relume._engine.runtime import without_collection
 from relume._engine.session.pending import PendingSaves
 from relume._engine.session.run import SaveRequest
@@ -30,6 +31,7 @@ _HIDDEN = "FSDP2 holds unsynced gradients, which can't be saved"
 
 
 def plain_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
+    """The program's metrics as numbers and strings."""
     if metrics is not None and not isinstance(metrics, Mapping):
         raise _OptionError(f"metrics must be a dict of numbers, not {metrics!r}")
     plain: Metrics = {}
@@ -47,7 +49,7 @@ def plain_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
 class SaveTrigger:
     """Owns the loop's state: the last step that has ended, its metrics, and the saves that are due."""
 
-    def __init__(self, session: Session, schedule: Schedule, deadline_in_s: float) -> None:
+    def __init__(self, session: Session, schedule: Schedule, deadline_in_s: float, hooks: Hooks) -> None:
         self.ended: int | None = None
         """The last step restored or ended; None before either."""
         self.metrics: Metrics = {}
@@ -56,7 +58,7 @@ class SaveTrigger:
         """Those that a `save` has taken, for when the same step is saved again or ended."""
         self._session = session
         self._options = session.options
-        self._schedule = schedule
+        self._schedule, self._hooks = schedule, hooks
         self._monotonic = session.runtime.monotonic
         self._last_s = self._monotonic()
         self._deadline_s = self._last_s + deadline_in_s
@@ -124,6 +126,7 @@ class SaveTrigger:
 
     def step(self, step: int, *, is_last: bool = False) -> bool:
         session, options = self._session, self._options
+        self._hooks.on_step(step, is_last)
         if session.is_closed or (session.failure is not None and session.run.group.broken):
             with session.calling(SaveError, "saving"):
                 pass
@@ -147,7 +150,7 @@ class SaveTrigger:
             self._leaving, self._leaving_s = flags & _LEAVE, self._monotonic()
         every = self._schedule.every_steps
         is_milestone = options.keep_every is not None and step > 0 and step % options.keep_every == 0
-        is_fixed = is_last or is_milestone or (every is not None and step % every == 0)
+        is_fixed = is_last or is_milestone or (every is not None and step % every == 0) or self._hooks.should_save(step)
         is_wanted = bool(flags & _DUE or is_fixed or self._owed or self._leaving)
         if not is_wanted and not flags & (_BEST | _FAILED):
             return False
@@ -169,6 +172,7 @@ class SaveTrigger:
         return session.call(save)
 
     def save(self, step: Any, metrics: Mapping[str, Any] | None, tag: str | None, wait: bool) -> None:
+        self._hooks.on_step(step)
         session, start_s = self._session, self._monotonic()
 
         def save() -> None:
@@ -240,6 +244,7 @@ class SaveTrigger:
         session.votes.forget(_DUE)
         self._schedule.saved(start_s)
         session.save(snapshot, request, start_s, wait=wait)
+        self._hooks.on_save(request.step)
         self._schedule.restart(self._monotonic())
         return True
 

@@ -1,0 +1,155 @@
+"""The engine's calls on a run that is open for writing. `Checkpointer`, `comb` and the importer all make these."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from relume._engine import hooks
+from relume._engine.catalog.history import Choice
+from relume._engine.options import DEFAULTS, Options
+from relume._engine.restore.loader import RestoreRequest
+from relume._engine.restore.run_reader import RunReader
+from relume._engine.runtime import Runtime, without_collection
+from relume._engine.session.run import SaveRequest
+from relume._engine.session.session import Session
+from relume._engine.session.trigger import SaveTrigger
+from relume._format.record import Record
+from relume._group import connect
+from relume._policy import durations
+from relume._policy.schedule import Schedule, deadline_in_s
+from relume._state import registry
+from relume._state.reducers import Reduce, Reducers
+from relume._state.snapshot import Snapshot
+from relume._state.tracked import check_trackable
+from relume.errors import CheckpointError, SaveError, _OptionError
+
+
+class Controller:
+    """Takes a Checkpointer's arguments. Creating it is collective, like every method but `track`."""
+
+    def __init__(self, runtime: Runtime | None = None, **arguments: Any) -> None:
+        given, runtime = DEFAULTS | arguments, runtime or Runtime()
+        self.resumes = 0
+        self._hooks = hooks.installed(self, given)
+        control = connect(given["group"], durations.seconds(given["timeout"], "timeout"))
+        try:
+            with control.collective(CheckpointError, "creating the Checkpointer", vote=False):
+                options = Options.of(given)
+                schedule = Schedule(given["every"], given["mtbf"], runtime.monotonic())
+                left_s = deadline_in_s(given["deadline"], runtime.now())
+                every = {"every": [schedule.every_steps, schedule.interval_s]}
+                control.require_equal("Checkpointer", options.shared() | every)
+        except BaseException:
+            control.close()
+            raise
+        if not self._hooks.follows_clock:
+            schedule, left_s = Schedule(schedule.every_steps, given["mtbf"], 0.0), math.inf
+        self.session = Session(control, runtime, options)
+        self.trigger = SaveTrigger(self.session, schedule, left_s, self._hooks)
+
+    def track(self, objects: Mapping[str, Any]) -> None:
+        self.session.check_open()
+        if self.resumes:
+            raise _OptionError(
+                f"track({', '.join(objects)}=...) comes after resume(), so it would not be restored. "
+                "Track everything first."
+            )
+        for name, value in objects.items():
+            check_trackable(name, value)
+        for handler in registry.handlers():
+            handler.on_track(objects.values())
+        self.session.objects.update(objects)
+
+    def resume(
+        self,
+        step: int | None = None,
+        tag: str | None = None,
+        init_from: str | os.PathLike[str] | None = None,
+        required: bool = False,
+        reshard: bool = True,
+        skip: Iterable[str] = (),
+        reduce: Reduce | None = None,
+    ) -> tuple[RunReader, Record] | None:
+        """Returns the checkpoint that was restored, and its run; None on a first run."""
+        session = self.session
+
+        def resume() -> tuple[RunReader, Record] | None:
+            with session.calling(CheckpointError, "resuming"):
+                choice, skipped = Choice.of(step, tag), [skip] if isinstance(skip, str) else sorted(skip)
+                request = RestoreRequest(session.objects, Reducers(reduce), skipped, bool(reshard))
+                request.torch_ranks, request.on_touch = frozenset(session.ranks_by_torch_rank), session.refuse_saves
+                arguments = {"init_from": init_from is not None, "required": bool(required), "reshard": bool(reshard)}
+                session.control.require_equal("resume", vars(choice) | arguments)
+            with without_collection():
+                found = session.run.resume(request, choice, init_from, bool(required))
+            self.resumes += 1
+            self.trigger.restart(found[1].step if found else 0)
+            session.refusal = None
+            self._hooks.on_resume(found[1].step if found else None)
+            return found
+
+        return session.call(resume)
+
+    def _agree(self, call: str, doing: str, arguments: Callable[[], dict[str, Any]] = dict) -> None:
+        with self.session.calling(CheckpointError, doing):
+            self.session.control.require_equal(call, arguments())
+
+    def mark_bad(self, step: int | None, tag: str | None) -> None:
+        def mark() -> None:
+            self._agree("mark_bad", "marking a checkpoint bad", lambda: vars(Choice.of(step, tag)))
+            self.session.run.mark_bad(Choice.of(step, tag))
+
+        self.session.call(mark)
+
+    def wait(self) -> None:
+        self.session.call(lambda: self._agree("wait", "waiting"))
+
+    def finish_saves(self, *, with_archive: bool) -> None:
+        """Wait for the save in flight, and perhaps for its copy. Not collective."""
+        self.session.wait_for_save()
+        if with_archive and (run := self.session.run).uploader is not None:
+            run.uploader.finish(run.housekeeper.catalog)
+
+    @property
+    def node_count(self) -> int:
+        return len(set(self.session.run.topology.nodes))
+
+    def check_fit(self) -> None:
+        """Raise now what the first resume or save would: that a first run has too few nodes."""
+        self.session.run.check_fit()
+
+    def adopt(self) -> None:
+        """Allow saves with no resume, though they will rotate away what the folder holds."""
+        self.session.run.begin(may_adopt=True)
+
+    def save_snapshot(self, snapshot: Snapshot, request: SaveRequest) -> None:
+        """Commit a snapshot that was not made from live objects."""
+        self.session.save(snapshot, request, self.session.runtime.monotonic(), wait=True)
+
+    def on_each_volume(self, doing: str, action: Callable[[], object]) -> None:
+        """Have one rank at each volume do something, with one outcome for all."""
+        with self.session.control.collective(SaveError, doing):
+            if self.session.run.topology.managed:
+                action()
+
+    def erase(self, call: str, is_wanted: bool, *, keeps_any: bool) -> None:
+        """Remove all of Relume's files if every rank wants that. With `keeps_any`, raise if there is a checkpoint."""
+        self._agree(call, "finalizing", lambda: {"cleanup": is_wanted})
+        if is_wanted:
+            self.session.run.erase(keeps_any=keeps_any)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """With the `error` that ends the job, it makes no call that the peers would have to match."""
+        if error is None:
+            self.session.close()
+        else:
+            self.session.end_quietly(is_failing=not (isinstance(error, SystemExit) and not error.code))
+
+    def __enter__(self) -> Controller:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.close(error)

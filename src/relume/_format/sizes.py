@@ -1,0 +1,35 @@
+"""The sizes that files are cut and moved by."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@dataclasses.dataclass
+class Sizes:
+    """They hold for the whole process, since the size of a block belongs to the format."""
+
+    block_bytes: int = 4 << 20
+    max_cell_bytes: int = 1 << 20
+    shareable_from_bytes: int = 4 << 20
+    """A file this large is worth sharing between checkpoints."""
+    split_from_bytes: int = 1 << 20
+    """A replicated array this large is split between the ranks that hold it."""
+    round_requests: int = 256
+    recheck_every: int = 16
+    """Files that checkpoints share are read back, and their redundancy made anew, once in this many saves."""
+
+    @contextmanager
+    def scaled(self, **others: int) -> Iterator[None]:
+        """For a simulator, in which a few kilobytes must span blocks, cells and rounds."""
+        before = dataclasses.asdict(self)
+        vars(self).update(dataclasses.asdict(dataclasses.replace(self, **others)))
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+
+sizes = Sizes()
