@@ -35,19 +35,19 @@ def test_later_saves_write_a_tenth_of_the_first(tmp_path, redundancy):
             with relume.Checkpointer(tmp_path / "run/{node}", group=group, **options) as ckpt:
                 ckpt.track(model=model)
                 ckpt.resume()
-                sizes = []
+                grown = []
                 for number in step:
                     before = stored(tmp_path / "run")
                     ckpt.wait()
                     model[-1].bias.data += 1
                     ckpt.save(number, wait=True)
-                    sizes.append(sum(size for key, size in stored(tmp_path / "run").items() if key not in before))
-            return sizes, model[-1].bias[0].item()
+                    grown.append(sum(size for key, size in stored(tmp_path / "run").items() if key not in before))
+            return grown, model[-1].bias[0].item()
 
         return run_ranks(size, body)[0]
 
-    sizes, _ = job(range(1, 6))
-    assert max(sizes[1:]) <= sizes[0] / 10
+    grown, _ = job(range(1, 6))
+    assert max(grown[1:]) <= grown[0] / 10
     assert len(list(tmp_path.glob("far/data/*/*frozen*"))) == 3
     shutil.move(shutil.copytree(tmp_path / "run", tmp_path / "copy"), tmp_path / "moved")
     if redundancy != "none":

@@ -51,6 +51,7 @@ class Job:
         self._world = world
         self._full_disk = self._failing_disk = self._again_at = None
         self._failures = 0
+        self._exiting = set()  # the ranks whose program has ended, and so can't be interrupted
 
     def run(self):
         plan = self.plan
@@ -77,6 +78,7 @@ class Job:
         except (Exception, *INTERRUPTS) as error:
             self.errors[rank] = None if process.is_dead else error
         getcurrent().pending = None
+        self._exiting.add(rank)
         threads = process.exit()
         self.leaks += threads + ["a descriptor"] * process.descriptors
 
@@ -184,7 +186,8 @@ class Job:
             each.held_in = call
 
     def _interrupt(self, rank):
-        self.processes[rank].threads[0].interrupt(KeyboardInterrupt())
+        if rank not in self._exiting:
+            self.processes[rank].threads[0].interrupt(KeyboardInterrupt())
 
     def _kill(self, ranks):
         self.has_deaths = True

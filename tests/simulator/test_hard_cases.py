@@ -178,3 +178,20 @@ def test_a_start_that_finds_a_checkpoint_sound_again_does_not_undo_a_mark_given_
     assert world.run(Plan(0, plans.IO_ERROR, _last(world, Plan(), "read", "/data/"))).returns[0][0] == ("resume", 1)
     world.run(Plan(0, STALL, _last(world, Plan(seed=2), "read", "/data/"), seed=2, intruder=plans.MARK))
     assert world.run(Plan(seed=3)).returns[0][0] == ("resume", 1)
+
+
+def test_a_listing_that_lacks_only_a_checkpoints_files_does_not_condemn_it():
+    world = World(Setup())
+    world.run(Plan(1, at=_last(world, Plan(1), "rename", "/data/")))
+    job = world.run(Plan(is_stale=True, seed=2))
+    assert "out of date" in str(job.errors[0])
+
+
+def test_a_committing_rank_with_a_lagging_view_still_saves():
+    world = _saved(Setup(2, is_shared=True, has_frozen=True))
+    world.placement = ["node1", "node0"]
+    assert world.run(Plan(saves=2, seed=2, lagging_rank=0)).returns[0][-2][0] == "save"
+
+
+def test_an_archive_record_that_lands_after_another_start_has_swept_its_files_does_not_count():
+    assert run_cases(["history:7301-1514"]).violations == []

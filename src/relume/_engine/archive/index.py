@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from relume._engine.catalog import claims, gc
 from relume._engine.catalog.catalog import Catalog
 from relume._engine.catalog.notes import absorb_notes, make_durable, write_notes
@@ -10,7 +12,7 @@ from relume._engine.cluster.topology import local_topology
 from relume._engine.events import warn
 from relume._engine.runtime import Runtime
 from relume._format import names
-from relume._format.notes import Notes
+from relume._format.notes import IdSet, Notes
 from relume._format.record import Record
 from relume._policy import retention
 from relume._storage import Storage
@@ -79,7 +81,7 @@ class ArchiveIndex:
             make_durable(self._storage, [record])
         return present
 
-    def commit(self, record: Record | None, notes: Notes) -> bool:
+    def commit(self, record: Record | None, notes: Notes, owed: Collection[str]) -> bool:
         """Write the notes, and the record, whose files are all there; then rotate. Returns whether it is new."""
         catalog, topology = self._look(), self._topology
         absorb_notes(topology, catalog)
@@ -94,10 +96,13 @@ class ArchiveIndex:
             write_notes(topology, catalog, self._token, copies=copies)
             return is_new
         try:
-            failure = gc.remove(topology, catalog, self._token, expired, self._uncollected, copies=copies).failure
+            failure, unfinished = gc.remove(topology, catalog, self._token, expired, self._uncollected, copies=copies)
         except _FencedError:  # a write that had seemed to fail has landed, or there is a later claim
             claims.check_claim(self._storage, self._claim)
             return is_new
+        # Should an earlier start's record still land, it must not count without its files.
+        if void := [each for each in unfinished if each not in owed and self._claim[-16:] not in each]:
+            write_notes(topology, catalog, self._token, Notes(deleted=IdSet.of(void)))
         if failure:
             warn(f"old files could not be removed from the archive, and will be tried again: {failure}")
         self._catalog, self._uncollected = catalog, None if failure else set()

@@ -214,17 +214,17 @@ class UploadWorker:
             self._gaps, self._done = set(gaps), {*whole, *(each for each in self._done if each >= NOTES)}
             warn_of_gaps(self._reporter, self._gaps - backlog.uploads.keys(), backlog.notes, self._storage)
         elif item.startswith(NOTES):
-            self._on_first(lambda: index.commit(None, backlog.notes))
+            self._on_first(lambda: index.commit(None, backlog.notes, backlog.items))
         else:
-            self._copy(index, backlog.uploads[item], backlog.notes)
+            self._copy(index, backlog.uploads[item], backlog)
 
-    def _copy(self, index: ArchiveIndex, upload: Upload, notes: Notes) -> None:
+    def _copy(self, index: ArchiveIndex, upload: Upload, backlog: Backlog) -> None:
         record, start_s = upload.record, self._runtime.monotonic()
         if doomed := {lease.deleting for _, lease in self._stragglers} & {file.name for file in record.files}:
             raise SaveError(f"an earlier deletion of {doomed.pop()} in {self._storage.location} has not returned yet")
         present = self._on_first(lambda: index.prepare(record))
         if present is None:
-            if record.milestone or any(target == record.id for _, target in notes.tags.values()):
+            if record.milestone or any(target == record.id for _, target in backlog.notes.tags.values()):
                 self._reporter.warn(
                     f"step {record.step} is tagged or a milestone, but the archive had rotated it out before, and "
                     "can't take it again. It is kept in the run's folder alone; `relume repair --to` copies it."
@@ -232,7 +232,7 @@ class UploadWorker:
             return
         self._copies += 1
         moved_bytes = sum(self._patiently(lambda: self._upload(upload, set(present))))
-        if self._on_first(lambda: index.commit(record, notes)) or moved_bytes:
+        if self._on_first(lambda: index.commit(record, backlog.notes, backlog.items)) or moved_bytes:
             took_s = self._runtime.monotonic() - start_s
             self._reporter.event(
                 "archive",

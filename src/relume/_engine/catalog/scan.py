@@ -99,12 +99,22 @@ def _look(topology: Topology) -> tuple[Catalog, set[tuple[int, str]]]:
         if all(wrong := [_inconsistencies(view, found, logged) for view in each]):
             inconsistent |= {(volume, name) for names_of_view in wrong for name in names_of_view}
     _enter_files(catalog, listings)
+    # A file that is only missing from a listing must not condemn its checkpoint.
+    if absent := {file.name for each in catalog.records.values() for file in each.files} - catalog.inventory.keys():
+        there = [(volume, name) for volume, storage in mine.items() for name in absent if _is_there(storage, name)]
+        inconsistent |= {tuple(each) for theirs in topology.group.all_gather("unlisted", there) for each in theirs}
     if not inconsistent:
         _doubt_notes(catalog)
     if logged and not catalog.has_trace:
         catalog.unreadable[max(logged)] = f"its record is gone, though {names.EVENTS} shows that it was committed"
     catalog.attempt = max([catalog.attempt, *(int(each[:6]) for each in catalog.unreadable)])
     return catalog, inconsistent
+
+
+def _is_there(storage: Storage, name: str) -> bool:
+    with suppress(OSError):
+        return storage.exists(name)
+    return False
 
 
 def _inconsistencies(listing: Listing, found: set[str], logged: set[str]) -> set[str]:

@@ -127,18 +127,11 @@ class CheckpointWriter:
             )
         return builders
 
-    def _is_reused(self, builder: FileBuilder) -> bool:
-        """Whether the previous checkpoint's file will do, with no writing."""
+    def _is_reused(self, builder: FileBuilder, previous: list[DataFile]) -> bool:
+        """Whether one of this rank's `previous` files will do, with no writing."""
         topology, label = self._topology, names.label(builder.file.name)
-        previous = self.previous.ranks if self.previous and self.previous.id in self._catalog.records else []
-        if (
-            len(previous) != topology.group.size
-            or label == names.MAIN
-            or builder.file.body_bytes < sizes.shareable_from_bytes
-        ):
-            return False
-        earlier = next((file for file in previous[topology.group.rank] if names.label(file.name) == label), None)
-        if earlier is None or not self._has_previous():
+        earlier = next((file for file in previous if names.label(file.name) == label), None)
+        if earlier is None or label == names.MAIN or builder.file.body_bytes < sizes.shareable_from_bytes:
             return False
         index = read_or_nothing(self._folder, earlier.name, *earlier.span(INDEX), topology.runtime.scratch).tobytes()
         if not builder.adopt(earlier, index):
@@ -156,7 +149,11 @@ class CheckpointWriter:
 
     def _write(self, builders: list[FileBuilder], draft: Record) -> tuple[list[RedundancySet], list[PlacedSet]]:
         topology = self._topology
-        fresh = [builder for builder in builders if not self._is_reused(builder)]
+        group, previous = topology.group, self.previous
+        ranks = previous.ranks if previous and previous.id in self._catalog.records else []
+        # Whoever commits must see the record too, and its view may lag.
+        may_share = len(ranks) == group.size and all(group.all_gather("previous", self._has_previous()))
+        fresh = [each for each in builders if not (may_share and self._is_reused(each, ranks[group.rank]))]
         everyone = topology.group.all_gather(
             "files", [[builder.file for builder in builders], sum(each.file.size_bytes for each in fresh)]
         )
