@@ -154,6 +154,7 @@ def volume_name(topology: Topology, volume: int) -> str:
 
 
 def choose(run_reader: RunReader, choice: Choice, output: Output) -> Record:
+    """The checkpoint that the options name, with a warning of whatever puts that in doubt."""
     history = run_reader.history
     try:
         record = history.find(choice)

@@ -19,6 +19,8 @@ _LOG_LIMIT_BYTES = 256 << 10
 
 
 class _StandardError(logging.Handler):
+    """Writes to whatever `sys.stderr` is at that moment."""
+
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError, ValueError, AttributeError):  # a closed pipe must not fail a save
             sys.stderr.write(f"relume: {record.getMessage()}\n")
@@ -34,10 +36,12 @@ if logger.level == logging.NOTSET:
 
 
 def say(text: str) -> None:
+    """Print a line on standard error."""
     logger.info("%s", text)
 
 
 def warn(text: str) -> None:
+    """Issue a `CheckpointWarning`."""
     try:
         warnings.warn(text, CheckpointWarning, stacklevel=2)
     except CheckpointWarning:  # raising on one rank, in the middle of a protocol, would help nobody
@@ -45,6 +49,7 @@ def warn(text: str) -> None:
 
 
 def size_text(size_bytes: float) -> str:
+    """A size for people to read."""
     for unit in ("B", "kB", "MB", "GB"):
         if size_bytes < 999.5:
             return f"{size_bytes:.3g} {unit}"

@@ -26,15 +26,18 @@ class FormatError(ValueError):
 
 
 def digest(data: Any) -> str:
+    """A checksum in hex."""
     return xxhash.xxh3_128_hexdigest(data)
 
 
 def seal(kind: str, fields: dict[str, Any]) -> bytes:
+    """A document's bytes, with its kind, version and checksum."""
     rest = dumps({"relume": kind, "format": VERSION, **fields})[1:].encode() + b"\n"
     return b'{"checksum":"%s",%s' % (digest(rest).encode(), rest)
 
 
 def unseal(kind: str, data: bytes, name: str) -> dict[str, Any]:
+    """The fields of a sound document of that kind."""
     if len(data) > MAX_DOCUMENT_BYTES:
         raise FormatError(f"it is larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
     head = _HEAD.match(data)
@@ -53,6 +56,7 @@ def unseal(kind: str, data: bytes, name: str) -> dict[str, Any]:
 
 
 def parse(data: bytes) -> dict[str, Any]:
+    """A JSON object from a file."""
     try:
         return typed(json.loads(data), dict, "the document")
     except (ValueError, RecursionError) as error:
@@ -60,24 +64,28 @@ def parse(data: bytes) -> dict[str, Any]:
 
 
 def typed(value: Any, kind: type[_T], what: str) -> _T:
+    """`value`, if it is of that type."""
     if type(value) is not kind:
         raise FormatError(f"{what} is not of type {kind.__name__}")
     return value
 
 
 def integer(value: Any, what: str, least: int, most: int) -> int:
+    """`value`, if it is an integer in that range."""
     if type(value) is not int or not least <= value <= most:
         raise FormatError(f"{what} is not a whole number from {least} to {most}")
     return value
 
 
 def text(value: Any, what: str, pattern: re.Pattern[str]) -> str:
+    """`value`, if it is a string of that form."""
     if type(value) is not str or pattern.fullmatch(value) is None:
         raise FormatError(f"{what} is malformed")
     return value
 
 
 def row(value: Any, what: str, length: int) -> list[Any]:
+    """`value`, if it is a list of that length."""
     if type(value) is not list or len(value) != length:
         raise FormatError(f"{what} is not a list of {length}")
     return value

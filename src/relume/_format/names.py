@@ -49,6 +49,7 @@ def split_id(checkpoint: str) -> tuple[str, int]:
 
 
 def join_id(attempt: str, sequence: int) -> str:
+    """The reverse of `split_id`."""
     return checkpoint_id(int(attempt[:6]), sequence, attempt[7:])
 
 
@@ -58,14 +59,17 @@ def claim(attempt: int, token: str) -> str:
 
 
 def record(checkpoint: str) -> str:
+    """The name of a checkpoint's record."""
     return f"{COMMITS}/{checkpoint}.json"
 
 
 def folder(checkpoint: str) -> str:
+    """The name of a checkpoint's folder."""
     return f"{DATA}/{checkpoint}"
 
 
 def data_file(checkpoint: str, rank: int, label: str) -> str:
+    """The name of one of a rank's data files."""
     return f"{folder(checkpoint)}/rank{rank:05}-{label}.safetensors"
 
 
@@ -80,14 +84,17 @@ def parity_prefix(checkpoint: str, writer: str) -> str:
 
 
 def label(name: str) -> str:
+    """Which of a rank's files it is, such as "main" or "frozen"."""
     return name.rpartition("-")[2].partition(".")[0]
 
 
 def copy(name: str, number: int) -> str:
+    """The name of a partner's copy; number 0 is the file itself."""
     return f"{name}.copy{number}" if number else name
 
 
 def original(stored: str) -> str:
+    """The name of the file that a copy is of."""
     return stored.partition(".copy")[0]
 
 
@@ -98,6 +105,7 @@ def checkpoint_of(name: str) -> str | None:
 
 
 def is_temporary(name: str) -> bool:
+    """Whether it is a file of ours that was never finished."""
     if match := _TEMPORARY.fullmatch(name):
         return any(pattern.fullmatch(match[1]) for pattern in (STORED, REDUNDANCY_MAP, RECORD, NOTE, CLAIM))
     return PROBE.fullmatch(name) is not None

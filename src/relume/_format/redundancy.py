@@ -90,10 +90,12 @@ class RedundancySet:
 
 
 def dump_map(checkpoint: str, sets: list[RedundancySet]) -> bytes:
+    """A checkpoint's redundancy map as bytes."""
     return seal("guard", {"checkpoint": checkpoint, "communities": [each.dump() for each in sets]})
 
 
 def parse_map(data: bytes, name: str) -> list[RedundancySet]:
+    """The reverse of `dump_map`."""
     fields = unseal("guard", data, name)
     if fields.get("checkpoint") != names.checkpoint_of(name):
         raise FormatError("it is the guard of another checkpoint")

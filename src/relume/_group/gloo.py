@@ -23,6 +23,8 @@ _connections: Counter[str] = Counter()
 
 
 class GlooGroup(Group):
+    """A channel over gloo."""
+
     def __init__(self, store: Any, prefix: str, rank: int, size: int, timeout_s: float) -> None:
         self.rank, self.size, self.timeout_s = rank, size, timeout_s
         self._store = store

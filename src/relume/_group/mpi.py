@@ -27,6 +27,8 @@ def _alone(call: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class MpiGroup(Group):
+    """A channel over MPI."""
+
     def __init__(self, parent: MPI.Intracomm, timeout_s: float) -> None:
         self.rank, self.size, self.timeout_s = parent.Get_rank(), parent.Get_size(), timeout_s
         self.allows_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE

@@ -34,6 +34,7 @@ def seconds(value: object, option: str) -> float:
 
 
 def count(value: object, option: str, least: int = 1) -> int:
+    """An option that must be a whole number."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) < 1 << 63:
         raise _OptionError(f"{option} must be a whole number of at least {least}, not {value!r}")
     return int(value)

@@ -12,6 +12,7 @@ from relume.errors import _OptionError
 
 
 def check_best(best: object) -> None:
+    """Refuse what can't be a `best=`."""
     if best is not None and not (isinstance(best, str) and BEST.fullmatch(best)):
         raise _OptionError(f'best must be like "min:loss" or "max:accuracy", not {best!r}')
 
@@ -36,6 +37,7 @@ def live(records: Iterable[Record], notes: Notes) -> list[Record]:
 
 
 def best_of(records: Iterable[Record], best: str | None) -> Record | None:
+    """The checkpoint with the best score; of equals, the oldest."""
     scored = [(value, record.id, record) for record in records if (value := score(record.metrics, best)) is not None]
     return min(scored, key=lambda row: row[:2])[2] if scored else None
 

@@ -18,6 +18,8 @@ def daly_interval_s(cost_s: float, mtbf_s: float) -> float:
 
 
 class Schedule:
+    """The interval that `every=` asks for, and whether it has passed."""
+
     def __init__(self, every: object, mtbf: object, now_s: float) -> None:
         self.is_auto = isinstance(every, str) and every.strip().lower() == "auto"
         self.every_steps, every_s = (None, 0.0) if self.is_auto else durations.cadence(every, "every")

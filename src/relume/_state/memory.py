@@ -30,6 +30,7 @@ def in_words(box: Box, item_bytes: int) -> Box:
 
 
 def as_words(data: Bytes, item_bytes: int, shape: Extent) -> np.ndarray:
+    """Bytes as machine words of that shape."""
     words: np.ndarray = data.view(_WORDS[word_bytes(item_bytes)])
     return words.reshape(shape)
 

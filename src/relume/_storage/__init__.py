@@ -29,6 +29,7 @@ __all__ = [
 
 
 def is_url(location: object) -> bool:
+    """Whether a location has a scheme, such as s3://."""
     return isinstance(location, str) and re.match(r"[A-Za-z][A-Za-z0-9+]*://", location) is not None
 
 

@@ -26,6 +26,8 @@ _MAX_PARTS = 9000  # S3 allows 10,000
 
 
 class Bucket(Storage):
+    """A run's files under an s3://, gs:// or az:// URL."""
+
     def __init__(self, url: str, timeout_s: float) -> None:
         self.location = url.rstrip("/")
         if url.partition("://")[0] not in _SCHEMES:

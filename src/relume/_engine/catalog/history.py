@@ -12,6 +12,7 @@ from relume.errors import CheckpointError, UnrecoverableError, _OptionError
 
 
 def check_tag(tag: object) -> None:
+    """Refuse what can't be a tag."""
     if tag is not None and not (isinstance(tag, str) and TAG.fullmatch(tag)):
         raise _OptionError(f"a tag must be a string of 1 to 200 printable characters, not {tag!r}")
 

@@ -30,6 +30,8 @@ class Slot(NamedTuple):
 
 @dataclass
 class Topology:
+    """The ranks, their nodes, and the volumes that they see."""
+
     group: Group
     runtime: Runtime
     slots: list[Slot]
@@ -149,6 +151,7 @@ def lock(topology: Topology, token: str) -> None:
 
 
 def unlock(topology: Topology) -> None:
+    """Give up the locks of `lock`."""
     for storage in topology.storages.values():
         if isinstance(storage, Folder):
             storage.unlock()

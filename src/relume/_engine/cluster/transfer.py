@@ -19,6 +19,8 @@ Read: TypeAlias = Callable[[int, str, int, int], Bytes]
 
 
 class Request(NamedTuple):
+    """A range of a file at a slot."""
+
     slot: int
     name: str
     offset: int
@@ -26,6 +28,8 @@ class Request(NamedTuple):
 
 
 class Transfer(NamedTuple):
+    """Ranges to fetch together, and what to do with them."""
+
     requests: list[Request]
     handle: Callable[[list[Bytes]], object]
     """Gets the bytes of each request, which are its to use only until it returns."""

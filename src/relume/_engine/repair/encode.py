@@ -24,6 +24,8 @@ from relume.errors import _DamageError
 
 
 class PlacedSet(NamedTuple):
+    """A redundancy set, and where it is to be written."""
+
     redundancy_set: RedundancySet
     slots: list[int]
     """The slot at each position."""
@@ -52,6 +54,7 @@ def lay_out(
 
 
 def register_copies(topology: Topology, catalog: Catalog, planned: Sequence[PlacedSet]) -> None:
+    """Enter the files of sets that have been written in the catalog."""
     for redundancy_set, slots in planned:
         for position, slot in enumerate(slots):
             for name, size_bytes, _ in holdings(redundancy_set, position):
@@ -59,6 +62,7 @@ def register_copies(topology: Topology, catalog: Catalog, planned: Sequence[Plac
 
 
 def read_whole(topology: Topology, slot: int, name: str, offset: int, size_bytes: int) -> Bytes:
+    """A range of a file, which must all be there."""
     data = topology.folder(slot).read(name, offset, size_bytes, topology.runtime.scratch)
     if len(data) < size_bytes:
         raise _DamageError(f"{name} is shorter than it was")
@@ -102,6 +106,8 @@ class _Output:
 
 
 class _Protection:
+    """This rank's share of writing some redundancy sets."""
+
     def __init__(self, topology: Topology, planned: Sequence[PlacedSet], writers: ExitStack) -> None:
         self.folders: set[tuple[int, str]] = set()
         self._topology = topology

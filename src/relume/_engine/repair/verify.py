@@ -34,10 +34,13 @@ Watch: TypeAlias = Callable[[str, int], AbstractContextManager[Advance]]
 
 @contextmanager
 def unwatched(task: str, size_bytes: int) -> Iterator[Advance]:
+    """A `Watch` that shows nothing."""
     yield lambda done_bytes: None
 
 
 class Fault(NamedTuple):
+    """What is wrong with a file."""
+
     volume: int | None
     """None where nobody knows where the file should be."""
     name: str
@@ -45,6 +48,8 @@ class Fault(NamedTuple):
 
 
 class Leftover(NamedTuple):
+    """A file that nothing needs."""
+
     volume: int
     name: str
     size_bytes: int
@@ -52,6 +57,8 @@ class Leftover(NamedTuple):
 
 @dataclass
 class Verdict:
+    """The state of one checkpoint."""
+
     record: Record
     scheme: Scheme
     """The redundancy that it was last given."""
@@ -77,6 +84,7 @@ def leftovers(topology: Topology, catalog: Catalog, horizon: str | None = None) 
 
 
 def fitted(topology: Topology, scheme: Scheme) -> Scheme:
+    """The strongest scheme up to `scheme` that the nodes allow."""
     return schemes.strongest_within(scheme, len(set(topology.nodes)))
 
 

@@ -65,6 +65,7 @@ def verified_chunks(storage: Storage, name: str, file: DataFile, scratch: Bytes)
 
 
 def is_intact(chunks: Iterator[Bytes]) -> bool:
+    """Whether `verified_chunks` gets to its end."""
     try:
         for _ in chunks:
             pass
@@ -74,6 +75,8 @@ def is_intact(chunks: Iterator[Bytes]) -> bool:
 
 
 class Fetcher:
+    """Reads blocks, and delivers only those that pass their checksums."""
+
     def __init__(self, topology: Topology, catalog: Catalog, archive: Storage | None = None) -> None:
         self.topology = topology
         self.damaged: set[tuple[int, str]] = set()

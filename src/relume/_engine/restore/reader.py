@@ -36,6 +36,8 @@ class Segment(NamedTuple):
 
 
 class CheckpointReader:
+    """One checkpoint's manifests, and the way from ranges of arrays to blocks of files."""
+
     def __init__(self, fetcher: Fetcher, record: Record, stored_bytes: int) -> None:
         """`stored_bytes` is all that the run's files hold. A record may claim more."""
         self.record = record

@@ -20,6 +20,8 @@ from relume.errors import CheckpointError, UnrecoverableError, _DamageError, _Un
 
 
 class Found(NamedTuple):
+    """The checkpoint that could be used."""
+
     reader: CheckpointReader
     passed_over: dict[str, str]
     """Newer checkpoints that could not be used, with the reason."""

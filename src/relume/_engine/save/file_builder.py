@@ -17,6 +17,8 @@ from relume._storage import Bytes, Writer
 
 
 class FileBuilder:
+    """One data file of a save, which hashes and writes its blocks."""
+
     def __init__(self, runtime: Runtime, name: str, pieces: Sequence[Block], manifest: bytes = b"") -> None:
         self._runtime = runtime
         tensors = []

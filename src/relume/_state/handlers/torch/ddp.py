@@ -21,6 +21,7 @@ _INEXACT = "the resumed run may differ from an uninterrupted one in the last bit
 
 
 def ranks_of(ddp: Any) -> list[int]:
+    """The ranks that a DDP wrapper syncs."""
     return dist.get_process_group_ranks(ddp.process_group)
 
 
@@ -56,6 +57,7 @@ def _ready_order(ddp: Any, names: dict[int, str]) -> list[str] | None:
 
 
 def capture_ddp(ddp: Any, names: dict[int, str]) -> Node:
+    """What `restore_ddp` needs."""
     node: Node = {"ranks": ddp.process_group.size(), "syncs_buffers": bool(ddp.require_forward_param_sync)}
     if _order_matters(ddp):
         try:

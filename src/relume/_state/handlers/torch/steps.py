@@ -34,6 +34,7 @@ _histories: Any = WeakIdKeyDictionary()
 
 
 def parameters_of(optimizer: Any) -> Iterator[Any]:
+    """An optimizer's parameters, in order."""
     return (each for group in optimizer.param_groups for each in group["params"])
 
 
@@ -55,6 +56,7 @@ def as_hook(function: Callable[[Any], None]) -> Callable[..., None]:
 
 
 def before_step(optimizer: Any) -> None:
+    """Wait for the saves that hold the step back, and note what has changed since the last."""
     for hold in tuple(holds):
         hold()
     history = _histories.get(optimizer) or _histories.setdefault(optimizer, _History())
@@ -65,6 +67,7 @@ def before_step(optimizer: Any) -> None:
 
 
 def after_step(optimizer: Any) -> None:
+    """Note the versions that the step has left."""
     if history := _histories.get(optimizer):
         history.versions = {id(each): version_of(each) for each in parameters_of(optimizer)}
 

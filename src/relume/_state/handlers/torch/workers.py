@@ -85,6 +85,8 @@ def _watch(rank: BaseProcess, parent_pid: int) -> None:
 
 @dataclass(frozen=True)
 class _ShieldedInit:
+    """A `worker_init_fn` that shields the worker first."""
+
     wrapped: Callable[[int], None] | None
 
     def __call__(self, worker_id: int) -> None:
@@ -94,6 +96,8 @@ class _ShieldedInit:
 
 
 class _ForkHandle(popen_fork.Popen):
+    """A forked worker that can be ended though it blocks SIGTERM."""
+
     def terminate(self) -> None:
         # A SIGTERM is lost if a launcher's is still pending, and unread while the worker holds the GIL.
         for _ in range(_TERMINATE_ATTEMPTS):
@@ -104,7 +108,7 @@ class _ForkHandle(popen_fork.Popen):
 
 
 class _SpawnHandle(_ForkHandle, popen_spawn_posix.Popen):
-    pass
+    """The same, for a spawned worker."""
 
 
 class _BornBlocked(BaseProcess):
@@ -120,10 +124,14 @@ class _BornBlocked(BaseProcess):
 
 
 class _ForkProcess(_BornBlocked, ForkProcess):
+    """A forked worker."""
+
     _Popen = _ForkHandle
 
 
 class _SpawnProcess(_BornBlocked, SpawnProcess):
+    """A spawned worker."""
+
     _Popen = _SpawnHandle
 
     def start(self) -> None:
@@ -132,8 +140,12 @@ class _SpawnProcess(_BornBlocked, SpawnProcess):
 
 
 class _ForkContext(ForkContext):
+    """Forks shielded workers."""
+
     Process = _ForkProcess
 
 
 class _SpawnContext(SpawnContext):
+    """Spawns shielded workers."""
+
     Process = _SpawnProcess
