@@ -11,8 +11,8 @@ import torch
 
 import relume
 from relume._redundancy.schemes import parse_scheme
-from tests.core.test_values import bits
 from tests.format import reader, states
+from tests.state.test_values import bits
 from tests.support.alone import resume
 from tests.support.ranks import run_ranks
 
