@@ -195,3 +195,7 @@ def test_a_committing_rank_with_a_lagging_view_still_saves():
 
 def test_an_archive_record_that_lands_after_another_start_has_swept_its_files_does_not_count():
     assert run_cases(["history:7301-1514"]).violations == []
+
+
+def test_a_job_knows_its_own_lock_though_a_full_disk_left_no_name_in_it():
+    assert run_cases(["history:quick-78"]).violations == []

@@ -29,6 +29,8 @@ class Lock:
         self._scope = _UNLOCKED
         self._signer: str | None = None
         self._has_reserve = False
+        self.is_nameless = False
+        """Whether it was taken, but a full disk kept the holder's name out of it."""
 
     def take(self, holder: str) -> bool | None:
         """False if another process has it. None if locks do not work here."""
@@ -40,7 +42,7 @@ class Lock:
             is_working = not system.lock(rival)  # some file systems grant every request
         finally:
             system.close(rival)
-        self._write(0, holder)
+        self.is_nameless = not self._write(0, holder)
         if not is_working:
             system.lock(descriptor)  # where locks belong to the process, closing the rival has dropped ours
             return None
@@ -82,9 +84,11 @@ class Lock:
             with suppress(OSError):
                 self._system.close(self._descriptors.pop())
 
-    def _write(self, field: int, text: str) -> None:
+    def _write(self, field: int, text: str) -> bool:
         with suppress(OSError):  # on a full disk the lock still holds
             data, done = np.frombuffer(text.encode(), np.uint8), 0
             while count := self._system.write(self._descriptors[0], field * _FIELD_BYTES + done, data[done:]):
                 done += count
             self._system.sync_file(self._descriptors[0])
+            return True
+        return False

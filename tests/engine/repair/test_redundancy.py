@@ -120,8 +120,8 @@ def test_placement_keeps_nodes_apart_and_covers_everyone():
         nodes = tuple(str(generator.randrange(9)) for _ in range(generator.randint(2, 40)))
         width = generator.randint(1, len(set(nodes)))
         groups = place(nodes, width)
-        assert all(len({nodes[each.seat] for each in group}) == len(group) == width for group in groups)
-        assert sorted(each.seat for group in groups for each in group if each.has_files) == list(range(len(nodes)))
+        assert all(len({nodes[each.slot] for each in group}) == len(group) == width for group in groups)
+        assert sorted(each.slot for group in groups for each in group if each.has_files) == list(range(len(nodes)))
         assert len(groups) == max(-(-len(nodes) // width), *Counter(nodes).values())
 
 

@@ -61,9 +61,9 @@ def test_ranks_with_different_clocks_save_the_same_steps(tmp_path, step_s):
 
 
 def test_short_steps_seldom_vote(tmp_path, monkeypatch):
-    votes, real = [], Group.start_share
+    votes, real = [], Group.start_all_gather
     monkeypatch.setattr(
-        Group, "start_share", lambda self, purpose, value: votes.append(purpose) or real(self, purpose, value)
+        Group, "start_all_gather", lambda self, purpose, value: votes.append(purpose) or real(self, purpose, value)
     )
     run_ranks(2, lambda group: loop(*clocked(tmp_path, every="1h", group=group), 6400, 1e-5))
     assert 100 <= votes.count("step") / 2 < 115

@@ -134,12 +134,13 @@ def lock(topology: Topology, token: str) -> None:
         taken = [folder.try_lock(names.LOCK, token) for folder in folders]
         if None in taken:
             events.warn(f"{topology.location} has no file locks, so a second job there would take the run over")
-        topology.group.all_gather("lock")
+        is_nameless = any(folder.lock is not None and folder.lock.is_nameless for folder in folders)
+        ours = (token.encode(), b"") if any(topology.group.all_gather("lock", is_nameless)) else (token.encode(),)
         # A stale listing may have hidden that two of our own volumes are one.
         folders = [
             folder
             for folder, is_taken in zip(folders, taken, strict=True)
-            if is_taken is False and folder.read(names.LOCK, 0, len(token)).tobytes() != token.encode()
+            if is_taken is False and folder.read(names.LOCK, 0, len(token)).tobytes() not in ours
         ]
         if folders and topology.runtime.monotonic() > deadline_s:
             raise CheckpointError(
