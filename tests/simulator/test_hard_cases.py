@@ -199,3 +199,7 @@ def test_an_archive_record_that_lands_after_another_start_has_swept_its_files_do
 
 def test_a_job_knows_its_own_lock_though_a_full_disk_left_no_name_in_it():
     assert run_cases(["history:quick-78"]).violations == []
+
+
+def test_an_old_note_in_the_place_of_a_new_one_does_not_hide_that_a_mark_was_lost():
+    assert run_cases(["history:9172-213"]).violations == []

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from relume._format import names
-from relume._format.document import integer, row, seal, text, typed, unseal
+from relume._format.document import FormatError, integer, row, seal, text, typed, unseal
 from relume._format.record import TAG, Ranges, parse_ranges
 
 Stamp: TypeAlias = tuple[str, int]
@@ -120,18 +120,20 @@ class Notes:
         dated = ({key: ((checkpoint, count + 1), what) for key, what in each.items()} for each in (tags, marks))
         return Notes(tags=next(dated), marks=next(dated))
 
-    def dump(self, run: str) -> bytes:
+    def dump(self, run: str, name: str) -> bytes:
         fields: dict[str, Any] = {"committed": self.committed.runs, "deleted": self.deleted.runs}
         if self.abandoned[0]:
             fields["abandoned"] = self.abandoned
         if self.held.runs:
             fields["held"] = self.held.runs
-        return seal("note", {"run": run, **fields, "tags": self.tags, "marks": self.marks})
+        return seal("note", {"run": run, "name": name, **fields, "tags": self.tags, "marks": self.marks})
 
     @classmethod
     def parse(cls, data: bytes, name: str) -> tuple[str, Notes]:
         """The run that a note belongs to, and what it says."""
         fields = unseal("note", data, name)
+        if fields.get("name", name) != name:  # an older note in a newer one's place would hide that one's loss
+            raise FormatError("it holds another note")
         by, ranges = row(fields.get("abandoned", ["", []]), "a rollback", 2)
         return text(fields.get("run"), "run", names.TOKEN), cls(
             IdSet.parse(fields.get("committed")),

@@ -162,7 +162,7 @@ def erase(topology: Topology, token: str) -> None:
     blank = f"{names.NOTES}/{0:012}-{token}.json"  # data with no note at all would look like a damaged run
     for storage, _ in listings:
         with suppress(OSError):
-            storage.put(blank, Notes().dump(token))
+            storage.put(blank, Notes().dump(token, blank))
         for name in (f"{names.EVENTS}.1", names.EVENTS):
             storage.delete(name)
         storage.sync("")

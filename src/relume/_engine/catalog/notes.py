@@ -84,7 +84,7 @@ def write_notes(
     try:
         for storage in topology.managed.values():
             for name in new:
-                _put_note(storage, name, notes.dump(catalog.run or token))
+                _put_note(storage, name, notes.dump(catalog.run or token, name))
     except OSError as error:
         if not is_full(error):
             raise
