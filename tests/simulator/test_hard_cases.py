@@ -203,3 +203,11 @@ def test_a_job_knows_its_own_lock_though_a_full_disk_left_no_name_in_it():
 
 def test_an_old_note_in_the_place_of_a_new_one_does_not_hide_that_a_mark_was_lost():
     assert run_cases(["history:9172-213"]).violations == []
+
+
+def test_a_first_note_that_was_never_synced_is_not_relied_on():
+    assert run_cases(["history:9172-9694"]).violations == []
+
+
+def test_a_short_write_does_not_cost_the_log_the_save_that_a_stale_listing_hides():
+    assert run_cases(["history:9172-11606"]).violations == []

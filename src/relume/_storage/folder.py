@@ -237,8 +237,11 @@ class Folder(Storage):
         path = self._path(name)
         descriptor = self._system.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
         try:
-            size_bytes = self._system.size(descriptor)
-            self._system.write(descriptor, size_bytes, np.frombuffer(data, np.uint8))
+            size_bytes, done = self._system.size(descriptor), 0
+            while done < len(data) and (
+                count := self._system.write(descriptor, size_bytes + done, np.frombuffer(data[done:], np.uint8))
+            ):
+                done += count
         finally:
             self._system.close(descriptor)
         if size_bytes > limit_bytes:

@@ -85,7 +85,8 @@ class Housekeeper:
     def adopt(self, run_reader: RunReader) -> None:
         """Go by what `run_reader` has found."""
         catalog, history = run_reader.catalog, run_reader.history
-        self._is_noted = bool(catalog.note_names)
+        # Before a first commit, the note that is there may never have been synced.
+        self._is_noted = bool(catalog.note_names and catalog.records)
         catalog.run, catalog.notes = history.run or self._token, history.notes
         catalog.add(*(history.records[each] for each in catalog.unreadable.keys() & history.records.keys()))
         self.catalog, self._uncollected, self._is_sure = catalog, None, True
