@@ -427,7 +427,9 @@ def test_what_cannot_be_exact_is_refused(make, message):
 @pytest.mark.parametrize(
     ("state", "message"),
     [
-        (plain(11, seed=1).state_dict(), "dataset_length was 11 and is 10"),
+        ({**plain().state_dict(), "dataset_length": None}, "dataset_length was None and is 10"),
+        (plain(11, shuffle=False).state_dict(), "order was 'sequential' and is 'shuffled'"),
+        ({**plain().state_dict(), "size": "10"}, "this version"),
         (plain(shuffle=False).state_dict(), "order was 'sequential' and is 'shuffled'"),
         ({**plain().state_dict(), "version": 2}, "this version"),
         ({**plain().state_dict(), "offset": -1}, "this version"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from torch.utils import data
 from relume.errors import CheckpointError, CheckpointWarning, MismatchError, _OptionError
 from relume.torch._fetch import OUT_OF_ORDER, BatchFetcher, list_tasks
 from relume.torch._order import EpochOrder, OrderFactory
+from relume.torch._position import Position, fit_to_length
 from relume.torch._seeding import derive_seed
 from relume.torch._split import EpochSplit
 
@@ -24,21 +25,11 @@ _STATE_VERSION = 1
 _START_OVER = "To start the data over, leave the loader out with resume(skip=[its name])."
 
 
-@dataclass(frozen=True)
-class _Position:
-    """How far the loader has come; the same on all ranks."""
-
-    epoch: int = 0
-    offset: int = 0  # items of the epoch's order that all ranks together have been given
-    batch_index: int = 0
-    digest: str | None = None  # of that order
-
-
 @dataclass
 class _Loop:
     """One loop over the loader. Only the latest may move its position."""
 
-    start: _Position
+    start: Position
     endless: bool
     first: bool  # no other iterator has run since the position was set
     batches: int = 0
@@ -125,7 +116,7 @@ class DataLoader(data.DataLoader[_Sample]):
         if self._source.distributed and self.seed is None:
             self.seed = self._source.sampler.seed
 
-        self._position = _Position()
+        self._position = Position()
         self._loop: _Loop | None = None
         self._moves = 0  # how often the position was set from outside
         self._order: tuple[int, EpochOrder] | None = None  # with its epoch
@@ -148,7 +139,7 @@ class DataLoader(data.DataLoader[_Sample]):
         if epoch < 0:
             raise _OptionError(f"epoch must be 0 or more, not {epoch}.")
         if epoch != self.epoch:
-            self._move(_Position(epoch))
+            self._move(Position(epoch))
         elif self._loop is not None:
             self._loop.stay = True
 
@@ -168,23 +159,35 @@ class DataLoader(data.DataLoader[_Sample]):
         return {"version": _STATE_VERSION, **self._identity(), "seed": self._seed(), **asdict(self._position)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from `state`, with its seed, on any number of ranks. Live iterators follow."""
+        """Goes on from `state`, with its seed, on any number of ranks and samples. Live iterators follow."""
         self._relume_check(state)
         self.seed = state["seed"]
-        self._move(_Position(**{field.name: state[field.name] for field in fields(_Position)}))
+        self._move(Position.saved_in(state))
+        if not hasattr(self.dataset, "load_state_dict"):  # else its own restore may be yet to come
+            self._fit_dataset()
+
+    def _relume_settings(self) -> dict[str, Any]:
+        """Nothing in its state is a setting that a script could change."""
+        return {}
 
     def _relume_check(self, state: Mapping[str, Any]) -> None:
         """Raises what `load_state_dict` would, and changes nothing."""
         identity = self._identity()
-        counts = ("epoch", "offset", "batch_index")
+        counts, sizes = ("epoch", "offset", "batch_index"), ("dataset_length", "size", "known_length")
         if not (
             isinstance(state, Mapping)
             and state.get("version") == _STATE_VERSION
             and all(name in state for name in (*identity, "digest"))
             and type(state.get("seed")) is int
             and all(type(state.get(name)) is int and state[name] >= 0 for name in counts)
+            and all(state.get(name) is None or (type(state[name]) is int and state[name] >= 0) for name in sizes)
         ):
             raise MismatchError(f"The saved state is not from this version of relume.torch.DataLoader. {_START_OVER}")
+        lengths = {state["dataset_length"], identity["dataset_length"]}
+        if len(lengths) > 1 and None not in lengths:
+            del identity["dataset_length"]
+            if self._source.kind_follows_length and state["order"] in ("shuffled", "sampled"):
+                del identity["order"]
         differences = [
             f"{name} was {state[name]!r} and is {value!r}" for name, value in identity.items() if state[name] != value
         ]
@@ -193,9 +196,18 @@ class DataLoader(data.DataLoader[_Sample]):
 
     def _identity(self) -> dict[str, Any]:
         return {
-            "dataset_length": len(self.dataset) if isinstance(self.dataset, Sized) else None,
+            "dataset_length": self._length(),
             "order": "by batch sampler" if self._whole_batches else self._source.kind,
         }
+
+    def _length(self) -> int | None:
+        return len(self.dataset) if isinstance(self.dataset, Sized) else None
+
+    def _fit_dataset(self) -> None:
+        """Settles an epoch that is under way in a dataset that has grown or shrunk."""
+        self._position, news = fit_to_length(self._position, self._length(), self._source, self._seed(), self._split)
+        if news:
+            warnings.warn(news, CheckpointWarning, stacklevel=3)
 
     def _seed(self) -> int:
         if self.seed is not None:
@@ -236,20 +248,23 @@ class DataLoader(data.DataLoader[_Sample]):
             drop_multiple = ranks
         return EpochSplit(size, rank, ranks, self._batch_size, drop_multiple)
 
-    def _move(self, position: _Position) -> None:
+    def _move(self, position: Position) -> None:
         self._position, self._loop, self._order = position, None, None
         self._moves += 1
 
     def _start_loop(self, endless: bool) -> _Loop:
         """Settles what the iterator before this one left unfinished."""
-        last, position = self._loop, self._position
+        last = self._loop
+        if last is None:  # the program may have changed the dataset since the load
+            self._fit_dataset()
+        position = self._position
         if last is not None and not last.endless and last.batches and last.start.epoch == position.epoch:
             if last.first and last.batches == 1:  # next(iter(loader)), to look at the data
                 self._position = last.start
                 if last.start.offset:
                     self._warn(f"A loop took one batch of the resumed epoch {position.epoch}; it is repeated.")
             elif not endless and not last.stay:
-                self._position = _Position(position.epoch + 1)
+                self._position = Position(position.epoch + 1)
                 self._warn(
                     f"The loop over epoch {position.epoch} was left after batch {position.batch_index}, so "
                     "this one starts the next epoch; a checkpoint saved in between would go back into it."
@@ -266,8 +281,11 @@ class DataLoader(data.DataLoader[_Sample]):
     def _open(self) -> _EpochBatches:
         """Starts loading at the position."""
         position, seed = self._position, self._seed()
+        length = position.known_length if position.offset else self._length()
+        if position.offset and position.size is not None and position.offset >= position.size:
+            return _EpochBatches(iter(()), self._split(position.size), position.digest, length)
         if self._order is None or self._order[0] != position.epoch or not position.offset:
-            self._order = position.epoch, self._source.order(seed, position.epoch)
+            self._order = position.epoch, self._source.order(seed, position.epoch, position.size)
         order = self._order[1]
         if position.offset and order.digest != position.digest:
             raise MismatchError(
@@ -277,11 +295,12 @@ class DataLoader(data.DataLoader[_Sample]):
             )
         split = self._split(order.size)
         if not split.step_size(position.offset):
-            return _EpochBatches(iter(()), split, order.digest)
+            return _EpochBatches(iter(()), split, order.digest, length)
         fetcher = self._fetcher or BatchFetcher(self, self._whole_batches)
         self._fetcher = fetcher if self.persistent_workers else None
         key = derive_seed("batches", seed, position.epoch, split.rank)
-        return _EpochBatches(fetcher.start(list_tasks(order, split, position.offset, key), key), split, order.digest)
+        batches = fetcher.start(list_tasks(order, split, position.offset, key), key)
+        return _EpochBatches(batches, split, order.digest, length)
 
 
 @dataclass(frozen=True)
@@ -290,11 +309,20 @@ class _EpochBatches:
 
     batches: Iterator[Any]
     split: EpochSplit
-    digest: str
+    digest: str | None
+    dataset_length: int | None
 
-    def after(self, position: _Position) -> _Position:
+    def after(self, position: Position) -> Position:
         offset = position.offset + self.split.step_size(position.offset)
-        return replace(position, offset=offset, batch_index=position.batch_index + 1, digest=self.digest)
+        return replace(
+            position,
+            offset=offset,
+            batch_index=position.batch_index + 1,
+            digest=self.digest,
+            size=self.split.size,
+            is_spent=not self.split.step_size(offset),
+            known_length=self.dataset_length,
+        )
 
 
 class _Iterator:
@@ -306,7 +334,7 @@ class _Iterator:
         self._loop: _Loop | None = None
         self._moves = -1
         self._stream: _EpochBatches | None = None
-        self._past_failure: _Position | None = None
+        self._past_failure: Position | None = None
         self._finished = False
 
     def __iter__(self) -> _Iterator:
@@ -366,7 +394,7 @@ class _Iterator:
                     f"cycle() has no batch to give: an epoch of {split.size} samples fills no batch of "
                     f"{split.batch_size} on {split.ranks} rank(s). Lower batch_size or set drop_last=False."
                 )
-            loader._position = _Position(loader.epoch + 1)
+            loader._position = Position(loader.epoch + 1)
             if not self._endless:
                 self._finished = True
                 raise StopIteration

@@ -64,6 +64,11 @@ class OrderFactory:
         return "sampled"
 
     @property
+    def kind_follows_length(self) -> bool:
+        """Whether it is "shuffled" or "sampled" by how its `num_samples` compares with the dataset's length."""
+        return type(self.sampler) is data.RandomSampler and not self.sampler.replacement
+
+    @property
     def generator(self) -> torch.Generator | None:
         found = (getattr(layer, "generator", None) for layer in _layers(self.sampler))
         return next((generator for generator in found if isinstance(generator, torch.Generator)), None)
@@ -71,9 +76,12 @@ class OrderFactory:
     def __len__(self) -> int:
         return len(self.sampler.dataset if self.distributed else self.sampler)
 
-    def order(self, seed: int, epoch: int) -> EpochOrder:
-        """The order of `epoch`. Raises if the sampler does not repeat it."""
-        size, key = len(self), derive_seed("order", seed, epoch)
+    def order(self, seed: int, epoch: int, size: int | None = None) -> EpochOrder:
+        """The order of `epoch`. Raises if the sampler does not repeat it.
+
+        With `size`, an order that needs no sampler is made as it was when there were only that many samples.
+        """
+        size, key = len(self) if size is None else min(size, len(self)), derive_seed("order", seed, epoch)
         if self.kind == "sequential":
             return EpochOrder(size, list, f"{size} samples")
         if self.kind == "shuffled":
