@@ -170,6 +170,7 @@ LOADERS = {
     "unrepeatable stream": lambda data: DataLoader(Stream(data, seed=Path("run").exists() * 7), 2),
     "cycled": lambda data: _two(None),
     "padded": lambda data: _two("max_size"),
+    "with another": lambda data: {"own": DataLoader(data, 2), "other": DataLoader(Noisy(3), 2)},
     "reloaded": lambda data: Reloading(),
 }
 CALLBACKS = {

@@ -128,6 +128,51 @@ def test_fewer_ranks_finish_the_epoch(launch, tmp_path):
     assert sorted(alone["seen"][4:]) == sorted(whole[0]["seen"][4:] + whole[1]["seen"][4:])
 
 
+@pytest.mark.parametrize(
+    ("kill", "size", "settings", "counts", "says"),
+    [
+        ((5, 4), 12, {}, [8, 12, 12], None),
+        ((5, 4), 6, {}, [8, 6, 6], None),
+        ((3, 2), 12, {}, [8, 12, 12], "goes on with"),
+        ((7, 6), 12, {}, [8, 8, 12], "goes on with"),
+        ((7, 6), 6, {}, [8, 4, 6, 6], "starts over"),
+        ((3, 2), 20, {"limit_train_batches": 3}, [6, 6, 6], "goes on with"),
+        ((5, 4), 20, {"limit_train_batches": 2}, [4, 4, 4], None),
+    ],
+)
+def test_a_dataset_of_another_length(launch, tmp_path, kill, size, settings, counts, says):
+    launch(FIT, tmp_path, kill=kill, **settings)
+    resumed = launch(FIT, tmp_path, size=size, **settings)
+    [result] = resumed.finished
+    seen = iter(result["seen"])
+    parts = [[next(seen) for _ in range(count)] for count in counts]
+    assert not list(seen)
+    assert [len(set(part)) for part in parts] == counts
+    assert settings or all(sorted(part) == list(range(len(part))) for part in parts if len(part) > 4)
+    hooks = [hook for hook, _, step, _, _ in result["diary"] if step and hook in ("validation", "epoch end")]
+    assert hooks == ["validation", "epoch end"] * 3
+    assert resumed.output.count("The dataset had 8 samples") == bool(says)
+    assert not says or says in resumed.output
+
+
+def test_a_grown_dataset_is_resumed_twice_in_one_epoch(launch, tmp_path):
+    settings = {"options": {"every": 1}, "max_epochs": 2}
+    launch(FIT, tmp_path, kill=(2, 1), **settings)
+    launch(FIT, tmp_path, kill=(3, 2), size=12, **settings)
+    [result] = launch(FIT, tmp_path, size=12, **settings).finished
+    assert [sorted(result["seen"][:8]), sorted(result["seen"][8:])] == [list(range(8)), list(range(12))]
+
+
+@pytest.mark.parametrize("kill", [(3, 2), (5, 4)])
+def test_several_loaders_change_their_lengths_only_between_epochs(launch, tmp_path, kill):
+    launch(FIT, tmp_path, kill=kill, loader="with another")
+    resumed = launch(FIT, tmp_path, size=12, loader="with another")
+    if kill == (3, 2):
+        assert "had 8 samples and has 12 now, which the trainer's counters can't follow" in resumed.output
+    else:
+        assert resumed.finished[0]["counters"] == [3, 16]
+
+
 def test_data_that_has_changed_is_refused_or_started_over(launch, tmp_path):
     launch(FIT, tmp_path, kill=(3, 2), loader="unrepeatable stream")
     assert "starts with another batch" in launch(FIT, tmp_path, loader="unrepeatable stream").output

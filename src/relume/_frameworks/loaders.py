@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,7 +19,6 @@ from relume.errors import MismatchError, _OptionError
 from relume.torch import DataLoader
 from relume.torch._fetch import OUT_OF_ORDER, WORKER_OPTIONS
 from relume.torch._seeding import derive_seed, forked_generators
-from relume.torch._split import EpochSplit
 
 _CARRIED_OVER = (*WORKER_OPTIONS, "collate_fn", "worker_init_fn", "prefetch_factor", "persistent_workers", "in_order")
 START_OVER = 'To start the epoch\'s data over, pass resume={"skip": ["data"]}.'
@@ -65,6 +65,10 @@ class MapStyleLoader(ResumableLoader):
         super().__init__(loader)
         self.passes = 1
         """How often it may run in an epoch: Lightning cycles the shorter of several loaders."""
+        self.most_batches = math.inf
+        """After how many batches the framework cuts an epoch short."""
+        self.may_resize = False
+        """Whether the framework's counters can follow a dataset that has another length than at the save."""
         self._epoch = 0
 
     def __iter__(self) -> Iterator[Any]:
@@ -76,13 +80,26 @@ class MapStyleLoader(ResumableLoader):
             self.loader.set_epoch(epoch * self.passes + 1)  # it would go on with an epoch that is under way
         self.loader.set_epoch(epoch * self.passes)
 
+    def set_epoch(self, epoch: int) -> None:
+        """Transformers names the epoch that it takes up, which must not start again if it has run out."""
+        if epoch != self._epoch:
+            self.loader.set_epoch(epoch)
+
     def position(self) -> dict[str, Any]:
         return dict(self.loader.state_dict())
 
     def restore(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
-        loader = self.loader
+        loader: DataLoader[Any] = self.loader
         if "offset" not in position:
             raise MismatchError(f"The training data was a stream, and is a map-style dataset now. {START_OVER}")
+        before, length = position.get("dataset_length"), loader._length()
+        if before != length and not self.may_resize:
+            raise MismatchError(
+                f"The training dataset had {before} samples and has {length} now, which the trainer's counters "
+                f"can't follow from this checkpoint. {START_OVER}"
+            )
+        if not batches:  # the framework has ended the epoch, whatever the loader had left of it
+            position = {**position, "offset": 0, "batch_index": 0, "size": None}
         try:
             loader.load_state_dict(position)
         except MismatchError as error:
@@ -90,8 +107,16 @@ class MapStyleLoader(ResumableLoader):
         self._epoch = epoch
         if not batches:
             return 0
-        split: EpochSplit = loader._split(len(loader._source))
-        return len(split) - split.steps_left(position["offset"])
+        if loader.epoch >= (epoch + 1) * self.passes:
+            return len(loader)
+        loader._fit_dataset()
+        now = loader._position
+        # A sampler may only estimate its length, and the framework counts by that estimate.
+        size = None if loader._source.kind == "sampled" else now.size
+        split = loader._split(size or len(loader._source))
+        left = split.steps_left(now.offset)
+        # The framework ends an epoch by its count, so that skips the batches that a grown dataset has added.
+        return max(len(split), int(min(len(loader), self.most_batches))) - left
 
 
 class IterableLoader(ResumableLoader):

@@ -103,6 +103,10 @@ class TrainingData:
                 f"There were {len(state['loaders'])} training loader(s), and there are {len(self._loaders)} now. "
                 f"{loaders.START_OVER}"
             )
+        for loader in self._loaders:
+            if isinstance(loader, loaders.MapStyleLoader):
+                loader.most_batches = self._trainer.num_training_batches
+                loader.may_resize = len(self._loaders) == 1 or not batches  # several share one count of batches
         epoch = self._trainer.current_epoch
         done = [
             each.restore(saved, epoch, batches) for each, saved in zip(self._loaders, state["loaders"], strict=True)
