@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from relume._drill.compare import ABSENT, GLOBALS, Reference
+from relume._drill.flow import CARRIED, IDLE, SET_LATE
 from relume._drill.report import Cause, Difference, listed
 from relume._drill.trace import RankTrace, Variable
 
@@ -35,6 +36,8 @@ _ADVICE = {
 _ORDER = list(_ADVICE)
 _STATE = ("rebound", "optimizer", "scheduler", "generator", "module", "stateful")
 """Kinds that are state by their nature, even if the few steps of a drill do not show their effect."""
+_DATA = ("attribute", "array", "value")
+"""Kinds that matter only if the loop uses them."""
 _CLOCK = re.compile(r"time|elapsed|second|duration|clock|per_s|_s$|_ms$", re.IGNORECASE)
 
 
@@ -58,7 +61,7 @@ class LostVariable:
 
     @property
     def weight(self) -> int:
-        """How well it explains a divergence. 0: it is more likely an effect."""
+        """How surely its values show it to be lost. 0: it is more likely an effect."""
         if self.kind == "plain loader":
             return 2
         if not self.is_wrong_at_first:
@@ -68,6 +71,16 @@ class LostVariable:
         if self.is_stale:
             return 4 if self.has_started_over else 3
         return int(self.has_started_over)
+
+    @property
+    def blame(self) -> int:
+        """How well it explains a divergence, given also what the loop does with it."""
+        use = self.variable.use if self.kind in _DATA else ""
+        if use == IDLE:
+            return 0
+        if use == CARRIED and self.is_stale:  # a step has used it, even if that step then put it right
+            return max(self.weight, 4)
+        return max(self.weight, int(_is_unseen_input(self.variable)))
 
     @property
     def is_lasting(self) -> bool:
@@ -84,6 +97,11 @@ class LostVariable:
         label = f"`{name}` ({', '.join(filter(None, facts))})" if any(facts) else f"`{name}`"
         text = _ADVICE[self.kind].format(name=label, owner=f"`{variable.owner}`")
         return Cause("loader" if self.kind == "plain loader" else self.kind, name, text)
+
+
+def _is_unseen_input(variable: Variable) -> bool:
+    """An array that is set between the restore and the loop, where the drill can't see whether it is right."""
+    return variable.use == SET_LATE and variable.kind == "array"
 
 
 def lost_variables(reference: Reference, ranks: Mapping[int, RankTrace], start: int) -> list[LostVariable]:
@@ -108,7 +126,8 @@ def _lost_on_rank(reference: Reference, number: int, rank: RankTrace, start: int
             kind = "swapped"
         elif variable.root in restored and restored[variable.root].kind == "tracked":
             kind = "rebound"
-        if wanted is not None and (kind == "plain loader" or is_stale or (wrong[0] and not is_restored)):
+        is_suspect = kind == "plain loader" or _is_unseen_input(variable)
+        if wanted is not None and (is_suspect or is_stale or (wrong[0] and not is_restored)):
             has_started_over = wrong[0] and variable.value == history[0]
             moves = len(set(history)) > 1
             yield LostVariable(variable, kind, wanted, is_stale, wrong[0], all(wrong), has_started_over, moves)
@@ -142,8 +161,8 @@ def of_divergence(
         )
         return [Cause("loop", "resume()", text)]
     found = lost_variables(reference, ranks, start)
-    weight = max((loss.weight for loss in found), default=0)
-    causes = _causes([loss for loss in found if loss.weight == weight > 0])
+    weight = max((loss.blame for loss in found), default=0)
+    causes = _causes([loss for loss in found if loss.blame == weight > 0])
     unrestored = reference.differences(start - 1, {key: rank.restored for key, rank in ranks.items() if rank.restored})
     paths = {each.path for each in differences}
     if names := [each.path for each in unrestored if each.path in paths and each.found != ABSENT]:

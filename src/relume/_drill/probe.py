@@ -11,7 +11,7 @@ import time
 from typing import Any, NoReturn
 from urllib.parse import quote
 
-from relume._drill import trace
+from relume._drill import flow, trace
 from relume._drill.checksums import Checksums
 from relume._drill.variables import find_variables
 from relume._engine import hooks
@@ -49,6 +49,7 @@ class _Follower:
         self.probes: list[_Probe] = []
         self.lead: _Probe | None = None
         self.is_saved = False
+        self.resumed_at: flow.Lines = {}
         self._rank = self._count = 0
         self._step: int | None = None
 
@@ -76,7 +77,10 @@ class _Follower:
                 trace.write(_plan, self._rank, repeated=self.moment(step))
                 return
             self._count += 1
-            trace.write(_plan, self._rank, step=self.moment(step))
+            moment = self.moment(step)
+            if self._count == 1 and probe.restored:
+                moment["variables"] = flow.with_uses(moment["variables"], self.resumed_at)
+            trace.write(_plan, self._rank, step=moment)
             is_last = is_last or self.is_saved or self._count >= _plan.most_steps
         if is_last:  # also spares the user's files from what follows the loop
             for each in filter(lambda each: each.is_open, self.probes):
@@ -132,6 +136,7 @@ class _Probe(hooks.Hooks):
 
     def on_resume(self, step: int | None) -> None:
         self.has_called_resume, self.restored = True, None if step is None else _follower.moment(step)
+        _follower.resumed_at = flow.running_lines()
 
     def on_step(self, step: Any, is_last: bool = False) -> None:
         if self.is_open and hasattr(step, "__index__"):  # else the Checkpointer has an error to raise

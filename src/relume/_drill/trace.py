@@ -56,6 +56,8 @@ class Variable(NamedTuple):
     """The name of the object that it is a part of, or its own."""
     owner_type: str
     value: str
+    use: str = ""
+    """What the loop does with it, as `flow.py` tells after the first step of a restart."""
 
 
 @dataclass

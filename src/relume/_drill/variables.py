@@ -39,7 +39,8 @@ _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 @functools.cache
-def _is_users(module_name: str) -> bool:
+def is_users(module_name: str) -> bool:
+    """Whether a module is the script's own, and not an installed one."""
     path = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
     if module_name in ("__main__", "__mp_main__"):
         return True
@@ -60,7 +61,7 @@ def _scopes() -> Iterator[tuple[str, dict[str, Any]]]:
     for frame in reversed(frames):
         yield f"{frame.f_code.co_name}() in {os.path.basename(frame.f_code.co_filename)}", frame.f_locals
     for name, module in list(sys.modules.items()):
-        if isinstance(module, ModuleType) and _is_users(name):
+        if isinstance(module, ModuleType) and is_users(name):
             yield os.path.basename(vars(module).get("__file__") or name), vars(module)
 
 
@@ -188,14 +189,14 @@ class _Scanner:
         if kind == "loader":
             self._position(value, place)
         if isinstance(value, type):
-            parts = dict(vars(value)) if _is_users(value.__module__) else {}
+            parts = dict(vars(value)) if is_users(value.__module__) else {}
         elif isinstance(value, GeneratorType):
             frame = value.gi_frame
-            parts = dict(frame.f_locals) if frame and _is_users(frame.f_globals.get("__name__", "")) else {}
+            parts = dict(frame.f_locals) if frame and is_users(frame.f_globals.get("__name__", "")) else {}
         elif isinstance(value, MethodType):
             parts = {"self": value.__self__}
         elif isinstance(value, FunctionType):
-            cells = (value.__closure__ or ()) if _is_users(value.__module__) else ()
+            cells = (value.__closure__ or ()) if is_users(value.__module__) else ()
             parts = {name: cell.cell_contents for name, cell in zip(value.__code__.co_freevars, cells, strict=False)}
         elif "module" in registry.handler_of(value).names:
             parts = {name: each for name, each in _attributes(value).items() if not name.endswith("_hooks")}
@@ -227,7 +228,7 @@ class _Scanner:
 
 
 def _is_users_own(value: Any) -> bool:
-    return any(_is_users(kind.__module__) for kind in type(value).__mro__)
+    return any(is_users(kind.__module__) for kind in type(value).__mro__)
 
 
 def find_variables(checksums: Checksums) -> dict[str, Variable]:
