@@ -125,6 +125,33 @@ def test_fewer_ranks_finish_the_epoch(launch, tmp_path):
     assert sorted(alone["seen"][4:]) == sorted(whole[0]["seen"][4:] + whole[1]["seen"][4:])
 
 
+@pytest.mark.parametrize(
+    ("kill", "size", "settings", "counts"),
+    [
+        ((5, 4), 12, {}, [8, 12, 12]),
+        ((7, 6), 12, {}, [8, 8, 12]),
+        ((2, 1), 14, {"gradient_accumulation_steps": 3, "save_steps": 1}, [8, 14, 14]),
+        ((2, 1), 14, {"gradient_accumulation_steps": 2, "save_steps": 1}, [8, 14, 14]),
+        ((5, 4), 6, {"max_steps": 10}, [8, 6, 6]),
+        ((7, 6), 6, {"max_steps": 12}, [8, 4, 6, 6]),
+    ],
+)
+def test_a_dataset_of_another_length(launch, tmp_path, kill, size, settings, counts):
+    launch(TRAIN, tmp_path, kill=kill, **settings)
+    seen = iter(launch(TRAIN, tmp_path, size=size, **settings).finished[0]["seen"])
+    parts = [sorted(next(seen) for _ in range(count)) for count in counts]
+    assert not list(seen)
+    assert all(part == list(range(len(part))) for part in parts if len(part) > 4)
+
+
+@pytest.mark.parametrize(
+    ("size", "settings", "advice"), [(4, {}, "Set max_steps"), (24, {"max_steps": 12}, "Set num_train_epochs")]
+)
+def test_a_length_that_would_end_the_run_early_is_refused(launch, tmp_path, size, settings, advice):
+    launch(TRAIN, tmp_path, kill=(5, 4), **settings)
+    assert f"would end this run early. {advice}" in launch(TRAIN, tmp_path, size=size, **settings).output
+
+
 def test_refusals(launch, tmp_path):
     [errors] = launch("transformers_jobs.refusals", tmp_path).finished
     expected = {

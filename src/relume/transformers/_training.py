@@ -12,6 +12,7 @@ from accelerate.utils import send_to_device
 from relume._frameworks import loaders
 from relume._frameworks.checkpointer import TrainerCheckpointer
 from relume._frameworks.patches import Original, Patches
+from relume.errors import MismatchError
 from relume.torch import DataLoader
 from relume.transformers import _progress
 from relume.transformers._internals import Internals
@@ -101,13 +102,42 @@ class Training(Patches):
         self._restored, self._epoch, self._has_stopped = state, state["epoch"], state["has_stopped"]
         _progress.restore(trainer, state)
         self._ended_step = trainer.state.global_step
-        self._batches = 0 if data is None else self._loader.restore(data, self._epoch, state["batches"])
+        self._batches = 0 if data is None else self._restore_data(data, state["batches"])
         self._is_reentering = data is not None and state["batches"] > 0
         if trainer.args.eval_on_start:
             self.callback(setattr, trainer.args, "eval_on_start", True)
             trainer.args.eval_on_start = False
         is_finished = self._has_stopped or trainer.state.global_step >= trainer.state.max_steps
         return int(trainer.state.num_train_epochs) if is_finished else self._epoch
+
+    def _restore_data(self, data: Mapping[str, Any], batches: int) -> int:
+        """Returns how many batches of the epoch count as done."""
+        loader = self._loader
+        if not isinstance(loader, loaders.MapStyleLoader):
+            return loader.restore(data, self._epoch, batches)
+        loader.may_resize = True
+        done = loader.restore(data, self._epoch, batches)
+        before, length = data["dataset_length"], loader.loader._length()
+        if before != length and (advice := self._advice_against_early_end(done)):
+            raise MismatchError(
+                f"The training dataset had {before} samples and has {length} now. Trainer works out its steps and "
+                f"epochs as if it always had, and would end this run early. {advice}"
+            )
+        return done
+
+    def _advice_against_early_end(self, batches: int) -> str | None:
+        """Trainer stops at a number of steps or of epochs, and derives the one from the other."""
+        args, state = self._trainer.args, self._trainer.state
+        per_step = args.gradient_accumulation_steps
+        per_epoch = max(-(-len(self._loader) // per_step), 1)
+        counted = self._epoch * per_epoch + batches // per_step  # the steps so far, had all epochs been like this
+        if self._has_stopped:
+            return None
+        if args.max_steps > 0:
+            room = max(state.num_train_epochs * per_epoch - counted, 0)
+            return "Set num_train_epochs in place of max_steps." if room < state.max_steps - state.global_step else None
+        is_cut = counted < min(state.global_step, state.max_steps)
+        return "Set max_steps in place of num_train_epochs." if is_cut else None
 
     def _gather(self) -> dict[str, Any]:
         return {
