@@ -365,7 +365,8 @@ def _space(trial, disk, files, place):
             is_needed = name.partition(".copy")[0] in needed or name.startswith(titles)
             is_needed |= kind == "guard" and checkpoint in place.records
             # What a checkpoint with no readable record may need is left for a person to look at.
-            is_evidence = not world.is_unharmed and checkpoint in committed and checkpoint not in place.records
+            is_doubtful = not world.is_unharmed or checkpoint in world.unnoted
+            is_evidence = is_doubtful and checkpoint in committed and checkpoint not in place.records
             # A lost record may have named any older file that can be shared.
             is_needed |= not world.is_unharmed and kind == "shared data" and checkpoint < max(lost, default="")
             if not is_needed and not (is_evidence and ("-main." not in name or not place.is_deleted(checkpoint))):

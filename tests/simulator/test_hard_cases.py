@@ -211,3 +211,7 @@ def test_a_first_note_that_was_never_synced_is_not_relied_on():
 
 def test_a_short_write_does_not_cost_the_log_the_save_that_a_stale_listing_hides():
     assert run_cases(["history:9172-11606"]).violations == []
+
+
+def test_a_power_cut_brings_back_no_note_from_before_a_mark():
+    assert run_cases(["history:4410-3987"]).violations == []

@@ -54,6 +54,7 @@ class World:
         self.tagged = ""  # the last tagged save that returned
         self.tagged_outside = ""
         self.bad = frozenset()  # the checkpoints whose marking returned
+        self.unnoted = frozenset()  # those that were deleted on a disk with no room to note that
         self.has_marks = False  # whether anyone has tried to mark one
         self.earlier = {}  # each disk's listings at some moment of the last job, if that met no fault
         self.foreign = ()
@@ -151,6 +152,8 @@ class World:
             self.archive_debt = Debt(max(archived), 0, frozenset(["archive"]), hurt)
         self.tagged = max([self.tagged, *(each for each in trial.saved if self.records[each]["tag"])])
         self._incur_notes(trial)
+        if any("no room for a note" in str(each) for each in (*job.warnings, *job.errors)):
+            self.unnoted |= trial.before.records.keys() - trial.after.local.records.keys()
         newest = max(trial.saved, default="")
         if not newest and trial.resumed and not plan.rollback and not job.intruder:
             # A resume protects its checkpoint anew, unless a call failed or it leans on the archive.

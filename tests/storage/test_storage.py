@@ -137,3 +137,8 @@ def test_an_absent_bucket_or_server_is_not_an_empty_one(s3):
     for call in (lambda: storage.list("commits"), lambda: storage.read("a", 0, 1), lambda: storage.put("a", b"")):
         with pytest.raises(UnreachableError):
             call()
+
+
+def test_a_line_of_the_log_is_whole_after_a_short_write(tmp_path):
+    Folder(tmp_path, Plain()).append("log", b"x" * 250_000, 1 << 20)
+    assert (tmp_path / "log").stat().st_size == 250_000

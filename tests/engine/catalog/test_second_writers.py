@@ -110,3 +110,11 @@ def test_a_save_whose_shared_files_are_pruned_under_it_fails_and_can_be_made_aga
     ckpt.save(state.at(3))
     ckpt.close()
     assert relume.open(tmp_path / "run")["frozen"][0] == 0
+
+
+def test_two_resumes_after_an_unfinished_first_start_leave_one_run_in_the_archive(tmp_path, rival):
+    start(tmp_path / "run")
+    with relume.Checkpointer(rival(), archive=tmp_path / "archive") as ckpt:
+        ckpt.resume()
+        ckpt.save(ckpt.resume() + 1)
+    assert relume.open(tmp_path / "archive").step == 1

@@ -97,3 +97,6 @@ def write_notes(
         for name in superseded:
             with suppress(OSError):
                 storage.delete(name)
+        if superseded and copies > 1:  # an old note that a power cut brought back could hide the loss of these
+            with suppress(OSError):
+                storage.sync(names.NOTES)

@@ -87,7 +87,8 @@ class Housekeeper:
         catalog, history = run_reader.catalog, run_reader.history
         # Before a first commit, the note that is there may never have been synced.
         self._is_noted = bool(catalog.note_names and catalog.records)
-        catalog.run, catalog.notes = history.run or self._token, history.notes
+        # A second resume keeps the run that the first has settled on, since the archive has been told of it.
+        catalog.run, catalog.notes = history.run or self.catalog.run or self._token, history.notes
         catalog.add(*(history.records[each] for each in catalog.unreadable.keys() & history.records.keys()))
         self.catalog, self._uncollected, self._is_sure = catalog, None, True
 
