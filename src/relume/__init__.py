@@ -22,6 +22,7 @@ from relume.errors import (
 
 if _typing.TYPE_CHECKING:
     from relume._checkpoint import Checkpoint, checkpoints, open
+    from relume._state.handlers.registered import register
     from relume._state.shard import Shard
     from relume.checkpointer import Checkpointer
 
@@ -39,12 +40,14 @@ __all__ = [
     "UnrecoverableError",
     "checkpoints",
     "open",
+    "register",
 ]
 
 # Loaded on first use: every spawned loader worker imports the package, and few need the engine.
 _HOMES = {
     "Checkpointer": "checkpointer",
     "Shard": "_state.shard",
+    "register": "_state.handlers.registered",
     **dict.fromkeys(("Checkpoint", "checkpoints", "open"), "_checkpoint"),
 }
 _WAYS_IN = ("torch", "comb", "lightning", "transformers")

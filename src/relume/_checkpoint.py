@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -12,13 +12,15 @@ from relume._engine import hooks
 from relume._engine.catalog.history import Choice, History
 from relume._engine.cluster.topology import local_topology
 from relume._engine.events import warn
-from relume._engine.restore.loader import RestoreRequest, detach, malformed_as_damage, restore
+from relume._engine.restore.loader import detach, malformed_as_damage, restore
+from relume._engine.restore.matching import RestoreRequest
 from relume._engine.restore.reader import CheckpointReader
 from relume._engine.restore.run_reader import RunReader
 from relume._engine.runtime import Runtime, without_collection
 from relume._format.record import Record
-from relume._state.generators import GLOBALS
+from relume._state.nodes import RESERVED
 from relume._state.reducers import Reduce, Reducers
+from relume._state.surgery import Surgery
 from relume._state.tracked import check_trackable
 from relume._state.tree import describe
 from relume.errors import CheckpointError, UnrecoverableError, _DamageError
@@ -37,13 +39,19 @@ class Checkpoint:
     __module__ = "relume"
 
     def __init__(
-        self, run_reader: Callable[[], RunReader], record: Record, tag: str | None, reduce: Reduce | None
+        self,
+        run_reader: Callable[[], RunReader],
+        record: Record,
+        tag: str | None,
+        reduce: Reduce | None,
+        surgery: Surgery | None = None,
     ) -> None:
         """Not for users: the functions above make these."""
         self._run_reader = run_reader
         self._record = record
         self._tag = tag
         self._rules = Reducers(reduce)
+        self._surgery = surgery or Surgery()
         self._reader: CheckpointReader | None = None
         self._trees: dict[str, Any] | None = None
 
@@ -86,7 +94,7 @@ class Checkpoint:
     def _merged(self) -> dict[str, Any]:
         if self._trees is None:
             with self._open() as reader:
-                self._trees = reader.merged([GLOBALS], None, rules=self._rules)
+                self._trees = reader.merged(RESERVED, None, rules=self._rules)
         return self._trees
 
     def __getitem__(self, name: str) -> Any:
@@ -119,9 +127,8 @@ class Checkpoint:
         """Restore just these objects, in place. Generators, and all that is not named, are left alone."""
         for name, value in objects.items():
             check_trackable(name, value)
-        self._restore(RestoreRequest(objects, self._rules, is_training=False, ignores_others=True))
-
-    def _restore(self, request: RestoreRequest) -> None:
+        request = RestoreRequest(objects, self._rules, self._surgery, is_training=False, ignores_others=True)
+        request.call = "relume.open(..., "
         with self._open() as reader:
             restore(reader, request)
 
@@ -145,14 +152,18 @@ def open(
     step: int | None = None,
     tag: str | None = None,
     reduce: Reduce | None = None,
+    skip: Iterable[str] = (),
+    rename: Mapping[str, str] | None = None,
+    grow: Iterable[str] = (),
 ) -> Checkpoint:
     """A run's newest checkpoint, or the one with that `step` or `tag`.
 
         relume.open("runs/gpt").load_into(model=model)
 
-    `location` is a folder, a pattern with "{node}", or a URL. `reduce` is as in `Checkpointer.resume`.
+    `location` is a folder, a pattern with "{node}", or a URL. The other options are as in
+    `Checkpointer.resume`; `skip`, `rename` and `grow` apply to `load_into`.
     """
-    choice, run_reader = Choice.of(step, tag), _run_reader(location)
+    choice, surgery, run_reader = Choice.of(step, tag), Surgery.of(skip, rename, grow), _run_reader(location)
     history = run_reader.history
     if not history.has_trace:
         raise UnrecoverableError(f"{run_reader.topology.location} holds no checkpoint. Check the path.")
@@ -160,7 +171,9 @@ def open(
     for text in history.warnings(choice, record):
         warn(text)
     is_tagged = choice.tag in history.tags_of(record.id)
-    return Checkpoint(lambda: run_reader, record, choice.tag if is_tagged else _tag_of(history, record), reduce)
+    return Checkpoint(
+        lambda: run_reader, record, choice.tag if is_tagged else _tag_of(history, record), reduce, surgery
+    )
 
 
 def checkpoints(location: str | os.PathLike[str]) -> list[Checkpoint]:

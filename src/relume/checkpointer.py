@@ -77,7 +77,7 @@ class Checkpointer:
         on_event: Callable[[dict[str, Any]], object] | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
-        self._controller = Controller(self._new_runtime(), **arguments)
+        self._controller = Controller(self._new_runtime(), notes_start=True, **arguments)
         self._session, self._trigger = self._controller.session, self._controller.trigger
         self._restored: Checkpoint | None = None
         self._is_stopping = False
@@ -88,8 +88,9 @@ class Checkpointer:
             ckpt.track(model=model, optimizer=optimizer, stats={"tokens": 0})
 
         They may be anything with `state_dict` and `load_state_dict`, tensors, arrays, writable
-        buffers, `Shard`s, random generators, and dicts, lists and dataclasses of those and of plain
-        values. Containers are read anew at each save. The global generators are always tracked.
+        buffers, `Shard`s, random generators, types given to `relume.register`, and containers and plain
+        objects of those and of plain values. Containers are read anew at each save. The global generators
+        are always tracked.
         """
         self._controller.track(objects)
 
@@ -103,6 +104,10 @@ class Checkpointer:
         reshard: bool = True,
         skip: Iterable[str] = (),
         reduce: Reduce | None = None,
+        rename: Mapping[str, str] | None = None,
+        grow: Iterable[str] = (),
+        init_only: Iterable[str] | None = None,
+        settings: str = "saved",
     ) -> int:
         """Restore the tracked objects in place, and return the checkpoint's step: 0 on a first run.
 
@@ -112,13 +117,18 @@ class Checkpointer:
             init_from: Another run to continue, while this one has no checkpoint of its own.
             required: Raise rather than start afresh.
             reshard: False refuses another number of ranks, or other shard boundaries.
-            skip: Tracked or saved names to leave out.
+            init_only: Take only these paths from `init_from`, and start at step 0. `skip` then applies to
+                that checkpoint alone, so the call can stay in a script that is requeued.
+            settings: "new" lets the settings that the script has changed, such as a rate, win over the saved ones.
+            skip: Names or paths to leave out, such as "optimizer" or "model/head". `*` stands for anything.
+            rename: Saved paths to live ones, as in {"model/encoder": "model/backbone"}.
+            grow: Paths whose live array may be larger. The saved values go to its start.
             reduce: For values that differed between ranks, when the layout changes: a path such as
                 "stats/steps" to `max`, `min`, `sum`, "mean", "first", or a function of all ranks' values.
         """
-        found = self._controller.resume(step, tag, init_from, required, reshard, skip, reduce)
-        self._restored = Checkpoint._restored_from(*found, reduce) if found else None
-        return found[1].step if found else 0
+        found = self._controller.resume(**{name: value for name, value in locals().items() if name != "self"})
+        self._restored = Checkpoint._restored_from(found.source, found.record, reduce) if found else None
+        return found.step if found else 0
 
     @property
     def restored(self) -> Checkpoint | None:

@@ -154,7 +154,7 @@ def COMB_Recover() -> tuple[int, int]:
     try:
         state = _current()
         state.is_in_doubt = True
-        state.version = found[1].step if (found := state.controller.resume(reshard=False)) else 0
+        state.version = found.step if (found := state.controller.resume(reshard=False)) else 0
     except _Error as error:
         return _failed("COMB_Recover", error), 0
     state.has_recovered, state.is_in_doubt = True, False

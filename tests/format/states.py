@@ -13,6 +13,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 import relume
 from relume._format.document import VERSION
@@ -58,6 +59,33 @@ def training():
         "optimizer": optimizer,
         "scheduler": torch.optim.lr_scheduler.MultiStepLR(optimizer, [1], 0.5),
     }
+
+
+class Ocean:
+    def __init__(self, value):
+        self.field = np.ma.array(np.full(3, value), mask=[0, value, 0], fill_value=-value)
+
+
+def newer_kinds(value):
+    """What format 2 has added."""
+    relume.register(slice, to_state=lambda each: each.stop, from_state=lambda stop, _: slice(stop))
+    model = torch.nn.Linear(2, 2).requires_grad_(False)
+    pair = TwoTensor(torch.full([2], value), torch.full([2], -value))
+    rare = [np.array([value, None]), np.full((1, 1), value).view(np.matrix), np.random.SeedSequence(int(value))]
+    return {
+        "model": model,
+        "optimizer": torch.optim.SGD(model.parameters(), value),
+        "state": {"solver": Ocean(value), "slice": slice(value), "pair": pair, "rare": rare},
+    }
+
+
+def write_newer_kinds(folder):
+    objects = newer_kinds(7.0)
+    with relume.Checkpointer(folder) as ckpt:
+        ckpt.track(**objects)
+        ckpt.resume()
+        objects["model"].requires_grad_(True).eval()
+        ckpt.save(1)
 
 
 def write_single(folder):
@@ -118,6 +146,7 @@ def main():
     target = Path(__file__).with_name(f"version-{VERSION}")
     target.mkdir()
     writers = {"single": write_single, "ties": write_ties, "damaged": write_damaged, "torch": write_torch}
+    writers |= {"kinds": write_newer_kinds}
     writers |= {name: lambda folder, how=how: write_ranks(folder, *how) for name, how in SCHEMES.items()}
     for name, write in writers.items():
         with tempfile.TemporaryDirectory() as folder, tarfile.open(target / f"{name}.tar.xz", "w:xz") as archive:

@@ -13,7 +13,7 @@ import relume
 from relume._redundancy.schemes import parse_scheme
 from tests.format import reader, states
 from tests.state.test_values import bits
-from tests.support.alone import resume
+from tests.support.alone import heard, resume, run
 from tests.support.ranks import run_ranks
 
 
@@ -57,6 +57,38 @@ def test_training_state(unpack):
         moment = objects["optimizer"].state[parameter]["exp_avg"]
         assert (parameter == number).all() and (parameter.grad == 10 + number).all()
         assert moment.dtype == torch.bfloat16 and (moment == -number).all()
+
+
+def test_the_kinds_that_format_2_has_added(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("version-2") / "kinds.tar.xz", tmp_path, filter="data")
+    objects = states.newer_kinds(0.0)
+    (warning,) = run(tmp_path, objects, 1)
+    assert "lr stays 7.0, not 0.0" in warning and objects["model"].bias.requires_grad and not objects["model"].training
+    solver, stop, pair, (items, matrix, seeds) = objects["state"].values()
+    assert (solver.field.filled().tolist(), stop, pair.b.tolist()) == ([7, -7, 7], slice(7), [-7, -7])
+    assert (items.tolist(), matrix.tolist(), seeds.entropy) == ([7, None], [[7]], 7)
+
+
+@pytest.mark.parametrize("settings", ["saved", "new"])
+def test_a_run_of_format_1_goes_on_in_its_folder_and_archive_with_no_false_claim(tmp_path, settings):
+    for place in ("run", "archive"):
+        shutil.unpack_archive(Path(__file__).with_name("version-1") / "torch.tar.xz", tmp_path / place, filter="data")
+    for step in (1, 2):
+        objects = states.training()
+        with heard() as texts, relume.Checkpointer(tmp_path / "run", archive=tmp_path / "archive") as ckpt:
+            ckpt.track(**objects)
+            assert ckpt.resume(settings=settings) == step
+            ckpt.save(step + 1)
+        assert not texts and objects["optimizer"].param_groups[0]["lr"] == 0.25
+    assert [each.step for each in relume.checkpoints(tmp_path / "archive")] == [2, 3]
+
+
+def test_new_settings_have_nothing_to_go_by_in_format_1(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("version-1") / "torch.tar.xz", tmp_path, filter="data")
+    objects = states.training()
+    objects["scheduler"].gamma = 0.9
+    (warning,) = run(tmp_path, objects, 1, settings="new")
+    assert "no record" in warning and "scheduler/gamma 0.5" in warning
 
 
 def test_ties_and_views(unpack):

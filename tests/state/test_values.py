@@ -294,8 +294,8 @@ def cycle():
     [
         (object(), "state_dict"),
         (lambda: 1, "function"),
-        (np.array([None]), "Python objects"),
-        (np.ma.array([1]), "MaskedArray"),
+        (np.zeros(1, [("name", object)]), "Python objects"),
+        (np.zeros(1).view(type("Field", (np.ndarray,), {})), r"relume.register\(Field"),
         (torch.empty(2, device="meta"), "meta"),
         (cycle(), "contains itself"),
         (relume.Shard(None, offset=[0], shape=[4]), "not allocated"),

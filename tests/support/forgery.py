@@ -54,6 +54,7 @@ def state(rank=0, size=1):
             "plain": (1 << 70, float("nan"), b"x", 1j, np.float16(1), fractions.Fraction(1, 3), range(3)),
             "rare": [datetime.date(2020, 1, 1), Phase.WARM, Point(), np.dtype("i2"), Path("a")],
             "containers": [{1, 2}, collections.deque([1], 3), collections.Counter("a")],
+            "numpy": [np.ma.array([1, 2], mask=[0, 1]), np.array([None, 1]), np.random.SeedSequence(1)],
             "generator": np.random.default_rng(1),
         },
     }

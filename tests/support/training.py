@@ -22,7 +22,7 @@ WIDTH = 8
 def frozen(value):
     """A copy that is equal to another only if types, dtypes, shapes and bits are."""
     if isinstance(value, torch.Tensor):
-        dense = value.detach().to_dense().contiguous()
+        dense = value.detach().to_dense().contiguous().clone()  # numpy() would forbid resizing the live one
         return str(value.dtype), tuple(value.shape), dense.reshape(-1).view(torch.uint8).numpy().tobytes()
     if isinstance(value, np.ndarray):
         return str(value.dtype), value.shape, value.tobytes()

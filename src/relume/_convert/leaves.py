@@ -16,9 +16,8 @@ from relume._format.document import FormatError
 from relume._format.manifest import MAX_DEPTH
 from relume._plan.boxes import boxes_of_range
 from relume._state.arrays import check_array
-from relume._state.generators import GLOBALS
 from relume._state.memory import Memory
-from relume._state.nodes import ABSENT, Node, join, type_of
+from relume._state.nodes import ABSENT, GLOBALS, RESERVED, Node, join, type_of
 from relume._state.targets import ArrayRead
 from relume._state.tree import children, describe
 from relume._storage import Bytes
@@ -97,7 +96,7 @@ def _flatten(leaf: Leaf, depth: int) -> Iterator[Leaf]:
 
 def leaves_of(reader: CheckpointReader, *, rank: int | None = None, with_generators: bool = False) -> list[Leaf]:
     """Every value, whatever the sharding. Where the ranks differ, all versions, or that of `rank`."""
-    trees = reader.merged([GLOBALS], rank)
+    trees = reader.merged(RESERVED, rank)
     roots = [Leaf((name,), name, trees[name]) for name in sorted(trees)]
     for at, manifest in sorted(reader.manifests.items()) if with_generators else ():
         generators = manifest.trees.get(GLOBALS, {})

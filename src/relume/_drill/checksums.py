@@ -15,9 +15,9 @@ from relume._engine.session.session import Session
 from relume._format.container import block_count, read_blocks
 from relume._state import tree
 from relume._state.capture import Capture
-from relume._state.generators import GLOBALS, encode_globals
+from relume._state.generators import encode_globals
 from relume._state.memory import Memory
-from relume._state.nodes import ABSENT, join, type_of
+from relume._state.nodes import ABSENT, GLOBALS, join, type_of
 from relume._state.registry import describe
 from relume._storage import Bytes
 

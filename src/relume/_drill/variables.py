@@ -25,7 +25,7 @@ from relume._drill.checksums import Checksums, array_text, json_checksum, shorte
 from relume._drill.trace import Variable
 from relume._state import registry
 from relume._state.generators import GeneratorHandler
-from relume._state.handlers.containers import has_fields
+from relume._state.handlers.objects import has_fields
 
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 12

@@ -37,8 +37,9 @@ class _DeferredState:
     Frameworks want their state back in an order of their own, which a `load_state_dict` could not keep.
     """
 
-    def __init__(self, gather: Gather) -> None:
+    def __init__(self, gather: Gather, settings: Gather = dict) -> None:
         self.gather = gather
+        self._relume_settings = settings
         self.restored: Any = None
         self.is_live = False
         """Until then it lends no arrays for a restore to fill, and runs none of the program's hooks."""
@@ -62,12 +63,15 @@ class TrainerCheckpointer:
         self._generators: Any = None
         self._is_saved = False
 
-    def resume(self, objects: Mapping[str, Any], trainer: Gather, data: Gather) -> tuple[Any, Any]:
-        """Restore `objects`. Returns what `trainer` and `data` gave at the save; None for a first run."""
-        sections = {"trainer": _DeferredState(trainer), "data": _DeferredState(data)}
+    def resume(self, objects: Mapping[str, Any], trainer: Gather, data: Gather, settings: Gather) -> tuple[Any, Any]:
+        """Restore `objects`. Returns what `trainer` and `data` gave at the save; None for a first run.
+
+        `settings` gives the part of the trainer's state in which the script's own choices lie.
+        """
+        sections = {"trainer": _DeferredState(trainer, settings), "data": _DeferredState(data)}
         self.checkpointer.track(**objects, **sections)
-        self.checkpointer.resume(**self._resume)
-        if self.checkpointer.restored is not None:
+        step = self.checkpointer.resume(**self._resume)
+        if step or sections["trainer"].restored is not None:
             self._generators = generators.encode_globals()
         states = sections["trainer"].restored, sections["data"].restored
         for section in sections.values():

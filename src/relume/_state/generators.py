@@ -12,9 +12,6 @@ from relume._format.document import dumps
 from relume._state import registry
 from relume._state.nodes import Node
 
-GLOBALS = "(generators)"
-"""The name under which the global generators are tracked."""
-
 
 class GeneratorHandler(registry.TypeHandler):
     """One library's generators. A node's "kind" is a family, then perhaps a colon and a variety."""

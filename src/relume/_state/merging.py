@@ -18,7 +18,19 @@ Variant = tuple[list[int], Any]
 """The ranks that saved a node, and the node."""
 
 _UNIONS = {"module": ("state", "buffers", "shards"), "optimizer": ("parameters", "state")}
-_COMPOUND = {"dict", "list", "tuple", "deque", "fields", "stateful", "graded", "sparse", "long bytes"}
+_COMPOUND = {
+    "dict",
+    "list",
+    "tuple",
+    "deque",
+    "fields",
+    "parts",
+    "stateful",
+    "registered",
+    "graded",
+    "sparse",
+    "long bytes",
+}
 
 
 def merge(variants: list[Variant], prefer: int | None, name: str, rules: Reducers) -> Any:
@@ -45,7 +57,7 @@ def _set_apart(node: Any, ranks: list[int], path: str, rules: Reducers) -> Any:
     if kind == "dict":
         pairs = zip(node["keys"], node["values"], strict=True)
         return node | {"values": [_set_apart(child, ranks, join(path, describe(key)), rules) for key, child in pairs]}
-    if kind == "stateful":
+    if kind in ("stateful", "registered"):
         return node | {"state": _set_apart(node["state"], ranks, path, rules)}
     if kind in ("fields", "module", "optimizer"):
         return node | {part: table(node[part]) for part in ("fields", "state", "buffers") if part in node}
@@ -110,6 +122,13 @@ def _merge_alike(variants: list[Variant], prefer: int | None) -> tuple[Any] | No
     kind = type_of(first)
     if kind in _UNIONS:
         merged = first | {key: table(key) for key in _UNIONS[kind]}
+        if kind == "module":
+            holders = {
+                name: [rank for ranks, node in variants if name in node["buffers"] for rank in ranks]
+                for name in merged["buffers"]
+                if not all(name in node["buffers"] for _, node in variants)
+            }
+            merged["holders"] = holders
         if kind == "module" and prefer in variants[0][0]:
             _withhold_ambiguous(merged["state"], variants)
         if kind == "optimizer":
@@ -126,7 +145,7 @@ def _merge_alike(variants: list[Variant], prefer: int | None) -> tuple[Any] | No
         return (merged,)
     if kind == "dict":
         return _merge_dicts(variants, prefer)
-    if kind == "fields":
+    if kind in ("fields", "parts"):
         return (first | {"fields": table("fields")},)
     if kind in _COMPOUND:
         keys = [key for key in ("items", "state", "value", "gradient", "indices", "values", "array") if key in first]
@@ -168,4 +187,6 @@ def _merge_dicts(variants: list[Variant], prefer: int | None) -> tuple[Any] | No
 
 def _is_job_wide(node: Any) -> bool:
     """Whether a value belongs to the job, so that it is no conflict if only some ranks had it."""
+    if type_of(node) == "parts":
+        return any(map(_is_job_wide, node["fields"].values()))
     return type(node) is dict and (node["type"] in _UNIONS or "sharded" in node)

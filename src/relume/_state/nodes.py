@@ -10,9 +10,25 @@ Node: TypeAlias = Any
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "<absent>"})()
 """Stands for no value, where None is one."""
 
+GLOBALS, GIVEN = RESERVED = ("(generators)", "(given)")
+"""The trees that no tracked object stands behind: the global generators, and what the script gave at its start."""
+
 
 class UnsupportedError(Exception):
     """A value that can't be saved or filled. The walk that catches this adds its path."""
+
+
+def unknown_type(kind: type, why: str) -> UnsupportedError:
+    """The error for a value that needs a handler, with the call that gives it one."""
+    return UnsupportedError(
+        f"is a {kind.__module__}.{kind.__qualname__}, which is {why}. Give it state_dict() and load_state_dict(), or "
+        f"say how to save it: relume.register({kind.__name__}, to_state=lambda value: {{...}}, "
+        f"from_state=lambda state, current: {kind.__name__}(...))"
+    )
+
+
+class LargerError(UnsupportedError):
+    """A live array that the saved one would fit into."""
 
 
 class ArrayNode(TypedDict, total=False):
@@ -35,6 +51,8 @@ class ArrayNode(TypedDict, total=False):
     trains: str
     sharded: str
     axes: list[int | None]
+    within: list[int]
+    """Never stored: the saved shape, where `shape` has been grown."""
 
 
 class DictNode(TypedDict, total=False):
@@ -48,14 +66,15 @@ class DictNode(TypedDict, total=False):
     partial: list[int]
 
 
-class ModuleNode(TypedDict):
-    """A torch module, as tables by name."""
+class ModuleNode(TypedDict, total=False):
+    """A torch module, as tables by name. Once ranks are merged, `holders` has those of the buffers that some lack."""
 
     type: str
     state: dict[str, Node]
     buffers: dict[str, Node]
     shards: dict[str, Node]
     ddp: dict[str, Any]
+    holders: dict[str, list[int]]
 
 
 class EachNode(TypedDict):

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from relume._state.nodes import UnsupportedError
+from relume._state.paths import dotted
 from relume.errors import _OptionError
 
 Reducer: TypeAlias = Callable[[list[Any]], Any]
@@ -66,11 +67,11 @@ class Reducers:
         self._rules.sort(key=lambda rule: -len(rule[0]))
 
     def gathers(self, path: str) -> bool:
-        return any(fnmatchcase(_dotted(path), pattern) for pattern in self.gathering)
+        return any(fnmatchcase(dotted(path), pattern) for pattern in self.gathering)
 
     def find(self, path: str) -> Reducer | None:
         """The longest rule that names `path` or something that holds it. `*` stands for anything."""
-        path = _dotted(path)
+        path = dotted(path)
         for pattern, reducer in self._rules:
             if fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*"):
                 return reducer
@@ -78,8 +79,4 @@ class Reducers:
 
 
 def _glob(pattern: str) -> str:
-    return _dotted(pattern).replace("[", "[[]")
-
-
-def _dotted(path: str) -> str:
-    return path.replace("/", ".")
+    return dotted(pattern).replace("[", "[[]")

@@ -9,12 +9,13 @@ from __future__ import annotations
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from relume._format.document import FormatError
 from relume._state.arrays import ArrayInfo
-from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
+from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError, join
 from relume.errors import _missing_extra
 
 # For each library: the module with its HANDLERS, and the names that need it besides its own and "<library>.*".
@@ -35,7 +36,7 @@ class TypeHandler:
     types: Collection[type] = ()
     """The exact types that it takes. `matches` is asked about all others."""
     names: Collection[str] = ()
-    """What stands for it in a file: the types of its nodes, "array <library>" or "generator <family>"."""
+    """What stands for it in a file: its nodes' types, "array <library>", "generator <family>" or "parts <kind>"."""
     turn = 1
     """Tracked objects are walked in this order. Arrays come first, so that they own their memory."""
     is_immutable = False
@@ -60,6 +61,17 @@ class TypeHandler:
     def entries(self, value: Any) -> Iterable[tuple[Any, Any]] | None:
         """The keys and values in a container that can hold objects."""
         return None
+
+    def paths(self, value: Any, path: str) -> Iterator[str]:
+        """The paths of what lies in a live value, as its node would have them."""
+        for key, item in self.entries(value) or ():
+            if type(item) not in (int, float) or not isinstance(value, (list, tuple, deque)):
+                yield join(path, key)
+                yield from handler_of(item).paths(item, join(path, key))
+
+    def note_start(self, given: Any, value: Any, path: str) -> None:
+        """Tell a `Given` how the script has set the value up, before any restore."""
+        given.note_entries(self.entries(value), path)
 
     def is_essential(self, value: Any) -> bool:
         """Whether a restore may neither drop nor replace it."""
@@ -97,6 +109,9 @@ class ArrayHandler(TypeHandler):
         """Whether nothing but `value` itself can reach its memory."""
         return False
 
+    def note_start(self, given: Any, value: Any, path: str) -> None:
+        given.note_array(value, path)
+
     def capture(self, capture: Any, value: Any, path: str) -> Node:
         return capture.array(value, path)[0]
 
@@ -119,6 +134,12 @@ def register(*added: TypeHandler) -> None:
     """Add handlers, to be asked in this order and before all earlier ones. One of the same class is replaced."""
     handlers()
     _add(added)
+
+
+def register_type(kind: type, handler: TypeHandler) -> None:
+    """Have a handler take one more exact type."""
+    handlers()
+    _by_type[kind] = handler
 
 
 def _load(library: str) -> None:

@@ -7,24 +7,68 @@ ways in which the objects do not fit.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from relume._format.document import FormatError
 from relume._format.manifest import MAX_DEPTH
 from relume._state import reducers, registry, values
 from relume._state.arrays import check_array
+from relume._state.given import Changes, signature
 from relume._state.memory import finish_device_work
-from relume._state.nodes import ABSENT, ArrayNode, EachNode, Node, UnsupportedError, join
+from relume._state.nodes import ABSENT, ArrayNode, EachNode, LargerError, Node, UnsupportedError, join
 from relume._state.shard import Shard
-from relume._state.targets import Layout, Targets
+from relume._state.surgery import Surgery
+from relume._state.targets import Layout, Targets, grown
 from relume._state.tracked import Tracked
 from relume._state.tree import arrays_in
 
-DIRECT, CONTAINER, STATE = range(3)
-"""Where a value lies: tracked by name, in a container, or in what a `state_dict()` returned."""
+DIRECT, CONTAINER, STATE, COPY = range(4)
+"""Where a value lies: tracked by name, in a container, or in what a `state_dict()` returned. The last is as `STATE`,
+but for code that must be handed arrays of its own."""
+
+MISSING = "is not in the checkpoint"
+
+
+class Problem(NamedTuple):
+    """One way in which the objects do not fit."""
+
+    path: str
+    text: str
+    may_grow: bool = False
+    parameter: str | None = None
+    """For an optimizer's problem: the parameter that it is about."""
+
+    def __str__(self) -> str:
+        return f"{self.path}{'' if self.text[0] == ':' else ' '}{self.text}"
+
+
+class Later:
+    """Stands for a value that can be made only once its arrays have been filled."""
+
+    value: Any = ABSENT
+
+
+def resolved(value: Any) -> Any:
+    """In an action: what a value from `bind` has turned out to be."""
+    return value.value if type(value) is Later else value
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How a checkpoint is to be matched to the objects."""
+
+    rules: reducers.Reducers = field(default_factory=lambda: reducers.Reducers(None))
+    surgery: Surgery = field(default_factory=Surgery)
+    is_training: bool = False
+    """Whether gradients and DDP's buckets are restored too."""
+    changes: Changes | None = None
+    """In a resume: what the script has changed."""
+    is_lenient: bool = False
+    """Whether names that differ are left for a module's own loading code to judge."""
+    torch_ranks: frozenset[int] = frozenset()
 
 
 @dataclass
@@ -40,29 +84,40 @@ class Memo:
 class RestorePlan:
     """One round of the walk. It is made again until it needs no array's values that have not been read ahead."""
 
-    def __init__(
-        self, tracked: Tracked, layout: Layout, rules: reducers.Reducers, memo: Memo, *, is_training: bool
-    ) -> None:
+    is_rehearsal = False
+
+    def __init__(self, tracked: Tracked, layout: Layout, terms: Terms, memo: Memo) -> None:
         self.tracked = tracked
         self.layout = layout
-        self.is_training = is_training
-        """Whether gradients and DDP's buckets are restored too."""
+        self.terms = terms
+        self.surgery, self.changes, self.is_training = terms.surgery, terms.changes, terms.is_training
         self.targets = Targets(layout, memo.reserved, tracked)
         self.early = Targets(dataclasses.replace(layout, may_reshard=True), {}, tracked)
         """Arrays to read first, since binding needs their values."""
         self.actions: list[Callable[[], object]] = []
+        self.last_actions: list[Callable[[], object]] = []
+        """Changes that need the parameters that every module has ended up with."""
         self.joint_actions: list[Callable[[], object]] = []
         """Changes that use the job's own group, so that every rank must be known to get there."""
-        self.problems: list[str] = []
+        self.problems: list[Problem] = []
         self.unclaimed: list[str] = []
         """Saved paths with no live object on this rank. Another rank may have it."""
         self.warnings: list[str] = []
+        self.may_be_lenient = False
+        """Whether some names differ where a module's own loading code might accept that."""
+        self.outcomes: dict[str, dict[str, None]] = {"grown": {}, "left": {}, "dropped": {}}
+        """The paths that surgery has touched."""
         self.new_array: Callable[[ArrayNode], Any] | None = None
         """Set by a handler that knows better how the new arrays under it are to be laid out."""
-        self.torch_ranks: frozenset[int] = frozenset()
+        self.companion: Any = None
+        """Set by a handler: the live array that the values under it belong with."""
         self.is_detached = False
         """Whether values are being made on their own, with no live objects."""
-        self._rules = rules
+        self.is_immediate = False
+        """Whether they are keys, which can't wait."""
+        self._rules = terms.rules
+        self._is_cutting = bool(self.surgery.skip or self.surgery.only)
+        self._has_later = False
         self._memo = memo
         self._taken: set[int] = set()
         self._named = set(map(id, tracked.objects.values()))
@@ -73,6 +128,10 @@ class RestorePlan:
 
     def bind(self, node: Any, live: Any, path: str, place: int) -> Any:
         """The value that `path` is to have: `live` itself, wherever it can be restored in place."""
+        if self._is_cutting and self.leaves(path, live, is_saved=True):
+            return live
+        if self.changes is not None:
+            node = self.changes.choose(node, path)
         kind = type(node)
         if kind is not dict and kind is not list:
             return node
@@ -90,22 +149,64 @@ class RestorePlan:
             elif name == "each":
                 value = self._each(node, live, path, place)
             else:
-                name = f"generator {node['kind'].partition(':')[0]}" if name == "generator" else name
+                name = f"{name} {node['kind'].partition(':')[0]}" if name in ("generator", "parts") else name
                 value = registry.named(name).plan_restore(self, node, live, path, place)
-            if place != STATE:
+            if place < STATE:
                 self._values.setdefault(node.get("tie", path), value)
             return value
         except UnsupportedError as error:
-            self.problems.append(f"{path} {error}")
+            self.problems.append(Problem(path, str(error), isinstance(error, LargerError)))
             return live
         finally:
             self._depth -= 1
+
+    def refuse(self, path: str, text: str) -> None:
+        self.problems.append(Problem(path, text))
+
+    def leaves(self, path: str, live: Any, *, is_saved: bool) -> bool:
+        """Whether `path` is not to be loaded. If so, that is noted."""
+        if not self._is_cutting or self.is_detached or self.is_immediate or not self.surgery.leaves(path):
+            return False
+        for outcome, is_so in (("left", live is not ABSENT), ("dropped", is_saved)):
+            self.outcomes[outcome].update({path: None} if is_so else {})
+        return True
+
+    def bind_entries(
+        self, saved: Iterable[tuple[Any, Node]], present: Mapping[Any, Any], path: str, place: int
+    ) -> dict[Any, Any]:
+        """The entries that a table is to have: the saved ones, and those of `present` that are left alone."""
+        items = {}
+        for key, child in saved:
+            if (value := self.bind(child, present.get(key, ABSENT), join(path, key), place)) is not ABSENT:
+                items[key] = value
+        for key, live in present.items() if self._is_cutting else ():
+            if key not in items and self.leaves(join(path, key), live, is_saved=False):
+                items[key] = live
+        return items
+
+    def later(self, make: Callable[[], Any]) -> Any:
+        """The value that `make` will give, once the arrays are filled and the actions so far have run."""
+        if self.is_detached or self.is_immediate:
+            return make()
+        later, self._has_later = Later(), True
+        self.actions.append(lambda: setattr(later, "value", make()))
+        return later
+
+    def build(self, items: Any, make: Callable[[Any], Any]) -> Any:
+        """`make(items)` for a list or dict of values from `bind`: now, or later if one of them must wait."""
+        if self._has_later and Later in map(type, items.values() if type(items) is dict else items):
+            return self.later(lambda: make(resolved_items(items)))
+        return make(items)
+
+    def then(self, items: Any, use: Callable[[Any], object]) -> None:
+        """Add an action that uses such a list or dict."""
+        self.actions.append(lambda: use(resolved_items(items) if self._has_later else items))
 
     def bind_tracked(self, name: str, node: Any) -> None:
         live = self.tracked.objects[name]
         count = len(self.problems)
         if self.bind(node, live, name, DIRECT) is not live and len(self.problems) == count and not self.early.reads:
-            self.problems.append(f"{name} is a {type(live).__name__} here, and {_kind(node)} in the checkpoint")
+            self.refuse(name, f"is a {type(live).__name__} here, and {_kind(node)} in the checkpoint")
         self.actions.append(finish_device_work)  # the job's other streams know nothing of what its actions queue
 
     def detach(self, node: Any, path: str) -> Any:
@@ -148,20 +249,49 @@ class RestorePlan:
             self.targets.read(node, value, path)
             return value
 
-        value = self.targets.bind(node, live, path, place == DIRECT, new)
+        if self.surgery.grow.match(path):
+            node = self.grow(node, live, path)
+        is_grown = "within" in node and live is not ABSENT
+        if place == COPY and not is_grown and not registry.handler_of(live).is_essential(live):
+            return self.targets.copy(node, new)
+        value = self.targets.bind(node, live, path, place == DIRECT or is_grown, new)
+        if value is not live and place == CONTAINER:
+            self._check_swap(node, live, path)
         if isinstance(value, Shard):
             self.tracked.declare(value)
         elif self.is_training and getattr(value, "requires_grad", False) and value.is_leaf:
             self.actions.append(partial(setattr, value, "grad", None))
         return value
 
+    def grow(self, node: ArrayNode, live: Any, path: str) -> ArrayNode:
+        """The node that puts a saved array into the start of a larger live one."""
+        if larger := grown(node, self.targets.describe(live, False)):
+            self.outcomes["grown"][f"{path} from {node['shape']} to {larger['shape']}"] = None
+        return larger or node
+
+    def _check_swap(self, node: ArrayNode, live: Any, path: str) -> None:
+        """Warn of an array that is being replaced, unless it is empty, or the run that saved had replaced it too."""
+        info, changes = self.targets.describe(live, False), self.changes
+        if info is None or 0 in info.shape or (info.shape, info.dtype) == (node["shape"], node["dtype"]):
+            return
+        if changes is not None:
+            first, _ = changes.given.shapes.get(path, (None, None))
+            if changes.rebound.get(path) == signature(live) or first != signature(live):
+                return
+            self.actions.append(partial(changes.given.shapes.pop, path, None))  # so that the next start hears it too
+        self.warnings.append(
+            f"{path} is {info.dtype}{info.shape} here, and has been replaced by the checkpoint's {node['dtype']}"
+            f"{node['shape']}. Whatever else refers to the old array still has its first values. To keep the live "
+            f"one, pass skip=[{path!r}] or grow=[{path!r}]; to take the saved one quietly, start with None."
+        )
+
     def refills(self, live: Any, kind: type, place: int) -> bool:
         """Whether a live container is refilled. One that two names share is, for the first alone."""
-        return type(live) is kind and place != STATE and self.may_keep(live, place)
+        return type(live) is kind and place < STATE and self.may_keep(live, place)
 
     def may_keep(self, live: Any, place: int) -> bool:
         """Claim a live object that can change, unless it belongs to another path."""
-        if place == STATE:
+        if place >= STATE:
             return True
         if id(live) in self._taken or (place == CONTAINER and id(live) in self._named):
             return False
@@ -172,7 +302,7 @@ class RestorePlan:
         """Note a problem if `live`, which the checkpoint lacks, is or holds something essential."""
         handler = registry.handler_of(live)
         if handler.is_essential(live):
-            self.problems.append(f"{path} is not in the checkpoint")
+            self.refuse(path, MISSING)
         elif depth < MAX_DEPTH:
             for key, item in handler.entries(live) or ():
                 self.check_droppable(item, join(path, key), depth + 1)
@@ -188,6 +318,9 @@ class RestorePlan:
                     raise
                 self._classes[key] = None
         return self._classes[key]
+
+    def has_reducer(self, path: str) -> bool:
+        return self._rules.find(path) is not None
 
     def _each(self, node: EachNode, live: Any, path: str, place: int) -> Any:
         by_rank = sorted((rank, at) for at, ranks in enumerate(node["ranks"]) for rank in ranks)
@@ -218,6 +351,11 @@ class RestorePlan:
         return value if self.is_detached else registry.handler_of(live).assign(self, value, live)
 
 
+def resolved_items(items: Any) -> Any:
+    """`resolved`, for each value in a list or dict."""
+    return {key: resolved(each) for key, each in items.items()} if type(items) is dict else [*map(resolved, items)]
+
+
 def misfit(live: Any, saved: str) -> UnsupportedError:
     """The error for a live object of another kind than was saved."""
     here = "missing" if live is ABSENT else f"a {type(live).__name__}"
@@ -226,4 +364,6 @@ def misfit(live: Any, saved: str) -> UnsupportedError:
 
 def _kind(node: Any) -> str:
     name = node["type"] if type(node) is dict else type(node).__name__
-    return f"a {node['class'][1]}" if name == "fields" else f"an {name}" if name[0] in "aeiou" else f"a {name}"
+    if name in ("fields", "registered", "parts"):
+        return f"a {node['class'][1] if 'class' in node else node.get('name') or node['kind']}"
+    return f"an {name}" if name[0] in "aeiou" else f"a {name}"

@@ -6,11 +6,14 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from relume._format.document import FormatError
+from relume._plan.boxes import intersect
 from relume._state import registry
 from relume._state.arrays import ArrayInfo, check_array
 from relume._state.memory import Memory
-from relume._state.nodes import ArrayNode, UnsupportedError
+from relume._state.nodes import ArrayNode, LargerError, UnsupportedError
 from relume._state.shard import Shard
 from relume._state.tracked import Tracked
 
@@ -46,7 +49,7 @@ class Targets:
     def __init__(self, layout: Layout, reserved: dict[Hashable, Hashable], tracked: Tracked) -> None:
         self.reads: list[ArrayRead] = []
         self.filled: list[tuple[str, ArrayInfo, range]] = []
-        """Each live array to be filled in place: its path, and its wants."""
+        """Each live array to be filled in place: its path, and its reads."""
         self.must_redo = False
         self.warnings: list[str] = []
         self._layout = layout
@@ -54,33 +57,44 @@ class Targets:
         self._tracked = tracked
         self._claims: dict[Hashable, tuple[Hashable, str, bool]] = {}
         self._bound: dict[tuple[str, int], Any] = {}
+        self._copies: dict[tuple[str, int], Any] = {}
 
     def bind(self, node: ArrayNode, live: Any, path: str, is_strict: bool, new: Callable[[], Any]) -> Any:
         """The array that will hold `node`: `live`, or else what `new` gives."""
-        source = node["key"], node.get("domain", self._layout.rank)
+        source = self._source(node)
         is_strict = is_strict or registry.handler_of(live).is_essential(live)
         if not is_strict and node.get("same") and source in self._bound:
             return self._bound[source]
-        target = self._describe(live, is_strict)
+        target = self.describe(live, is_strict)
         fault = _misfit(node, target, live, is_strict)
         if target is not None and fault is None:
-            if self._claim(target, source, path, is_strict):
+            if self._claim(target, node, path, is_strict):
                 self._bound.setdefault(source, live)
                 return live
         elif is_strict:
-            raise UnsupportedError(fault)
+            raise (LargerError if grown(node, target) else UnsupportedError)(fault)
         elif fault == _MOVED and "part" in node:
             self.warnings.append(
                 f"{path} was a view of another part of an array than it is here, so it comes back as a copy. "
                 "If the program writes through it, track its position instead."
             )
-        if source not in self._bound:
-            check_array(node)
-            self._layout.check_size(node)
-            self._bound[source] = new()
-        return self._bound[source]
+        return self._new(self._bound, node, new)
 
-    def _describe(self, live: Any, is_strict: bool) -> ArrayInfo | None:
+    def copy(self, node: ArrayNode, new: Callable[[], Any]) -> Any:
+        """An array for `node` that shares no memory with any live one."""
+        return self._new(self._copies, node, new)
+
+    def _new(self, made: dict[tuple[str, int], Any], node: ArrayNode, new: Callable[[], Any]) -> Any:
+        if (source := self._source(node)) not in made:
+            check_array(node)
+            self._layout.check_size({**node, "shape": node.get("within", node["shape"])})
+            made[source] = new()
+        return made[source]
+
+    def _source(self, node: ArrayNode) -> tuple[str, int]:
+        return node["key"], node.get("domain", self._layout.rank)
+
+    def describe(self, live: Any, is_strict: bool) -> ArrayInfo | None:
         try:
             return registry.describe(live)
         except UnsupportedError:
@@ -88,9 +102,9 @@ class Targets:
                 raise
             return None
 
-    def _claim(self, target: ArrayInfo, source: tuple[str, int], path: str, is_strict: bool) -> bool:
+    def _claim(self, target: ArrayInfo, node: ArrayNode, path: str, is_strict: bool) -> bool:
         """Take live memory for one saved value. Two names for it may have held different values."""
-        claim = self._claims.get(target.identity)
+        claim, source = self._claims.get(target.identity), self._source(node)
         if claim is not None:
             if claim[0] == source:
                 return True
@@ -104,7 +118,7 @@ class Targets:
             return False
         self._claims[target.identity] = source, path, is_strict
         start = len(self.reads)
-        self._add_reads(target, source)
+        self._add_reads(target, node)
         self.filled.append((path, target, range(start, len(self.reads))))
         return True
 
@@ -113,10 +127,13 @@ class Targets:
         target = registry.describe(value)
         if target is None or (target.shape, target.item_bytes) != (node["shape"], node["item_bytes"]):
             raise FormatError(f"{path} has a dtype and an item size that do not match")
-        self._add_reads(target, (node["key"], node.get("domain", self._layout.rank)))
+        for _, memory in target.blocks if "within" in node else ():
+            memory.write(0, np.zeros(memory.size_bytes, np.uint8))
+        self._add_reads(target, node)
 
-    def _add_reads(self, target: ArrayInfo, source: tuple[str, int]) -> None:
-        if not self._layout.may_reshard:
+    def _add_reads(self, target: ArrayInfo, node: ArrayNode) -> None:
+        source, within = self._source(node), node.get("within")
+        if not self._layout.may_reshard and within is None:
             blocks = [[offset, list(memory.shape)] for offset, memory in target.blocks]
             before = self._layout.held.get(source[0], [[[0] * len(target.shape), target.shape]])
             if blocks != before:
@@ -125,12 +142,16 @@ class Targets:
                     "reshard=False forbids that"
                 )
         for offset, memory in target.blocks:
+            if within is not None:
+                if not (box := intersect((offset, memory.shape), ([0] * len(within), within))):
+                    continue
+                memory = memory.part(([0] * len(within), box[1]))
             if memory.size_bytes:
                 self.reads.append(ArrayRead(source[0], source[1], offset, memory))
 
     def allocate(self, node: ArrayNode, live: Any) -> Any:
         """An unfilled array to take the place of `live`, split as that is, or as this rank's was."""
-        layout, target, handler = self._layout, self._describe(live, False), registry.array_handler(node)
+        layout, target, handler = self._layout, self.describe(live, False), registry.array_handler(node)
         if target is not None and target.mesh and target.shape == node["shape"]:
             return registry.array_handler({"library": target.library}).allocate_like(live, node)
         sharded = node.get("sharded")
@@ -147,7 +168,7 @@ class Targets:
         return Shard(value, offset=[0] * len(node["shape"]), shape=node["shape"]) if sharded == "shard" else value
 
     def overlapping(self) -> list[tuple[str, ArrayRead]]:
-        """Wants whose live memory may overlap: filling one could overwrite another."""
+        """Reads whose live memory may overlap: filling one could overwrite another."""
         targets = [target for _, target, _ in self.filled]
         spans = [target.span or ("", 0, 0) for target in targets]
         suspects = {at for at, target in enumerate(targets) if "broadcast" in target.facts}
@@ -159,6 +180,15 @@ class Targets:
             if device != place or high > reach:
                 place, reach, farthest = device, high, at
         return [(self.filled[at][0], self.reads[read]) for at in sorted(suspects) for read in self.filled[at][2]]
+
+
+def grown(node: ArrayNode, target: ArrayInfo | None) -> ArrayNode | None:
+    """`node` with the shape of `target`, if that is larger and otherwise alike."""
+    shape = node["shape"]
+    if target is None or target.shape == shape or (len(target.shape), target.dtype) != (len(shape), node["dtype"]):
+        return None
+    is_larger = all(here >= there for here, there in zip(target.shape, shape, strict=True))
+    return {**node, "shape": target.shape, "within": shape} if is_larger else None
 
 
 def _text(node: ArrayNode) -> str:

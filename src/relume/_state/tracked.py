@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from relume._format.manifest import MAX_DEPTH
-from relume._state import generators, registry, values
-from relume._state.nodes import UnsupportedError, join
+from relume._state import registry, values
+from relume._state.nodes import RESERVED, UnsupportedError, join
 from relume._state.shard import Shard
 from relume.errors import _OptionError
 
@@ -50,6 +50,12 @@ class Tracked:
         index: _T = self._indexes[make]
         return index
 
+    def holds(self, value: Any) -> bool:
+        """Whether this very object is tracked: by name, in a container, or as an attribute of a tracked object."""
+        found = [each for _, _, each in self.found]
+        inner = [item for each in found for item in getattr(each, "__dict__", {}).values()]
+        return id(value) in self._seen or any(each is value for each in (*found, *inner))
+
     def declare(self, shard: Shard) -> None:
         with suppress(UnsupportedError):  # reported, with its path, when the walk gets there
             if live := registry.describe(shard.local):
@@ -67,7 +73,7 @@ class Tracked:
 def check_trackable(name: str, value: Any) -> None:
     """Refuse what could never be restored in place."""
     handler = registry.handler_of(value)
-    if name == generators.GLOBALS:
+    if name in RESERVED:
         raise _OptionError(f"the name {name!r} is reserved")
     if handler.refusal:
         raise _OptionError(f"{name} {handler.refusal}")

@@ -6,11 +6,16 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from relume._state import values
-from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError, type_of
+from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError, join, type_of
 
-_WRAPPED = {"stateful": "state", "graded": "value", "long bytes": "array"}
+_WRAPPED = {"stateful": "state", "registered": "state", "graded": "value", "long bytes": "array"}
 """The types that stand for what one of their fields holds."""
-_TABLES = {"fields": ("fields",), "module": ("state", "shards", "buffers"), "optimizer": ("state",)}
+TABLES = {
+    "fields": ("fields",),
+    "parts": ("fields",),
+    "module": ("state", "shards", "buffers"),
+    "optimizer": ("state",),
+}
 
 
 class Child(NamedTuple):
@@ -34,7 +39,7 @@ def children(node: Node) -> list[Child]:
         return [Child("values", ABSENT, each) for each in node["values"]]
     if kind == "sparse":
         return [Child(part, f"({part})", node[part]) for part in ("indices", "values")]
-    found = [Child(part, *each) for part in _TABLES.get(kind or "", ()) for each in node[part].items()]
+    found = [Child(part, *each) for part in TABLES.get(kind or "", ()) for each in node[part].items()]
     if kind == "optimizer":
         groups = (Child("groups", f"(group {at})", each) for at, each in enumerate(node["groups"]))
         return [*groups, *found, Child("extra", ABSENT, node["extra"])]
@@ -56,6 +61,15 @@ def arrays_in(node: Node, skip: Collection[str] = ()) -> Iterator[ArrayNode]:
             waiting += [child.node for child in reversed(children(node)) if child.part not in skip]
 
 
+def paths_in(node: Node, path: str) -> Iterator[str]:
+    """`path`, and the paths of all that lies in its node, but for the items of a list of plain values."""
+    yield path
+    is_optimizer = type_of(node) == "optimizer"
+    for part, key, child in children(node) if type(node) is not list or any(map(type_of, node)) else ():
+        where = path if key is ABSENT else f"{path}/{key}" if is_optimizer else join(path, describe(key))
+        yield from paths_in(child, where) if part != "gradient" else ()
+
+
 def describe(node: Any) -> Any:
     """The outline of a saved value: its containers and plain values, and each array's shape and dtype."""
     if type(node) is list:
@@ -65,7 +79,7 @@ def describe(node: Any) -> Any:
     kind = node["type"]
     if kind in ("array", "sparse"):
         return {"shape": tuple(node["shape"]), "dtype": node.get("values", node)["dtype"]}
-    if kind in ("dict", "fields", "module"):
+    if kind in ("dict", "fields", "parts", "module"):
         return {_hashable(describe(key)): describe(each) for part, key, each in children(node) if part != "buffers"}
     if kind in ("list", "tuple", "deque", "set", "frozenset"):
         return (tuple if kind == "tuple" else list)(map(describe, node["items"]))

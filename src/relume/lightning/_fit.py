@@ -19,7 +19,6 @@ class Fit(Patches):
     """One `fit`. It saves between two batches, or else after all that ends an epoch: never on its last batch."""
 
     _run: TrainerCheckpointer
-    _first_flags: dict[str, dict[str, bool]]
 
     def __init__(self, trainer: Any, open_checkpointer: Callable[[], TrainerCheckpointer]) -> None:
         super().__init__()
@@ -54,7 +53,6 @@ class Fit(Patches):
                 "start from that file's weights, make the module with load_from_checkpoint."
             )
         self._internals.release_signals()
-        self._first_flags = _user_state.module_flags(trainer.lightning_module)
         self._run = self._open()
         with self._run.checkpointer:
             objects = {
@@ -62,7 +60,9 @@ class Fit(Patches):
                 "optimizers": tuple(trainer.optimizers) or [],
                 "schedulers": tuple(config.scheduler for config in trainer.lr_scheduler_configs) or [],
             }
-            if self._restore(*self._run.resume(objects, self._gather, self._data.gather)):
+            if self._restore(
+                *self._run.resume(objects, self._gather, self._data.gather, lambda: _user_state.settings(trainer))
+            ):
                 self._has_stopped_mid_epoch = self._is_reentering
                 self._internals.run_closing_hooks(self._is_reentering)
             else:
@@ -74,7 +74,7 @@ class Fit(Patches):
             "logged": self._internals.logged(),
             "is_mid_epoch": self._is_mid_epoch,
             "has_stopped_early": self._has_stopped_early(),
-            **_user_state.gather(self._trainer, self._first_flags),
+            **_user_state.gather(self._trainer),
         }
 
     def _has_stopped_early(self) -> bool:

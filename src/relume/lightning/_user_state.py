@@ -8,34 +8,28 @@ from typing import Any
 
 import lightning
 from lightning.fabric.utilities import move_data_to_device
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import Metric
 
 from relume.errors import CheckpointWarning
 from relume.lightning._internals import set_update_count
 
 
-def module_flags(module: Any) -> dict[str, dict[str, bool]]:
-    """Hooks at the start of an epoch often flip these, and are not run a second time."""
-    return {
-        "requires_grad": {name: each.requires_grad for name, each in module.named_parameters()},
-        "training": {name: each.training for name, each in module.named_modules()},
-    }
-
-
-def gather(trainer: Any, first_flags: Mapping[str, Mapping[str, bool]]) -> dict[str, Any]:
-    """The state of the callbacks, hooks, datamodule, precision plugin and metrics."""
-    module = trainer.lightning_module
+def gather(trainer: Any) -> dict[str, Any]:
+    """The state of the callbacks, hooks, datamodule and precision plugin."""
     return {
         "checkpoint": _hooked_checkpoint(trainer),
         "datamodule": {} if trainer.datamodule is None else trainer.datamodule.state_dict(),
         "precision": trainer.precision_plugin.state_dict(),
-        "metrics": _metric_states(module),
-        # Only what training has flipped: a rerun may set the others up differently.
-        "switches": {
-            kind: {name: is_on for name, is_on in found.items() if first_flags[kind].get(name) != is_on}
-            for kind, found in module_flags(module).items()
-        },
     }
+
+
+def settings(trainer: Any) -> dict[str, Any]:
+    """The part of that in which a script's choices lie, such as a patience."""
+    return {"checkpoint": {"callbacks": _callback_states(trainer)}}
+
+
+def _callback_states(trainer: Any) -> dict[str, Any]:
+    return {each.state_key: state for each in trainer.callbacks if (state := each.state_dict())}
 
 
 def restore(trainer: Any, state: Mapping[str, Any]) -> None:
@@ -55,6 +49,12 @@ def restore(trainer: Any, state: Mapping[str, Any]) -> None:
         warnings.warn(f"The Trainer no longer has the saved callbacks {sorted(gone)}.", CheckpointWarning, stacklevel=2)
     if state["precision"]:
         trainer.precision_plugin.load_state_dict(state["precision"])
+    if "switches" in state:
+        _restore_format_1(module, state)
+
+
+def _restore_format_1(module: Any, state: Mapping[str, Any]) -> None:
+    """That format has the module's flags and metrics here. Later ones have them with the module."""
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(state["switches"]["requires_grad"].get(name, parameter.requires_grad))
     for name, each in module.named_modules():
@@ -86,7 +86,7 @@ def _hooked_checkpoint(trainer: Any) -> dict[str, Any]:
         "epoch": trainer.current_epoch,
         "global_step": trainer.global_step,
         "pytorch-lightning_version": lightning.__version__,
-        "callbacks": {each.state_key: state for each in trainer.callbacks if (state := each.state_dict())},
+        "callbacks": _callback_states(trainer),
     }
     for callback in trainer.callbacks:
         callback.on_save_checkpoint(trainer, module, checkpoint)
@@ -94,15 +94,3 @@ def _hooked_checkpoint(trainer: Any) -> dict[str, Any]:
     if any(weights.get(name) is not value for name, value in checkpoint.get("state_dict", {}).items()):
         del standard["state_dict"]  # a hook keeps weights of its own there, as WeightAveraging does
     return {name: value for name, value in checkpoint.items() if name not in standard}
-
-
-def _metric_states(module: Any) -> dict[str, Any]:
-    """torchmetrics leaves these out of `state_dict`."""
-    for each in module.modules():
-        if isinstance(each, MetricCollection):
-            each.values(copy_state=False)  # brings the members that share a state up to date
-    return {
-        name: [each.update_count, each.metric_state]
-        for name, each in module.named_modules()
-        if isinstance(each, Metric)
-    }

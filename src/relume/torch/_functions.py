@@ -16,12 +16,13 @@ from relume._checkpoint import Checkpoint
 from relume._engine import events, hooks
 from relume._engine.catalog.history import Choice
 from relume._engine.cluster.topology import reading_topology
-from relume._engine.restore.loader import RestoreRequest, detach, restore
+from relume._engine.restore.loader import detach, restore
+from relume._engine.restore.matching import RestoreRequest
 from relume._engine.restore.run_reader import RunReader
 from relume._engine.runtime import Runtime
 from relume._engine.session.controller import Controller
 from relume._group import Group, connect, torch_rank
-from relume._state.generators import GLOBALS
+from relume._state.nodes import GLOBALS
 from relume._state.reducers import Reducers
 from relume._storage import Folder
 from relume.errors import CheckpointError, MismatchError, _OptionError

@@ -40,12 +40,13 @@ def has_stopped_early(trainer: Any) -> bool:
 
 def gather(trainer: Any) -> dict[str, Any]:
     """The counters and the callbacks' states, to save."""
-    return {
-        "state": {name: getattr(trainer.state, name) for name in _COUNTERS},
-        "callbacks": {
-            name: each.state_dict() if is_stateful(each) else each.state() for name, each in _callbacks(trainer)
-        },
-    }
+    return {"state": {name: getattr(trainer.state, name) for name in _COUNTERS}, **callback_states(trainer)}
+
+
+def callback_states(trainer: Any) -> dict[str, Any]:
+    """The callbacks' part of that."""
+    states = {name: each.state_dict() if is_stateful(each) else each.state() for name, each in _callbacks(trainer)}
+    return {"callbacks": states}
 
 
 def restore(trainer: Any, progress: Mapping[str, Any]) -> None:

@@ -96,7 +96,9 @@ class Training(Patches):
         if trainer.accelerator.scaler is not None:
             objects["scaler"] = trainer.accelerator.scaler
         self._names = [*objects, "trainer", "data"]
-        state, data = self._run.resume(objects, self._gather, self._loader.position)
+        state, data = self._run.resume(
+            objects, self._gather, self._loader.position, partial(_progress.callback_states, trainer)
+        )
         if state is None:
             return 0
         self._restored, self._epoch, self._has_stopped = state, state["epoch"], state["has_stopped"]

@@ -11,8 +11,7 @@ import numpy as np
 from relume._convert.lazy import LazyTensor
 from relume._format.record import MAX_STEPS, Metrics
 from relume._state.arrays import numpy_dtype
-from relume._state.generators import GLOBALS
-from relume._state.nodes import UnsupportedError
+from relume._state.nodes import RESERVED, UnsupportedError
 from relume._text import some
 from relume.errors import _OptionError
 
@@ -113,7 +112,7 @@ def plan_import(source: Any, options: ImportOptions) -> ImportPlan:
     paths = {whole: ""} if whole else _default_paths(source, plan, is_chosen=bool(options.take))
     for name, path in (options.take or paths).items():
         value = _follow(source, path)
-        if name == GLOBALS or not isinstance(value, (dict, list, LazyTensor)):
+        if name in RESERVED or not isinstance(value, (dict, list, LazyTensor)):
             raise _OptionError(f"{name}={path} can't be tracked: take a dict, a list or a tensor")
         plan.objects[name] = ImportedObject(_kind(value), path, value)
     if not plan.objects:

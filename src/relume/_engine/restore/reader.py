@@ -73,7 +73,12 @@ class CheckpointReader:
         only: Collection[str] | None = None,
         rules: Reducers | None = None,
     ) -> dict[str, Any]:
-        """Each name's trees as one. Equal ones, which is most, travel once."""
+        """Each name's trees as one."""
+        variants = self.variants(leave_out, only)
+        return {name: merge(each, prefer, name, rules or Reducers(None)) for name, each in variants.items()}
+
+    def variants(self, leave_out: Collection[str], only: Collection[str] | None = None) -> dict[str, list[Variant]]:
+        """Each name's different trees. Equal ones, which is most, travel once."""
         rows = [
             (rank, name, tree)
             for rank, manifest in self.manifests.items()
@@ -94,7 +99,7 @@ class CheckpointReader:
         for theirs in self._group.all_gather("trees", offered):
             for name, content, tree in theirs:
                 variants[name].append((holders[name, content], tree))
-        return {name: merge(each, prefer, name, rules or Reducers(None)) for name, each in variants.items()}
+        return variants
 
     def fill(self, reads: Sequence[ArrayRead]) -> None:
         """Read only the blocks that overlap `reads`, straight into their memory."""
@@ -122,7 +127,7 @@ class CheckpointReader:
         self._deliver(segments)
 
     def _locate(self, reads: Sequence[ArrayRead]) -> list[list[Piece]]:
-        """The pieces that make up each want. Only what this rank's own manifests lack is asked for."""
+        """The pieces that make up each read. Only what this rank's own manifests lack is asked for."""
         group = self._group
         found = [self._pieces.overlapping(read.key, read.owner, read.offset, read.memory.shape) for read in reads]
         lacking = [number for number, read in enumerate(reads) if _gap(read, found[number])]

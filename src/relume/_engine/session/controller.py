@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from relume._engine import hooks
 from relume._engine.catalog.history import Choice
 from relume._engine.options import DEFAULTS, Options
-from relume._engine.restore.loader import RestoreRequest
-from relume._engine.restore.run_reader import RunReader
+from relume._engine.restore.matching import RestoreRequest
 from relume._engine.runtime import Runtime, without_collection
-from relume._engine.session.run import SaveRequest
+from relume._engine.session.run import Resumed, SaveRequest
 from relume._engine.session.session import Session
 from relume._engine.session.trigger import SaveTrigger
-from relume._format.record import Record
 from relume._group import connect
 from relume._policy import durations
 from relume._policy.schedule import Schedule, deadline_in_s
 from relume._state import registry
+from relume._state.given import Given
 from relume._state.reducers import Reduce, Reducers
 from relume._state.snapshot import Snapshot
+from relume._state.surgery import Paths, Surgery
 from relume._state.tracked import check_trackable
 from relume.errors import CheckpointError, SaveError, _OptionError
 
@@ -30,7 +30,9 @@ from relume.errors import CheckpointError, SaveError, _OptionError
 class Controller:
     """Takes a Checkpointer's arguments. Creating it is collective, like every method but `track`."""
 
-    def __init__(self, runtime: Runtime | None = None, **arguments: Any) -> None:
+    def __init__(self, runtime: Runtime | None = None, *, notes_start: bool = False, **arguments: Any) -> None:
+        """`notes_start` says that objects are tracked as a script has set them up, and not just in order to save."""
+        self._notes_start = notes_start
         given, runtime = DEFAULTS | arguments, runtime or Runtime()
         self.resumes = 0
         self._hooks = hooks.installed(self, given)
@@ -62,36 +64,64 @@ class Controller:
         for handler in registry.handlers():
             handler.on_track(objects.values())
         self.session.objects.update(objects)
+        if self._notes_start:
+            self.session.given.take(objects)
 
     def resume(
         self,
+        *,
         step: int | None = None,
         tag: str | None = None,
         init_from: str | os.PathLike[str] | None = None,
         required: bool = False,
         reshard: bool = True,
-        skip: Iterable[str] = (),
         reduce: Reduce | None = None,
-    ) -> tuple[RunReader, Record] | None:
-        """Returns the checkpoint that was restored, and its run; None on a first run."""
+        settings: str = "saved",
+        skip: Paths = (),
+        rename: Mapping[str, str] | None = None,
+        grow: Paths = (),
+        init_only: Paths = None,
+    ) -> Resumed | None:
+        """Returns None on a first run."""
         session = self.session
 
-        def resume() -> tuple[RunReader, Record] | None:
+        def resume() -> Resumed | None:
             with session.calling(CheckpointError, "resuming"):
-                choice, skipped = Choice.of(step, tag), [skip] if isinstance(skip, str) else sorted(skip)
-                request = RestoreRequest(session.objects, Reducers(reduce), skipped, bool(reshard))
+                choice, surgery = Choice.of(step, tag), Surgery.of(skip, rename, grow, init_only)
+                if settings not in ("saved", "new"):
+                    raise _OptionError(f'settings must be "saved" or "new", not {settings!r}')
+                if surgery.only and init_from is None:
+                    raise _OptionError("init_only says what to take from another run, so it needs init_from=")
+                request = RestoreRequest(session.objects, Reducers(reduce), surgery, bool(reshard), call="resume(")
                 request.torch_ranks, request.on_touch = frozenset(session.ranks_by_torch_rank), session.refuse_saves
+                request.given, request.takes_new_settings = self._given(), settings == "new"
                 arguments = {"init_from": init_from is not None, "required": bool(required), "reshard": bool(reshard)}
-                session.control.require_equal("resume", vars(choice) | arguments)
+                shared = {"settings": settings, "rename": list(surgery.rename.items()), "init_only": surgery.only.texts}
+                session.control.require_equal("resume", vars(choice) | arguments | shared)
             with without_collection():
                 found = session.run.resume(request, choice, init_from, bool(required))
             self.resumes += 1
-            self.trigger.restart(found[1].step if found else 0)
+            session.given.is_first_restore = False
+            self.trigger.restart(found.step if found else 0)
             session.refusal = None
-            self._hooks.on_resume(found[1].step if found else None)
+            self._hooks.on_resume(found.step if found and found.is_continued else None)
             return found
 
         return session.call(resume)
+
+    def _given(self) -> Given | None:
+        """The objects as the script has set them up, which is how a first resume finds them."""
+        session = self.session
+        if not self._notes_start:
+            return None
+        if session.run.has_begun:
+            session.given.is_first_restore = False
+        elif session.refusal is None:
+            session.given = Given()
+            session.given.is_settled = True
+            with without_collection():
+                session.given.take(session.objects)
+        return session.given
 
     def _agree(self, call: str, doing: str, arguments: Callable[[], dict[str, Any]] = dict) -> None:
         with self.session.calling(CheckpointError, doing):

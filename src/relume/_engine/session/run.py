@@ -6,7 +6,7 @@ import dataclasses
 import os
 from bisect import bisect_right
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from relume._engine import hooks
 from relume._engine.archive.uploader import Uploader
@@ -15,7 +15,8 @@ from relume._engine.cluster.topology import lock, reading_topology, writing_topo
 from relume._engine.events import Reporter, size_text
 from relume._engine.options import Options
 from relume._engine.repair.rebuild import Damaged
-from relume._engine.restore.loader import RestoreRequest, restore
+from relume._engine.restore.loader import restore
+from relume._engine.restore.matching import RestoreRequest
 from relume._engine.restore.run_reader import Found, RunReader
 from relume._engine.runtime import Runtime
 from relume._engine.save.staging import Overlap
@@ -27,6 +28,7 @@ from relume._format.redundancy import Scheme
 from relume._group import Group
 from relume._policy import retention
 from relume._redundancy import schemes
+from relume._state.paths import Patterns
 from relume._state.snapshot import Snapshot
 from relume.errors import CheckpointError, SaveError, UnrecoverableError, _FullError, _OptionError
 
@@ -39,6 +41,19 @@ class SaveRequest:
     metrics: Metrics
     tag: str | None = None
     milestone: bool = False
+
+
+class Resumed(NamedTuple):
+    """The checkpoint that a resume has loaded."""
+
+    source: RunReader
+    record: Record
+    is_continued: bool
+    """False if it only gave a new run its first values."""
+
+    @property
+    def step(self) -> int:
+        return self.record.step if self.is_continued else 0
 
 
 class Run:
@@ -95,7 +110,7 @@ class Run:
 
     def resume(
         self, request: RestoreRequest, choice: Choice, init_from: str | os.PathLike[str] | None, is_required: bool
-    ) -> tuple[RunReader, Record] | None:
+    ) -> Resumed | None:
         with self.group.collective(CheckpointError, f"resuming in {self.topology.location}"):
             start_s = self.runtime.monotonic()
             own = source = self._look()
@@ -111,6 +126,7 @@ class Run:
                 self.reporter.say(f"no checkpoint in {self.topology.location}: starting from step 0")
                 self._start(own, scheme, None)
                 return None
+            request = _narrowed(request, is_own=source is own, has_origin=init_from is not None)
             since = self._since_rollback(own, choice)
             found = source.first_whole(
                 since or source.candidates(choice, self.options.best),
@@ -123,14 +139,14 @@ class Run:
             )
             for doubt in doubts:
                 self.reporter.warn(doubt)
-            damaged = self._announce(found, source, choice, self.runtime.monotonic() - start_s)
+            damaged = self._announce(found, source, choice, self.runtime.monotonic() - start_s, request.is_training)
             if not self.has_begun:  # a requeued script repeats only its first call
                 self._rollback = choice.text
             if source is own:
                 self._start(own, scheme, record, found, damaged, is_rollback=is_rollback)
             else:
-                self._start(own, scheme, record)
-            return source, record
+                self._start(own, scheme, record if request.is_training else None)
+            return Resumed(source, record, request.is_training)
 
     def _open_other(self, location: str | os.PathLike[str]) -> RunReader:
         storages = hooks.installed.open_storages(location, self.group.timeout_s)
@@ -149,7 +165,9 @@ class Run:
             since.append(record)
         return since
 
-    def _announce(self, found: Found, run_reader: RunReader, choice: Choice, took_s: float) -> Damaged:
+    def _announce(
+        self, found: Found, run_reader: RunReader, choice: Choice, took_s: float, is_continued: bool
+    ) -> Damaged:
         fetcher, record = found.reader.fetcher, found.reader.record
         everyone = self.group.all_gather("sources", [sorted(fetcher.sources), sorted(fetcher.damaged)])
         source = "+".join(sorted({each for sources, _ in everyone for each in sources}))
@@ -169,9 +187,10 @@ class Run:
             details.append(f"passed over {len(found.passed_over)} damaged")
         if choice.text and record.rollback == choice.text and not self.has_begun:
             details.append(f"going on from the saves made since the rollback to {choice.text}")
+        doing = "resumed" if is_continued else "starting at step 0 with parts of"
         self.reporter.event(
             "restore",
-            f"resumed step {record.step} from {run_reader.topology.location} ({'; '.join(details)})",
+            f"{doing} step {record.step} from {run_reader.topology.location} ({'; '.join(details)})",
             step=record.step,
             checkpoint=record.id,
             bytes=record.size_bytes,
@@ -328,6 +347,14 @@ class Run:
         """Let go of everything. Not collective."""
         if self.uploader is not None:
             self.uploader.close()
+
+
+def _narrowed(request: RestoreRequest, *, is_own: bool, has_origin: bool) -> RestoreRequest:
+    """`init_only`, and the `skip` that comes with it, are for the other run's checkpoint alone."""
+    request, surgery = dataclasses.replace(request, is_own=is_own, has_origin=has_origin), request.surgery
+    if surgery.only and is_own:
+        return dataclasses.replace(request, surgery=dataclasses.replace(surgery, only=Patterns(), skip=Patterns()))
+    return dataclasses.replace(request, is_training=False, given=None) if surgery.only else request
 
 
 def _abandoned(run_reader: RunReader, target: Record | None) -> Ranges:

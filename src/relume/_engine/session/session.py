@@ -19,9 +19,11 @@ from relume._engine.session.votes import Votes
 from relume._engine.tasks import Task
 from relume._group import Group, torch_rank
 from relume._state.capture import Capture
-from relume._state.generators import GLOBALS, encode_globals
+from relume._state.generators import encode_globals
+from relume._state.given import Given
 from relume._state.memory import finish_device_work
-from relume._state.nodes import UnsupportedError
+from relume._state.nodes import GIVEN, GLOBALS, UnsupportedError
+from relume._state.rehearsal import rehearse
 from relume._state.snapshot import Snapshot, take_shares
 from relume._state.tracked import dropped
 from relume.errors import CheckpointError, Preempted, SaveError
@@ -45,6 +47,8 @@ class Session:
         self.runtime = runtime
         self.options = options
         self.objects: dict[str, Any] = {}
+        self.given = Given()
+        self._is_rehearsed = False
         self.votes = Votes(control, runtime.monotonic)
         self.failure: CheckpointError | None = None
         """A background save's, until a call raises it."""
@@ -150,7 +154,13 @@ class Session:
                 "If the loop rebinds it, keep it in a dict and track that."
             )
         try:
-            snapshot = Capture(self.objects, self.control.rank, self.ranks_by_torch_rank).run()
+            capture = Capture(self.objects, self.control.rank, self.ranks_by_torch_rank)
+            snapshot = capture.run()
+            if not self._is_rehearsed and (warning := rehearse(capture.tracked, snapshot.trees, self.given)):
+                events.warn(warning)
+            self._is_rehearsed = True
+            if self.given.is_reliable:
+                snapshot.trees[GIVEN] = self.given.record(capture.arrays.values())
             take_shares(snapshot.arrays)
             if self.runtime.has_generators:
                 snapshot.trees[GLOBALS] = encode_globals()
@@ -279,6 +289,6 @@ class Session:
         while self._closers:
             self._closers[-1]()
             self._closers.pop()
-        self.objects = {}
+        self.objects, self.given = {}, Given()
         if self.runtime.sessions.get(self._key) is self:
             del self.runtime.sessions[self._key]

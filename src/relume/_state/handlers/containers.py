@@ -1,24 +1,21 @@
-"""Lists, tuples, sets, dicts, dataclasses and namespaces."""
+"""Lists, tuples, sets and dicts."""
 
 from __future__ import annotations
 
-import argparse
-import dataclasses
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
-from relume._format.document import FormatError, dumps
+from relume._format.document import dumps
 from relume._state import registry, values
 from relume._state.capture import Capture
-from relume._state.nodes import ABSENT, DictNode, FieldsNode, Node, SequenceNode, UnsupportedError, join, type_of
+from relume._state.handlers.objects import has_fields
+from relume._state.nodes import ABSENT, DictNode, Node, SequenceNode, UnsupportedError, join, type_of
 from relume._state.restore_plan import CONTAINER, DIRECT, STATE, RestorePlan
 
 _MAPPINGS: dict[str, type] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
 _FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (int, float, list, dict, set, str, deque, Counter)}
-_NAMESPACES = (SimpleNamespace, argparse.Namespace)
 
 
 def _capture_items(capture: Capture, items: Iterable[Any], path: str) -> list[Node]:
@@ -33,20 +30,43 @@ def _capture_key(capture: Capture, key: Any, path: str) -> Node:
         return values.encode(key)
     count = len(capture.snapshot.arrays)
     node = capture.untied(capture.encode, key, f"a key in {path}")
-    if len(capture.snapshot.arrays) != count or type_of(node) in ("array", "graded", "stateful", "module", "optimizer"):
+    is_live = type_of(node) in ("array", "graded", "stateful", "module", "optimizer") or _goes_by_identity(key)
+    if len(capture.snapshot.arrays) != count or is_live:
         raise UnsupportedError(f"has a {type(key).__name__} as a key; use a name or a number")
     return node
+
+
+def _goes_by_identity(key: Any) -> bool:
+    """Whether it is a plain object, so that its restored copy would be another key."""
+    if isinstance(key, (tuple, frozenset)):
+        return any(map(_goes_by_identity, key))
+    kind: Any = type(key)
+    return kind.__hash__ is object.__hash__ and "fields" in registry.handler_of(key).names and not has_fields(kind)
+
+
+def _plan_key(plan: RestorePlan, node: Node, path: str) -> Any:
+    """A key or a set's item. It holds no array, so it can be made at once."""
+    was_immediate, plan.is_immediate = plan.is_immediate, True
+    try:
+        return plan.bind(node, ABSENT, f"a key in {path}", STATE) if type(node) in (dict, list) else node
+    finally:
+        plan.is_immediate = was_immediate
 
 
 def _plan_items(plan: RestorePlan, nodes: list[Node], live: Any, path: str, place: int) -> list[Any]:
     present = list(live) if isinstance(live, (list, tuple, deque)) else []
     present += [ABSENT] * (len(nodes) - len(present))
+    kept = []
     for index in range(len(nodes), len(present)):
-        plan.check_droppable(present[index], join(path, index))
-    return [
-        plan.bind(node, item, join(path, index), place) if type(node) in (dict, list) else node
+        if plan.leaves(join(path, index), present[index], is_saved=False):
+            kept.append(present[index])
+        else:
+            plan.check_droppable(present[index], join(path, index))
+    items = [
+        plan.bind(node, item, join(path, index), place) if type(node) in (dict, list) or plan.surgery else node
         for index, (node, item) in enumerate(zip(nodes, present, strict=False))
     ]
+    return [each for each in items + kept if each is not ABSENT] if plan.surgery else items
 
 
 class _Refillable(registry.TypeHandler):
@@ -56,7 +76,8 @@ class _Refillable(registry.TypeHandler):
         return self._refill(plan, live, value) if type(live) is type(value) else value
 
     def _refill(self, plan: RestorePlan, live: Any, items: Any) -> Any:
-        plan.actions += live.clear, partial(getattr(live, "extend", None) or live.update, items)
+        plan.actions.append(live.clear)
+        plan.then(items, getattr(live, "extend", None) or live.update)
         return live
 
 
@@ -77,10 +98,10 @@ class ListHandler(_Refillable):
     def plan_restore(self, plan: RestorePlan, node: SequenceNode, live: Any, path: str, place: int) -> Any:
         items = _plan_items(plan, node["items"], live, path, place or CONTAINER)
         if node["type"] == "list":
-            return self._refill(plan, live, items) if plan.refills(live, list, place) else items
+            return self._refill(plan, live, items) if plan.refills(live, list, place) else plan.build(items, list)
         is_alike = getattr(live, "maxlen", ABSENT) == node["maxlen"]
         if not ((is_alike or place == DIRECT) and plan.refills(live, deque, place)):
-            return deque(items, node["maxlen"])
+            return plan.build(items, partial(deque, maxlen=node["maxlen"]))
         if not is_alike:
             raise UnsupportedError(f"has maxlen {live.maxlen} here, and {node['maxlen']} in the checkpoint")
         return self._refill(plan, live, items)
@@ -102,9 +123,9 @@ class SetHandler(_Refillable):
         return node if self.is_immutable else capture.tied(node, value, path)
 
     def plan_restore(self, plan: RestorePlan, node: SequenceNode, live: Any, path: str, place: int) -> Any:
-        items = _plan_items(plan, node["items"], live, path, place or CONTAINER)
+        items = [_plan_key(plan, each, path) for each in node["items"]]
         is_refilled = not self.is_immutable and plan.refills(live, set, place)
-        return self._refill(plan, live, items) if is_refilled else self._kind(items)
+        return self._refill(plan, live, items) if is_refilled else plan.build(items, self._kind)
 
 
 def _is_namedtuple(kind: type) -> bool:
@@ -135,7 +156,7 @@ class TupleHandler(registry.TypeHandler):
             return live
         if kind is not tuple and len(items) != len(kind._fields):
             raise UnsupportedError(f"had {len(items)} fields in the checkpoint, and has {len(kind._fields)} here")
-        return tuple.__new__(kind, items)
+        return plan.build(items, partial(tuple.__new__, kind))
 
 
 class DictHandler(_Refillable):
@@ -161,16 +182,15 @@ class DictHandler(_Refillable):
 
     def plan_restore(self, plan: RestorePlan, node: DictNode, live: Any, path: str, place: int) -> Any:
         present = live if isinstance(live, dict) else {}
-        inner = place or CONTAINER
         optional = set(node.get("partial", ()))
-        items = {}
+        saved = []
         for index, (key, child) in enumerate(zip(node["keys"], node["values"], strict=True)):
-            if type(key) is not str:
-                key = plan.bind(key, ABSENT, path, STATE)
-            if optional and index in optional and key not in present and not plan.is_detached:
+            key = key if type(key) is str else _plan_key(plan, key, path)
+            if not optional or index not in optional or key in present or plan.is_detached:
+                saved.append((key, child))
+            elif not plan.leaves(join(path, key), ABSENT, is_saved=True):
                 plan.unclaimed.append(join(path, key))
-            else:
-                items[key] = plan.bind(child, present.get(key, ABSENT), join(path, key), inner)
+        items = plan.bind_entries(saved, present, path, place or CONTAINER)
         for key in present.keys() - items.keys():
             plan.check_droppable(present[key], join(path, key))
         kind = type(live) if place == DIRECT and type(live) in self.types else _MAPPINGS[node["kind"]]
@@ -180,62 +200,12 @@ class DictHandler(_Refillable):
             factory = getattr(live, "default_factory", None) or _FACTORIES.get(node["factory"] or "")
             if factory is None and node["factory"] and not plan.is_detached:
                 raise UnsupportedError("was a defaultdict with a factory of its own; create it before resume()")
-            return defaultdict(factory, items)
-        made = kind(items)
-        if hasattr(live, "_metadata") and type(live) is kind:  # torch's modules look for their versions there
-            vars(made).update(vars(live))
-        return made
+            return plan.build(items, partial(defaultdict, factory))
 
+        def make(items: Any) -> Any:
+            made = kind(items)
+            if hasattr(live, "_metadata") and type(live) is kind:  # torch's modules look for their versions there
+                vars(made).update(vars(live))
+            return made
 
-def has_fields(kind: type) -> bool:
-    """Whether it is a dataclass or a namespace."""
-    return kind in _NAMESPACES or dataclasses.is_dataclass(kind)
-
-
-def _declared(kind: type) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-
-
-class FieldsHandler(registry.TypeHandler):
-    """Dataclasses and namespaces, with the attributes that were set outside the declared fields too."""
-
-    names = ("fields",)
-
-    def matches(self, value: Any) -> bool:
-        return has_fields(type(value))
-
-    def entries(self, value: Any) -> Iterable[tuple[Any, Any]]:
-        found = {name: getattr(value, name) for name in _declared(type(value)) if hasattr(value, name)}
-        found.update(getattr(value, "__dict__", {}))
-        found.pop("__orig_class__", None)
-        return found.items()
-
-    def capture(self, capture: Capture, value: Any, path: str) -> Node:
-        found = {name: capture.encode(item, join(path, name)) for name, item in self.entries(value)}
-        return capture.tied({"type": "fields", "class": values.class_name(type(value)), "fields": found}, value, path)
-
-    def plan_restore(self, plan: RestorePlan, node: FieldsNode, live: Any, path: str, place: int) -> Any:
-        kind = plan.find_class(node, live, object, has_fields)
-        present = dict(self.entries(live)) if type(live) is kind else {}
-        items = {
-            name: plan.bind(child, present.get(name, ABSENT), join(path, name), place or CONTAINER)
-            for name, child in node["fields"].items()
-        }
-        if kind is None:
-            return items
-        if lacking := [name for name in _declared(kind) if name in present and name not in items]:
-            raise UnsupportedError(f"has fields that the checkpoint lacks: {', '.join(lacking)}")
-        if any(name.startswith("__") and name.endswith("__") for name in items):
-            raise FormatError("an object has a field with a reserved name")
-
-        def fill(target: Any) -> Any:
-            for name in present.keys() - items.keys() if target is live else ():
-                object.__delattr__(target, name)
-            for name, item in items.items():
-                object.__setattr__(target, name, item)
-            return target
-
-        if not plan.refills(live, kind, place):
-            return fill(kind() if kind in _NAMESPACES else object.__new__(kind))
-        plan.actions.append(partial(fill, live))
-        return live
+        return plan.build(items, make)

@@ -12,6 +12,7 @@ from relume._format.document import FormatError
 from relume._state import registry
 from relume._state.arrays import ArrayInfo, describe_numpy, numpy_dtype
 from relume._state.generators import GeneratorHandler
+from relume._state.handlers import numpy_parts
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
 from relume._state.shard import Shard, _misfit
 
@@ -30,6 +31,11 @@ class NumpyHandler(registry.ArrayHandler):
 
     def describe(self, value: Any) -> ArrayInfo:
         return describe_numpy(value)
+
+    def capture(self, capture: Any, value: Any, path: str) -> Node:
+        if value.dtype.hasobject and numpy_parts.OBJECTS.matches(value):
+            return numpy_parts.OBJECTS.capture(capture, value, path)
+        return capture.array(value, path)[0]
 
     def allocate(self, node: ArrayNode, shape: Sequence[int], like: Any = ABSENT, tracked: Any = None) -> Any:
         dtype, order = numpy_dtype(node["dtype"]), node.get("order") or range(len(shape))
@@ -58,6 +64,11 @@ class ShardHandler(registry.ArrayHandler):
 
     def is_essential(self, value: Any) -> bool:
         return True
+
+    def capture(self, capture: Any, value: Any, path: str) -> Node:
+        if numpy_parts.MASKED.matches(value):
+            return numpy_parts.MASKED.capture(capture, value, path)
+        return capture.array(value, path)[0]
 
     def describe(self, value: Any) -> ArrayInfo:
         if value.local is None or getattr(value.local, "is_meta", False):
@@ -144,4 +155,4 @@ def _plain(state: Any) -> Any:
     return state.tolist() if isinstance(state, (np.ndarray, np.generic)) else state
 
 
-HANDLERS = (NumpyHandler(), ShardHandler(), NumpyGeneratorHandler())
+HANDLERS = (ShardHandler(), *numpy_parts.HANDLERS, NumpyHandler(), NumpyGeneratorHandler())

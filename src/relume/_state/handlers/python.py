@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import mmap
 import random
 from collections.abc import Collection, Sequence
 from math import prod
@@ -15,9 +16,9 @@ from relume._state import registry, values
 from relume._state.arrays import ArrayInfo, describe_numpy
 from relume._state.capture import Capture
 from relume._state.generators import GeneratorHandler
-from relume._state.handlers import containers
+from relume._state.handlers import containers, objects, registered
 from relume._state.handlers.stateful import StatefulHandler
-from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
+from relume._state.nodes import ABSENT, ArrayNode, Node, unknown_type
 from relume._state.restore_plan import RestorePlan
 
 _INLINE_BYTES = 64 << 10
@@ -84,7 +85,13 @@ class BufferHandler(registry.ArrayHandler):
             return False
         return not isinstance(value, bytes)
 
+    def is_essential(self, value: Any) -> bool:
+        # It could only come back as a bytearray.
+        return not isinstance(value, (memoryview, mmap.mmap)) and memoryview(value).readonly
+
     def describe(self, value: Any) -> ArrayInfo:
+        if self.is_essential(value):
+            raise unknown_type(type(value), "a read-only array of a library that Relume doesn't know")
         view = memoryview(value)
         if not view.c_contiguous:
             return describe_numpy(np.asarray(view))
@@ -108,10 +115,8 @@ class UnknownHandler(registry.TypeHandler):
         return True
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
-        raise UnsupportedError(
-            f"is a {type(value).__module__}.{type(value).__qualname__}, which is not data. Give it "
-            "state_dict() and load_state_dict(), make it a dataclass, or store its contents as plain values"
-        )
+        kind: type = type(value)
+        raise unknown_type(kind, f"not data, as it {objects.obstacle(kind)}")
 
 
 HANDLERS = (
@@ -123,7 +128,8 @@ HANDLERS = (
     PlainHandler(),
     StatefulHandler(),
     RandomHandler(),
-    containers.FieldsHandler(),
+    objects.FieldsHandler(),
+    registered.HANDLER,
     BufferHandler(),
     UnknownHandler(),
 )

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from functools import partial
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 from relume._format.container import checksum, read_blocks
 from relume._state import registry
 from relume._state.arrays import ArrayInfo
 from relume._state.capture import Capture
-from relume._state.nodes import ABSENT, Node
-from relume._state.restore_plan import STATE, RestorePlan, misfit
+from relume._state.given import Given, Trust
+from relume._state.nodes import ABSENT, Node, UnsupportedError
+from relume._state.restore_plan import STATE, RestorePlan, misfit, resolved
 from relume.errors import MismatchError
 
 
@@ -42,17 +43,35 @@ class StatefulHandler(registry.TypeHandler):
             return plan.bind(node["state"], ABSENT, path, STATE)
         if not is_stateful(live):
             raise misfit(live, "an object with a state_dict")
+        if plan.is_rehearsal:  # asking for its state a second time might have effects
+            return live
         own = found if isinstance(found := registry.handler_of(live), StatefulHandler) else self
         start, problems = len(plan.targets.filled), len(plan.problems)
         state = plan.bind(node["state"], own.present_state(live), path, STATE)
-        if hasattr(live, "_relume_check") and len(plan.problems) == problems:
+        if len(plan.problems) == problems:
             try:
-                live._relume_check(state)
+                own.check(live, state)
             except MismatchError as error:
-                plan.problems.append(f"{path}: {error}")
+                plan.refuse(path, f": {error}")
         lent = [(where, target) for where, target, _ in plan.targets.filled[start:]]
-        plan.actions.append(partial(own.load, live, state, lent))
+        plan.actions.append(lambda: own.load(live, resolved(state), lent))
         return live
+
+    def paths(self, value: Any, path: str) -> Iterator[str]:
+        state = self.present_state(value)
+        return registry.handler_of(state).paths(state, path)
+
+    def note_start(self, given: Given, value: Any, path: str) -> None:
+        if given.is_settled:
+            with given.trusting(Trust.OBJECT):
+                given.note(
+                    value._relume_settings() if hasattr(value, "_relume_settings") else self.present_state(value), path
+                )
+
+    def check(self, live: Any, state: Any) -> None:
+        """Raise the `MismatchError` that loading would, and change nothing."""
+        if hasattr(live, "_relume_check"):
+            live._relume_check(state)
 
     def present_state(self, live: Any) -> Any:
         try:
@@ -79,6 +98,7 @@ def _fingerprint(target: ArrayInfo) -> list[bytes]:
 
 
 def _identities(value: Any) -> list[Any]:
-    if info := registry.describe(value):
-        return [info.identity]
+    with suppress(UnsupportedError):
+        if info := registry.describe(value):
+            return [info.identity]
     return [each for _, item in registry.handler_of(value).entries(value) or () for each in _identities(item)]

@@ -1,19 +1,24 @@
 """DDP's own state: above all, the layout of its gradient buckets.
 
 After its first backward pass DDP regroups its buckets in the order in which the gradients came. On
-three ranks or more, that changes the order of summation. A fresh DDP would sum the first step after
-a resume in its initial order, so we replay the saved order into it first.
+three ranks or more, that changes the order of summation, and a hook may keep state for each bucket. A fresh DDP
+would sum the first step after a resume in its initial order, so we replay the saved order into it first.
 
 It also matters which gradients are views of a bucket, and which parameters were used under `no_sync`.
 """
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from relume._state import registry
+from relume._state.handlers import objects
 from relume._state.handlers.torch.gradients import copy_mark
 from relume._state.nodes import Node
 
@@ -32,8 +37,66 @@ def syncs(ddp: Any) -> set[int]:
     return {id(each) for each in getattr(ddp, "_module_parameters", ()) if each.requires_grad}
 
 
+def hook_states(ddp: Any) -> list[Any]:
+    """The states of its communication hooks that can change."""
+    states = (state for _, state in getattr(ddp, "_comm_hooks", ()))
+    return [each for each in states if not registry.handler_of(each).is_immutable]
+
+
+class HookStates:
+    """The hooks' states from before a restore, to stand in for the restored ones while a replay runs the hooks."""
+
+    def __init__(self, ddp: Any) -> None:
+        self._before: list[tuple[Any, Any]] | None = None
+        with suppress(Exception):  # whatever can't be copied can't be shielded
+            self._before = [(each, _copied(_contents(each), ddp)) for each in hook_states(ddp)]
+
+    @property
+    def can_stand_in(self) -> bool:
+        return self._before is not None
+
+    @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        restored = [(state, _contents(state)) for state, _ in self._before or ()]
+        try:
+            for state, contents in self._before or ():
+                _put(state, contents)
+            yield
+        finally:
+            for state, contents in restored:
+                _put(state, contents)
+
+
+def _contents(state: Any) -> Any:
+    if isinstance(state, (dict, list)):
+        return state.copy()
+    kind: type = type(state)
+    if objects.obstacle(kind) == objects.OPAQUE and not objects.has_fields(kind):
+        raise TypeError(kind)
+    return objects.attributes(state)
+
+
+def _copied(contents: Any, ddp: Any) -> Any:
+    items = contents.values() if isinstance(contents, dict) else contents
+    kept = (
+        ddp.process_group,
+        dist.group.WORLD,
+        *(each for each in items if isinstance(each, (dist.ProcessGroup, torch.nn.Module))),
+    )
+    return copy.deepcopy(contents, {id(each): each for each in kept})
+
+
+def _put(state: Any, contents: Any) -> None:
+    if isinstance(state, (dict, list)):
+        state.clear()
+        state.update(contents) if isinstance(state, dict) else state.extend(contents)
+    else:
+        objects.set_attributes(state, contents)
+
+
 def _order_matters(ddp: Any) -> bool:
-    return bool(ddp.process_group.size() > 2 and (ddp.static_graph or not ddp.find_unused_parameters))
+    is_felt = ddp.process_group.size() > 2 or hook_states(ddp)
+    return bool(is_felt and (ddp.static_graph or not ddp.find_unused_parameters))
 
 
 def _parameters(ddp: Any) -> tuple[list[Any], list[bool]]:
@@ -84,7 +147,7 @@ class _Replay(torch.autograd.Function):
         return gradients[0], None, None
 
 
-def restore_ddp(ddp: Any, node: Node, parameters: dict[str, Any], is_collective: bool) -> str | None:
+def restore_ddp(ddp: Any, node: Node, parameters: dict[str, Any], is_collective: bool, hooks: HookStates) -> str | None:
     """Put DDP back as it was, once the gradients are. Returns a warning if that can't be done."""
     ddp.require_forward_param_sync = node["syncs_buffers"]
     order = node.get("order")
@@ -111,11 +174,14 @@ def restore_ddp(ddp: Any, node: Node, parameters: dict[str, Any], is_collective:
             warning = f"DDP's buckets can only be restored by all of its ranks together (pass group=): {_INEXACT}"
         elif needs_order and sorted(replayed) != list(range(len(live))):
             warning = f"DDP syncs other parameters than it did: {_INEXACT}"
-        elif any(state is not None and not isinstance(state, dist.ProcessGroup) for _, state in ddp._comm_hooks):
-            warning = f"DDP's buckets can't be restored past a communication hook with state: {_INEXACT}"
+        elif not hooks.can_stand_in:
+            warning = (
+                f"DDP's buckets can't be restored past a communication hook whose state can't be copied: {_INEXACT}"
+            )
         else:
             views = {id(parameters.get(name)) for name in node["views"]} if needs_views else set()
-            _replay(ddp, live, sparse, replayed or list(range(len(live))), views)
+            with hooks.standing_in():
+                _replay(ddp, live, sparse, replayed or list(range(len(live))), views)
     if needs_uses:
         # DDP leaves a gradient unaveraged unless some rank has used its parameter since the last sync.
         for index, each in enumerate(live):

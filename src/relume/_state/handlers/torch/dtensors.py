@@ -127,6 +127,14 @@ def allocate_beside(parameter: Any, node: ArrayNode, dtype: torch.dtype) -> Any:
     return empty(node["shape"], dtype=dtype, device_mesh=mesh, placements=placements)
 
 
+def allocate_split(tensor: Any, shape: list[int], dtype: torch.dtype) -> Any:
+    """An unfilled DTensor, cut into blocks of one size as `tensor` is."""
+    made = empty(shape, dtype=dtype, device_mesh=tensor.device_mesh, placements=tensor.placements)
+    if made.numel() * tensor.to_local().numel() != made.to_local().numel() * tensor.numel():
+        raise UnsupportedError("does not divide evenly among these ranks. Resume on the layout that saved it")
+    return made
+
+
 def split_like(tensor: Any, whole: Any) -> Any:
     """A DTensor laid out like `tensor`, from a value that every rank has."""
     mesh, local = tensor.device_mesh, torch.as_tensor(whole)

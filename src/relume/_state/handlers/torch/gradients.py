@@ -13,8 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from relume._state.capture import Capture
 from relume._state.handlers.torch import steps
 from relume._state.handlers.torch.tensors import allocate_like, is_dtensor, local_of, version_of
-from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
-from relume._state.restore_plan import STATE, RestorePlan
+from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError, type_of
+from relume._state.restore_plan import STATE, RestorePlan, resolved
 
 _ZEROS = "zeros"
 
@@ -94,20 +94,28 @@ def bind_graded(plan: RestorePlan, node: Node, live: Any, path: str, place: int)
         return allocate_like(tensor, saved)
 
     gradient = node["gradient"]
+    if type_of(gradient) == "array" and list(value.shape) != gradient["shape"] == _saved_shape(node["value"]):
+        gradient = gradient | {"shape": list(value.shape), "within": gradient["shape"]}  # its tensor has been grown
     if gradient != _ZEROS:
         outer, plan.new_array = plan.new_array, beside
         gradient = plan.bind(gradient, ABSENT, f"{path}/(grad)", STATE)
         plan.new_array = outer
 
     def attach() -> None:
-        if isinstance(gradient, str):
+        if gradient is ABSENT:
+            tensor.grad = None
+        elif isinstance(gradient, str):
             tensor.grad = torch.zeros_like(tensor)
             tensor.grad._relume_spent = version_of(tensor.grad), True  # type: ignore[attr-defined]
         else:
-            tensor.grad = gradient.to(tensor.device)
+            tensor.grad = resolved(gradient).to(tensor.device)
 
     plan.actions.append(attach)
     return value
+
+
+def _saved_shape(node: Node) -> Any:
+    return node.get("within", node.get("shape"))
 
 
 def _capture_sparse(capture: Capture, tensor: Any, path: str) -> Node:

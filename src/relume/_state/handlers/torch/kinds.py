@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,21 @@ from relume._state import registry
 from relume._state.arrays import ArrayInfo
 from relume._state.capture import Capture
 from relume._state.generators import GeneratorHandler
-from relume._state.handlers.torch import devices, gradients, loaders, optimizers, tensors
-from relume._state.handlers.torch.modules import TorchIndex, detach_module
-from relume._state.nodes import ABSENT, ArrayNode, ModuleNode, Node, UnsupportedError
+from relume._state.given import Given
+from relume._state.handlers import objects
+from relume._state.handlers.torch import (
+    devices,
+    gradients,
+    loaders,
+    modules,
+    optimizer_plan,
+    optimizers,
+    settings,
+    subclasses,
+    tensors,
+)
+from relume._state.handlers.torch.views import TorchIndex
+from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
 from relume._state.restore_plan import RestorePlan, misfit
 from relume._state.tracked import Tracked
 from relume._state.values import from_text, to_text
@@ -81,29 +93,6 @@ class TensorHandler(registry.ArrayHandler):
         return live if is_alike else value
 
 
-class ModuleHandler(registry.TypeHandler):
-    """Modules."""
-
-    names = ("module",)
-    turn = 2
-
-    def matches(self, value: Any) -> bool:
-        return isinstance(value, torch.nn.Module)
-
-    def is_essential(self, value: Any) -> bool:
-        return True
-
-    def capture(self, capture: Capture, value: Any, path: str) -> Node:
-        return capture.untied(capture.tracked.index(TorchIndex).view(value).capture, capture, path)
-
-    def plan_restore(self, plan: RestorePlan, node: ModuleNode, live: Any, path: str, place: int) -> Any:
-        if plan.is_detached:
-            return detach_module(plan, node, path)
-        if not self.matches(live):
-            raise misfit(live, "a module")
-        return plan.tracked.index(TorchIndex).view(live).bind(plan, node, path)
-
-
 class OptimizerHandler(registry.TypeHandler):
     """Optimizers, which also decide whether now is a good moment to save."""
 
@@ -115,6 +104,12 @@ class OptimizerHandler(registry.TypeHandler):
 
     def is_essential(self, value: Any) -> bool:
         return True
+
+    def paths(self, value: Any, path: str) -> Iterator[str]:
+        return (f"{path}/(group {at})/{key}" for at, group in enumerate(value.param_groups) for key in group)
+
+    def note_start(self, given: Given, value: Any, path: str) -> None:
+        settings.note_optimizer(given, value, path)
 
     def on_track(self, objects: Iterable[Any]) -> None:
         gradients.watch_optimizers()
@@ -134,7 +129,7 @@ class OptimizerHandler(registry.TypeHandler):
             return optimizers.detach_optimizer(plan, node, path)
         if not self.matches(live):
             raise misfit(live, "an optimizer")
-        return optimizers.bind_optimizer(plan, node, live, path)
+        return optimizer_plan.bind_optimizer(plan, node, live, path)
 
 
 class TorchValueHandler(registry.TypeHandler):
@@ -156,6 +151,24 @@ class TorchValueHandler(registry.TypeHandler):
         if not re.fullmatch(r"[a-z]+(:[0-9]+)?", node["text"]):
             raise FormatError("a value has an unknown type")
         return torch.device(node["text"])
+
+
+class ProcessGroupHandler(registry.TypeHandler):
+    """Process groups, as a hook's state holds them. They belong to the job, so the live one stays."""
+
+    names = ("torch.group",)
+    is_immutable = True
+
+    def matches(self, value: Any) -> bool:
+        return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
+
+    def capture(self, capture: Capture, value: Any, path: str) -> Node:
+        return {"type": "torch.group", "text": "a process group"}
+
+    def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
+        if not plan.is_detached and live is ABSENT:
+            raise misfit(live, "a process group, which only the script can make,")
+        return None if plan.is_detached else live
 
 
 class TorchGeneratorHandler(GeneratorHandler):
@@ -189,9 +202,14 @@ class TorchGeneratorHandler(GeneratorHandler):
         return {"torch": torch.default_generator, **devices.generators(wanted)}
 
 
+objects.vouched.add("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook.PowerSGDState")
+
 HANDLERS = (
+    subclasses.SubclassHandler(),
     TensorHandler(),
-    ModuleHandler(),
+    modules.ModuleHandler(),
+    settings.SchedulerHandler(),
+    ProcessGroupHandler(),
     OptimizerHandler(),
     TorchValueHandler(),
     TorchGeneratorHandler(),

@@ -1,321 +1,271 @@
-"""Modules, under names that DDP, `torch.compile` and activation checkpointing do not change."""
+"""Modules: their nodes, and the plan that fills one."""
 
 from __future__ import annotations
 
-import sys
-import weakref
 from collections import OrderedDict
+from collections.abc import Iterator
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from relume._state import registry
 from relume._state.capture import Capture
-from relume._state.handlers.torch import ddp as buckets
-from relume._state.handlers.torch.devices import available
+from relume._state.given import Flag, Given
+from relume._state.handlers.torch import ddp, metrics
 from relume._state.handlers.torch.gradients import capture_tensor
+from relume._state.handlers.torch.loading import Loading
 from relume._state.handlers.torch.steps import Stepped, parameters_of
-from relume._state.handlers.torch.tensors import allocate, local_of
-from relume._state.nodes import ABSENT, ArrayNode, ModuleNode, Node, UnsupportedError, join, type_of
-from relume._state.restore_plan import CONTAINER, DIRECT, STATE, RestorePlan
-from relume._state.shard import Shard
-from relume._state.tracked import Tracked
+from relume._state.handlers.torch.tensors import allocate
+from relume._state.handlers.torch.views import ModuleTree, ModuleView, TorchIndex
+from relume._state.nodes import ABSENT, ArrayNode, ModuleNode, Node, type_of
+from relume._state.restore_plan import COPY, DIRECT, MISSING, STATE, RestorePlan, misfit, resolved
 from relume._state.tree import arrays_in
-
-_CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"
-_FSDP2 = "torch.distributed.fsdp"
+from relume._text import some
 
 
-class TorchIndex:
-    """The modules, optimizers and named tensors among the tracked objects."""
+class ModuleHandler(registry.TypeHandler):
+    """Modules."""
 
-    def __init__(self, tracked: Tracked) -> None:
-        self.modules: dict[str, Any] = {}
-        self.optimizers: list[Any] = []
-        self.renormed: set[int] = set()
-        """The `id`s of parameters that a forward pass writes to, in the modules walked so far."""
-        self._tracked = weakref.proxy(tracked)  # a cycle would keep the job's tensors until a collection
-        self._names: dict[int, str] = {}
-        self._views: dict[int, ModuleView] = {}
-        self._accelerators: dict[str, Any] = {}
-        for parent, key, value in tracked.found:
-            if type(value) is torch.Tensor and parent is not None and not value.requires_grad:
-                continue
-            path = key if parent is None else join(parent, key)
-            if isinstance(value, (Shard, torch.Tensor)):
-                self._names.setdefault(id(value.local if isinstance(value, Shard) else value), path)
-            elif isinstance(value, Module):
-                self.modules[path] = value
-            elif isinstance(value, torch.optim.Optimizer):
-                self.optimizers.append(value)
+    names = ("module",)
+    turn = 2
 
-    def view(self, module: Any) -> ModuleView:
-        if id(module) not in self._views:
-            self._views[id(module)] = ModuleView(module, self._tracked)
-        return self._views[id(module)]
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, Module)
 
-    def parameter_names(self) -> dict[int, str]:
-        """The path of each parameter, by `id`."""
-        names: dict[int, str] = {}
-        for path, module in sorted(self.modules.items()):
-            for name, parameter in self.view(module).parameters.items():
-                names.setdefault(id(parameter), f"{path}/{name}")
-        return self._names | names
+    def is_essential(self, value: Any) -> bool:
+        return True
 
-    def device_for(self, node: ArrayNode, like: Any) -> Any:
-        """Where a new tensor goes: on the accelerator of the one it replaces, else on the job's of the saved kind."""
-        if isinstance(like, torch.Tensor) and not like.is_cpu:
-            return like.device
-        if (kind := node.get("device", "cpu")) != "cpu" and kind not in self._accelerators:
-            tensors = chain(
-                (each for module in self.modules.values() for each in chain(module.parameters(), module.buffers())),
-                (each for optimizer in self.optimizers for each in parameters_of(optimizer)),
-                (each for each in self._tracked.objects.values() if isinstance(each, torch.Tensor)),
-            )
-            found = next((each.device for each in tensors if each.device.type == kind), None)
-            self._accelerators[kind] = found or available(kind)
-        return self._accelerators.get(kind, "cpu")
+    def paths(self, value: Any, path: str) -> Iterator[str]:
+        tree = ModuleTree(value)
+        buffers = [prefix + name for prefix, owner in tree.owners.items() for name in owner._buffers.keys()]  # noqa: SIM118
+        return (f"{path}/{name}" for name in (*map(tree.our_name, value.state_dict()), *buffers))
+
+    def note_start(self, given: Given, value: Any, path: str) -> None:
+        tree = ModuleTree(value)
+        for at, (prefix, owner) in enumerate(tree.all):
+            name = prefix.rstrip(".") + ("" if tree.owners[prefix] is owner else f"({type(owner).__name__})")
+            given.flags[f"{path}/{name}/(training)"] = Flag(tree.all[at], 1, "training", owner.training)
+        for prefix, owner in tree.owners.items():
+            for name, each in owner._parameters.items():
+                if each is not None:
+                    where = f"{path}/{prefix}{name}"
+                    given.flags[f"{where}/(requires_grad)"] = Flag(
+                        owner._parameters, name, "requires_grad", each.requires_grad
+                    )
+                    given.note_array(each, where)
+
+    def capture(self, capture: Capture, value: Any, path: str) -> Node:
+        return capture.untied(_capture, capture, capture.tracked.index(TorchIndex).view(value), path)
+
+    def plan_restore(self, plan: RestorePlan, node: ModuleNode, live: Any, path: str, place: int) -> Any:
+        if plan.is_detached:  # as torch's `state_dict`
+            saved = {**node["state"], **node["shards"]}
+            return OrderedDict((name, plan.detach(child, f"{path}/{name}")) for name, child in saved.items())
+        if not self.matches(live):
+            raise misfit(live, "a module")
+        _ModulePlan(plan, plan.tracked.index(TorchIndex).view(live), node, path).make()
+        return live
 
 
-class ModuleView:
-    """A module's state under names that no wrapper changes."""
+def _capture(capture: Capture, view: ModuleView, path: str) -> ModuleNode:
+    replicas: dict[int, list[int] | None] = {}
+    followers: set[int] = set()
+    for wrapper in view.wrappers.values():
+        replicas |= dict.fromkeys(ddp.syncs(wrapper), capture.group_ranks(ddp.ranks_of(wrapper)))
+        if wrapper.broadcast_buffers:
+            named = wrapper.module.named_buffers()
+            followers |= {id(each) for name, each in named if name not in wrapper.parameters_to_ignore}
+    index = capture.tracked.index(TorchIndex)
+    optimizers = index.optimizers
+    trained = {id(each): optimizer for optimizer in optimizers for each in parameters_of(optimizer)}
+    renormed = {id(each.weight) for _, each in view.all if getattr(each, "max_norm", None) and hasattr(each, "weight")}
+    index.renormed |= renormed
 
-    def __init__(self, module: Any, tracked: Tracked) -> None:
-        self.parameters: dict[str, Any] = {}
-        self._module = module
-        self._tracked = tracked
-        self._owners: dict[str, Any] = {}
-        """Each submodule, by the prefix of its entries."""
-        self._prefixes: dict[str, str] = {}
-        """From a prefix as `state_dict` spells it to ours."""
-        self._wrappers: dict[str, Any] = {}
-        self._all: list[Any] = []
-        self._walk(module, "", "")
-        is_stock = all(type(each).state_dict is Module.state_dict for each in self._all)
-        # First, since it is what makes FSDP2 put its sharded parameters back.
-        self._raw = module.state_dict(keep_vars=True) if is_stock else module.state_dict()
-        is_wrapped = any(raw != ours for raw, ours in self._prefixes.items())
-        self._raw_names = {self._rename(raw) if is_wrapped else raw: raw for raw in self._raw}
-        self._buffers: dict[str, tuple[Any, str]] = {}
-        self._shards: dict[str, Shard] = {}
-        for prefix, owner in self._owners.items():
-            self.parameters.update(
-                {prefix + name: each for name, each in owner._parameters.items() if each is not None}
-            )
-            buffer_names = owner._buffers.keys()  # a scripted module's table can't be iterated
-            self._buffers.update({prefix + name: (owner, name) for name in buffer_names})
-            self._shards.update({prefix + name: each for name, each in vars(owner).items() if type(each) is Shard})
-        for value in (*self._shards.values(), *self._raw.values()):
-            if type(value) is Shard:
-                tracked.declare(value)
+    def encode(name: str) -> Any:
+        value, own = view.entry(name)
+        where = f"{path}/{name}"
+        if own is None or own.is_sparse:
+            return capture.encode(value, where)
+        is_frozen = name in view.parameters and (not own.requires_grad or bool(optimizers and id(own) not in trained))
+        if not isinstance(registry.handler_of(value), registry.ArrayHandler):
+            start, whole = len(capture.snapshot.arrays), capture.encode(value, where)
+            for part in capture.snapshot.arrays[start:]:
+                part.is_frozen = is_frozen
+            return whole
+        node, array = capture.array(value, where, replicas.get(id(own)))
+        if name in view.parameters:
+            array.is_frozen = is_frozen
+            array.steady = Stepped(own, trained.get(id(own)), own) if id(own) not in renormed else None
+        elif id(own) in followers:
+            node["lead"] = True
+        return capture_tensor(capture, own, where, node)
 
-    def _walk(self, module: Any, raw: str, ours: str) -> None:
-        if type(module).__name__ == "FullyShardedDataParallel":
-            raise UnsupportedError("uses FSDP1, whose flat parameters have no layout to save; use fully_shard")
-        self._all.append(module)
-        self._prefixes[raw] = ours
-        self._owners[ours] = module
-        if isinstance(module, DistributedDataParallel):
-            self._wrappers[ours] = module
-        for name, child in module._modules.items():
-            if child is None:
-                continue
-            if name == _CHECKPOINT_WRAPPED:  # its wrapper already leaves this out of state_dict
-                self._walk(child, raw, ours)
-            elif name == "_orig_mod" or (
-                name == "module" and isinstance(module, (DistributedDataParallel, DataParallel))
-            ):
-                self._walk(child, f"{raw}{name}.", ours)
-            else:
-                self._walk(child, f"{raw}{name}.", f"{ours}{name}.")
+    names = {id(each): name for name, each in reversed(view.parameters.items())}
+    gathered = {name: capture.encode(each, f"{path}/{name}") for name, each in metrics.gather(view).items()}
+    return {
+        "type": "module",
+        "state": {name: encode(name) for name in view.raw_names},
+        "buffers": {name: encode(name) for name in view.buffers if name not in view.raw_names} | gathered,
+        "shards": {name: capture.encode(each, f"{path}/{name}") for name, each in view.loose_shards().items()},
+        "ddp": {prefix: ddp.capture_ddp(each, names) for prefix, each in view.wrappers.items()},
+    }
 
-    def _rename(self, raw: str) -> str:
-        cut = raw.rfind(".") + 1
-        while raw[:cut] not in self._prefixes:
-            cut = raw.rfind(".", 0, cut - 1) + 1
-        return self._prefixes[raw[:cut]] + raw[cut:]
 
-    def _entry(self, name: str) -> tuple[Any, Any]:
-        """What to save or fill for a name, and the parameter or buffer that it is, if any."""
-        own = self.parameters.get(name)
-        if own is None and name in self._buffers:
-            owner, attribute = self._buffers[name]
-            own = owner._buffers[attribute]
-        value = self._raw[self._raw_names[name]] if name in self._raw_names else own
-        if value is not own:
-            if not _is_same_memory(value.local if type(value) is Shard else value, own):
-                return value, None
-            if type(value) is Shard:
-                return value, own
-        return self._tracked.shard_of(own) or own, own
+class _ModulePlan:
+    """Plans one module's restore.
 
-    def capture(self, capture: Capture, path: str) -> ModuleNode:
-        replicas: dict[int, list[int] | None] = {}
-        followers: set[int] = set()
-        for wrapper in self._wrappers.values():
-            replicas |= dict.fromkeys(buckets.syncs(wrapper), capture.group_ranks(buckets.ranks_of(wrapper)))
-            if wrapper.broadcast_buffers:
-                named = wrapper.module.named_buffers()
-                followers |= {id(each) for name, each in named if name not in wrapper.parameters_to_ignore}
-        index = capture.tracked.index(TorchIndex)
-        optimizers = index.optimizers
-        trained = {id(each): optimizer for optimizer in optimizers for each in parameters_of(optimizer)}
-        renormed = {
-            id(each.weight) for each in self._all if getattr(each, "max_norm", None) and hasattr(each, "weight")
-        }
-        index.renormed |= renormed
+    Its tensors are filled in place. Where it has loading code of its own, that code gets copies instead, as from torch.
+    """
 
-        def encode(name: str) -> Any:
-            value, own = self._entry(name)
-            where = f"{path}/{name}"
-            if own is None or own.is_sparse:
-                return capture.encode(value, where)
-            node, array = capture.array(value, where, replicas.get(id(own)))
-            if name in self.parameters:
-                array.is_frozen = not own.requires_grad or bool(optimizers and id(own) not in trained)
-                array.steady = Stepped(own, trained.get(id(own)), own) if id(own) not in renormed else None
-            elif id(own) in followers:
-                node["lead"] = True
-            return capture_tensor(capture, own, where, node)
+    def __init__(self, plan: RestorePlan, view: ModuleView, node: ModuleNode, path: str) -> None:
+        self._plan, self._view, self._node, self._path = plan, view, node, path
+        self._saved = {**node["buffers"], **node["shards"], **node["state"]}
+        self._loading = Loading(view, path, plan)
+        self._loose = view.loose_shards()
+        self._after: list[Any] = []
+        """Changes to make once the module's own code has run."""
+        # A tied weight grows under all of its names.
+        grows = plan.surgery.grow
+        self._growing = {id(each) for name, each in view.parameters.items() if grows and grows.match(f"{path}/{name}")}
 
-        names = {id(each): name for name, each in reversed(self.parameters.items())}
-        return {
-            "type": "module",
-            "state": {name: encode(name) for name in self._raw_names},
-            "buffers": {name: encode(name) for name in self._buffers if name not in self._raw_names},
-            "shards": {name: capture.encode(each, f"{path}/{name}") for name, each in self._loose_shards().items()},
-            "ddp": {prefix: buckets.capture_ddp(each, names) for prefix, each in self._wrappers.items()},
-        }
-
-    def _loose_shards(self) -> dict[str, Shard]:
-        """`Shard` attributes that do more than declare the layout of a parameter or buffer."""
-        if not self._shards:
-            return {}
-        covered = {id(self._entry(name)[0]) for name in (*self._raw_names, *self._buffers)}
-        return {name: shard for name, shard in self._shards.items() if id(shard) not in covered}
-
-    def bind(self, plan: RestorePlan, node: ModuleNode, path: str) -> Any:
-        saved, loose = {**node["buffers"], **node["shards"], **node["state"]}, self._loose_shards()
-        plan.problems += [
-            f"{path}/{name} is not in the checkpoint" for name in (*self._raw_names, *loose) if name not in saved
-        ]
-        state: Any = OrderedDict()
-        needs_loading = not all(map(_loads_plainly, self._all))
-        outer = plan.new_array
-        for name, child in saved.items():
-            where = f"{path}/{name}"
+    def make(self) -> None:
+        plan, view, node, path = self._plan, self._view, self._node, self._path
+        for name in (*view.raw_names, *self._loose):
+            if name not in self._saved and not plan.leaves(f"{path}/{name}", view.entry(name)[0], is_saved=False):
+                if name in self._loose or not self._is_left_to_module(name):
+                    plan.refuse(f"{path}/{name}", MISSING)
+                self._loading.withheld.add(name)
+        outer, gathered = plan.new_array, metrics.states(view)
+        for name, child in self._saved.items():
             prefix, _, attribute = name.rpartition(".")
-            owner = self._owners.get(f"{prefix}." if prefix else "")
-            is_new = (name in self._buffers or name in node["buffers"]) and getattr(owner, attribute, None) is None
-            plan.new_array = partial(self._new_buffer, saved, prefix) if is_new else outer
-            if name in loose:
-                plan.bind(child, loose[name], where, DIRECT)
-            elif name in self._raw_names or name in self._buffers:
-                live, own = self._entry(name)
-                is_buffer = name in self._buffers and (own is not None or live is None)
-                if is_buffer and name in node["buffers"] and not plan.is_training and type_of(child) == "each":
-                    continue
-                is_strict = name in self.parameters or (name in node["state"] and not plan.is_training)
-                value = plan.bind(
-                    child,
-                    live,
-                    where,
-                    DIRECT if is_strict and own is not None else CONTAINER if is_buffer else STATE,
-                )
-                if value is not live and name in self.parameters:
-                    _check_shape(plan, value, live, where)
-                if is_buffer and value is not live:
-                    plan.actions.append(partial(_replace_buffer, self._buffers[name], value))
-                needs_loading |= own is None and not is_buffer
-                if name in self._raw_names:
-                    raw = self._raw[self._raw_names[name]]
-                    state[self._raw_names[name]] = raw if value is live else value
-                elif (
-                    is_buffer
-                    and value is not None
-                    and attribute not in self._buffers[name][0]._non_persistent_buffers_set
-                ):
-                    state[self._raw_name(name)] = value
-            elif name not in node["buffers"]:
-                plan.unclaimed.append(where)
-            elif owner is not None and plan.is_training and not hasattr(owner, attribute):
-                value = plan.bind(child, ABSENT, where, CONTAINER)  # one that forward() registers
-                plan.actions.append(partial(owner.register_buffer, attribute, value, persistent=False))
+            owner = view.owners.get(f"{prefix}." if prefix else "")
+            is_new = (name in view.buffers or name in node["buffers"]) and getattr(owner, attribute, None) is None
+            plan.new_array = partial(self._new_buffer, prefix) if is_new else outer
+            if name not in gathered or name in node["state"]:
+                self._bind(name, child, owner, attribute)
         plan.new_array = outer
-        if needs_loading:
-            state._metadata = getattr(self._raw, "_metadata", None)
-            plan.actions.append(partial(self._load, state))
-        if plan.is_training and plan.layout.size == plan.layout.saved_size:
-            for prefix, wrapper in self._wrappers.items():
+        if view.self_loading or self._loading.is_needed:
+            plan.actions.append(self._loading.run)
+        plan.actions += self._after
+        metrics.plan_restore(plan, view, node, path)
+        if plan.is_rehearsal:
+            self._find_gaps()
+        elif plan.is_training and plan.layout.size == plan.layout.saved_size:
+            for prefix, wrapper in view.wrappers.items():
                 if node["ddp"].get(prefix, {}).get("ranks") == wrapper.process_group.size():
-                    plan.joint_actions.append(partial(self._restore_ddp, plan, wrapper, node["ddp"][prefix]))
-        return self._module
+                    plan.joint_actions.append(
+                        partial(self._restore_ddp, wrapper, node["ddp"][prefix], ddp.HookStates(wrapper))
+                    )
 
-    def _new_buffer(self, saved: dict[str, Any], prefix: str, node: ArrayNode) -> Any:
+    def _is_left_to_module(self, name: str) -> bool:
+        """For a name that only one side has: whether the module's own code is to judge that."""
+        is_own = name.startswith(self._view.self_loading)
+        self._plan.may_be_lenient |= is_own
+        return is_own and self._plan.terms.is_lenient
+
+    def _bind(self, name: str, child: Node, owner: Any, attribute: str) -> None:
+        plan, view, where = self._plan, self._view, f"{self._path}/{name}"
+        is_known = name in view.raw_names or name in view.buffers
+        if plan.leaves(where, name if is_known or name in self._loose else ABSENT, is_saved=True):
+            return
+        if name in self._loose:
+            plan.bind(child, self._loose[name], where, DIRECT)
+        elif is_known:
+            self._bind_entry(name, child, where)
+        elif name in self._node["buffers"]:  # one that forward() registers
+            is_tensor = child is None or (any(arrays_in(child)) and type_of(child) != "list")
+            if owner is not None and plan.is_training and is_tensor and not hasattr(owner, attribute):
+                value = plan.bind(child, ABSENT, where, STATE)
+                self._after.append(lambda: owner.register_buffer(attribute, resolved(value), persistent=False))
+        elif self._is_left_to_module(name):
+            self._loading.values[name] = plan.bind(child, ABSENT, where, COPY)
+        else:
+            plan.unclaimed.append(where)
+
+    def _bind_entry(self, name: str, child: Node, where: str) -> None:
+        plan, view, node = self._plan, self._view, self._node
+        live, own = view.entry(name)
+        is_buffer = name in view.buffers and (own is not None or live is None)
+        if is_buffer and name in node["buffers"] and not plan.is_training and type_of(child) == "each":
+            return
+        if id(own) in self._growing:
+            child = _grown(plan, child, live, where)
+        is_persistent = name in node["state"] or name in view.raw_names
+        is_grown = id(own) in self._growing or plan.surgery.grow.match(where)
+        if name.startswith(view.self_loading) and is_persistent and not is_grown:
+            self._loading.values[name] = plan.bind(child, _template(live), where, COPY)
+            return
+        is_strict = own is not None and (name in view.parameters or (name in node["state"] and not plan.is_training))
+        value = plan.bind(child, live, where, DIRECT if is_strict else STATE if is_buffer else COPY)
+        if is_buffer:
+            if value is not live or name.startswith(view.self_loading):
+                replace = partial(_replace_buffer, view.buffers[name], value)
+                (plan.actions if is_persistent else self._after).append(replace)
+        elif own is None:
+            self._loading.values[name], self._loading.is_needed = value, True
+            if name in view.parameters and getattr(value, "shape", live.shape) != live.shape:
+                plan.refuse(where, "has another shape or type here than in the checkpoint")
+            elif name not in view.parameters and name not in view.buffers and not self._is_extra_state(name):
+                plan.refuse(where, "is in the module's state_dict(), but its load_state_dict() has no place for it")
+
+    def _is_extra_state(self, name: str) -> bool:
+        prefix, found, _ = name.rpartition("_extra_state")
+        owner = self._view.owners.get(prefix) if found else None
+        is_taken = owner is not None and type(owner).set_extra_state is not Module.set_extra_state
+        return is_taken or name.startswith(self._view.self_loading)
+
+    def _find_gaps(self) -> None:
+        """At a run's first save: what belongs to the module, changes, and is in no checkpoint."""
+        plan, view, path = self._plan, self._view, self._path
+        optimizers = plan.tracked.index(TorchIndex).optimizers
+        saved = {id(view.parameters.get(name)) for name in view.raw_names}
+        trained = {id(each) for optimizer in optimizers for each in parameters_of(optimizer) if each.requires_grad}
+        unsaved = [name for name, each in view.parameters.items() if id(each) in trained and id(each) not in saved]
+        unsaved = [each for each in unsaved if not each.startswith(view.self_loading)]
+        if unsaved := [each for each in unsaved if not plan.tracked.holds(view.parameters[each])]:
+            plan.refuse(path, f"leaves parameters that are being trained out of its state_dict(): {some(unsaved)}")
+        for wrapper in view.wrappers.values():
+            for state in ddp.hook_states(wrapper):
+                if not plan.tracked.holds(state):
+                    plan.refuse(
+                        path,
+                        f"has a communication hook whose state, a {type(state).__name__}, is not tracked. If that "
+                        "changes as the job runs, a resumed run will take another course. Add track(hook=state)",
+                    )
+
+    def _new_buffer(self, prefix: str, node: ArrayNode) -> Any:
         """A buffer that was on the device of its module's parameters goes where they are now."""
-        names = [name for name in self.parameters if name in saved]
+        saved, parameters = self._saved, self._view.parameters
+        names = [name for name in parameters if name in saved]
         if not names or node["library"] != "torch" or node.get("sharded"):
             return None
         nearest = next((name for name in names if name.startswith(f"{prefix}.")), names[0])
         if any(each.get("device", "cpu") == node.get("device", "cpu") for each in arrays_in(saved[nearest])):
-            return allocate(node, node["shape"], self.parameters[nearest].device)
+            return allocate(node, node["shape"], parameters[nearest].device)
         return None
 
-    def _raw_name(self, name: str) -> str:
-        prefix = name[: name.rfind(".") + 1]
-        return next(raw for raw, ours in reversed(self._prefixes.items()) if ours == prefix) + name[len(prefix) :]
-
-    def _load(self, state: Any) -> None:
-        if type(self._module).load_state_dict is Module.load_state_dict:
-            # A module that only hands out Shards has had them filled, and torch would not take them.
-            for name, value in state.items():
-                if type(value) is Shard and self._entry(self._rename(name))[1] is not None:
-                    state[name] = value.local
-        self._module.load_state_dict(state)
-
-    def _restore_ddp(self, plan: RestorePlan, wrapper: Any, node: Node) -> None:
-        is_collective = plan.torch_ranks.issuperset(buckets.ranks_of(wrapper))
-        if warning := buckets.restore_ddp(wrapper, node, self.parameters, is_collective):
-            plan.warnings.append(warning)
+    def _restore_ddp(self, wrapper: Any, node: Node, hooks: ddp.HookStates) -> None:
+        is_collective = self._plan.terms.torch_ranks.issuperset(ddp.ranks_of(wrapper))
+        if warning := ddp.restore_ddp(wrapper, node, self._view.parameters, is_collective, hooks):
+            self._plan.warnings.append(warning)
 
 
-def _check_shape(plan: RestorePlan, value: Any, live: Any, path: str) -> None:
-    if getattr(value, "shape", None) != getattr(live, "shape", None):
-        plan.problems.append(f"{path} has another shape or type here than in the checkpoint")
+def _grown(plan: RestorePlan, node: Node, live: Any, path: str) -> Node:
+    if type_of(node) != "graded":
+        return plan.grow(node, live, path) if type_of(node) == "array" else node
+    return node | {"value": _grown(plan, node["value"], live, path)}
 
 
-def _is_same_memory(first: Any, second: Any) -> bool:
-    if not isinstance(first, torch.Tensor) or second is None or first.is_sparse or second.is_sparse:
-        return False
-    first, second = local_of(first), local_of(second)
-    return bool(first.data_ptr() == second.data_ptr() and first.shape == second.shape and first.dtype == second.dtype)
+def _template(live: Any) -> Any:
+    """What shows a copy's device and sharding, and will not itself be filled."""
+    if not isinstance(live, torch.Tensor):
+        return live
+    return ABSENT if torch.nn.parameter.is_lazy(live) or live.is_meta else live.detach()
 
 
 def _replace_buffer(place: tuple[Any, str], value: Any) -> None:
     owner, attribute = place
-    present = owner._buffers[attribute]
+    present, value = owner._buffers[attribute], resolved(value)
     owner._buffers[attribute] = value if present is None or value is None else value.to(present.device)
-
-
-def _loads_plainly(module: Any) -> bool:
-    """Whether `load_state_dict` would do nothing but copy tensors that are already in place."""
-    kind = type(module)
-    fsdp = getattr(sys.modules.get(_FSDP2), "FSDPModule", None)
-    if fsdp is not None and isinstance(module, fsdp):  # whose own two hooks only look after swapped tensors
-        hooks = len(module._load_state_dict_pre_hooks) <= 1 and len(module._load_state_dict_post_hooks) <= 1
-    else:
-        hooks = not module._load_state_dict_pre_hooks and not module._load_state_dict_post_hooks
-    return (
-        hooks
-        and kind._load_from_state_dict is Module._load_from_state_dict
-        and kind.load_state_dict is Module.load_state_dict
-    )
-
-
-def detach_module(plan: RestorePlan, node: ModuleNode, path: str) -> dict[str, Any]:
-    """As torch's `state_dict`."""
-    saved = {**node["state"], **node["shards"]}
-    return OrderedDict((name, plan.detach(child, f"{path}/{name}")) for name, child in saved.items())

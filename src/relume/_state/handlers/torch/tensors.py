@@ -13,7 +13,7 @@ from relume._format.manifest import MAX_AXES
 from relume._state.arrays import ArrayInfo, place
 from relume._state.handlers.torch import devices
 from relume._state.memory import Memory, in_words, word_bytes
-from relume._state.nodes import ArrayNode, UnsupportedError
+from relume._state.nodes import ArrayNode, UnsupportedError, unknown_type
 
 DTYPES = {str(value)[6:]: value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -47,6 +47,13 @@ def local_of(tensor: Any) -> Any:
     return tensor._local_tensor if type(tensor) not in _PLAIN and is_dtensor(tensor) else tensor
 
 
+def is_wrapper(tensor: Any) -> bool:
+    """Whether it is a subclass that keeps its values in other tensors. A DTensor counts only through `local_of`."""
+    return (
+        type(tensor) not in _PLAIN and hasattr(tensor, "__tensor_flatten__") and hasattr(tensor, "__tensor_unflatten__")
+    )
+
+
 def version_of(tensor: Any) -> int:
     """A count that writes in place raise."""
     version: int = tensor._version
@@ -65,7 +72,7 @@ def describe(tensor: torch.Tensor) -> ArrayInfo:
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not isinstance(
             tensor, torch.nn.Parameter
         ):
-            raise UnsupportedError(f"is a {type(tensor).__name__}, whose layout is unknown; store plain tensors")
+            raise unknown_type(type(tensor), "a tensor whose layout is unknown")
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UnsupportedError("is quantized, nested or sparse but not COO; store its parts as plain tensors")
     is_on_host = tensor.is_cpu
@@ -123,8 +130,17 @@ def allocate(node: ArrayNode, shape: Sequence[int], device: Any = None) -> torch
 
 
 def allocate_like(tensor: torch.Tensor, node: ArrayNode) -> torch.Tensor:
-    """An unfilled tensor laid out and sharded like `tensor`, in the saved dtype."""
+    """A plain, unfilled tensor laid out and sharded like `tensor`, in the saved dtype."""
+    if is_wrapper(local := local_of(tensor)):
+        plain = torch.empty(local.shape, dtype=_dtype(node["dtype"]), device=local.device)
+        return plain if local is tensor else spread_like(tensor, plain)
     return torch.empty_like(tensor, dtype=_dtype(node["dtype"]), requires_grad=False)
+
+
+def spread_like(dtensor: Any, local: Any) -> Any:
+    """A DTensor with the layout of `dtensor`, around `local`."""
+    layout = dtensor.device_mesh, dtensor.placements
+    return type(dtensor).from_local(local, *layout, run_check=False, shape=dtensor.shape, stride=dtensor.stride())
 
 
 def overwrite(tensor: torch.Tensor, value: Any) -> None:

@@ -1,0 +1,232 @@
+"""Finding the plan by which a checkpoint fits the live objects, or saying what would make it fit. All collective."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from relume._engine.restore.reader import CheckpointReader
+from relume._state import registry, remedies
+from relume._state.given import Changes, Given
+from relume._state.nodes import ABSENT, GIVEN, RESERVED, UnsupportedError
+from relume._state.paths import Patterns
+from relume._state.reducers import Reducers
+from relume._state.renaming import renamed
+from relume._state.restore_plan import MISSING, Memo, RestorePlan, Terms
+from relume._state.surgery import Surgery
+from relume._state.targets import Layout
+from relume._state.tracked import Tracked
+from relume._state.tree import paths_in
+from relume.errors import MismatchError
+
+MAX_PROBLEMS = 20
+
+
+@dataclass
+class RestoreRequest:
+    """What to restore, and how."""
+
+    objects: Mapping[str, Any]
+    rules: Reducers = field(default_factory=lambda: Reducers(None))
+    surgery: Surgery = field(default_factory=Surgery)
+    may_reshard: bool = True
+    is_training: bool = True
+    """False loads just these objects' values: no generators and no gradients."""
+    ignores_others: bool = False
+    torch_ranks: frozenset[int] = frozenset()
+    on_touch: Callable[[], object] = lambda: None
+    """Called before any live object changes."""
+    call: str | None = None
+    """The user's call, as in "resume(", if it takes `skip`, `rename` and `grow`."""
+    given: Given | None = None
+    takes_new_settings: bool = False
+    is_own: bool = False
+    """Whether the checkpoint is of the run that is resuming."""
+    has_origin: bool = False
+    """Whether that run began from another."""
+
+
+class _Attempt(NamedTuple):
+    """A plan, and how it fails on any rank."""
+
+    plan: RestorePlan
+    complaint: str | None
+
+
+class Matcher:
+    """Binds the objects to this rank's own trees if they fit, and else to those of all saved ranks."""
+
+    def __init__(self, reader: CheckpointReader, request: RestoreRequest) -> None:
+        self._reader, self._request = reader, request
+        self._group = group = reader.fetcher.topology.group
+        saved_size = len(reader.record.ranks)
+        if saved_size != group.size and not request.may_reshard:
+            raise MismatchError(
+                f"step {reader.record.step} was saved by {saved_size} ranks and this job has {group.size}, which "
+                "reshard=False forbids. Run on as many ranks, or allow resharding."
+            )
+        self._own = own = reader.manifests.get(group.rank) if saved_size == group.size else None
+        held = own.held if own else {}
+        self._layout = Layout(group.rank, group.size, saved_size, held, request.may_reshard, reader.check_size)
+        self._tracked = Tracked(request.objects)
+        self._records = self._given_then() if request.given else []
+        self.advice = ""
+        """If a module's own code has to judge the names: what to do should it refuse them."""
+
+    def match(self) -> RestorePlan:
+        try:
+            return self._match()
+        except UnsupportedError as error:
+            raise MismatchError(f"a tracked module {error}") from None
+
+    def _match(self) -> RestorePlan:
+        surgery = self._request.surgery
+        warnings: list[str] = []
+        if surgery:
+            surgery, warnings = surgery.fitted(self._saved_paths, self._live_paths, self._on_any_rank)
+        first = found = self._attempt(surgery)
+        if found.complaint and surgery.idle:
+            found = self._attempt(replace(surgery, rename={**surgery.rename, **surgery.idle}, idle={}))
+        if found.complaint:
+            self.advice = self._advice(first.plan)
+            if self._on_any_rank([first.plan.may_be_lenient])[0]:
+                found = self._attempt(surgery, is_lenient=True)
+        if found.complaint:
+            raise MismatchError(
+                f"step {self._reader.record.step} does not fit the tracked objects, and nothing has been changed:\n"
+                f"{first.complaint}\n{self.advice}"
+            )
+        found.plan.warnings += warnings
+        return found.plan
+
+    def _on_any_rank(self, answers: list[bool]) -> list[bool]:
+        return [any(each) for each in zip(*self._group.all_gather("paths", answers), strict=True)]
+
+    @cached_property
+    def _saved_paths(self) -> set[str]:
+        trees = (each for manifest in self._reader.manifests.values() for each in manifest.trees.items())
+        return {path for name, tree in trees if name not in RESERVED for path in paths_in(tree, name)}
+
+    @cached_property
+    def _live_paths(self) -> set[str]:
+        objects = self._tracked.objects
+        return {
+            *objects,
+            *(path for name, each in objects.items() for path in registry.handler_of(each).paths(each, name)),
+        }
+
+    def _given_then(self) -> list[Any]:
+        """What the script gave on the saved ranks that this one stands for."""
+        if self._own is not None:
+            return [self._own.trees[GIVEN]] if GIVEN in self._own.trees else []
+        return [tree for _, tree in self._reader.variants((), [GIVEN]).get(GIVEN, ())]
+
+    def _attempt(self, surgery: Surgery, *, is_lenient: bool = False) -> _Attempt:
+        reader, request, group, own = self._reader, self._request, self._group, self._own
+        terms = Terms(request.rules, surgery, request.is_training, None, is_lenient, request.torch_ranks)
+        first = None
+        if own is not None:
+            spread = {name for theirs in group.all_gather("spread", own.spread) for name in theirs}
+            trees = own.trees | (reader.merged(RESERVED, group.rank, spread) if spread else {})
+            first = self._bind(terms, trees, any_rank_may_claim=False)
+            if not first.complaint or not request.may_reshard or group.size == 1:
+                return first
+        only = request.objects if request.ignores_others and not surgery.rename else None
+        second = self._bind(terms, reader.merged(RESERVED, group.rank if own else None, only, request.rules))
+        return first if first and second.complaint else second
+
+    def _bind(self, terms: Terms, trees: dict[str, Any], *, any_rank_may_claim: bool = True) -> _Attempt:
+        request, objects = self._request, self._tracked.objects
+        trees = terms.surgery.applied_to({name: tree for name, tree in trees.items() if name not in RESERVED})
+
+        def create(memo: Memo) -> RestorePlan:
+            given, is_new = request.given, request.takes_new_settings
+            changes = Changes(given, self._records, is_new=is_new, is_own=request.is_own) if given else None
+            return RestorePlan(self._tracked, self._layout, replace(terms, changes=changes), memo)
+
+        def walk(plan: RestorePlan) -> None:
+            for name, live in objects.items():
+                if name in trees:
+                    plan.bind_tracked(name, trees[name])
+                elif not plan.leaves(name, live, is_saved=False):
+                    plan.refuse(name, MISSING)
+            for name in () if request.ignores_others else sorted(trees.keys() - objects.keys()):
+                if not plan.leaves(name, ABSENT, is_saved=True):
+                    plan.unclaimed.append(name)
+
+        plan = settle(self._reader, create, walk)
+        if any_rank_may_claim:
+            everyone = [set(theirs) for theirs in self._group.all_gather("unclaimed", plan.unclaimed)]
+            plan.unclaimed = [path for path in plan.unclaimed if all(_holds(theirs, path) for theirs in everyone)]
+        return _Attempt(plan, self._complaint(plan))
+
+    def _complaint(self, plan: RestorePlan) -> str | None:
+        group = self._group
+        problems = [
+            *map(str, plan.problems),
+            *(f"{path} is in the checkpoint, and not here" for path in plan.unclaimed),
+        ]
+        reports = group.all_gather("problems", [len(problems), problems[:MAX_PROBLEMS]])
+        ranks: dict[str, list[int]] = {}
+        for rank, (_, theirs) in enumerate(reports):
+            for problem in theirs:
+                ranks.setdefault(problem, []).append(rank)
+        lines = [
+            f"  - {problem}" + (f" (rank {found[0]})" if len(found) < group.size else "")
+            for problem, found in list(ranks.items())[:MAX_PROBLEMS]
+        ]
+        if (most := max(count for count, _ in reports)) > len(lines):
+            lines.append(f"  - and {most - len(lines)} more")
+        return "\n".join(lines) or None
+
+    def _advice(self, plan: RestorePlan) -> str:
+        """The call that would settle it. Only one that has been tried is named."""
+        if self._request.call is None:
+            return "Make them match, or load with relume.open(), which takes skip=, rename= and grow=."
+        surgery, complaint = plan.surgery, None
+        for may_rename in (True, False, False, False):
+            known = {renamed(each, surgery.rename) for each in self._saved_paths} | self._live_paths
+            mine = [remedies.likely_renames(plan) if may_rename else {}, *remedies.to_grow_and_skip(plan, known)]
+            renames, grows, skips = zip(*self._group.all_gather("remedies", mine), strict=True)
+            if moves := next(filter(None, renames), None):
+                surgery = replace(surgery, rename={**surgery.rename, **moves})
+            else:
+                grow, skip = (_joined(*each) for each in ((surgery.grow, grows), (surgery.skip, skips)))
+                surgery = replace(surgery, grow=grow, skip=skip)
+            plan, complaint = self._attempt(surgery)
+            if not complaint:
+                break
+        if complaint:
+            return 'Make them match, or leave parts out, as in skip=["model/head"].'
+        asked = replace(surgery, rename={**self._request.surgery.rename, **surgery.rename})
+        arguments = ", ".join(f"{name}={value!r}" for name, value in asked.arguments().items()).replace("'", '"')
+        kept = " What is skipped keeps the value that it has now." if surgery.skip else ""
+        return f"Make them match, or settle it with {self._request.call}{arguments}).{kept}"
+
+
+def _joined(given: Patterns, more: Iterable[list[str]]) -> Patterns:
+    """All of them, but for those that another covers."""
+    texts = {*given.texts, *(each for theirs in more for each in theirs)}
+    return Patterns([each for each in texts if not Patterns(texts - {each}).match(each)])
+
+
+def settle(
+    reader: CheckpointReader, create: Callable[[Memo], RestorePlan], walk: Callable[[RestorePlan], object]
+) -> RestorePlan:
+    """Bind, read whatever that turns out to depend on, and bind again, until no rank needs more."""
+    memo = Memo()
+    while True:
+        plan = create(memo)
+        walk(plan)
+        if not any(reader.fetcher.topology.group.all_gather("bound", bool(plan.early.reads or plan.targets.must_redo))):
+            return plan
+        reader.fill(plan.early.reads)
+
+
+def _holds(paths: set[str], path: str) -> bool:
+    """Whether `paths` has `path`, or something that it lies in."""
+    while path and path not in paths:
+        path = path.rpartition("/")[0]
+    return bool(path)

@@ -1,0 +1,131 @@
+"""Types that a program has taught Relume to save."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from relume._state import registry, values
+from relume._state.capture import Capture
+from relume._state.given import Given, Trust
+from relume._state.nodes import ABSENT, Node, UnsupportedError
+from relume._state.restore_plan import COPY, DIRECT, RestorePlan, misfit, resolved
+from relume.errors import MismatchError, _OptionError
+
+_T = TypeVar("_T")
+
+
+class _Registration(NamedTuple):
+    """One call of `register`."""
+
+    kind: type
+    name: str
+    to_state: Callable[[Any], Any]
+    from_state: Callable[[Any, Any], Any]
+
+
+_by_kind: dict[type, _Registration] = {}
+_by_name: dict[str, _Registration] = {}
+
+
+def register(
+    kind: type[_T],
+    *,
+    to_state: Callable[[_T], Any],
+    from_state: Callable[[Any, _T | None], _T],
+    name: str | None = None,
+) -> None:
+    """Say how to save objects of exactly this type, wherever in the tracked state they lie.
+
+        relume.register(
+            uuid.UUID,
+            to_state=lambda value: value.bytes,
+            from_state=lambda state, current: uuid.UUID(bytes=state),
+        )
+
+    Args:
+        to_state: Gives anything that can be tracked, or a plain value.
+        from_state: Gives the object for a saved state, whose arrays are its own to keep. `current` is the live
+            object in that place, or None. One that is tracked by name must be changed in place, and returned.
+        name: What checkpoints call the type; by default its `__qualname__`. Two types can't share one.
+    """
+    if not isinstance(kind, type) or not callable(to_state) or not callable(from_state):
+        raise _OptionError(f"register takes a class and two functions, not {kind!r}, {to_state!r} and {from_state!r}")
+    if kind in (*values.JSON_TYPES, dict, list, tuple):
+        raise _OptionError(f"{kind.__name__} can't be registered, since states are made of it. Register a subclass.")
+    name = kind.__qualname__ if name is None else name
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise _OptionError(f"name must be a printable string, not {name!r}")
+    other = _by_name[name].kind if name in _by_name else kind
+    # A notebook's cell that is run again defines its class anew.
+    is_redefined = values.class_name(other) == values.class_name(kind) and (
+        getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
+    )
+    if other is not kind and not is_redefined:
+        raise _OptionError(
+            f"the name {name!r} is taken by {other.__module__}.{other.__qualname__}. Give this type another with name=."
+        )
+    _by_kind[kind] = _by_name[name] = _Registration(kind, name, to_state, from_state)
+    registry.register_type(kind, HANDLER)
+
+
+def _present_state(live: Any) -> Any:
+    try:
+        return _by_kind[type(live)].to_state(live)
+    except Exception:  # many have no state to give before their first use
+        return ABSENT
+
+
+class RegisteredHandler(registry.TypeHandler):
+    """All registered types."""
+
+    names = ("registered",)
+
+    def paths(self, value: Any, path: str) -> Iterator[str]:
+        return registry.handler_of(state := _present_state(value)).paths(state, path)
+
+    def note_start(self, given: Given, value: Any, path: str) -> None:
+        if given.is_settled:
+            with given.trusting(Trust.OBJECT):
+                given.note(_present_state(value), path)
+
+    def capture(self, capture: Capture, value: Any, path: str) -> Node:
+        found = _by_kind[type(value)]
+        try:
+            state = found.to_state(value)
+        except Exception as error:
+            raise UnsupportedError(f"is a {found.name}, whose to_state raised {error!r}") from error
+        node = {"type": "registered", "name": found.name, "state": capture.untied(capture.encode, state, path)}
+        return capture.tied(node, value, path)
+
+    def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
+        found = _by_name.get(node["name"])
+        if found is None and plan.is_detached:
+            return plan.bind(node["state"], ABSENT, path, COPY)
+        if found is None:
+            raise UnsupportedError(
+                f"was saved as the registered type {node['name']!r}. Make that call of relume.register() first"
+            )
+        current = live if type(live) is found.kind and plan.may_keep(live, place) else None
+        if place == DIRECT and current is None:
+            raise misfit(live, f"a {found.name}")
+        if plan.is_rehearsal:
+            return live
+        state = plan.bind(node["state"], ABSENT if current is None else _present_state(current), path, COPY)
+
+        def make() -> Any:
+            made = found.from_state(resolved(state), current)
+            if made is None or (place == DIRECT and made is not current):
+                raise MismatchError(
+                    f"{path}: from_state of {found.name} gave {'None' if made is None else 'a new object'}. It must "
+                    "return the object, and one that is tracked by name must be `current`, changed in place. To "
+                    "replace it instead, keep it in a dict and track that."
+                )
+            return made
+
+        value = plan.later(make)
+        return live if place == DIRECT else value
+
+
+HANDLER = RegisteredHandler()

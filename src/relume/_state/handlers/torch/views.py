@@ -1,0 +1,215 @@
+"""A module's parts, under names that DDP, `torch.compile` and activation checkpointing do not change."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from relume._state.handlers.torch.devices import available
+from relume._state.handlers.torch.steps import parameters_of
+from relume._state.handlers.torch.tensors import is_wrapper, local_of
+from relume._state.nodes import ArrayNode, UnsupportedError, join
+from relume._state.shard import Shard
+from relume._state.tracked import Tracked
+
+_CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"
+_HARMLESS = (
+    "torch.nn.modules.module",
+    "torch.nn.modules.batchnorm",
+    "torch.nn.modules.instancenorm",
+    "torch.distributed.",
+    "torch._dynamo.",
+)
+"""Where torch's own loading code lies that changes nothing of a state in today's form."""
+
+
+class ModuleTree:
+    """A module's submodules and parameters. Making one runs none of the module's code."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.owners: dict[str, Any] = {}
+        """Each submodule, by the prefix of its entries."""
+        self.wrappers: dict[str, Any] = {}
+        self.all: list[tuple[str, Any]] = []
+        """The same, with the wrappers too."""
+        self._prefixes: dict[str, str] = {}
+        """From a prefix as `state_dict` spells it to ours."""
+        self._walk(module, "", "")
+
+    @cached_property
+    def parameters(self) -> dict[str, Any]:
+        return {
+            prefix + name: each
+            for prefix, owner in self.owners.items()
+            for name, each in owner._parameters.items()
+            if each is not None
+        }
+
+    def _walk(self, module: Any, raw: str, ours: str) -> None:
+        if type(module).__name__ == "FullyShardedDataParallel":
+            raise UnsupportedError("uses FSDP1, whose flat parameters have no layout to save; use fully_shard")
+        self.all.append((ours, module))
+        self._prefixes[raw] = ours
+        self.owners[ours] = module
+        if isinstance(module, DistributedDataParallel):
+            self.wrappers[ours] = module
+        for name, child in module._modules.items():
+            if child is None:
+                continue
+            if name == _CHECKPOINT_WRAPPED:  # its wrapper already leaves this out of state_dict
+                self._walk(child, raw, ours)
+            elif name == "_orig_mod" or (
+                name == "module" and isinstance(module, (DistributedDataParallel, DataParallel))
+            ):
+                self._walk(child, f"{raw}{name}.", ours)
+            else:
+                self._walk(child, f"{raw}{name}.", f"{ours}{name}.")
+
+    def our_name(self, raw: str) -> str:
+        cut = raw.rfind(".") + 1
+        while raw[:cut] not in self._prefixes:
+            cut = raw.rfind(".", 0, cut - 1) + 1
+        return self._prefixes[raw[:cut]] + raw[cut:]
+
+    def raw_name(self, name: str) -> str:
+        cut = name.rfind(".") + 1
+        while name[:cut] not in self.owners:
+            cut = name.rfind(".", 0, cut - 1) + 1
+        return next(raw for raw, ours in reversed(self._prefixes.items()) if ours == name[:cut]) + name[cut:]
+
+    @cached_property
+    def self_loading(self) -> tuple[str, ...]:
+        """The prefixes of the entries that pass through loading code of the module's own."""
+        if not _is_harmless(self.module.load_state_dict):  # torch calls no submodule's
+            return ("",)
+        return tuple(prefix for prefix, each in self.all if not all(map(_is_harmless, _loading_code(each))))
+
+
+def _loading_code(module: Any) -> list[Any]:
+    hooks = (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values())
+    return [module._load_from_state_dict, *(getattr(each, "hook", each) for each in hooks)]
+
+
+def _is_harmless(function: Any) -> bool:
+    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith(_HARMLESS)
+
+
+class ModuleView(ModuleTree):
+    """The same with its `state_dict`, its buffers and its `Shard`s."""
+
+    def __init__(self, module: Any, tracked: Tracked) -> None:
+        super().__init__(module)
+        is_stock = all(type(each).state_dict is Module.state_dict for _, each in self.all)
+        # Before the parameters are looked at, since it is what makes FSDP2 put its sharded ones back.
+        self.raw = module.state_dict(keep_vars=True) if is_stock else module.state_dict()
+        self._tracked = tracked
+        is_wrapped = any(raw != ours for raw, ours in self._prefixes.items())
+        self.raw_names = {self.our_name(raw) if is_wrapped else raw: raw for raw in self.raw}
+        self.buffers: dict[str, tuple[Any, str]] = {}
+        self._shards: dict[str, Shard] = {}
+        for prefix, owner in self.owners.items():
+            buffer_names = owner._buffers.keys()  # a scripted module's table can't be iterated
+            self.buffers.update({prefix + name: (owner, name) for name in buffer_names})
+            self._shards.update({prefix + name: each for name, each in vars(owner).items() if type(each) is Shard})
+        for value in (*self._shards.values(), *self.raw.values()):
+            if type(value) is Shard:
+                tracked.declare(value)
+
+    def entry(self, name: str) -> tuple[Any, Any]:
+        """What to save or fill for a name, and the parameter or buffer that it is, if any."""
+        own = self.parameters.get(name)
+        if own is None and name in self.buffers:
+            owner, attribute = self.buffers[name]
+            own = owner._buffers[attribute]
+        value = self.raw[self.raw_names[name]] if name in self.raw_names else own
+        if value is not own:
+            if not _is_same_memory(value.local if type(value) is Shard else value, own):
+                return value, None
+            if type(value) is Shard:
+                return value, own
+        return self._tracked.shard_of(own) or own, own
+
+    def loose_shards(self) -> dict[str, Shard]:
+        """`Shard` attributes that do more than declare the layout of a parameter or buffer."""
+        if not self._shards:
+            return {}
+        covered = {id(self.entry(name)[0]) for name in (*self.raw_names, *self.buffers)}
+        return {name: shard for name, shard in self._shards.items() if id(shard) not in covered}
+
+
+def _is_same_memory(first: Any, second: Any) -> bool:
+    if not isinstance(first, torch.Tensor) or second is None or first.is_sparse or second.is_sparse:
+        return False
+    first, second = local_of(first), local_of(second)
+    if is_wrapper(first) or is_wrapper(second):
+        return type(first) is type(second) and all(
+            _is_same_memory(getattr(first, name), getattr(second, name)) for name in first.__tensor_flatten__()[0]
+        )
+    return bool(first.data_ptr() == second.data_ptr() and first.shape == second.shape and first.dtype == second.dtype)
+
+
+class TorchIndex:
+    """The modules, optimizers and named tensors among the tracked objects."""
+
+    def __init__(self, tracked: Tracked) -> None:
+        self.modules: dict[str, Any] = {}
+        self.optimizers: list[Any] = []
+        self.renormed: set[int] = set()
+        """The `id`s of parameters that a forward pass writes to, in the modules walked so far."""
+        self._tracked = weakref.proxy(tracked)  # a cycle would keep the job's tensors until a collection
+        self._named: list[tuple[Any, str]] = []
+        self._views: dict[int, ModuleView] = {}
+        self._accelerators: dict[str, Any] = {}
+        for parent, key, value in tracked.found:
+            if type(value) is torch.Tensor and parent is not None and not value.requires_grad:
+                continue
+            path = key if parent is None else join(parent, key)
+            if isinstance(value, (Shard, torch.Tensor)):
+                self._named.append((value.local if isinstance(value, Shard) else value, path))
+            elif isinstance(value, Module):
+                self.modules[path] = value
+            elif isinstance(value, torch.optim.Optimizer):
+                self.optimizers.append(value)
+
+    def view(self, module: Any) -> ModuleView:
+        if id(module) not in self._views:
+            self._views[id(module)] = ModuleView(module, self._tracked)
+        return self._views[id(module)]
+
+    def named_parameters(self) -> Iterator[tuple[Any, str]]:
+        """Each parameter under each of its paths, the one that it goes by first."""
+        for path, module in sorted(self.modules.items()):
+            yield from ((each, f"{path}/{name}") for name, each in self.view(module).parameters.items())
+        yield from self._named
+
+    def parameter_names(self) -> dict[int, str]:
+        """The path of each parameter, by `id`."""
+        return {id(each): path for each, path in reversed(list(self.named_parameters()))}
+
+    def self_loading(self) -> tuple[str, ...]:
+        """The starts of the paths of the parameters that a module's own code may resize, replace or create."""
+        return tuple(
+            f"{path}/{each}" for path, module in self.modules.items() for each in self.view(module).self_loading
+        )
+
+    def device_for(self, node: ArrayNode, like: Any) -> Any:
+        """Where a new tensor goes: on the accelerator of the one it replaces, else on the job's of the saved kind."""
+        if isinstance(like, torch.Tensor) and not like.is_cpu:
+            return like.device
+        if (kind := node.get("device", "cpu")) != "cpu" and kind not in self._accelerators:
+            tensors = chain(
+                (each for module in self.modules.values() for each in chain(module.parameters(), module.buffers())),
+                (each for optimizer in self.optimizers for each in parameters_of(optimizer)),
+                (each for each in self._tracked.objects.values() if isinstance(each, torch.Tensor)),
+            )
+            found = next((each.device for each in tensors if each.device.type == kind), None)
+            self._accelerators[kind] = found or available(kind)
+        return self._accelerators.get(kind, "cpu")

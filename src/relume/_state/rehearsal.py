@@ -1,0 +1,56 @@
+"""At a run's first save: planning its restore, to learn before any crash what would not come back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from relume._state import registry
+from relume._state.given import Changes, Given, signature
+from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
+from relume._state.restore_plan import DIRECT, Memo, RestorePlan, Terms
+from relume._state.shard import Shard
+from relume._state.targets import Layout
+from relume._state.tracked import Tracked
+
+
+class _Rehearsal(RestorePlan):
+    """A plan against the objects as the script set them up. It reads nothing, and is never carried out."""
+
+    is_rehearsal = True
+
+    def __init__(self, tracked: Tracked, given: Given) -> None:
+        terms = Terms(is_training=True, changes=Changes(given, [], is_new=False, is_own=True))
+        super().__init__(tracked, Layout(0, 1, 1), terms, Memo())
+        self._given = given
+
+    def bind(self, node: Any, live: Any, path: str, place: int) -> Any:
+        paths = self._given.paths
+        is_new = self._given.is_settled and path not in paths and paths.get(path.rpartition("/")[0])
+        return super().bind(node, ABSENT if is_new else live, path, place)
+
+    def detach(self, node: Any, path: str) -> Any:
+        return ABSENT
+
+    def _array(self, node: ArrayNode, live: Any, path: str, place: int) -> Any:
+        if place == DIRECT and self._given.is_settled and not isinstance(live, Shard):
+            first, _ = self._given.shapes.get(path, (None, None))
+            if first not in (None, now := signature(live)):
+                raise UnsupportedError(f"is {first[1]}{first[0]} at the start, and has become {now[1]}{now[0]}")
+        is_filled = place == DIRECT and not registry.handler_of(live).is_essential(live)
+        if is_filled and (info := registry.describe(live)) and not info.is_fillable:
+            raise UnsupportedError("is read-only, and can't be filled")
+        return live
+
+
+def rehearse(tracked: Tracked, trees: dict[str, Node], given: Given) -> str | None:
+    """A warning, if a restarted job could not take back all that these trees hold."""
+    plan = _Rehearsal(tracked, given)
+    for name in tracked.objects:
+        plan.bind(trees[name], tracked.objects[name], name, DIRECT)
+    lines = "".join(f"\n  - {each}" for each in list(dict.fromkeys(map(str, plan.problems)))[:20])
+    if not lines:
+        return None
+    return (
+        f"this state is saved, but a restarted job would not get all of it back:{lines}\n"
+        "A restart has the objects as the script sets them up before resume(). Make there whatever is missing."
+    )
