@@ -1,6 +1,5 @@
 """Plain objects, registered types, and those that are neither."""
 
-import gc
 import threading
 import uuid
 from collections import deque, namedtuple
@@ -85,13 +84,12 @@ def test_a_rollback_takes_a_later_attribute_away(tmp_path):
 @pytest.mark.parametrize("method", ["__del__", "__new__", "__setstate__", "__reduce__", "__reduce_ex__"])
 def test_a_class_with_code_of_its_own_needs_a_handler_to_save_and_to_load(tmp_path, method):
     name = f"Odd{method.strip('_')}"
-    save(tmp_path, state=[type(name, (), {"__module__": "gone"})()])
-    calls = []
-    kind = type(name, (), {method: lambda *arguments: calls.append(1) or object.__new__(kind)})
+    save(tmp_path, state=[old := type(name, (), {})()])
+    type(old).__qualname__, calls = "Gone", []
+    kind = type(name, (), {method: lambda *arguments: calls.append(1)})
+    kept = object.__new__(kind)
     with pytest.raises(relume.SaveError, match=rf"state/\[0\]: .*own {method}.*relume.register\({name}, to_state"):
-        save(tmp_path / "other", state=[object.__new__(kind)])
-    gc.collect()
-    calls.clear()
+        save(tmp_path / "other", state=[kept])
     with pytest.raises(relume.MismatchError, match=name):
         resume(tmp_path, state=[])
     assert not calls
@@ -101,6 +99,15 @@ def test_a_class_with_code_of_its_own_needs_a_handler_to_save_and_to_load(tmp_pa
 def test_an_object_that_would_lose_part_of_itself_is_refused(tmp_path, base):
     with pytest.raises(relume.SaveError, match=r"relume\.register"):
         save(tmp_path, state=[type("Sub", (base,), {})()])
+
+
+def test_objects_that_point_at_their_parent_fail_the_save_at_once(tmp_path):
+    root = Solver(0)
+    root.children = [Solver(1), Solver(2)]
+    for child in root.children:
+        child.parent = root
+    with pytest.raises(relume.SaveError, match="contains itself"):
+        run(tmp_path, {"root": root}, 1)
 
 
 def test_a_plain_object_is_no_key(tmp_path):

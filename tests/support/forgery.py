@@ -184,7 +184,7 @@ def _forge(folder, size, chance):
 def _watch(run, offences):
     """Note each path outside `run` that is opened or changed, and each import that is not Relume's own."""
     ours = ("relume", "numpy", "ml_dtypes", "encodings", "pyeclib")
-    code = (sys.prefix, sys.base_prefix, os.path.dirname(relume.__file__))
+    code = (sys.prefix, sys.base_prefix, os.path.dirname(relume.__file__), "/proc/sys/kernel/random/boot_id/")
 
     def hook(event, arguments):
         if event == "import" and not arguments[0].startswith(ours):

@@ -108,6 +108,7 @@ class Deepening(Job):
         if step == 2:
             self.model.layers.append(nn.Linear(WIDTH, WIDTH))
             self.optimizer.add_param_group({"params": self.model.layers[1].parameters()})
+            self.model.layers[1].bias.requires_grad_(False)
         super().step(step)
 
 
@@ -156,16 +157,17 @@ class Measuring(Job):
         scores = [torchmetrics.Precision("binary"), torchmetrics.Recall("binary")]
         self.metrics = [torchmetrics.MeanMetric(), torchmetrics.CatMetric(), torchmetrics.MetricCollection(scores)]
         self.objects |= dict(zip(("mean", "all"), self.metrics, strict=False))
+        self.wrapped = self.objects["running"] = torchmetrics.wrappers.Running(torchmetrics.SumMetric(), 3)
         self.model[1].scores = self.metrics[2]
 
     def step(self, step):
         super().step(step)
-        for each in self.metrics[:2]:
+        for each in (*self.metrics[:2], self.wrapped):
             each.update(torch.randn(2))
         self.metrics[2].update(torch.rand(8), torch.randint(2, (8,)))
 
     def live(self):
-        members = [*self.metrics[:2], *self.metrics[2].values()]
+        members = [self.wrapped, *self.metrics[:2], *self.metrics[2].values()]
         return super().live() | {"metrics": frozen([each.metric_state for each in members])}
 
 

@@ -1,5 +1,6 @@
 """Settings and flags that a script changes between two starts."""
 
+import argparse
 import math
 import random
 import time
@@ -132,6 +133,96 @@ def test_objects_that_were_tracked_only_to_be_saved_leave_no_false_record(tmp_pa
         script.step(step)
     save(tmp_path, **script.objects)
     assert not Script(lambda optimizer, length: schedules.ReduceLROnPlateau(optimizer, patience=0)).run(tmp_path, 1)
+
+
+def test_a_container_has_settings_too_but_not_all_that_differs_in_it_is_one(tmp_path):
+    def config(**changed):
+        drawn = {"split": random.sample(range(999), 5), "job": random.randrange(10**7), "pick": random.randrange(999)}
+        return {"config": {"end_time": 10, "dt": 1 / 3, "wd": 0.1, "noise": random.random(), **drawn, **changed}}
+
+    run(tmp_path, first := config(), 1)
+    assert not run(tmp_path, config(), 1)
+    changed = {"end_time": 20, "dt": 1 / 6, "wd": 0.0}
+    assert not run(tmp_path, last := config(**changed), 1, settings="new")
+    assert last["config"] == first["config"] | changed
+
+
+def test_a_first_start_asks_no_object_for_its_state(tmp_path):
+    stopper = StatefulStopper(1)
+    stopper.state_dict = pytest.fail
+    with relume.Checkpointer(tmp_path) as ckpt:
+        ckpt.track(stop=stopper)
+        assert ckpt.resume() == 0
+
+
+def test_a_function_that_sees_the_clock_is_not_a_changed_schedule(tmp_path):
+    def script():
+        arguments = argparse.Namespace(warm=2, began=time.time())
+        return Script(
+            lambda optimizer, _: schedules.LambdaLR(
+                optimizer, lambda step: min(1, step / arguments.warm + 0 * arguments.began)
+            )
+        )
+
+    first = script()
+    run(tmp_path, first.objects, 4, lambda step: first.step(step) or first.group.update(lr=0.007))
+    assert not (last := script()).run(tmp_path, 4, settings="new") and last.group["lr"] == 0.007
+
+
+@pytest.mark.parametrize(
+    "before, after, skip, rate",
+    [
+        ("cosine", "none", ["scheduler"], 0.001),
+        ("none", "cosine", ["scheduler"], 0.001),
+        ("milestones", "cosine", [], 0.0005),
+    ],
+)
+def test_a_scheduler_comes_goes_or_is_swapped(tmp_path, before, after, skip, rate):
+    Script(SCHEDULES[before]).run(tmp_path, 6)
+    assert "stays" in Script(SCHEDULES[after], 0.001).run(tmp_path, 6, skip=skip)[0]
+    assert not (script := Script(SCHEDULES[after], 0.001)).run(tmp_path, 7, skip=skip, settings="new")
+    assert script.rates[0][0] == pytest.approx(rate)
+    assert not Script(SCHEDULES[after], 0.001).run(tmp_path, 8)
+
+
+def test_schedulers_that_take_turns_and_a_group_that_was_added(tmp_path):
+    def job(folder, length, total, **options):
+        script = Script(lambda optimizer, _: schedules.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 3)))
+        cosine, rest = schedules.CosineAnnealingLR(script.optimizer, length), nn.Linear(1, 1)
+
+        def step(step):
+            script.optimizer.step()
+            (script.objects["scheduler"] if step < 3 else cosine).step()
+            if step == 4:
+                script.optimizer.add_param_group({"params": rest.parameters(), "lr": script.group["lr"] / 2})
+
+        assert not run(folder, script.objects | {"cosine": cosine, "rest": rest}, total, step, **options)
+        return [each["lr"] for each in script.optimizer.param_groups]
+
+    job(tmp_path / "cut", 10, 8)
+    assert job(tmp_path / "cut", 50, 8, settings="new") == pytest.approx(job(tmp_path / "whole", 50, 8))
+
+
+def test_a_second_checkpointer_takes_no_progress_for_the_scripts(tmp_path):
+    def progress(step):
+        model[0].requires_grad_(True).train()
+        stopper.patience = 1
+
+    model, stopper = layers(0), Stopper(3)
+    for total in (1, 2):
+        assert not run(tmp_path, {"model": model, "stop": stopper}, total, progress)
+    assert not run(tmp_path, {"model": (model := layers(0)), "stop": (stopper := Stopper(3))}, 2, settings="new")
+    assert flags(model) == ([True] * 3,) * 2 and stopper.patience == 1
+
+
+def test_flags_and_settings_follow_a_rename(tmp_path):
+    def job(name, rate):
+        model = nn.ModuleDict({name: layers(0)})
+        return {"model": model, name: torch.optim.SGD(model.parameters(), rate)}
+
+    run(tmp_path, first := job("old", 0.1), 1, lambda step: first["model"].requires_grad_(True).train())
+    run(tmp_path, last := job("new", 0.2), 1, rename={"model/old": "model/new", "old": "new"}, settings="new")
+    assert flags(last["model"]["new"]) == ([True] * 3,) * 2 and last["new"].param_groups[0]["lr"] == 0.2
 
 
 def flags(model):

@@ -135,6 +135,30 @@ def test_a_tied_weight_grows_under_either_name(tmp_path):
     assert torch.equal(job["model"].words.weight[:4], base["model"].words.weight)
 
 
+def test_skipping_one_name_of_an_array_that_is_loaded_under_another_warns(tmp_path):
+    run(tmp_path, {"state": dict.fromkeys("ab", np.ones(2))}, 1)
+    (warning,) = run(tmp_path, {"state": dict.fromkeys("ab", np.zeros(2))}, 1, skip=["state/b"])
+    assert "state/b was to be left as it is, but it is the same array as state/a" in warning
+
+
+def test_each_rank_may_skip_its_own(tmp_path):
+    def job(group, value):
+        with relume.Checkpointer(tmp_path, group=group) as ckpt:
+            ckpt.track(log=(log := [value]))
+            ckpt.save(ckpt.resume(skip=["log"] * group.rank) + 1)
+        return log
+
+    run_ranks(2, lambda group: job(group, 1))
+    with heard():
+        assert run_ranks(2, lambda group: job(group, 0)) == [[1], [0]]
+
+
+def test_a_masked_array_grows(tmp_path):
+    run(tmp_path, {"sea": np.ma.array([1.0, 2], mask=[0, 1])}, 1)
+    assert not run(tmp_path, {"sea": (sea := np.ma.zeros(3))}, 1, grow=["sea"])
+    assert sea.tolist() == [1, None, 0]
+
+
 def test_a_shard_grows_along_both_axes_on_other_ranks(tmp_path):
     def job(group, whole, **options):
         first, last = (len(whole) * each // group.size for each in (group.rank, group.rank + 1))

@@ -11,54 +11,57 @@ import math
 import re
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
-from relume._format.document import dumps, typed
 from relume._format.manifest import MAX_DEPTH
 from relume._state import registry
 from relume._state.capture import Capture
 from relume._state.nodes import ABSENT, Node, UnsupportedError, join
-from relume._state.surgery import Surgery
-from relume._state.tree import describe
-from relume._text import some
 
 _MAX_ITEMS = 64
-_NUMBERS = (bool, int, float, np.number, np.bool_)
-_OF_THE_PROCESS = re.compile(r"seed|elapsed|(?<![a-z])(p?id|port|rank|time|timestamp|started|t0)(?![a-z])", re.I)
-_SKIP = "(skip)"
+_NUMBERS = (bool, int, float, np.integer, np.floating, np.bool_)
+_NOT_CHOSEN = re.compile(r"seed|elapsed|job|(?<![a-z])(p?id|port)(?![a-z])|^_?((local|global|node)_)?rank$|world", re.I)
+_CHOSEN = re.compile(
+    r"(^|_)(lr|wd|rate|decay|dropout|patience|warmup|milestones|rank|interval|every|batch_size|end|dt)(_|$)"
+    r"|^(max|min|total|num|n)_(steps|epochs|iters|iterations)$",
+    re.I,
+)
+
+Switches = Callable[[], Mapping[str, tuple[Any, str]]]
+"""Gives the flags that some object has now: by path, their owners and attributes."""
 
 
 class Trust(enum.IntEnum):
     """How sure it is that a plain value is a setting."""
 
     DATA = 0
-    """It lies in a container. A zero there is a placeholder."""
+    """It lies in a container, where most things are state."""
     OBJECT = 1
     """It is part of an object's state, and may as well be a clock's reading or a random number."""
     SETTING = 2
 
 
-class Flag(NamedTuple):
-    """A switch, `getattr(table[key], attribute)`, and how the script set it."""
+def _is_typed(number: Any) -> bool:
+    """Whether a person may have typed it. Clocks and generators give long numbers."""
+    if isinstance(number, (float, np.floating)) and abs(float(number)) < 1e6:
+        return number in (float(f"{number:.4g}"), float(Fraction(float(number)).limit_denominator(999)))
+    return bool(abs(number) < 100_000 or float(f"{number:.3g}") == number)
 
-    table: Any
-    key: Any
-    attribute: str
-    first: bool
 
-    def get(self) -> bool:
-        with suppress(KeyError, AttributeError):
-            return bool(getattr(self.table[self.key], self.attribute))
-        return self.first
-
-    def set(self, is_on: bool) -> None:
-        if self.get() != is_on:
-            with suppress(KeyError):
-                setattr(self.table[self.key], self.attribute, is_on)
+def _looks_chosen(numbers: Collection[Any], name: str, trust: Trust) -> bool:
+    """Whether numbers outside any optimizer or scheduler are likely to be a script's choice, and the same next time."""
+    if _NOT_CHOSEN.search(name) or not numbers or not all(map(_is_typed, numbers)):
+        return False
+    if _CHOSEN.search(name):
+        return True
+    if all(isinstance(each, (float, np.floating)) for each in numbers):
+        return trust == Trust.OBJECT or not all(each in (0, -1, math.inf, -math.inf) for each in numbers)
+    return trust == Trust.OBJECT and len(numbers) == 1
 
 
 def signature(array: Any) -> list[Any]:
@@ -74,7 +77,11 @@ class Given:
         """Whether a resume has taken it. What `track` alone has seen may have been trained already."""
         self.is_first_restore = True
         self.settings: dict[str, Node] = {}
-        self.flags: dict[str, Flag] = {}
+        self.flags: dict[str, bool] = {}
+        """How each was set. One that is made later counts as having been on."""
+        self.switches: dict[str, Switches] = {}
+        self.used: set[str] = set()
+        """The paths in `switches` whose objects an earlier Checkpointer of this process has had."""
         self.shapes: dict[str, tuple[list[Any], Any]] = {}
         """Each array's signature, and a weak reference to it."""
         self.paths: dict[str, bool] = {}
@@ -87,6 +94,7 @@ class Given:
         """Where a restore has overridden a setting: the one that the run goes on with."""
         self._trust = Trust.DATA
         self._depth = 0
+        self._seen: dict[int, Any] = {}
 
     @property
     def is_reliable(self) -> bool:
@@ -96,6 +104,7 @@ class Given:
     def take(self, objects: Mapping[str, Any]) -> None:
         for name, value in objects.items():
             self.note(value, name)
+        self._seen = {}
 
     def note(self, value: Any, path: str) -> None:
         """Walk one value. Whatever can't be saved is reported by the first save."""
@@ -104,11 +113,14 @@ class Given:
         items = value.values() if type(value) is Counter else value if type(value) in (list, tuple) else [value]
         kinds = (*_NUMBERS, str, type(None)) if self._trust == Trust.SETTING else _NUMBERS
         if len(items) <= _MAX_ITEMS and all(isinstance(each, kinds) for each in items):
-            is_placeholder = self._trust == Trust.DATA and all(each in (0, -1, math.inf, -math.inf) for each in items)
-            if self._trust == Trust.SETTING or (self.is_settled and not is_placeholder):
+            is_sure = self._trust == Trust.SETTING
+            if is_sure or (self.is_settled and _looks_chosen(items, path.rpartition("/")[2], self._trust)):
                 self.settings[path] = Capture({}, 0, {}).encode(value, path)
-                self.guesses.update([path] if self._trust < Trust.SETTING else [])
+                self.guesses.update([] if is_sure else [path])
+        elif id(value) in self._seen:
+            self.paths[path] = False
         elif self._depth < MAX_DEPTH and not isinstance(value, (str, type(None))):
+            self._seen[id(value)] = value
             self._depth += 1
             with suppress(UnsupportedError):
                 registry.handler_of(value).note_start(self, value, path)
@@ -140,105 +152,11 @@ class Given:
             first, reference = self.shapes.get(array.key, (None, None))
             if first and first != signature(value) and (reference is None or reference() is not value):
                 rebound[array.key] = first
-        flipped = {path: not flag.first for path, flag in self.flags.items() if flag.get() != flag.first}
-        return {"settings": self.settings | self.in_force, "flags": flipped, "rebound": rebound}
-
-
-class Changes:
-    """What this start's script has changed, going by one checkpoint's record, and which side has won."""
-
-    def __init__(self, given: Given, records: Sequence[Node], *, is_new: bool, is_own: bool) -> None:
-        """`records` are those of the saved ranks that this one stands for. With `is_new` the script wins."""
-        self.given, self.is_new, self.is_own = given, is_new, is_own
-        self.has_record = bool(records)
-        self.before, self.flags, self.rebound = (_agreed(records, part) for part in ("settings", "flags", "rebound"))
-        self.differing = {
-            path: new
-            for path, new in given.settings.items()
-            if dumps(old := self.before.get(path, new)) != dumps(new)
-            and not (path in given.guesses and _may_differ_by_itself(path, old, new))
+        flags = {
+            path: is_on
+            for find in self.switches.values()
+            for path, place in find().items()
+            if (is_on := bool(getattr(*place))) != self.flags.get(path, True)
         }
-        self.met: dict[str, tuple[Node, Node]] = {}
-        """The changed settings that the restore has come upon, with the old value and the new."""
-        self.unknown: dict[str, tuple[Node, Node]] = {}
-        """With no record: the settings that differ from their saved values."""
-
-    def meet(self, path: str) -> bool:
-        """Note that a setting is being restored. Returns whether the script has changed it, and wins."""
-        if path in self.differing:
-            self.met[path] = self.before[path], self.differing[path]
-        return self.is_new and path in self.differing
-
-    def choose(self, node: Node, path: str) -> Node:
-        """The node to restore. A value that the run has moved is progress, and no setting."""
-        if path in self.differing and node == self.before[path] and self.meet(path):
-            return self.differing[path]
-        if not self.has_record and self.given.settings.get(path, node) != node and path not in self.given.guesses:
-            self.unknown[path] = node, self.given.settings[path]
-        return node
-
-    def was_skipped(self, pattern: str) -> bool:
-        """Whether the start that saved the checkpoint had that in its `skip` too."""
-        return pattern in typed(self.before.get(_SKIP, []), list, "skip")
-
-    def conclude(self, surgery: Surgery) -> None:
-        """After the restore: put the flags back, and have the next record keep the settings that are now in force."""
-        given, lost = self.given, {} if self.is_new else {path: old for path, (old, _) in self.met.items()}
-        for path, flag in given.flags.items() if self.is_own and self.has_record else ():
-            # One that the run never flipped is as the script now has it. A flipped one is the other way from what
-            # the script gave then, so a script that has changed it agrees.
-            if not surgery.leaves(path):
-                flag.set(bool(self.flags.get(path, flag.first)))
-        unseen = {path: old for path, old in self.before.items() if path not in given.settings}
-        given.in_force = unseen | lost | {_SKIP: surgery.skip.texts}
-        given.is_first_restore = False
-
-    def notice(self) -> str | None:
-        """A sentence on each changed setting, for a warning or, where the script has won, a plain line."""
-        if self.met and self.is_new:
-            return f"the script's new settings hold: {_listed(self.met, '{old} → {new}')}"
-        if self.met:
-            return (
-                "the checkpoint overrides settings that the script has changed: "
-                f"{_listed(self.met, 'stays {old}, not {new}')}. To use the new ones and keep the progress, call "
-                'resume(settings="new"); to be rid of this warning, put the old ones back in the script.'
-            )
-        return None
-
-    def doubt(self) -> str | None:
-        """Why `settings="new"` has had no effect, where it may have been meant to."""
-        if not (self.is_new and self.unknown):
-            return None
-        return (
-            'settings="new" has no effect, since this checkpoint has no record of what the script gave then. These '
-            f"keep their saved values, whether the script or the run moved them: {_listed(self.unknown, '{old}')}. "
-            "To change one, set it after resume()."
-        )
-
-
-def _agreed(records: Sequence[Node], part: str) -> dict[str, Node]:
-    """The entries that no two ranks had differently."""
-    found: dict[str, Node] = {}
-    for record in records:
-        for path, node in typed(typed(record, dict, "a record")[part], dict, part).items():
-            found[path] = node if found.get(path, node) == node else ABSENT
-    return {path: node for path, node in found.items() if node is not ABSENT}
-
-
-def _may_differ_by_itself(path: str, old: Node, new: Node) -> bool:
-    """Whether an unchanged script might give both. People type short numbers; clocks and generators give long ones."""
-
-    def is_long(node: Node) -> bool:
-        numbers = re.findall(r"[\d.]+", str(describe(node)))
-        return any(len(each.replace(".", "").strip("0")) > 7 for each in numbers)
-
-    return bool(_OF_THE_PROCESS.search(path.rpartition("/")[2])) or (is_long(old) and is_long(new))
-
-
-def _listed(pairs: Mapping[str, tuple[Node, Node]], form: str) -> str:
-    # A scheduler keeps the rate that the script gave under another name.
-    texts = [
-        f"{path.replace('/initial_lr', '/lr')} {form.format(old=describe(old), new=describe(new))}"
-        for path, (old, new) in pairs.items()
-    ]
-    return some(sorted(texts), 40)
+        settings = {path: node for path, node in (self.settings | self.in_force).items() if node is not ABSENT}
+        return {"settings": settings, "flags": flags, "rebound": rebound}

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from relume._state import registry
-from relume._state.given import Changes, Given, signature
+from relume._state.changes import Changes
+from relume._state.given import Given, signature
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
 from relume._state.restore_plan import DIRECT, Memo, RestorePlan, Terms
 from relume._state.shard import Shard
@@ -19,7 +20,7 @@ class _Rehearsal(RestorePlan):
     is_rehearsal = True
 
     def __init__(self, tracked: Tracked, given: Given) -> None:
-        terms = Terms(is_training=True, changes=Changes(given, [], is_new=False, is_own=True))
+        terms = Terms(is_training=True, changes=Changes(given, [], {}, is_new=False, is_own=True))
         super().__init__(tracked, Layout(0, 1, 1), terms, Memo())
         self._given = given
 

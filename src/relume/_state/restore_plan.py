@@ -16,7 +16,8 @@ from relume._format.document import FormatError
 from relume._format.manifest import MAX_DEPTH
 from relume._state import reducers, registry, values
 from relume._state.arrays import check_array
-from relume._state.given import Changes, signature
+from relume._state.changes import Changes
+from relume._state.given import signature
 from relume._state.memory import finish_device_work
 from relume._state.nodes import ABSENT, ArrayNode, EachNode, LargerError, Node, UnsupportedError, join
 from relume._state.shard import Shard
@@ -107,6 +108,7 @@ class RestorePlan:
         """Whether some names differ where a module's own loading code might accept that."""
         self.outcomes: dict[str, dict[str, None]] = {"grown": {}, "left": {}, "dropped": {}}
         """The paths that surgery has touched."""
+        self.left: list[tuple[str, Any]] = []
         self.new_array: Callable[[ArrayNode], Any] | None = None
         """Set by a handler that knows better how the new arrays under it are to be laid out."""
         self.companion: Any = None
@@ -169,6 +171,7 @@ class RestorePlan:
             return False
         for outcome, is_so in (("left", live is not ABSENT), ("dropped", is_saved)):
             self.outcomes[outcome].update({path: None} if is_so else {})
+        self.left.append((path, live))
         return True
 
     def bind_entries(

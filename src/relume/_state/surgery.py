@@ -65,24 +65,19 @@ class Surgery:
 
     def fitted(
         self, saved: Iterable[str], live: Iterable[str], on_any_rank: Callable[[list[bool]], list[bool]]
-    ) -> tuple[Surgery, list[str]]:
-        """With only the renames that this checkpoint needs, and with warnings. Each rank gives the paths it knows."""
+    ) -> Surgery:
+        """With only the renames that this checkpoint needs. Each rank gives the paths that it knows."""
         saved, live = set(saved), set(live)
         fitted = self._with_needed_renames(saved, live, on_any_rank)
         renamed = {renaming.renamed(path, fitted.rename) for path in saved}
-        known = saved | renamed | live
-        options = [("skip", self.skip, known), ("grow", self.grow, known), ("init_only", self.only, renamed)]
+        options = [("grow", self.grow, saved | renamed | live), ("init_only", self.only, renamed)]
         asked = [(option, text, among) for option, patterns, among in options for text in patterns.texts]
         found = on_any_rank([any(map(Patterns(text).match, among)) for _, text, among in asked])
-        warnings = []
         for option, text, among in (each for each, is_found in zip(asked, found, strict=True) if not is_found):
             where = "in the checkpoint" if option == "init_only" else "in the checkpoint or here"
-            complaint = f"{text!r} in {option}= matches nothing {where}. {nearest(text, among)}"
-            if option != "skip":
-                raise _PathError(complaint)
-            warnings.append(complaint)
+            raise _PathError(f"{text!r} in {option}= matches nothing {where}. {nearest(text, among)}")
         around = {dotted(each) for path in filter(self.only.match, renamed | live) for each in prefixes(path)}
-        return replace(fitted, around=frozenset(around)), warnings
+        return replace(fitted, around=frozenset(around))
 
     def _with_needed_renames(
         self, saved: set[str], live: set[str], on_any_rank: Callable[[list[bool]], list[bool]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -121,6 +122,13 @@ class Targets:
         self._add_reads(target, node)
         self.filled.append((path, target, range(start, len(self.reads))))
         return True
+
+    def claimant(self, live: Any) -> str | None:
+        """The path under which a live array is being filled, if it is."""
+        with suppress(UnsupportedError):
+            if (target := registry.describe(live)) and target.identity in self._claims:
+                return self._claims[target.identity][1]
+        return None
 
     def read(self, node: ArrayNode, value: Any, path: str) -> None:
         """Fill a new array."""

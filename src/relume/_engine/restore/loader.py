@@ -35,7 +35,7 @@ def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
     """Collective."""
     group = reader.fetcher.topology.group
     matcher = Matcher(reader, request)
-    plan = matcher.match()
+    plan, idle = matcher.match(), matcher.idle_skips()
     reads = plan.targets.reads
     finish_device_work(read.memory for read in reads)
     request.on_touch()
@@ -59,7 +59,12 @@ def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
         raise
     finish_device_work()
     first = reader.manifests[0].trees.get(GLOBALS) if group.rank == 0 else None
-    source = group.all_gather("applied", first and digest(dumps(first).encode()))[0]
+    matched = [text for text, warning in idle.items() if not warning]
+    sources, everyones = zip(
+        *group.all_gather("applied", [first and digest(dumps(first).encode()), matched]), strict=True
+    )
+    source = sources[0]
+    plan.warnings += [each for text, each in idle.items() if each and not any(text in theirs for theirs in everyones)]
     for action in plan.joint_actions:
         action()
     finish_device_work()
@@ -91,9 +96,14 @@ def _summary(plan: RestorePlan, request: RestoreRequest) -> tuple[list[str], lis
     }
     lines = [f"{what}: {some(paths)}" for what, paths in parts.items() if paths]
     lines[:0] = [f"loaded: {some(loaded, 20) or 'nothing'}"] if lines else []
+    warnings = [
+        f"{path} was to be left as it is, but it is the same array as {other}, which was loaded. Skip that too."
+        for path, live in plan.left
+        if (other := plan.targets.claimant(live))
+    ][:5]
     if changes is None:
-        return lines, []
-    warnings = [changes.doubt()]
+        return lines, warnings
+    warnings += filter(None, [changes.doubt()])
     if notice := changes.notice():
         (lines if changes.is_new else warnings).append(notice)
     again = Patterns([each for each in surgery.skip.texts if request.has_origin or changes.was_skipped(each)])
@@ -102,7 +112,7 @@ def _summary(plan: RestorePlan, request: RestoreRequest) -> tuple[list[str], lis
             f"skip= drops this run's own {some(lost)}, as it will at every restart. If that was meant for the first "
             "start alone, take it out now, or use resume(init_from=..., init_only=[...]), which is safe to requeue."
         )
-    return lines, [each for each in warnings if each]
+    return lines, warnings
 
 
 def detach(reader: CheckpointReader, node: Any, path: str, rules: Reducers) -> Any:

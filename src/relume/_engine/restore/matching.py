@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from relume._engine.restore.reader import CheckpointReader
 from relume._state import registry, remedies
-from relume._state.given import Changes, Given
+from relume._state.changes import Changes
+from relume._state.given import Given
 from relume._state.nodes import ABSENT, GIVEN, RESERVED, UnsupportedError
-from relume._state.paths import Patterns
+from relume._state.paths import Patterns, nearest
 from relume._state.reducers import Reducers
 from relume._state.renaming import renamed
 from relume._state.restore_plan import MISSING, Memo, RestorePlan, Terms
@@ -83,9 +84,8 @@ class Matcher:
 
     def _match(self) -> RestorePlan:
         surgery = self._request.surgery
-        warnings: list[str] = []
-        if surgery:
-            surgery, warnings = surgery.fitted(self._saved_paths, self._live_paths, self._on_any_rank)
+        if surgery.rename or surgery.grow or surgery.only:  # which all ranks give alike, unlike `skip`
+            surgery = surgery.fitted(self._saved_paths, self._live_paths, self._on_any_rank)
         first = found = self._attempt(surgery)
         if found.complaint and surgery.idle:
             found = self._attempt(replace(surgery, rename={**surgery.rename, **surgery.idle}, idle={}))
@@ -98,8 +98,19 @@ class Matcher:
                 f"step {self._reader.record.step} does not fit the tracked objects, and nothing has been changed:\n"
                 f"{first.complaint}\n{self.advice}"
             )
-        found.plan.warnings += warnings
         return found.plan
+
+    def idle_skips(self) -> dict[str, str | None]:
+        """For each path in this rank's `skip`: a warning, unless it matches something here. Not collective."""
+        texts = self._request.surgery.skip.texts
+        is_by_name = set(texts) <= self._tracked.objects.keys()  # then there is no need to ask any object for its state
+        known = set(texts) if is_by_name else self._saved_paths | self._live_paths
+        return {
+            text: None
+            if any(map(Patterns(text).match, known))
+            else f"{text!r} in skip= matches nothing in the checkpoint or here. {nearest(text, known)}"
+            for text in texts
+        }
 
     def _on_any_rank(self, answers: list[bool]) -> list[bool]:
         return [any(each) for each in zip(*self._group.all_gather("paths", answers), strict=True)]
@@ -143,7 +154,11 @@ class Matcher:
 
         def create(memo: Memo) -> RestorePlan:
             given, is_new = request.given, request.takes_new_settings
-            changes = Changes(given, self._records, is_new=is_new, is_own=request.is_own) if given else None
+            changes = (
+                Changes(given, self._records, terms.surgery.rename, is_new=is_new, is_own=request.is_own)
+                if given
+                else None
+            )
             return RestorePlan(self._tracked, self._layout, replace(terms, changes=changes), memo)
 
         def walk(plan: RestorePlan) -> None:

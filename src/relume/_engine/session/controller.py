@@ -97,6 +97,7 @@ class Controller:
                 request.given, request.takes_new_settings = self._given(), settings == "new"
                 arguments = {"init_from": init_from is not None, "required": bool(required), "reshard": bool(reshard)}
                 shared = {"settings": settings, "rename": list(surgery.rename.items()), "init_only": surgery.only.texts}
+                shared["grow"] = surgery.grow.texts
                 session.control.require_equal("resume", vars(choice) | arguments | shared)
             with without_collection():
                 found = session.run.resume(request, choice, init_from, bool(required))

@@ -92,6 +92,11 @@ class MaskedHandler(PartsHandler):
         fill = array._fill_value
         return parts | {"fill_value": None if fill is None else np.asarray(fill)[()], "hard_mask": array.hardmask}
 
+    def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
+        if type(live) is not Shard and self.matches(live) and plan.surgery.grow.match(path):
+            live._mask = np.ma.getmaskarray(live)  # the same values, with room for a saved mask
+        return super().plan_restore(plan, node, live, path, place)
+
     def join(self, parts: Parts) -> Any:
         data = parts["data"]
         made: Any = np.ma.MaskedArray(data.local if type(data) is Shard else data)

@@ -11,6 +11,8 @@ from contextlib import suppress
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from relume._format.document import FormatError
 from relume._state import registry, values
 from relume._state.capture import Capture
@@ -85,6 +87,20 @@ def set_attributes(value: Any, items: Mapping[str, Any]) -> Any:
         else:
             vars(value)[name] = item
     return value
+
+
+def note_attributes(given: Given, value: Any, path: str) -> None:
+    """Look for settings among an object's attributes, which its state mostly has under the same names.
+
+    Asking for its state might change the run: some objects step an optimizer or start a loader to give one.
+    """
+    with given.trusting(Trust.OBJECT):
+        for name, each in getattr(value, "__dict__", {}).items():
+            if isinstance(each, (int, float, np.number)) or (
+                type(each) in (list, tuple) and len(each) < 9 and all(type(item) in (int, float) for item in each)
+            ):
+                for key in {name, name.lstrip("_")}:
+                    given.note(each, join(path, key))
 
 
 class FieldsHandler(registry.TypeHandler):

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from relume._state import registry, values
 from relume._state.capture import Capture
-from relume._state.given import Given, Trust
+from relume._state.given import Given
+from relume._state.handlers.objects import note_attributes
 from relume._state.nodes import ABSENT, Node, UnsupportedError
 from relume._state.restore_plan import COPY, DIRECT, RestorePlan, misfit, resolved
 from relume.errors import MismatchError, _OptionError
@@ -86,9 +87,7 @@ class RegisteredHandler(registry.TypeHandler):
         return registry.handler_of(state := _present_state(value)).paths(state, path)
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
-        if given.is_settled:
-            with given.trusting(Trust.OBJECT):
-                given.note(_present_state(value), path)
+        note_attributes(given, value, path)
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         found = _by_kind[type(value)]

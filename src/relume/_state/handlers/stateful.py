@@ -11,6 +11,7 @@ from relume._state import registry
 from relume._state.arrays import ArrayInfo
 from relume._state.capture import Capture
 from relume._state.given import Given, Trust
+from relume._state.handlers.objects import note_attributes
 from relume._state.nodes import ABSENT, Node, UnsupportedError
 from relume._state.restore_plan import STATE, RestorePlan, misfit, resolved
 from relume.errors import MismatchError
@@ -62,11 +63,11 @@ class StatefulHandler(registry.TypeHandler):
         return registry.handler_of(state).paths(state, path)
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
-        if given.is_settled:
+        if given.is_settled and hasattr(value, "_relume_settings"):
             with given.trusting(Trust.OBJECT):
-                given.note(
-                    value._relume_settings() if hasattr(value, "_relume_settings") else self.present_state(value), path
-                )
+                given.note(value._relume_settings(), path)
+        else:
+            note_attributes(given, value, path)
 
     def check(self, live: Any, state: Any) -> None:
         """Raise the `MismatchError` that loading would, and change nothing."""

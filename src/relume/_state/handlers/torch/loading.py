@@ -53,6 +53,9 @@ class Loading:
             raise MismatchError(f"{path} has {some(unmade)} on the meta device; call to_empty() first")
         if cast := [name for name, each in loaded.items() if getattr(values[name], "dtype", each.dtype) != each.dtype]:
             self._warnings.append(f"{path} has another dtype here than in the checkpoint for {some(cast)}")
+        for name, old in view.parameters.items() if self._is_training else ():
+            if name in after and after[name] is not old and not old.requires_grad:
+                after[name].requires_grad_(False)  # a new Parameter is trainable by default, not by choice
         self._follow({id(old): after[name] for name, old in view.parameters.items() if after.get(name, old) is not old})
         for name, each in loaded.items() if self._is_training else ():
             each.grad = gradients[name] if getattr(gradients[name], "shape", None) == each.shape else None

@@ -13,6 +13,8 @@ from relume._state.nodes import ABSENT, ModuleNode, Node, type_of
 from relume._state.restore_plan import COPY, RestorePlan
 
 _COUNT = "_update_count"
+_OF_WRAPPERS = ("_num_vals_seen", "min_val", "max_val")
+"""What `Running` and `MinMaxMetric` keep beside their declared states."""
 _JOINS = {"dim_zero_sum": torch.add, "dim_zero_max": torch.maximum, "dim_zero_min": torch.minimum}
 
 
@@ -23,7 +25,11 @@ def _is(module: Any, name: str) -> bool:
 def states(view: ModuleView) -> dict[str, tuple[Any, str]]:
     """Each state's metric and attribute, by its name in the module."""
     found = [(prefix, each) for prefix, each in view.owners.items() if _is(each, "Metric")]
-    return {prefix + key: (each, key) for prefix, each in found for key in (*each.metric_state, _COUNT)}
+    return {
+        prefix + key: (each, key)
+        for prefix, each in found
+        for key in (*each.metric_state, _COUNT, *(key for key in _OF_WRAPPERS if key in vars(each)))
+    }
 
 
 def gather(view: ModuleView) -> dict[str, Any]:
@@ -80,13 +86,13 @@ def _version(node: Node, rank: int) -> Node:
 
 
 def _join(metric: Any, key: str) -> Any:
-    if key == _COUNT or type(metric._defaults[key]) is list:
+    if key == _COUNT or type(metric._defaults.get(key)) is list:
         return lambda one, other: one + other
-    return _JOINS.get(getattr(metric._reductions[key], "__name__", ""))
+    return _JOINS.get(getattr(metric._reductions.get(key), "__name__", ""))
 
 
 def _put(metric: Any, key: str, join: Any, found: list[Any]) -> None:
-    state = functools.reduce(join, found) if found else metric._defaults.get(key, 0)
+    state = functools.reduce(join, found) if found else metric._defaults.get(key, getattr(metric, key))
     if key == _COUNT:
         state = state or int(not found)  # a rank with nothing must still take part in compute()
     # A copy, since the members of a collection share their states only until they are made anew.

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.utils.weak import WeakIdKeyDictionary
 
 from relume._state import registry
 from relume._state.capture import Capture
-from relume._state.given import Flag, Given
+from relume._state.given import Given
 from relume._state.handlers.torch import ddp, metrics
 from relume._state.handlers.torch.gradients import capture_tensor
 from relume._state.handlers.torch.loading import Loading
@@ -23,6 +24,17 @@ from relume._state.nodes import ABSENT, ArrayNode, ModuleNode, Node, type_of
 from relume._state.restore_plan import COPY, DIRECT, MISSING, STATE, RestorePlan, misfit, resolved
 from relume._state.tree import arrays_in
 from relume._text import some
+
+_first_flags: Any = WeakIdKeyDictionary()
+"""Each module's flags at this process's first resume of it. A later Checkpointer sees what the run has made of them."""
+
+
+def _switches(module: Any, path: str) -> dict[str, tuple[Any, str]]:
+    tree, found = ModuleTree(module), {}
+    for prefix, each in tree.all:
+        wrapper = "" if tree.owners[prefix] is each else f" of {type(each).__name__}"
+        found[f"{path}/{prefix}(training{wrapper})"] = each, "training"
+    return found | {f"{path}/{name}.(requires_grad)": (each, "requires_grad") for name, each in tree.parameters.items()}
 
 
 class ModuleHandler(registry.TypeHandler):
@@ -43,18 +55,15 @@ class ModuleHandler(registry.TypeHandler):
         return (f"{path}/{name}" for name in (*map(tree.our_name, value.state_dict()), *buffers))
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
-        tree = ModuleTree(value)
-        for at, (prefix, owner) in enumerate(tree.all):
-            name = prefix.rstrip(".") + ("" if tree.owners[prefix] is owner else f"({type(owner).__name__})")
-            given.flags[f"{path}/{name}/(training)"] = Flag(tree.all[at], 1, "training", owner.training)
-        for prefix, owner in tree.owners.items():
-            for name, each in owner._parameters.items():
-                if each is not None:
-                    where = f"{path}/{prefix}{name}"
-                    given.flags[f"{where}/(requires_grad)"] = Flag(
-                        owner._parameters, name, "requires_grad", each.requires_grad
-                    )
-                    given.note_array(each, where)
+        flags = {name: bool(getattr(*place)) for name, place in _switches(value, "").items()}
+        if value in _first_flags:
+            given.used.add(path)
+        elif given.is_settled:
+            _first_flags[value] = flags
+        given.flags |= {path + name: is_on for name, is_on in (flags | _first_flags.get(value, {})).items()}
+        given.switches[path] = partial(_switches, value, path)
+        for name, each in ModuleTree(value).parameters.items():
+            given.note_array(each, f"{path}/{name}")
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         return capture.untied(_capture, capture, capture.tracked.index(TorchIndex).view(value), path)
@@ -168,7 +177,7 @@ class _ModulePlan:
     def _bind(self, name: str, child: Node, owner: Any, attribute: str) -> None:
         plan, view, where = self._plan, self._view, f"{self._path}/{name}"
         is_known = name in view.raw_names or name in view.buffers
-        if plan.leaves(where, name if is_known or name in self._loose else ABSENT, is_saved=True):
+        if plan.leaves(where, view.entry(name)[0] if is_known else self._loose.get(name, ABSENT), is_saved=True):
             return
         if name in self._loose:
             plan.bind(child, self._loose[name], where, DIRECT)

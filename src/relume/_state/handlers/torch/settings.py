@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import copy
 import inspect
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from relume._format.document import digest
-from relume._state.given import Changes, Given, Trust
+from relume._state.changes import Changes
+from relume._state.given import Given, Trust
 from relume._state.handlers.stateful import StatefulHandler, is_stateful
-from relume._state.nodes import join
+from relume._state.nodes import ABSENT, join
 from relume._state.paths import is_under
 from relume.errors import MismatchError
 
@@ -23,7 +25,7 @@ NOT_SETTINGS = ("params", "param_names")
 IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 """Settings that choose the kernels. What is right depends on the machine, so the live optimizer keeps its own."""
 GROUPS = "(groups)"
-_FUNCTIONS = "(functions)"
+_FUNCTIONS, _CLASS = "(functions)", "(class)"
 _OF_THE_SCHEDULE = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
 _NOT_GIVEN = {
     *("last_epoch", "_step_count", "_last_lr", "T_cur", "T_i", "best", "num_bad_epochs", "cooldown_counter"),
@@ -87,9 +89,11 @@ def _function_inputs(scheduler: Any) -> Iterator[Any]:
                 named = inspect.getclosurevars(function)
                 found += [*named.nonlocals.values(), *(named.globals[name] for name in sorted(named.globals))]
             found += [*function.__code__.co_consts, *(function.__defaults__ or ())]
-        for each in found:
-            fields = vars(each).values() if type(each).__name__.endswith("Namespace") else [each]
-            yield from (field for field in fields if type(field) in (int, float))
+            # Of an object such as the script's arguments, only what the function reads.
+            tables = [each if type(each) is dict else getattr(each, "__dict__", {}) for each in found]
+            keys = [each for each in (*function.__code__.co_names, *function.__code__.co_consts) if type(each) is str]
+            found += [table[key] for table in tables for key in keys if key in table]
+        yield from (each for each in found if type(each) in (int, float))
 
 
 class SchedulerHandler(StatefulHandler):
@@ -107,6 +111,7 @@ class SchedulerHandler(StatefulHandler):
         with given.trusting(Trust.SETTING):
             given.note(_without_progress(state), path)
             given.note(digest(repr([*_function_inputs(scheduler)]).encode()), f"{path}/{_FUNCTIONS}")
+            given.note(type(scheduler).__name__, f"{path}/{_CLASS}")
         given.paths[path] = False
 
     def check(self, live: Any, state: Any) -> None:
@@ -117,53 +122,76 @@ class SchedulerHandler(StatefulHandler):
             raise MismatchError(f"it schedules {here} parameter groups here, and {there} in the checkpoint")
 
 
-def apply_changes(changes: Changes, optimizer: Any, path: str, is_left: Any) -> None:
+def apply_changes(changes: Changes, optimizer: Any, path: str, is_left: Callable[[str], bool]) -> None:
     """Once an optimizer and its schedulers have been restored: note what the script has changed, and let that win."""
-    firsts, is_rescheduled = changes.given.kept.get(path, ()), False
-    rescale = []
-    for at, (group, first) in enumerate(zip(optimizer.param_groups, firsts, strict=False)):
-        for key in first:
-            where = join(f"{path}/(group {at})", key)
-            if where not in changes.differing or is_left(where) or key not in group:
-                continue
-            if where not in changes.met and _number(group[key]) == _number(first[key]):
-                continue  # the run has got there by itself
-            was_chosen = where in changes.met
-            if not changes.meet(where):
-                continue
-            is_rescheduled |= key in _OF_THE_SCHEDULE
-            old = changes.before[where]
-            ratio = _number(first[key]) / old if key in ("lr", "initial_lr") and type(old) is float and old else None
-            if key == "lr" and ratio is not None and not was_chosen and not isinstance(group[key], torch.Tensor):
-                group[key] *= ratio  # what a plateau has taken off stays off
-            else:
-                _set(group, key, first[key])
-            if key == "initial_lr":
-                rescale.append((group, first["lr"] if ratio is None else _number(group["lr"]) * ratio))
+    firsts, groups = changes.given.kept.get(path, ()), optimizer.param_groups
     schedulers = {
         where: kept
         for where, kept in changes.given.kept.items()
-        if type(kept) is tuple and getattr(kept[0].optimizer, "param_groups", None) is optimizer.param_groups
+        if type(kept) is tuple and getattr(kept[0].optimizer, "param_groups", None) is groups
     }
-    is_rescheduled |= any(
-        is_under(each, where) and (each in changes.met or each.endswith(_FUNCTIONS)) and not is_left(each)
-        for each in changes.differing
-        for where in schedulers
+    # A new function shows only in what it gives now, and only before the rates are touched.
+    is_rescheduled = changes.is_new and any(
+        f"{where}/{_FUNCTIONS}" in changes.differing and not is_left(where) and _gives_another_rate(scheduler)
+        for where, (scheduler, _) in schedulers.items()
     )
-    if not changes.is_new or not is_rescheduled:
+    rates = [_number(group.get("lr")) for group in groups]
+    for at, (group, first) in enumerate(zip(groups, firsts, strict=False)):
+        if not is_left(f"{path}/(group {at})"):
+            is_rescheduled |= _change_group(changes, group, first, f"{path}/(group {at})", is_left)
+    for where in (each for each in schedulers if not is_left(each)):
+        changes.meet(f"{where}/{_CLASS}")
+        is_rescheduled |= any(is_under(each, where) for each in changes.met)
+    if not changes.is_new or not is_rescheduled or not schedulers:
         return
-    if (
-        schedulers
-        and len(firsts) == len(optimizer.param_groups)
-        and all(_can_replay(each) for each, _ in schedulers.values())
-    ):
-        _replay(optimizer, firsts, list(schedulers.values()), path)
-        return
-    for group, rate in rescale:
-        _set(group, "lr", rate)
-    for scheduler, _ in schedulers.values() if rescale else ():
+    if all(_can_replay(each) for each, _ in schedulers.values()):
+        _replay(optimizer, firsts, list(schedulers.values()), rates, path)
+    for scheduler, _ in schedulers.values():
         if hasattr(scheduler, "base_lrs"):
-            scheduler.base_lrs = [_copy(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
+            scheduler.base_lrs = [_copy(group.get("initial_lr", group["lr"])) for group in groups]
+
+
+def _change_group(
+    changes: Changes, group: dict[str, Any], first: dict[str, Any], path: str, is_left: Callable[[str], bool]
+) -> bool:
+    """Returns whether the schedule has changed with it."""
+    now, other = ("initial_lr", "lr") if "initial_lr" in first else ("lr", "initial_lr")
+    if (
+        f"{path}/{other}" in changes.before
+        and f"{path}/{now}" not in changes.before
+        and f"{path}/{now}" in changes.given.settings
+    ):
+        # A scheduler has come or gone, and the saved rate is its doing, or knows nothing of it.
+        if _number(group["lr"]) != _number(first["lr"]):
+            changes.met[f"{path}/lr"] = _number(group["lr"]), _number(first["lr"])
+        changes.corrections |= {f"{path}/lr": ABSENT, f"{path}/initial_lr": ABSENT}
+        kept = now if changes.is_new else other
+        changes.corrections[f"{path}/{kept}"] = (changes.given.settings | changes.before)[f"{path}/{kept}"]
+        if changes.is_new:
+            _set(group, "lr", first["lr"])
+            if "initial_lr" not in first:
+                group.pop("initial_lr", None)
+    is_rescheduled = False
+    for key in first.keys() & group.keys():
+        where, was_chosen = join(path, key), join(path, key) in changes.met
+        if where not in changes.differing or is_left(where):
+            continue
+        # The run may have got there by itself.
+        if (not was_chosen and _number(group[key]) == _number(first[key])) or not changes.meet(where):
+            continue
+        is_rescheduled |= key in _OF_THE_SCHEDULE
+        old, rate = changes.before[where], _number(group["lr"]) if "lr" in group else None
+        _set(group, key, first[key])
+        if (key == "initial_lr" or (key == "lr" and not was_chosen)) and type(old) is float and old:
+            _set(group, "lr", rate * (_number(first[key]) / old))  # what a plateau has taken off stays off
+    return is_rescheduled
+
+
+def _gives_another_rate(scheduler: Any) -> bool:
+    if type(scheduler).get_lr is not LambdaLR.get_lr:
+        return True
+    rates = zip(scheduler.lr_lambdas, scheduler.base_lrs, scheduler.get_last_lr(), strict=False)
+    return any(base * function(scheduler.last_epoch) != last for function, base, last in rates)
 
 
 def _set(group: dict[str, Any], key: str, value: Any) -> None:
@@ -181,26 +209,46 @@ def _can_replay(scheduler: Any) -> bool:
     )
 
 
-def _replay(optimizer: Any, firsts: list[dict[str, Any]], schedulers: list[tuple[Any, Any]], path: str) -> None:
-    """Run the script's schedulers from their start, for as many steps as the restored ones had made."""
-    steps = []
-    for order, (scheduler, state) in enumerate(schedulers):
+def _replay(
+    optimizer: Any, firsts: list[dict[str, Any]], schedulers: list[tuple[Any, Any]], rates: list[Any], path: str
+) -> None:
+    """Run the script's schedulers from their start, for as many steps as the restored ones had made.
+
+    `rates` are the saved ones. The groups that the run has added follow the first.
+    """
+    groups, counts, fractions = optimizer.param_groups, [], []
+    # The one that gave the saved rate was the last to step.
+    schedulers.sort(key=lambda each: _number(each[0].get_last_lr()[0]) == rates[0])
+    saved_share = rates[0] / (_number(getattr(schedulers[-1][0], "base_lrs", [0])[0]) or math.inf)
+    for scheduler, state in schedulers:
         done = _progress(scheduler)
+        fractions.append(getattr(scheduler, "T_cur", 0) % 1)  # it was stepped with epoch + batch / batches
         scheduler.load_state_dict(copy.deepcopy(state))
-        count = done - _progress(scheduler)
-        steps += [((at + 1) / count, order) for at in range(count)]  # each at its own pace
-    for group, first in zip(optimizer.param_groups, firsts, strict=True):
+        counts.append(done - _progress(scheduler))
+    for group, first in zip(groups, firsts, strict=False):
         for key in {"lr", *_scheduled(first)} & first.keys():
             _set(group, key, first[key])
+    # Schedulers with equal counts have stepped together, and others one after another.
+    turns = [each for (each, _), count in zip(schedulers, counts, strict=True) for _ in range(count)]
+    turns = [each for each, _ in schedulers] * counts[0] if len(set(counts)) == 1 else turns
+    optimizer.param_groups = groups[: len(firsts)]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # that the optimizer has not stepped
-            for _, order in sorted(steps):
-                schedulers[order][0].step()
+            for scheduler in turns:
+                scheduler.step()
+            for (scheduler, _), fraction in zip(schedulers, fractions, strict=True):
+                if fraction:
+                    scheduler.step(scheduler.last_epoch + fraction)
     except Exception as error:
         raise MismatchError(
             f"the new schedule of {path} does not reach the step that the run is at: {error}"
         ) from error
+    finally:
+        optimizer.param_groups = groups
+    share = _number(groups[0]["lr"]) / (_number(groups[0]["initial_lr"]) or math.inf)
+    for group, rate in zip(groups[len(firsts) :], rates[len(firsts) :], strict=True):
+        _set(group, "lr", rate * share / saved_share if saved_share else share * _number(group.get("initial_lr", rate)))
 
 
 def _progress(scheduler: Any) -> int:
