@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import relume
-from relume._cli import checking, converting, drilling, listing, pruning, showing, tagging
+from relume._cli import checking, converting, drilling, importing, listing, pruning, showing, tagging
 
 app = typer.Typer(
     name="relume",
@@ -45,7 +45,7 @@ app.command("verify")(checking.verify)
 app.command("repair")(checking.repair)
 app.command("diff")(converting.diff)
 app.command("export")(converting.export)
-app.command("import")(converting.import_)
+app.command("import")(importing.import_)
 app.command("prune")(pruning.prune)
 app.command("tag")(tagging.tag)
 app.command("mark-bad")(tagging.mark_bad)
