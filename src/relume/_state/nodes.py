@@ -75,6 +75,7 @@ class ModuleNode(TypedDict, total=False):
     shards: dict[str, Node]
     ddp: dict[str, Any]
     holders: dict[str, list[int]]
+    partial: bool
 
 
 class EachNode(TypedDict):

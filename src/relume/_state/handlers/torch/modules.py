@@ -142,7 +142,9 @@ class _ModulePlan:
     def make(self) -> None:
         plan, view, node, path = self._plan, self._view, self._node, self._path
         for name in (*view.raw_names, *self._loose):
-            if name not in self._saved and not plan.leaves(f"{path}/{name}", view.entry(name)[0], is_saved=False):
+            if name not in self._saved and node.get("partial") and not _is_trained(view.parameters.get(name)):
+                plan.outcomes["left"][f"the frozen base of {path}"] = None
+            elif name not in self._saved and not plan.leaves(f"{path}/{name}", view.entry(name)[0], is_saved=False):
                 if name in self._loose or not self._is_left_to_module(name):
                     plan.refuse(f"{path}/{name}", MISSING)
                 self._loading.withheld.add(name)
@@ -259,6 +261,10 @@ class _ModulePlan:
         is_collective = self._plan.terms.torch_ranks.issuperset(ddp.ranks_of(wrapper))
         if warning := ddp.restore_ddp(wrapper, node, self._view.parameters, is_collective, hooks):
             self._plan.warnings.append(warning)
+
+
+def _is_trained(parameter: Any) -> bool:
+    return parameter is not None and parameter.requires_grad
 
 
 def _grown(plan: RestorePlan, node: Node, live: Any, path: str) -> Node:

@@ -32,6 +32,8 @@ from relume._state.tree import arrays_in, children
 from relume._text import some
 from relume.errors import MismatchError
 
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+
 
 def _counts_on_device(group: Any) -> bool:
     return isinstance(group, dict) and bool(group.get("fused") or group.get("capturable"))
@@ -244,6 +246,8 @@ class _OptimizerPlan:
             optimizer.add_param_group(saved | {"params": named if has_names else [each for _, each in named]})
         entries = zip(parameters_of(inner), map(resolved, state), strict=True)
         _load(optimizer, inner, settings, [each for each in entries if each[1] is not ABSENT], resolved(extra))
+        if self._node["class"] is None:
+            _adopt(inner)
         if self._plan.changes is not None:
             apply_changes(self._plan.changes, optimizer, self._path, self._plan.surgery.leaves)
 
@@ -270,6 +274,16 @@ def bind_optimizer(plan: RestorePlan, node: Node, live: Any, path: str) -> Any:
     """Plan an optimizer's restore."""
     _OptimizerPlan(plan, node, live, path).make()
     return live
+
+
+def _adopt(optimizer: Any) -> None:
+    """Do for imported state, which may be of an older release, what torch's own loading would have done."""
+    optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
+    if type(optimizer).__module__.startswith("torch.optim."):  # others may keep a wider dtype on purpose
+        for parameter, entry in optimizer.state.items():
+            for key, value in entry.items():
+                if torch.is_tensor(value) and value.is_floating_point() and key not in _COUNTERS:
+                    entry[key] = value.to(parameter.dtype) if parameter.is_floating_point() else value
 
 
 def _load(optimizer: Any, inner: Any, settings: list[Any], state: list[tuple[Any, Any]], extra: Any) -> None:
