@@ -11,14 +11,18 @@ from relume._cli import launch
 from relume._cli.arguments import Json
 from relume._cli.output import answering
 from relume._convert.importers import import_run
-from relume._convert.importers.objects import KINDS, ImportOptions
+from relume._convert.importers.objects import ImportOptions, size_of
+from relume._convert.importers.source import KINDS
 from relume._engine.events import size_text
 from relume.errors import _OptionError
 
 
 def import_(
     source: Annotated[
-        str, Argument(metavar="SOURCE", help="A torch.save file, a safetensors file or folder, or a DCP folder.")
+        str,
+        Argument(
+            metavar="SOURCE", help="A torch.save, .ckpt, safetensors or .npz file, or a Hugging Face or DCP folder."
+        ),
     ],
     destination: Annotated[str, Argument(metavar="RUN", help="A new folder for the checkpoint.")],
     step: Annotated[int | None, Option(min=0, metavar="N", help="The steps done, if the source does not say.")] = None,
@@ -31,9 +35,7 @@ def import_(
     tie: Annotated[
         list[str] | None, Option(metavar="ABSENT=PRESENT", help="A tied weight that the file has under one name only.")
     ] = None,
-    keep_names: Annotated[
-        bool, Option("--keep-names", help='Leave "module." and "_orig_mod." in a module\'s names.')
-    ] = False,
+    keep_names: Annotated[bool, Option("--keep-names", help="Leave a module's names as they were saved.")] = False,
     tag: Annotated[str | None, Option(metavar="NAME", help="Tag the new checkpoint.")] = None,
     is_json: Json = False,
 ) -> None:
@@ -45,15 +47,17 @@ def import_(
         launch.insist_on_one_process("import")
         pairs = _pairs(take, "--take NAME=PATH"), _pairs(kind, "--kind NAME=KIND"), _pairs(tie, "--tie ABSENT=PRESENT")
         plan = import_run(source, destination, ImportOptions(*pairs, keep_names, step), tag, output.watch)
-        rows = [(name, each.kind, each.path, each.size_bytes) for name, each in plan.objects.items()]
+        rows = [(name, each.kind, each.path, size_of(each.value)) for name, each in plan.objects.items()]
         objects = [dict(zip(("name", "kind", "from", "size_bytes"), row, strict=True)) for row in rows]
         output.document({"step": plan.step, "objects": objects, "metrics": plan.metrics, "notes": plan.notes})
         output.table(["name", "kind", "from", "size"], ([*row[:3], size_text(row[3])] for row in rows))
         for note in plan.notes:
             output.line(note)
         output.line(f"Imported as step {plan.step}. To go on from it:")
-        output.line(f"  ckpt.track({', '.join(f'{name}=...' for name in plan.objects)})")
-        output.line(f"  ckpt.resume(init_from={destination!r})")
+        tracked = ", ".join(f"{name}=..." for name in plan.objects)
+        usage = [each.format(run=repr(destination)) for each in plan.usage or ()]
+        for line in usage or (f"ckpt.track({tracked})", f"ckpt.resume(init_from={destination!r})"):
+            output.line(f"  {line}")
 
 
 def _pairs(given: Sequence[str] | None, form: str) -> dict[str, str]:

@@ -1,12 +1,12 @@
-"""Another tool's checkpoint as a new run: torch.save, safetensors or DCP. No code in it is ever run."""
+"""Another tool's checkpoint as a new run. No code in it is ever run."""
 
 from __future__ import annotations
 
 import os
 
 from relume._checkpoint import checkpoints
-from relume._convert.importers import sources
-from relume._convert.importers.objects import ImportOptions, ImportPlan, plan_import
+from relume._convert.importers import formats
+from relume._convert.importers.objects import ImportOptions, ImportPlan, plan_import, size_of
 from relume._convert.importers.snapshot import snapshot_of
 from relume._convert.leaves import Watch
 from relume._engine.catalog.history import check_tag
@@ -25,8 +25,8 @@ def import_run(source: str, destination: str, options: ImportOptions, tag: str |
     if checkpoints(destination):
         raise _OptionError(f"{destination} holds checkpoints already. Import into a new folder.")
     with Solo().collective(CheckpointError, f"reading {source}"):
-        plan = plan_import(sources.read(source), options)
-    size_bytes = sum(each.size_bytes for each in plan.objects.values())
+        plan = plan_import(formats.read(source, keep_names=options.keep_names), options)
+    size_bytes = sum(size_of(each.value) for each in plan.objects.values())
     with Solo().collective(CheckpointError, f"importing {source}"), watch("importing", size_bytes) as advance:
         snapshot = snapshot_of(plan, advance)
         with Controller(directory=destination, group="self", background=False, redundancy="none") as controller:

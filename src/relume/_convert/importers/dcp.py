@@ -11,13 +11,15 @@ import pickle
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
+from relume._convert import safetensors
 from relume._convert.importers import torch_save
+from relume._convert.importers.files import Mapped
 from relume._convert.lazy import LazyTensor
 from relume._format.document import FormatError
 from relume._format.manifest import check_extent
@@ -77,7 +79,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Item(NamedTuple):
-    """A value or a chunk of a tensor, in torch.save's format."""
+    """A value or a chunk of a tensor, in torch.save's format. Or the safetensors header that a chunk is under."""
 
     key: str
     file: str
@@ -88,14 +90,22 @@ class _Item(NamedTuple):
 class _Reader:
     """Loads items from DCP's data files, and keeps the last few chunks."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, files: Mapping[str, int]) -> None:
+        self._folder, self._files = folder, files
+        self._header = cache(self._read_header)
         self._turn = threading.Lock()
         self._chunk = lru_cache(_CACHED_CHUNKS)(self.load)
 
     def load(self, item: _Item) -> Any:
-        data = self._folder.read(item.file, item.offset, item.size_bytes).tobytes()
-        return torch_save.with_lazy_tensors(torch_save.load(data, f"{item.key} in {item.file}"))
+        if safetensors.is_header(self._folder.read(item.file, item.offset, 9).tobytes()):
+            return self._header(item.file, item.offset).get(item.key)
+        try:
+            return torch_save.load(Mapped.of(self._folder.read(item.file, item.offset, item.size_bytes).tobytes()))
+        except FormatError as error:
+            raise FormatError(f"{item.key} in {item.file}: {error}") from None
+
+    def _read_header(self, file: str, offset: int) -> dict[str, LazyTensor]:
+        return safetensors.read_at(self._folder, file, offset, self._files[file], [])[0]
 
     def read(self, item: _Item, dtype: str, shape: Sequence[int], start: int, out: Bytes) -> None:
         try:
@@ -112,7 +122,7 @@ def read(folder: Folder, name: str, files: Mapping[str, int]) -> dict[Any, Any]:
     """The state that was given to `dcp.save`, nested as it was."""
     data = folder.read(name, 0, _MAX_METADATA_BYTES).tobytes()
     try:
-        return _rebuild(_Reader(folder), _Unpickler(io.BytesIO(data)).load().state, files)
+        return _rebuild(_Reader(folder, files), _Unpickler(io.BytesIO(data)).load().state, files)
     except (CheckpointError, FormatError, OSError):
         raise
     except Exception as error:  # a broken pickle can raise anything, and be any shape
@@ -135,6 +145,8 @@ def _rebuild(reader: _Reader, metadata: dict[str, Any], files: Mapping[str, int]
         (index.state["fqn"], index.state.get("offset")): _item(index.state["fqn"], place.state, files)
         for index, place in metadata["storage_data"].items()
     }
+    if twice := [item for item, count in Counter(items.values()).items() if count > 1 and item.size_bytes]:
+        raise CheckpointError(f"DCP's safetensors form has kept only one of a rank's chunks of {twice[0].key}")
     paths = metadata.get("planner_data") or {}
     root: dict[Any, Any] = {}
     for key, described in metadata["state_dict_metadata"].items():

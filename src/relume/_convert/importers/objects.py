@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import copy
 import re
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from relume._convert.importers.source import (
+    KINDS,
+    MODULE,
+    OPTIMIZER,
+    PLAIN,
+    STATEFUL,
+    ImportedObject,
+    Settings,
+    Source,
+    is_optimizer,
+    listed,
+)
 from relume._convert.lazy import LazyTensor
 from relume._format.record import MAX_STEPS, Metrics
+from relume._state import registry
 from relume._state.arrays import numpy_dtype
 from relume._state.nodes import RESERVED, UnsupportedError
 from relume._text import some
 from relume.errors import _OptionError
 
-MODULE, OPTIMIZER, STATEFUL, PLAIN = KINDS = ("module", "optimizer", "stateful", "plain")
-
 _WHOLE_NAMES = {MODULE: "model", OPTIMIZER: "optimizer", STATEFUL: "state"}
 """For a source that is one object's state_dict."""
 _STEP_KEYS = ("step", "global_step", "iteration", "iter_num")
-_STATEFUL_KEYS = ("last_epoch", "_growth_tracker")
+_STATEFUL_KEYS = ("last_epoch", "_schedulers", "_growth_tracker")
 """What torch's schedulers and its gradient scaler keep."""
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 
@@ -37,27 +50,6 @@ class ImportOptions:
 
 
 @dataclass
-class ImportedObject:
-    """A part of the source that becomes one tracked object."""
-
-    kind: str
-    path: str
-    """Where it was in the source."""
-    value: Any
-
-    @property
-    def size_bytes(self) -> int:
-        found, waiting = set(), [self.value]
-        while waiting:
-            value = waiting.pop()
-            if isinstance(value, LazyTensor):
-                found.add(value)
-            elif isinstance(value, (dict, list, tuple)):
-                waiting += value.values() if isinstance(value, dict) else value
-        return sum(each.size_bytes for each in found)
-
-
-@dataclass
 class ImportPlan:
     """What the new checkpoint will hold, and notes on what was inferred."""
 
@@ -65,6 +57,20 @@ class ImportPlan:
     step: int = 0
     metrics: Metrics = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    usage: list[str] | None = None
+    """As in `Source`."""
+
+
+def size_of(value: Any) -> int:
+    """The bytes of the distinct arrays in a value."""
+    sizes, waiting = {}, [value]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, (LazyTensor, np.ndarray)):
+            sizes[id(value)] = value.size_bytes if isinstance(value, LazyTensor) else value.nbytes
+        elif isinstance(value, (dict, list, tuple, deque)):
+            waiting += value.values() if isinstance(value, dict) else value
+    return sum(sizes.values())
 
 
 def _is_module(value: Any) -> bool:
@@ -73,17 +79,8 @@ def _is_module(value: Any) -> bool:
     return all(isinstance(each, LazyTensor) or key.endswith("_extra_state") for key, each in value.items())
 
 
-def _is_optimizer(value: Any) -> bool:
-    if not isinstance(value, dict) or not isinstance(value.get("state", {}), dict):
-        return False
-    groups = value.get("param_groups")
-    return isinstance(groups, list) and all(
-        isinstance(each, dict) and type(each.get("params")) is list for each in groups
-    )
-
-
 def _kind(value: Any) -> str:
-    if _is_optimizer(value):
+    if is_optimizer(value):
         return OPTIMIZER
     if isinstance(value, dict) and any(key in value for key in _STATEFUL_KEYS):
         return STATEFUL
@@ -91,36 +88,80 @@ def _kind(value: Any) -> str:
 
 
 def _number(value: Any) -> float | int | str | bool | None:
-    """A bare number or string, or the number in a tensor with no axes."""
+    """A bare number or string, or the one in an array with no axes."""
     if isinstance(value, LazyTensor) and not value.shape:
         data = np.empty(value.item_bytes, np.uint8)
         value.blocks[0][1](0, data)
         try:
-            value = data.view(numpy_dtype(value.dtype))[0].item()
+            value = data.view(numpy_dtype(value.dtype))[0]
         except UnsupportedError:
             return None
+    if isinstance(value, (np.generic, np.ndarray)) and not value.shape and value.dtype.kind not in "mM":
+        value = value.item()
     return value if isinstance(value, (float, int, str)) else None
 
 
-def plan_import(source: Any, options: ImportOptions) -> ImportPlan:
+def _is_trackable(value: Any) -> bool:
+    return isinstance(value, LazyTensor) or not registry.handler_of(value).is_immutable
+
+
+def plan_import(source: Source, options: ImportOptions) -> ImportPlan:
     """Choose the objects, their names and kinds, and the step."""
-    if not isinstance(source, dict) or not source:
-        kind = "lone tensor" if isinstance(source, LazyTensor) else type(source).__name__
-        what = f"a {kind}" if source else "nothing"
-        raise _OptionError(f"the source holds {what}, and import needs a dict of named values")
-    plan, whole = ImportPlan(), _WHOLE_NAMES.get(_kind(source))
-    paths = {whole: ""} if whole else _default_paths(source, plan, is_chosen=bool(options.take))
-    for name, path in (options.take or paths).items():
-        value = _follow(source, path)
-        if name in RESERVED or not isinstance(value, (dict, list, LazyTensor)):
-            raise _OptionError(f"{name}={path} can't be tracked: take a dict, a list or a tensor")
-        plan.objects[name] = ImportedObject(_kind(value), path, value)
-    if not plan.objects:
-        raise _OptionError("the source holds no tensor, state_dict or container to import")
+    plan, top = ImportPlan(notes=source.notes), source.value
+    if source.objects and not options.take:
+        plan.objects, plan.usage = source.objects, source.usage
+    else:
+        _choose_objects(
+            plan,
+            source,
+            {str(at): each for at, each in enumerate(top)} if type(top) in (list, tuple) else top,
+            options.take,
+        )
     _apply_kinds(plan, options.kinds)
     _normalize_names(plan, options)
-    _choose_step(plan, options.step)
+    _choose_step(plan, source.step if options.step is None else options.step)
     return plan
+
+
+def _choose_objects(plan: ImportPlan, source: Source, top: Any, take: dict[str, str]) -> None:
+    if not isinstance(top, dict) or not top:
+        kind = "lone tensor" if isinstance(top, LazyTensor) else type(top).__name__
+        what = "nothing" if top is None or isinstance(top, dict) else f"a {kind}"
+        raise _OptionError(
+            " ".join([f"the source holds {what}, and import needs a dict of named values.", *plan.notes])
+        )
+    whole = _WHOLE_NAMES.get(_kind(top))
+    paths = {whole: ""} if whole else _default_paths(top, plan, is_chosen=bool(take))
+    for name, path in (take or paths).items():
+        value = _follow(top, path or source.main)
+        if type(value) in (Settings, tuple):
+            value = dict(value) if type(value) is Settings else list(value)
+        elif type(value) is dict and Settings in map(type, value.values()):
+            value = {key: dict(each) if type(each) is Settings else each for key, each in value.items()}
+        if name in RESERVED or not _is_trackable(value):
+            raise _OptionError(f"{name}={path} can't be tracked: take a dict, a list or a tensor")
+        kind = source.objects[path].kind if source.objects and source.main and path in source.objects else _kind(value)
+        plan.objects[name] = ImportedObject(kind, path, value)
+    if not plan.objects:
+        raise _OptionError(" ".join(["the source holds no tensor, state_dict or container to import.", *plan.notes]))
+    if take and (
+        rest := [
+            each
+            for each in _untaken(top, "", [path or source.main for path in take.values()])
+            if each not in plan.metrics
+        ]
+    ):
+        plan.notes.append(f"Not taken: {listed(rest)}.")
+
+
+def _untaken(value: Any, path: str, taken: list[str]) -> list[str]:
+    if path in taken:
+        return []
+    if path and not any(each.startswith(f"{path}/") for each in taken):
+        return [path]
+    return [
+        each for key, child in _children(value).items() for each in _untaken(child, f"{path}/{key}".lstrip("/"), taken)
+    ]
 
 
 def _default_paths(top: dict[Any, Any], plan: ImportPlan, *, is_chosen: bool) -> dict[str, str]:
@@ -128,30 +169,38 @@ def _default_paths(top: dict[Any, Any], plan: ImportPlan, *, is_chosen: bool) ->
     # DCP's own recipe wraps everything in one object.
     if len(top) == 1 and _kind(inner) == PLAIN and isinstance(inner, dict) and {*map(_kind, inner.values())} - {PLAIN}:
         top, prefix = inner, f"{only_key}/"
-    paths, left_out = {}, []
+    paths, left_out, takeable = {}, [], []
     for key, value in top.items():
         if (number := _number(value)) is not None:
             plan.metrics[str(key)] = number
-        elif isinstance(value, (dict, list, LazyTensor)):
+        elif type(value) in (Settings, tuple):
+            takeable.append(f"{prefix}{key}")
+        elif _is_trackable(value):
             name = "model" if key == "state_dict" else str(key).removesuffix("_state_dict")
             paths[str(key) if name in top or name in paths else name] = f"{prefix}{key}"
         else:
             left_out.append(str(key))
     if plan.metrics:
         plan.notes.append(
-            f"Bare values can't be tracked, so these are in ckpt.restored.metrics: {some([*plan.metrics])}."
+            f"Bare values can't be tracked, so these are in ckpt.restored.metrics: {listed(plan.metrics)}."
         )
     if left_out and not is_chosen:
-        plan.notes.append(f"Left out, since they can't be restored in place: {some(left_out)}.")
+        plan.notes.append(f"Left out, since they can't be restored in place: {listed(left_out)}.")
+    if takeable and not is_chosen:
+        plan.notes.append(f"Left out, but --take would give them as a dict or a list: {listed(takeable)}.")
     return paths
+
+
+def _children(value: Any) -> dict[str, Any]:
+    entries = value.items() if isinstance(value, dict) else enumerate(value) if type(value) in (list, tuple) else ()
+    return {str(key): each for key, each in entries}
 
 
 def _follow(value: Any, path: str) -> Any:
     """A key may itself hold a slash."""
     rest = path
     while rest:
-        entries = value.items() if isinstance(value, dict) else enumerate(value) if type(value) in (list, tuple) else ()
-        children = {str(key): each for key, each in entries}
+        children = _children(value)
         key = rest if rest in children else rest.partition("/")[0]
         if key not in children:
             raise _OptionError(
@@ -167,7 +216,7 @@ def _apply_kinds(plan: ImportPlan, kinds: dict[str, str]) -> None:
             raise _OptionError(f"--kind {name}={kind}: the names are {some([*plan.objects])}; the kinds, {some(KINDS)}")
         value = plan.objects[name].value
         is_named = isinstance(value, dict) and all(type(key) is str for key in value)
-        if (kind == MODULE and not is_named) or (kind == OPTIMIZER and not _is_optimizer(value)):
+        if (kind == MODULE and not is_named) or (kind == OPTIMIZER and not is_optimizer(value)):
             raise _OptionError(f"--kind {name}={kind}: it is not the state_dict of such an object")
         plan.objects[name].kind = kind
 
@@ -187,10 +236,11 @@ def _normalize_names(plan: ImportPlan, options: ImportOptions) -> None:
             raise _OptionError(f"{name} has entries that differ only in their wrappers' prefixes. Add --keep-names.")
         if renamed := [(old, new) for old, new in zip(part.value, keys, strict=True) if old != new]:
             plan.notes.append(f"Took wrappers' prefixes off {name}: {renamed[0][0]} is now {renamed[0][1]}.")
-        part.value = dict(zip(keys, part.value.values(), strict=True))
+        state, part.value = part.value, copy.copy(part.value)
+        part.value.clear()
+        part.value.update(zip(keys, state.values(), strict=True))
         for absent, present in options.ties.items():
-            if present in part.value and absent not in part.value:
-                part.value[absent] = part.value[present]
+            if present in part.value and part.value.setdefault(absent, part.value[present]) is part.value[present]:
                 unused.pop(absent, None)
     for absent, present in unused.items():
         raise _OptionError(f"--tie {absent}={present}: no module has {present} and lacks {absent}")

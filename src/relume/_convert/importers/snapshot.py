@@ -8,7 +8,8 @@ from typing import Any
 
 import xxhash
 
-from relume._convert.importers.objects import MODULE, OPTIMIZER, STATEFUL, ImportPlan
+from relume._convert.importers.objects import ImportPlan
+from relume._convert.importers.source import MODULE, OPTIMIZER, STATEFUL, Weights
 from relume._convert.lazy import LazyTensor, Read
 from relume._engine.repair.verify import Advance
 from relume._format.container import read_blocks
@@ -65,15 +66,31 @@ def snapshot_of(plan: ImportPlan, advance: Advance) -> Snapshot:
     capture = Capture({}, 0, {})
     for name, part in plan.objects.items():
         capture.name = name
-        if part.kind == MODULE:
-            state = {key: capture.encode(each, f"{name}/{key}") for key, each in _tied(part.value).items()}
-            node = {"type": "module", "state": state, "buffers": {}, "shards": {}, "ddp": {}}
-        elif part.kind == OPTIMIZER:
-            node = _optimizer(capture, plan, name)
+        if type(part.value) is tuple:
+            items = [_node(capture, plan, part.kind, each, f"{name}/{at}") for at, each in enumerate(part.value)]
+            capture.snapshot.trees[name] = {"type": "tuple", "items": items} if items else []
         else:
-            node = capture.encode(part.value, name)
-        capture.snapshot.trees[name] = {"type": "stateful", "state": node} if part.kind == STATEFUL else node
+            capture.snapshot.trees[name] = _node(capture, plan, part.kind, part.value, name)
     return capture.snapshot
+
+
+def _node(capture: Capture, plan: ImportPlan, kind: str, value: Any, path: str) -> Node:
+    if kind == MODULE:
+        return capture.untied(_module, capture, value, path)
+    if kind == OPTIMIZER:
+        return capture.untied(_optimizer, capture, plan, value, path)
+    value = dict(value) if type(value) is Weights else value
+    if kind == STATEFUL:
+        return {"type": "stateful", "state": capture.untied(capture.encode, value, path)}
+    return capture.encode(value, path)
+
+
+def _module(capture: Capture, saved: dict[str, Any], path: str) -> Node:
+    known = saved if isinstance(saved, Weights) else Weights()
+    state = {key: capture.encode(each, f"{path}/{key}") for key, each in _tied(saved).items()}
+    buffers = {key: state.pop(key) for key in sorted(known.optional & state.keys())}  # a module may lack those
+    node = {"type": "module", "state": state, "buffers": buffers, "shards": {}, "ddp": {}}
+    return node | {"partial": True} if known.is_partial else node
 
 
 def _tied(state: dict[str, Any]) -> dict[str, Any]:
@@ -93,9 +110,8 @@ def _digest(tensor: LazyTensor) -> bytes:
     return digest.digest()
 
 
-def _optimizer(capture: Capture, plan: ImportPlan, name: str) -> Node:
+def _optimizer(capture: Capture, plan: ImportPlan, saved: dict[str, Any], name: str) -> Node:
     """By name where the source has names that fit one module. Else by position, as torch itself would load it."""
-    saved = plan.objects[name].value
     groups = saved["param_groups"]
     keys = [(at, str(key)) for at, group in enumerate(groups) for key in group["params"]]
     state = {str(key): entry for key, entry in saved.get("state", {}).items()}

@@ -1,0 +1,217 @@
+"""A Hugging Face model's saved tensors as its class has them, by the rules of `from_pretrained`.
+
+The class is always one of the installed library's, and is made on the meta device. The library's rules are not
+public, so wherever they fail, the names stay as they were saved.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+from relume._convert.importers.source import Weights, listed
+from relume._convert.lazy import LazyTensor
+from relume._storage import Bytes
+
+_NAMES_CODE = re.compile("auto_map|custom_pipelines|implementation|kernel_config|trust_remote|use_pretrained_backbone")
+"""Settings by which a configuration could make the library fetch something."""
+_STALE = re.compile(r"(^|\.)(position_ids|token_type_ids|inv_freq|masked_bias|(attn|attention)\.bias|causal_mask)$")
+"""Constants that models once saved."""
+
+
+def convert(saved: dict[str, Any], read_config: Callable[[], dict[str, Any]], notes: list[str]) -> dict[str, Any]:
+    """The state that fits the model of a folder's config.json. Adds to `notes`."""
+    try:
+        config = read_config()
+        if "model_type" not in config and "architectures" not in config:
+            return saved
+        with _quiet_and_offline():
+            weights, said = _convert(saved, config)
+    except Exception as error:  # whatever the library is, the tensors themselves are sound
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name in ("transformers", "torch")
+        why = "transformers is not installed" if is_absent else str(error).strip().partition("\n")[0][:200]
+        notes.append(f"The names stay as they were saved, which may not be the live model's: {why.rstrip('.')}.")
+        return saved
+    notes += said
+    return weights
+
+
+@contextmanager
+def _quiet_and_offline() -> Iterator[None]:
+    from transformers.utils import logging  # isort: skip
+    from huggingface_hub import constants
+
+    verbosity, was_offline = logging.get_verbosity(), constants.HF_HUB_OFFLINE
+    logging.set_verbosity_error()
+    constants.HF_HUB_OFFLINE = True
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        constants.HF_HUB_OFFLINE = was_offline
+
+
+def _harmless(settings: Any) -> Any:
+    if isinstance(settings, dict):
+        return {key: _harmless(each) for key, each in settings.items() if not _NAMES_CODE.search(key)}
+    return [*map(_harmless, settings)] if isinstance(settings, list) else settings
+
+
+def _empty_model(config: dict[str, Any]) -> tuple[Any, bool]:
+    """The model, and whether it has the class that saved. If not, it is the base model of that family."""
+    import torch
+    import transformers
+
+    name = str((config.get("architectures") or [""])[0])
+    kind: Any = getattr(transformers, name, None) if name.isidentifier() else None
+    is_named = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+    if not is_named:
+        if "auto_map" in config or config.get("model_type") not in transformers.CONFIG_MAPPING:
+            raise LookupError(f"transformers does not have {name or 'its class'}, and no other code is run")
+        kind = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[config["model_type"]]]
+    with torch.device("meta"):
+        model = kind(kind.config_class.from_dict(_harmless(config)))
+    model.tie_weights()
+    return model, is_named
+
+
+def _convert(saved: dict[str, Any], config: dict[str, Any]) -> tuple[Weights, list[str]]:
+    model, is_named = _empty_model(config)
+    live, kind = model.state_dict(keep_vars=True), type(model).__name__
+    prefix = f"{model.base_model_prefix}."
+    prefix = prefix if not is_named and any(key.startswith(prefix) for key in saved) else ""
+    inside = {key.removeprefix(prefix): each for key, each in saved.items() if key.startswith(prefix)}
+    found, others = _by_the_library(model, live, inside)
+    if len(found) * 2 < len(live):
+        raise LookupError(f"few of them are those of {kind}")
+    ties = _tie(found, live)
+    passing = {name for name, _ in model.named_buffers()}
+    stale = [key for key, name in others.items() if name in passing or _STALE.search(name)]
+    extra = {name: inside[key] for key, name in others.items() if key not in stale}
+    weights = Weights({prefix + name: each for name, each in (found | extra).items()})
+    for key in saved.keys() - {prefix + key for key in inside}:  # the heads of a class that the library lacks
+        weights[key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")] = saved[
+            key
+        ]
+    notes = []
+    if changed := [key for key in inside if key not in others and found.get(key) is not inside[key]]:
+        notes.append(f"Renamed or converted as from_pretrained does for {kind}: {listed(changed[:3])}, and the like.")
+    if ties:
+        notes.append(f"Put back the tied weights that the files leave out: {listed(ties)}.")
+    if stale:
+        notes.append(f"Left out, since {kind} works them out itself: {listed(stale)}.")
+    if extra and is_named and "quantization_config" not in config:
+        weights.optional = frozenset(extra)
+        notes.append(f"{kind} has no use for these, so only a model that has them loads them: {listed(extra)}.")
+    if is_named and (lacking := [name for name in live if name not in found]):
+        notes.append(f"The files lack these parts of {kind}, so leave them out with skip=: {listed(lacking)}.")
+    return weights, notes
+
+
+def _tie(found: dict[str, Any], live: Mapping[str, Any]) -> list[str]:
+    present = {id(live[name]): each for name, each in found.items() if name in live}
+    absent = [name for name, each in live.items() if name not in found and id(each) in present]
+    found.update({name: present[id(live[name])] for name in absent})
+    return absent
+
+
+def _by_the_library(
+    model: Any, live: dict[str, Any], saved: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The tensors that the model has, by their live names; and the new names of the others, by their saved ones."""
+    from transformers import conversion_mapping
+    from transformers import core_model_loading as loading
+
+    rules = conversion_mapping.get_model_conversion_mapping(model)
+    renamings = [each for each in rules if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in rules if isinstance(each, loading.WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    found, others, groups = {}, {}, dict[str, list[tuple[str, str]]]()
+    for key in sorted(saved, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, live)
+        if name not in live and key in live:
+            name, pattern = key, None
+        if name not in live:
+            others[key] = key if pattern else _with_prefix(name, model)
+        elif pattern is not None:
+            groups.setdefault(name, []).append((key, pattern))
+        elif name in found:
+            raise LookupError(f"two of them stand for {name}")
+        else:
+            found[name] = saved[key]
+    conversions = _Conversions(model, saved, groups, by_pattern)
+    for first in groups:
+        for name, tensor in conversions.results(first).items():
+            if name not in live or list(live[name].shape) != tensor.shape:
+                raise LookupError(f"converting them does not give the {name} of {type(model).__name__}")
+            found[name] = tensor
+    return {name: found[name] for name in live if name in found}, others
+
+
+def _with_prefix(name: str, model: Any) -> str:
+    """The name of a tensor that the model lacks, under the base model's prefix if it belongs there."""
+    first = name.partition(".")[0]
+    is_inside = not hasattr(model, first) and hasattr(model.base_model, first)
+    return f"{model.base_model_prefix}.{name}" if is_inside else name
+
+
+class _Conversions:
+    """Tensors that are made from several others, or cut from one. Only the last two conversions are in memory."""
+
+    def __init__(
+        self,
+        model: Any,
+        saved: Mapping[str, Any],
+        groups: Mapping[str, list[tuple[str, str]]],
+        rules: Mapping[str, Any],
+    ) -> None:
+        self._model, self._saved, self._groups, self._rules = model, saved, groups, rules
+        self._turn = threading.Lock()
+        self._converted = lru_cache(2)(self._with_values)
+
+    def results(self, first: str) -> dict[str, LazyTensor]:
+        """What the conversion that starts with the live name `first` gives."""
+        import torch
+
+        try:
+            made = self._run(
+                first, lambda each: torch.empty(each.shape, dtype=getattr(torch, each.dtype), device="meta")
+            )
+        except (RuntimeError, NotImplementedError):  # it needs the values to tell the shapes
+            from relume._convert.importers.torch_values import tensor_of
+
+            made = self._run(first, tensor_of)
+        return {
+            name: LazyTensor(
+                str(each.dtype).removeprefix("torch."),
+                each.element_size(),
+                list(each.shape),
+                [(([0] * each.ndim, list(each.shape)), partial(self._read, first, name))],
+            )
+            for name, each in made.items()
+        }
+
+    def _run(self, first: str, load: Callable[[LazyTensor], Any]) -> dict[str, Any]:
+        rule = copy.deepcopy(self._rules[self._groups[first][0][1]])
+        for key, pattern in self._groups[first]:
+            rule.add_tensor(first, key, pattern, partial(load, self._saved[key]))
+        made = rule.convert(first, model=self._model, config=self._model.config)
+        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+
+    def _with_values(self, first: str) -> dict[str, LazyTensor]:
+        from relume._convert.importers.torch_values import lazy_of, tensor_of
+
+        return {name: lazy_of(each) for name, each in self._run(first, tensor_of).items()}
+
+    def _read(self, first: str, name: str, start: int, out: Bytes) -> None:
+        with self._turn:
+            tensor = self._converted(first)[name]
+        tensor.blocks[0][1](start, out)
