@@ -72,17 +72,21 @@ class TrainerCheckpointer:
         # Running losses and clocks differ by rank, and must not bar a resume on another number of ranks.
         self._resume = {**resume, "reduce": {"trainer": "first", **(resume.get("reduce") or {})}}
         self.checkpointer = Checkpointer(directory, **{**defaults, **options})
+        self.has_surgery = any(resume.get(name) for name in ("skip", "rename", "grow", "init_only"))
         self._generators: Any = None
         self._is_saved = False
 
-    def resume(self, objects: Mapping[str, Any], trainer: Gather, data: Gather, settings: Gather) -> tuple[Any, Any]:
+    def resume(
+        self, objects: Mapping[str, Any], trainer: Gather, data: Gather, settings: Gather, **more: Any
+    ) -> tuple[Any, Any]:
         """Restore `objects`. Returns what `trainer` and `data` gave at the save; None for a first run.
 
-        `settings` gives the part of the trainer's state in which the script's own choices lie.
+        `settings` gives the part of the trainer's state in which the script's own choices lie. `more` are
+        further arguments for `Checkpointer.resume`.
         """
         sections = {"trainer": _DeferredState(trainer, settings), "data": _DeferredState(data)}
         self.checkpointer.track(**objects, **sections)
-        step = self.checkpointer.resume(**self._resume)
+        step = self.checkpointer.resume(**self._resume | more)
         if step or sections["trainer"].restored is not None:
             self._generators = generators.encode_globals()
         states = sections["trainer"].restored, sections["data"].restored
