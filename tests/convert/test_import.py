@@ -1,12 +1,12 @@
 """import, from each format into a job that trains on."""
 
-import argparse
 import json
 import os
 import pickle
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -197,14 +197,17 @@ class MakesAFolder:
 def test_no_code_in_a_source_is_run(tmp_path):
     trap = MakesAFolder(tmp_path / "made")
     torch.save({"model": {"weight": torch.ones(1)}, "trap": trap}, tmp_path / "trap.pt")
-    torch.save({"arguments": argparse.Namespace()}, tmp_path / "honest.pt")
+    np.savez(tmp_path / "trap.npz", weight=np.ones(1), trap=np.array(trap))
     dcp.save({"weight": torch.ones(1), "trap": trap}, checkpoint_id=tmp_path / "value")
     (tmp_path / "metadata").mkdir()
     (tmp_path / "metadata/.metadata").write_bytes(pickle.dumps(trap))
-    for source, name in (("trap.pt", "mkdir"), ("honest.pt", "Namespace"), ("value", "mkdir"), ("metadata", "mkdir")):
-        [line] = relume_("import", tmp_path / source, tmp_path / "run", code=2).err.splitlines()
-        assert name in line
-        assert "could run code" in line
+    for source in ("trap.pt", "trap.npz", "value"):
+        assert (
+            "could run code: trap (posix.mkdir)" in relume_("import", tmp_path / source, tmp_path / f"{source}-run").out
+        )
+    [line] = relume_("import", tmp_path / "metadata", tmp_path / "run", code=2).err.splitlines()
+    assert "mkdir" in line
+    assert "could run code" in line
     assert not (tmp_path / "made").exists()
     assert not (tmp_path / "run").exists()
 

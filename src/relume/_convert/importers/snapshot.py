@@ -17,7 +17,7 @@ from relume._state import registry
 from relume._state.arrays import ArrayInfo
 from relume._state.capture import Capture
 from relume._state.memory import Memory
-from relume._state.nodes import Node
+from relume._state.nodes import Node, join
 from relume._state.snapshot import Snapshot
 from relume._storage import Bytes
 from relume._text import some
@@ -67,7 +67,7 @@ def snapshot_of(plan: ImportPlan, advance: Advance) -> Snapshot:
     for name, part in plan.objects.items():
         capture.name = name
         if type(part.value) is tuple:
-            items = [_node(capture, plan, part.kind, each, f"{name}/{at}") for at, each in enumerate(part.value)]
+            items = [_node(capture, plan, part.kind, each, join(name, at)) for at, each in enumerate(part.value)]
             capture.snapshot.trees[name] = {"type": "tuple", "items": items} if items else []
         else:
             capture.snapshot.trees[name] = _node(capture, plan, part.kind, part.value, name)

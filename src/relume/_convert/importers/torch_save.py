@@ -34,7 +34,7 @@ def load(file: Mapped) -> Any:
         if file.data[:4].tobytes() == ZIP:
             return _load_zip(Zip(file))
         return _load_tar(file) if _is_tar(file) else _load_row(file)
-    except FormatError:
+    except (FormatError, _OptionError):
         raise
     except (ValueError, TypeError, LookupError, struct.error, tarfile.TarError) as error:
         raise FormatError(f"it is cut short or garbled ({str(error)[:100]})") from None
