@@ -106,7 +106,7 @@ def _fork(request, rank):
 def _serve():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    for module in ("lightning_jobs", "transformers_jobs"):
+    for module in ("lightning_jobs", "lightning_resume_jobs", "transformers_jobs"):
         importlib.import_module(f"tests.frameworks.{module}")
     gc.freeze()
     for line in sys.stdin:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, NoReturn
 
 from lightning.pytorch import LightningModule, Trainer, callbacks, strategies
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from relume._frameworks.checkpointer import TrainerCheckpointer, check_options
+from relume._frameworks.checkpointer import TrainerCheckpointer, check_options, check_tracked
 from relume.errors import _OptionError
-from relume.lightning._fit import Fit
+from relume.lightning._fit import OWN_NAMES, Fit
 from relume.lightning._internals import is_tuning
 
 _STRATEGIES = (strategies.SingleDeviceStrategy, strategies.DDPStrategy, strategies.ModelParallelStrategy)
+_OWN_ARGUMENTS = ("self", "directory", "resume", "track", "misspelt")
 _REFUSED_CALLBACKS = {
     callbacks.StochasticWeightAveraging: "swaps schedulers during the run. Use WeightAveraging",
     callbacks.BaseFinetuning: "adds parameter groups during the run. Give the optimizer every parameter at the "
@@ -32,18 +34,46 @@ class CheckpointCallback(callbacks.Checkpoint):
         trainer = lightning.Trainer(callbacks=[CheckpointCallback("runs/gpt", every="10min")])
         trainer.fit(model, loader)
 
+    The options from `every` on are those of `Checkpointer`.
+
     Args:
         directory: The run's folder.
         resume: Arguments for `Checkpointer.resume`, such as `{"init_from": "runs/base"}`.
-        options: Those of `Checkpointer`. `best=` names a metric that the module logs.
+        track: Further objects to save and restore, by name, as for `Checkpointer.track`.
+        best: "min:val_loss" or "max:accuracy", where the metric is one that the module logs.
     """
 
     __module__ = "relume.lightning"
 
     def __init__(
-        self, directory: str | os.PathLike[str], *, resume: Mapping[str, Any] | None = None, **options: Any
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        resume: Mapping[str, Any] | None = None,
+        track: Mapping[str, Any] | None = None,
+        every: int | str | timedelta | None = None,
+        keep: int | None = 2,
+        keep_every: int | None = None,
+        best: str | None = None,
+        redundancy: str = "auto",
+        archive: str | os.PathLike[str] | None = None,
+        archive_every: int | str | timedelta | None = None,
+        archive_keep: int | str | None = "same",
+        background: bool = True,
+        overlap: bool = False,
+        group: Any = None,
+        timeout: str | float | timedelta = "10min",
+        node: str | None = None,
+        mtbf: str | float | timedelta = "24h",
+        deadline: datetime | str | float | timedelta | None = None,
+        stop_file: str | os.PathLike[str] | None = None,
+        grace: str | float | timedelta = "2min",
+        on_event: Callable[[dict[str, Any]], object] | None = None,
+        **misspelt: NoReturn,
     ) -> None:
-        check_options(options, resume)
+        options = {name: value for name, value in locals().items() if name not in _OWN_ARGUMENTS}
+        check_options(options | misspelt, resume)
+        self._further = check_tracked(track, OWN_NAMES)
         self._open = partial(TrainerCheckpointer, directory, options, dict(resume or {}))
         self._fit: Fit | None = None
 
@@ -55,7 +85,7 @@ class CheckpointCallback(callbacks.Checkpoint):
         _check_supported(trainer, pl_module)
         # ckpt_path="best" asks the first checkpoint callback, which should be a ModelCheckpoint if there is one.
         vars(trainer)["callbacks"] = sorted(vars(trainer)["callbacks"], key=lambda each: each is self)
-        self._fit = Fit(trainer, self._open)
+        self._fit = Fit(trainer, self._open, self._further)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit is not None and not trainer.sanity_checking:

@@ -91,6 +91,24 @@ class TrainingData:
         """The state to save."""
         return {"seed": self._seed, "loaders": [loader.position() for loader in self._loaders]}
 
+    def state_after(self, counters: Mapping[str, Any], batches: int) -> dict[str, Any]:
+        """What `gather` would give after `batches` batches of this epoch."""
+        self._internals.restore_loader(counters)
+        self.begin()
+        positions = []
+        for each in self._loaders:
+            left = batches
+            if isinstance(each, loaders.MapStyleLoader) and each.passes > 1:
+                passes, left = divmod(batches, len(each))
+                each.loader.set_epoch(each.loader.epoch + passes)
+            positions.append(each.position_after(left))
+        return {"seed": self._seed, "loaders": positions}
+
+    @property
+    def is_in_fixed_order(self) -> bool:
+        """Whether every loader reads its dataset from first to last."""
+        return all(each.position().get("order") == "sequential" for each in self._loaders)
+
     def restore(self, state: Mapping[str, Any] | None, counters: Mapping[str, Any], batches: int) -> int:
         """Go on after `batches` batches of this epoch. Returns how many that is on this layout."""
         self._seed = self._seed if state is None else state["seed"]

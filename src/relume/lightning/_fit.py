@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ProgressBar, Timer
+from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ProgressBar
 
 from relume._frameworks.checkpointer import TrainerCheckpointer
 from relume._frameworks.patches import Original, Patches
@@ -13,6 +13,10 @@ from relume.errors import _OptionError
 from relume.lightning import _user_state
 from relume.lightning._data import TrainingData
 from relume.lightning._internals import Internals
+from relume.lightning._resumption import Resumption
+
+OWN_NAMES = ("model", "optimizers", "schedulers", "trainer", "data")
+"""What a `Fit` tracks by itself."""
 
 
 class Fit(Patches):
@@ -20,10 +24,12 @@ class Fit(Patches):
 
     _run: TrainerCheckpointer
 
-    def __init__(self, trainer: Any, open_checkpointer: Callable[[], TrainerCheckpointer]) -> None:
+    def __init__(
+        self, trainer: Any, open_checkpointer: Callable[[], TrainerCheckpointer], further: Mapping[str, Any]
+    ) -> None:
         super().__init__()
         self.has_validated = False
-        self._trainer, self._open = trainer, open_checkpointer
+        self._trainer, self._open, self._further = trainer, open_checkpointer, further
         self._internals = internals = Internals(trainer)
         self._data = TrainingData(trainer, internals)
         self._is_mid_epoch = False
@@ -50,7 +56,7 @@ class Fit(Patches):
         if trainer.ckpt_path is not None:
             raise _OptionError(
                 f"CheckpointCallback resumes by itself, so fit() takes no ckpt_path (it got {trainer.ckpt_path}). To "
-                "start from that file's weights, make the module with load_from_checkpoint."
+                'go on from that file, convert it with `relume import`, and pass resume={"init_from": ...}.'
             )
         self._internals.release_signals()
         self._run = self._open()
@@ -59,10 +65,12 @@ class Fit(Patches):
                 "model": trainer.strategy.model,  # with DDP's wrapper, whose bucket order is state too
                 "optimizers": tuple(trainer.optimizers) or [],
                 "schedulers": tuple(config.scheduler for config in trainer.lr_scheduler_configs) or [],
+                **self._further,
             }
-            if self._restore(
-                *self._run.resume(objects, self._gather, self._data.gather, lambda: _user_state.settings(trainer))
-            ):
+            resumption = Resumption(trainer, self._internals, self._data, self._run)
+            is_finished = resumption.resume(objects, self._gather)
+            self._is_reentering = resumption.is_mid_epoch
+            if is_finished:
                 self._has_stopped_mid_epoch = self._is_reentering
                 self._internals.run_closing_hooks(self._is_reentering)
             else:
@@ -81,26 +89,6 @@ class Fit(Patches):
         """Only such a stop is for good. Other callbacks stop a job that is meant to be run again."""
         stoppers = (each for each in self._trainer.callbacks if isinstance(each, EarlyStopping))
         return bool(self._trainer.should_stop) and any(each.stopping_reason.name != "NOT_STOPPED" for each in stoppers)
-
-    def _is_out_of_time(self) -> bool:
-        left_s = (each.time_remaining() for each in self._trainer.callbacks if isinstance(each, Timer))
-        return any(each is not None and each <= 0 for each in left_s)
-
-    def _restore(self, state: Mapping[str, Any] | None, data: Mapping[str, Any] | None) -> bool:
-        """Returns whether the restored run has no batch left to train."""
-        if state is None:
-            return False
-        trainer, internals = self._trainer, self._internals
-        self._is_reentering = state["is_mid_epoch"]
-        internals.restore_counters(state["counters"])
-        _user_state.restore(trainer, state)
-        internals.restore_logged(state["logged"])
-        # A stop by max_time is judged anew, so that raising it lets the run go on.
-        trainer.should_stop = trainer.strategy.broadcast(state["has_stopped_early"] or self._is_out_of_time())
-        batches = self._data.restore(data, state["counters"], internals.epoch_batches if self._is_reentering else 0)
-        if self._is_reentering:
-            internals.set_epoch_batches(batches)
-        return internals.is_finished
 
     def _start(self, start: Original) -> None:
         start()

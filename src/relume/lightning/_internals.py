@@ -153,6 +153,11 @@ class Internals:
         for loop in (self._fit, self._epoch, self._epoch.val_loop):
             loop.on_iteration_done()
 
+    def epoch_length(self) -> float:
+        """How many batches an epoch has."""
+        self._fit.setup_data()
+        return float(self._trainer.num_training_batches)
+
     def restore_loader(self, counters: Mapping[str, Any]) -> None:
         """Ask the program for its loader anew, as in the epoch in which the first run last did."""
         current = self._fit.epoch_progress.current

@@ -8,10 +8,16 @@ from typing import Any
 
 import lightning
 from lightning.fabric.utilities import move_data_to_device
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torchmetrics import Metric
 
 from relume.errors import CheckpointWarning
 from relume.lightning._internals import set_update_count
+from relume.lightning._load_hooks import LoadHooks
+
+_OLD_SCALERS = ("MixedPrecisionPlugin", "NativeMixedPrecisionPlugin", "native_amp_scaling_state")
+"""Where earlier releases of Lightning kept the loss scale."""
 
 
 def gather(trainer: Any) -> dict[str, Any]:
@@ -32,28 +38,45 @@ def _callback_states(trainer: Any) -> dict[str, Any]:
     return {each.state_key: state for each in trainer.callbacks if (state := each.state_dict())}
 
 
-def restore(trainer: Any, state: Mapping[str, Any]) -> None:
-    """Hand back what `gather` gave."""
-    module = trainer.lightning_module
-    checkpoint = _standard_entries(trainer) | state["checkpoint"]
-    module.on_load_checkpoint(checkpoint)
-    if state["datamodule"] and trainer.datamodule is not None:
-        trainer.datamodule.load_state_dict(state["datamodule"])
-    saved = checkpoint["callbacks"]
+def as_checkpoint(trainer: Any, state: Mapping[str, Any]) -> dict[str, Any]:
+    """What `gather` gave, under the keys that it would have in a .ckpt file."""
+    owners = {"datamodule": trainer.datamodule, "precision": trainer.precision_plugin}
+    states = {
+        type(owner).__qualname__: state[name] for name, owner in owners.items() if state[name] and owner is not None
+    }
+    return {"hyper_parameters": dict(trainer.lightning_module.hparams), **states, **state["checkpoint"]}
+
+
+def restore(trainer: Any, checkpoint: dict[str, Any], hooks: LoadHooks) -> None:
+    """Hand a checkpoint to the program's objects, in Lightning's order."""
+    module, datamodule, precision = trainer.lightning_module, trainer.datamodule, trainer.precision_plugin
+    hooks.run(checkpoint)
+    if datamodule is not None and type(datamodule).__qualname__ in checkpoint:
+        datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
     for callback in trainer.callbacks:
         callback.on_load_checkpoint(trainer, module, checkpoint)
-    for callback in trainer.callbacks:
-        if callback.state_key in saved:
-            callback.load_state_dict(saved[callback.state_key])
-    if gone := saved.keys() - {callback.state_key for callback in trainer.callbacks}:
-        warnings.warn(f"The Trainer no longer has the saved callbacks {sorted(gone)}.", CheckpointWarning, stacklevel=2)
-    if state["precision"]:
-        trainer.precision_plugin.load_state_dict(state["precision"])
-    if "switches" in state:
-        _restore_format_1(module, state)
+    saved = checkpoint.get("callbacks") or {}
+    # Before version 1.5, a callback's state went by its class.
+    keys = [each.state_key if each.state_key in saved else type(each).__qualname__ for each in trainer.callbacks]
+    for callback, key in zip(trainer.callbacks, keys, strict=True):
+        if saved.get(key):
+            callback.load_state_dict(_with_best_files(trainer, callback, saved[key]))
+    if gone := sorted(map(str, saved.keys() - {*keys})):
+        warnings.warn(f"The Trainer no longer has the saved callbacks {gone}.", CheckpointWarning, stacklevel=2)
+    if scaling := next(filter(None, map(checkpoint.get, (type(precision).__qualname__, *_OLD_SCALERS))), None):
+        precision.load_state_dict(scaling)
+    hooks.finish(checkpoint)
 
 
-def _restore_format_1(module: Any, state: Mapping[str, Any]) -> None:
+def _with_best_files(trainer: Any, callback: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """ModelCheckpoint forgets its best in a new folder, and the default logger gives it one at every launch."""
+    if not isinstance(callback, ModelCheckpoint) or not (before := state.get("dirpath")):
+        return state
+    is_there = trainer.is_global_zero and before != callback.dirpath and get_filesystem(before).exists(before)
+    return state | {"dirpath": callback.dirpath} if trainer.strategy.broadcast(is_there) else state
+
+
+def restore_format_1(module: Any, state: Mapping[str, Any]) -> None:
     """That format has the module's flags and metrics here. Later ones have them with the module."""
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(state["switches"]["requires_grad"].get(name, parameter.requires_grad))
