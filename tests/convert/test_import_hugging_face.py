@@ -82,6 +82,16 @@ def test_old_names_and_heads_that_the_named_class_lacks(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_head_that_is_saved_apart_is_not_what_the_embeddings_are_tied_to(tmp_path):
+    model = build("T5ForConditionalGeneration", d_ff=8, d_kv=4, num_decoder_layers=1)
+    state = {key: each for key, each in model.state_dict().items() if "embed_tokens" not in key}
+    relume_("import", write(tmp_path / "hub", model, state | {"lm_head.weight": torch.ones(16, 8)}), tmp_path / "run")
+    found = relume.open(tmp_path / "run")["model"]
+    assert torch.equal(found["decoder.embed_tokens.weight"], model.shared.weight)
+    assert torch.equal(found["lm_head.weight"], torch.ones(16, 8))
+
+
+@pytest.mark.slow
 def test_a_folders_own_code_is_never_run(tmp_path):
     model, names = build("GPT2Model"), {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
     for name, config in {"own": {"architectures": ["Model"]}, "known": {"_attn_implementation": "own/kernel"}}.items():

@@ -30,6 +30,8 @@ def _live_name(key: str, own: tuple[str, ...], copies: list[str]) -> str:
     if key.endswith(".lora_magnitude_vector"):
         return f"{key}.{_NAME}.weight"
     parts = key.split(".")
+    if "original_module" in parts or "modules_to_save" in parts:  # with bias="all", biases are saved once more
+        return key.replace(".modules_to_save.", f".modules_to_save.{_NAME}.")
     if any(each.startswith(own) for each in parts):
         parts.insert(len(parts) - (parts[-1] in _LAYER_ENTRIES), _NAME)
         return ".".join(parts)

@@ -6,7 +6,7 @@ import os
 
 from relume._convert.importers import huggingface, lightning
 from relume._convert.importers.single import need_torch, read_file
-from relume._convert.importers.source import Source, without_unread
+from relume._convert.importers.source import Source, listed, without_unread
 from relume._format import names
 from relume._format.document import FormatError
 from relume._storage import Folder, is_url
@@ -47,7 +47,8 @@ def _read_folder(folder: Folder, keep_names: bool) -> Source:
         need_torch("a DCP folder")
         from relume._convert.importers import dcp
 
-        notes: list[str] = []
+        others = sorted(each for each in (*files, *inner) if each != _DCP_METADATA and not each.endswith(".distcp"))
+        notes = [f"These files are not imported: {listed(others)}."] if others else []
         return Source(without_unread(dcp.read(folder, _DCP_METADATA, files), notes), notes)
     if huggingface.weight_files(files):
         return huggingface.read(folder, files, inner, keep_names=keep_names)

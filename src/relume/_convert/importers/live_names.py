@@ -21,6 +21,7 @@ from relume._storage import Bytes
 
 _NAMES_CODE = re.compile("auto_map|custom_pipelines|implementation|kernel_config|trust_remote|use_pretrained_backbone")
 """Settings by which a configuration could make the library fetch something."""
+_HEAD = "lm_head.weight"
 _STALE = re.compile(r"(^|\.)(position_ids|token_type_ids|inv_freq|masked_bias|(attn|attention)\.bias|causal_mask)$")
 """Constants that models once saved."""
 
@@ -35,7 +36,7 @@ def convert(saved: dict[str, Any], read_config: Callable[[], dict[str, Any]], no
             weights, said = _convert(saved, config)
     except Exception as error:  # whatever the library is, the tensors themselves are sound
         is_absent = isinstance(error, ModuleNotFoundError) and error.name in ("transformers", "torch")
-        why = "transformers is not installed" if is_absent else str(error).strip().partition("\n")[0][:200]
+        why = "transformers is not installed" if is_absent else re.split(r"\n|\. ", str(error).strip())[0][:200]
         notes.append(f"The names stay as they were saved, which may not be the live model's: {why.rstrip('.')}.")
         return saved
     notes += said
@@ -92,7 +93,7 @@ def _convert(saved: dict[str, Any], config: dict[str, Any]) -> tuple[Weights, li
     found, others = _by_the_library(model, live, inside)
     if len(found) * 2 < len(live):
         raise LookupError(f"few of them are those of {kind}")
-    ties = _tie(found, live)
+    ties = _tie(found, live, getattr(model, "all_tied_weights_keys", None) or {})
     passing = {name for name, _ in model.named_buffers()}
     stale = [key for key, name in others.items() if name in passing or _STALE.search(name)]
     extra = {name: inside[key] for key, name in others.items() if key not in stale}
@@ -104,6 +105,10 @@ def _convert(saved: dict[str, Any], config: dict[str, Any]) -> tuple[Weights, li
     notes = []
     if changed := [key for key in inside if key not in others and found.get(key) is not inside[key]]:
         notes.append(f"Renamed or converted as from_pretrained does for {kind}: {listed(changed[:3])}, and the like.")
+    if prefix and getattr(model.config, "tie_word_embeddings", False) and _HEAD not in weights:
+        origin = next(name for name, each in live.items() if each is model.get_input_embeddings().weight)
+        weights[_HEAD], weights.optional = weights[prefix + origin], frozenset([_HEAD])
+        ties.append(f"{_HEAD} (for a model that has it)")
     if ties:
         notes.append(f"Put back the tied weights that the files leave out: {listed(ties)}.")
     if stale:
@@ -116,10 +121,11 @@ def _convert(saved: dict[str, Any], config: dict[str, Any]) -> tuple[Weights, li
     return weights, notes
 
 
-def _tie(found: dict[str, Any], live: Mapping[str, Any]) -> list[str]:
-    present = {id(live[name]): each for name, each in found.items() if name in live}
+def _tie(found: dict[str, Any], live: Mapping[str, Any], origins: Mapping[str, str]) -> list[str]:
+    """Files may hold apart what the class ties, such as T5's head. Then the origin that the class names counts."""
+    present = {id(live[name]): each for name, each in reversed(found.items())}
     absent = [name for name, each in live.items() if name not in found and id(each) in present]
-    found.update({name: present[id(live[name])] for name in absent})
+    found.update({name: found.get(origins.get(name, name), present[id(live[name])]) for name in absent})
     return absent
 
 

@@ -173,7 +173,7 @@ def _default_paths(top: dict[Any, Any], plan: ImportPlan, *, is_chosen: bool) ->
     for key, value in top.items():
         if (number := _number(value)) is not None:
             plan.metrics[str(key)] = number
-        elif type(value) in (Settings, tuple):
+        elif type(value) in (Settings, tuple, set, bytearray):
             takeable.append(f"{prefix}{key}")
         elif _is_trackable(value):
             name = "model" if key == "state_dict" else str(key).removesuffix("_state_dict")
@@ -187,7 +187,7 @@ def _default_paths(top: dict[Any, Any], plan: ImportPlan, *, is_chosen: bool) ->
     if left_out and not is_chosen:
         plan.notes.append(f"Left out, since they can't be restored in place: {listed(left_out)}.")
     if takeable and not is_chosen:
-        plan.notes.append(f"Left out, but --take would give them as a dict or a list: {listed(takeable)}.")
+        plan.notes.append(f"Left out, but --take can have them: {listed(takeable)}.")
     return paths
 
 
