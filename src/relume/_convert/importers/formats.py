@@ -66,5 +66,6 @@ def _read_folder(folder: Folder, keep_names: bool) -> Source:
     if not files and not inner:
         raise _OptionError(f"{where} is empty")
     raise _OptionError(
-        f"{where} is not a DCP or Hugging Face folder. Name the checkpoint among {some(sorted([*files, *inner]))}."
+        f"{where} is not a DCP or safetensors folder, nor one from Hugging Face. "
+        f"Name the checkpoint among {some(sorted([*files, *inner]))}."
     )
