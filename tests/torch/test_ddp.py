@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 RANKS = 3
 SAVING = ["plain", "bucket views zeroed in place", "unused parameters mid no_sync", "static graph"]
-WARNINGS = {"static graph": "static_graph=True", "hook with state": "hook with state", "unknown torch": "and torch 2"}
+WARNINGS = {"static graph": "static_graph=True", "hook with state": "hook whose state", "unknown torch": "and torch 2"}
 
 
 class Crossed(nn.Module):

@@ -210,3 +210,13 @@ def test_a_background_save_holds_the_values_of_the_call(tmp_path, monkeypatch):
     fresh = make()
     resume(tmp_path, **fresh.objects)
     assert everything(fresh) == expected
+
+
+def test_a_tracked_module_can_still_have_its_tensors_swapped(tmp_path):
+    layer = nn.Linear(2, 2)
+    with relume.Checkpointer(tmp_path) as ckpt:
+        ckpt.track(model=layer, again={"bias": layer.bias})
+        ckpt.save(ckpt.resume() + 1, wait=True)
+        for each in layer.parameters():  # as `to` does for DTensors
+            torch.utils.swap_tensors(each, nn.Parameter(each.detach().double()))
+    assert layer.weight.dtype == torch.float64

@@ -69,6 +69,11 @@ def signature(array: Any) -> list[Any]:
     return [list(array.shape) if hasattr(array, "shape") else [len(array)], str(getattr(array, "dtype", ""))]
 
 
+def _anchor(array: Any) -> Any:
+    handler = registry.handler_of(array)
+    return handler.anchor(array) if isinstance(handler, registry.ArrayHandler) else None
+
+
 class Given:
     """The tracked objects as the script set them up."""
 
@@ -135,7 +140,7 @@ class Given:
     def note_array(self, array: Any, path: str) -> None:
         with suppress(TypeError, RuntimeError):  # no length, or lazy
             self.shapes[path] = signature(array), None
-            self.shapes[path] = self.shapes[path][0], weakref.ref(array)
+            self.shapes[path] = self.shapes[path][0], weakref.ref(_anchor(array))
 
     @contextmanager
     def trusting(self, trust: Trust) -> Iterator[None]:
@@ -150,7 +155,7 @@ class Given:
         rebound = {}
         for array, value in arrays if self.shapes else ():
             first, reference = self.shapes.get(array.key, (None, None))
-            if first and first != signature(value) and (reference is None or reference() is not value):
+            if first and first != signature(value) and (reference is None or reference() is not _anchor(value)):
                 rebound[array.key] = first
         flags = {
             path: is_on

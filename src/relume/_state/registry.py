@@ -105,6 +105,10 @@ class ArrayHandler(TypeHandler):
         """If `is_immutable`: the value, from what `allocate` gave."""
         return filled
 
+    def anchor(self, value: Any) -> Any:
+        """What to hold a weak reference to, in order to know the array again after it is resized."""
+        return value
+
     def is_sole_owner(self, value: Any) -> bool:
         """Whether nothing but `value` itself can reach its memory."""
         return False

@@ -57,6 +57,10 @@ class TensorHandler(registry.ArrayHandler):
     def allocate_like(self, like: Any, node: ArrayNode) -> Any:
         return tensors.allocate_like(like, node)
 
+    def anchor(self, value: Any) -> Any:
+        # `Module.to` can't swap a tensor that has a weak reference.
+        return tensors.local_of(value).untyped_storage() if value.layout is torch.strided else None
+
     def is_sole_owner(self, value: Any) -> bool:
         return tensors.owns_its_memory(value)
 
