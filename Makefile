@@ -2,12 +2,19 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test quick lint bench soak minio
+.PHONY: demo test test-stacks quick lint bench soak minio
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+# Apart from .venv, since DeepSpeed and JAX slow down the import of whatever finds them.
+.venv-stacks/ready: pyproject.toml requirements-stacks.txt
+	$(PYTHON) -m venv .venv-stacks
+	.venv-stacks/bin/pip install --quiet torch==2.13.0
+	.venv-stacks/bin/pip install --quiet -r requirements-stacks.txt
 	touch $@
 
 minio:
@@ -20,6 +27,9 @@ demo: .venv/ready
 
 test: .venv/ready minio
 	tests/run.sh -q -rs -n 2 --dist worksteal -m "not soak" --durations=15
+
+test-stacks: .venv-stacks/ready
+	PATH="$(CURDIR)/.venv-stacks/bin:$$PATH" tests/run.sh -q -rs --durations=5 tests/stacks
 
 quick: .venv/ready
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not soak"

@@ -170,7 +170,10 @@ class Checkpointer:
         Calls `step()` after each, and saves the last one durably.
         """
         total = durations.count(total, "total", 0)
-        return self._steps(self.resume() if self._trigger.ended is None else self._trigger.ended, total)
+        done = self.resume() if self._trigger.ended is None else self._trigger.ended
+        if self._restored is not None and 0 < total <= done == self._restored.step:
+            self._controller.say_finished(done)
+        return self._steps(done, total)
 
     def _steps(self, done: int, total: int) -> Iterator[int]:
         self._is_stopping = False

@@ -12,7 +12,7 @@ TRAIN = "transformers_jobs.train"
 KILLS = [(3, 2), (5, 4), (7, 6)]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.soak)])
 def test_distilgpt2_is_exact(check_exact, tmp_path, ranks):
     whole = check_exact(TRAIN, [(3, 2)], ranks, model="distilbert/distilgpt2", size=6 * ranks, max_steps=4)
     assert whole[0]["counters"][1] == 4
@@ -155,8 +155,8 @@ def test_a_length_that_would_end_the_run_early_is_refused(launch, tmp_path, size
 def test_refusals(launch, tmp_path):
     [errors] = launch("transformers_jobs.refusals", tmp_path).finished
     expected = {
-        "deepspeed": "does not support Trainer with DeepSpeed",
-        "fsdp": "does not support Trainer with FSDP",
+        "track": "'model' in track= is the integration's own",
+        "fsdp": "does not support Trainer with FSDP1",
         "argument": "auto_find_batch_size=True",
         "sampling": "batch_rebalance",
         "option": "Did you mean 'keep'",
@@ -180,3 +180,21 @@ def test_manual_page(launch, tmp_path):
 def test_accelerate_loop_of_the_manual_is_exact(check_exact, ranks):
     whole = check_exact("transformers_jobs.accelerate_page", [(13, 10)], ranks)
     assert whole[0][1] == 20
+
+
+def test_a_subclass_hears_of_its_own_state_until_that_is_tracked(launch, check_exact, tmp_path):
+    job = "transformers_jobs.subclassed"
+    [warning] = launch(job, tmp_path / "none", tracked=[]).finished[0]["warnings"]
+    assert "Averaging changes 'average', 'count' as it trains" in warning
+    [warning] = launch(job, tmp_path / "one", tracked=["average"]).finished[0]["warnings"]
+    assert "changes 'count' as" in warning
+    assert check_exact(job, [(3, 2)], tracked=["average", "own"])[0]["warnings"] == []
+
+
+def test_exported_folders_are_there_for_on_save_and_are_rotated(launch, check_exact, tmp_path):
+    [whole] = check_exact("transformers_jobs.exporting", [(4, 3)])
+    assert (whole["folders"], whole["best"]) == (["checkpoint-1", "checkpoint-6"], "out/checkpoint-1")
+    assert whole["is_whole"] and whole["warnings"] == []
+    [without] = launch("transformers_jobs.exporting", tmp_path / "without", export=False).finished
+    assert (without["folders"], without["weights"]) == ([], whole["weights"])
+    assert "on_save of Uploader seems to need" in without["warnings"][0]

@@ -10,6 +10,7 @@ from transformers.trainer_callback import ExportableState
 
 import relume.transformers
 from tests.frameworks.jobs import Fate, Stream, digest, error_of, noise, on_own_node, run_docs
+from tests.support.alone import heard
 
 TEXT = b"A job is killed, loses nodes and their disks, comes back on other machines, and goes on from the bits it had."
 
@@ -137,12 +138,12 @@ def refusals():
         attached()
 
     attempts = {
-        # Neither can be set up without a GPU, so these set the flags that Trainer would.
-        "deepspeed": lambda: attached(lambda trainer: setattr(trainer, "is_deepspeed_enabled", True)),
+        # FSDP1 can't be set up without a GPU, so this sets the flag that Trainer would.
         "fsdp": lambda: attached(lambda trainer: setattr(trainer, "is_fsdp_enabled", True)),
         "argument": lambda: attached(auto_find_batch_size=True),
         "sampling": lambda: attached(train_sampling_strategy="batch_rebalance"),
         "option": lambda: attached(options={"kep": 3}),
+        "track": lambda: attached(options={"track": {"model": tiny()}}),
         "twice": lambda: relume.transformers.attach(attached()),
         "no trainer": lambda: relume.transformers.attach(tiny()),
         "path": lambda: attached().train("out/checkpoint-500"),
@@ -151,6 +152,69 @@ def refusals():
         "changed": changed,
     }
     return {name: error_of(attempt) for name, attempt in attempts.items()}
+
+
+class Averaging(Trainer):
+    """A subclass with state of its own."""
+
+    def __init__(self, *others, **named):
+        super().__init__(*others, **named)
+        self.average, self.count, self.constant = tiny().requires_grad_(False), 0, [1, 2]
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        self.count += 1
+        for mean, each in zip(self.average.parameters(), model.parameters(), strict=True):
+            mean.data.lerp_(each.data, 1 / self.count)
+        return super().training_step(model, inputs, num_items_in_batch)
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def subclassed(tracked, kill=None, options=None):
+    transformers.set_seed(1)
+    fate = Fate(kill)
+    trainer = Averaging(tiny(), arguments(max_steps=4, save_steps=1), train_dataset=Crops(8))
+    trainer.add_callback(Watcher(fate, None))
+    track = {name: {"average": trainer.average, "own": trainer}[name] for name in tracked}
+    with heard() as texts:
+        relume.transformers.attach(trainer, track=track, on_event=fate.on_event, **options or {})
+        trainer.train()
+    return {"average": digest(trainer.average.state_dict()), "warnings": texts}
+
+
+class Uploader(transformers.TrainerCallback):
+    def __init__(self):
+        self.is_whole = []
+
+    def on_save(self, args, state, control, model, **others):
+        folder = f"{args.output_dir}/checkpoint-{state.global_step}"
+        with torch.random.fork_rng():
+            exported = GPT2LMHeadModel.from_pretrained(folder).state_dict() if os.path.isdir(folder) else {}
+        self.is_whole.append(digest(exported) == digest(model.state_dict()))
+
+
+def exporting(export=True, kill=None, options=None):
+    transformers.set_seed(1)
+    settings = {"max_steps": 6, "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1, "save_total_limit": 2}
+    settings |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    fate, uploader, data = Fate(kill), Uploader(), Crops(8, is_random=False)
+    trainer = Trainer(tiny(), arguments(**settings), train_dataset=data, eval_dataset=data)
+    for callback in (Watcher(fate, None), uploader):
+        trainer.add_callback(callback)
+    with heard() as texts:
+        relume.transformers.attach(trainer, export=export, on_event=fate.on_event, **options or {})
+        trainer.train()
+    return {
+        "weights": digest(trainer.model.state_dict()),
+        "folders": sorted(name for name in os.listdir("out") if name.startswith("checkpoint-")),
+        "best": trainer.state.best_model_checkpoint,
+        "is_whole": all(uploader.is_whole),
+        "warnings": texts,
+    }
 
 
 def manual_page():

@@ -32,14 +32,14 @@ def read_steps(folder):
 
 
 class Warm:
-    def __init__(self, folder):
-        self._folder = folder
+    def __init__(self, folder, modules=("tests.frameworks.lightning_jobs", "tests.frameworks.transformers_jobs")):
+        self._folder, self._modules = folder, modules
         self._count = 0
         self._start()
 
     def _start(self):
         self._server = subprocess.Popen(
-            [sys.executable, "-m", "tests.frameworks.warm"],
+            [sys.executable, "-m", "tests.frameworks.warm", *self._modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -48,7 +48,7 @@ class Warm:
         )
 
     def __call__(self, function, cwd, ranks=1, **arguments):
-        """Run "module.function" of this package on each rank, in the folder `cwd`."""
+        """Run "module.function" on each rank, in the folder `cwd`."""
         self._count += 1
         scratch = self._folder / str(self._count)
         scratch.mkdir()
@@ -76,7 +76,7 @@ def _rank(function, cwd, ranks, arguments, scratch, rank):
     os.dup2(output, 1)
     os.dup2(output, 2)
     module, name = function.split(".")
-    body = getattr(sys.modules[f"tests.frameworks.{module}"], name)
+    body = getattr(next(sys.modules[each] for each in sys.argv[1:] if each.endswith(f".{module}")), name)
     os.chdir(cwd)
     if ranks > 1:  # what torchrun would set
         place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
@@ -106,8 +106,8 @@ def _fork(request, rank):
 def _serve():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    for module in ("lightning_jobs", "transformers_jobs"):
-        importlib.import_module(f"tests.frameworks.{module}")
+    for module in sys.argv[1:]:
+        importlib.import_module(module)
     gc.freeze()
     for line in sys.stdin:
         request = json.loads(line)

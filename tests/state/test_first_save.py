@@ -78,3 +78,28 @@ def test_it_warns_once(tmp_path, job, words):
 def test_it_is_quiet_about_what_a_restore_can_make(tmp_path):
     objects, step = made_late({"arrays": [np.zeros(2), torch.zeros(2)], "counts": defaultdict(int)})
     assert not run(tmp_path, objects | {"average": Average(), **trained(nn.Linear(2, 2))[0]}, 1, step)
+
+
+class Engine(nn.Module):
+    """Like a training library's, it steps copies of the weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(2, 2)
+        self.masters = [each.detach().double() for each in self.inner.parameters()]
+        self.optimizer = torch.optim.Adam(self.masters)
+
+    def step(self, step):
+        for each in self.masters:
+            each.grad = torch.ones_like(each)
+        self.optimizer.step()
+
+
+def test_an_engine_that_relume_does_not_know_is_named(tmp_path):
+    engine = Engine()
+    [warning] = run(tmp_path / "engine", {"model": engine}, 2, engine.step)
+    assert "Engine, which Relume does not know" in warning and "Adam 'optimizer'" in warning
+    objects = {"model": engine, "optimizer": engine.optimizer}
+    [warning] = run(tmp_path / "optimizer", objects, 2, engine.step)
+    assert "master weights" in warning
+    assert run(tmp_path / "all", objects | {"masters": engine.masters}, 2, engine.step) == []

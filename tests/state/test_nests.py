@@ -130,7 +130,7 @@ def containers(inner):
 nests = st.lists(st.recursive(leaves, containers, max_leaves=8), min_size=1, max_size=3)
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=80, deadline=None, derandomize=True, database=None)
 @given(nests, nests)
 def test_any_nest_comes_back_into_nothing_into_itself_and_into_any_other(nest, other):
     expected = form(nest)

@@ -18,7 +18,7 @@ BIN = Path(sys.executable).parent
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "pytest"]
+    ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "torchmetrics", "pytest"]
 )
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils import data
 
+import relume
 from relume.errors import CheckpointError, CheckpointWarning, MismatchError
 from relume.torch._loader import DataLoader
 
@@ -456,3 +457,32 @@ def test_a_sampler_that_changed_is_caught():
         list(changed)
     changed.set_epoch(1)
     assert len(list(changed)) == 4
+
+
+@pytest.mark.parametrize("stop", [2, 5, 7])
+@pytest.mark.parametrize("batching", [{"batch_size": 2}, {}], ids=["samples", "whole batches"])
+def test_a_sampler_that_the_run_moves_goes_on_as_it_would_have(tmp_path, stop, batching):
+    class Pairs(data.BatchSampler):
+        pass
+
+    def run(folder, total):
+        sampler, seen = data.WeightedRandomSampler(torch.ones(10), 10), []
+        order = {"sampler": sampler} if batching else {"batch_sampler": Pairs(sampler, 2, False)}
+        loader = DataLoader(range(10), **order, **batching)
+        batches = loader.cycle()
+        with relume.Checkpointer(tmp_path / folder) as ckpt:
+            ckpt.track(data=loader, seen=seen)
+            for _ in ckpt.steps(total):
+                seen.append(next(batches).tolist())
+                sampler.weights[seen[-1]] *= 3
+        return seen
+
+    run("cut", stop)
+    run("cut", stop + 1)
+    assert run("cut", 12) == run("whole", 12)
+
+
+def test_an_unmoved_sampler_adds_nothing_to_the_state():
+    loader = DataLoader(range(10), sampler=data.WeightedRandomSampler(torch.ones(10), 10))
+    take(loader, 2)
+    assert loader.state_dict().keys() == plain().state_dict().keys()

@@ -78,7 +78,7 @@ def _children(leaf: Leaf) -> list[Leaf]:
             found += _children(leaf._replace(node=each)) if part == "extra" else [leaf._replace(node=each)]
         else:
             key = "(gradient)" if part == "gradient" else f"({describe(key)!r})" if type_of(key) else key
-            found.append(leaf.child(key, each, is_transient=part in ("buffers", "gradient")))
+            found.append(leaf.child(key, each, is_transient=part in ("buffers", "gradient", "engine")))
     return found
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import difflib
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from relume._state import generators
+from relume._state.tracked import check_trackable
 from relume.checkpointer import Checkpointer
 from relume.errors import _OptionError
 
@@ -29,6 +30,17 @@ def check_options(options: Mapping[str, Any], resume: Mapping[str, Any] | None) 
             near = difflib.get_close_matches(str(name), known, 1)
             advice = f"Did you mean {near[0]!r}?" if near else f"It has {', '.join(known)}."
             raise _OptionError(f"{taker.__qualname__} has no option {name!r}. {advice}")
+
+
+def check_tracked(track: Any, own_names: Collection[str]) -> dict[str, Any]:
+    """The further objects that a program has named."""
+    if not isinstance(track, Mapping | None) or not all(isinstance(name, str) for name in track or ()):
+        raise _OptionError(f'track takes a dict of names and objects, as in {{"ema": ema}}, not {track!r}')
+    for name, value in (track or {}).items():
+        if name in own_names:
+            raise _OptionError(f"The name {name!r} in track= is the integration's own. Choose another.")
+        check_trackable(name, value)
+    return dict(track or {})
 
 
 class _DeferredState:
@@ -72,11 +84,23 @@ class TrainerCheckpointer:
         self.checkpointer.track(**objects, **sections)
         step = self.checkpointer.resume(**self._resume)
         if step or sections["trainer"].restored is not None:
-            self._generators = generators.encode_globals()
+            self.keep_generators()
         states = sections["trainer"].restored, sections["data"].restored
         for section in sections.values():
             section.is_live, section.restored = True, None
         return states
+
+    def track_optional(self, objects: Mapping[str, Any]) -> None:
+        """Track what the checkpoints of an earlier release lack."""
+        self.checkpointer._controller.track(objects, is_optional=True)
+
+    def say_finished(self, step: int) -> None:
+        """Say that the restored run has no step left."""
+        self.checkpointer._controller.say_finished(step)
+
+    def keep_generators(self) -> None:
+        """Make the global generators' present state the one to rewind to."""
+        self._generators = generators.encode_globals()
 
     def rewind_generators(self) -> None:
         """Undo what start-up hooks have drawn since the restore: the first run has made those draws."""

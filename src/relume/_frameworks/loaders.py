@@ -54,6 +54,10 @@ class ResumableLoader(ABC):
         """The state to save."""
 
     @abstractmethod
+    def position_after(self, batches: int) -> dict[str, Any]:
+        """What `position` would give after that many batches of the epoch that has just begun."""
+
+    @abstractmethod
     def restore(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
         """Go on after `batches` batches of `epoch`. Returns how many batches that is on this layout."""
 
@@ -87,6 +91,13 @@ class MapStyleLoader(ResumableLoader):
 
     def position(self) -> dict[str, Any]:
         return dict(self.loader.state_dict())
+
+    def position_after(self, batches: int) -> dict[str, Any]:
+        loader = self.loader
+        order = loader._source.order(loader._seed(), loader.epoch)
+        split = loader._split(order.size)
+        offset = min(batches * split.ranks * split.batch_size, order.size)
+        return self.position() | {"offset": offset, "batch_index": batches, "digest": order.digest, "size": order.size}
 
     def restore(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
         loader: DataLoader[Any] = self.loader
@@ -165,7 +176,7 @@ class IterableLoader(ResumableLoader):
                 return
             if index == 0:
                 saved, self._first = self._first, xxhash.xxh3_64_hexdigest(b"".join(_bytes_in(batch)))
-                if self._skipped and saved != self._first:
+                if self._skipped and saved not in (None, self._first):
                     raise self._differs("starts with another batch than it did")
             if index >= self._skipped:
                 yield batch
@@ -178,6 +189,9 @@ class IterableLoader(ResumableLoader):
 
     def position(self) -> dict[str, Any]:
         return {"seed": self._seed, "ranks": self._ranks, "first_batch": self._first}
+
+    def position_after(self, batches: int) -> dict[str, Any]:
+        return self.position()
 
     def restore(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
         if "first_batch" not in position:

@@ -40,9 +40,11 @@ def missing_names(root: Any, attributes: Iterable[str], methods: Mapping[str, tu
     return found
 
 
-def unsupported_version(package: str, version: str, tested: str, names: Iterable[str]) -> CheckpointError:
+def unsupported_version(
+    package: str, version: str, tested: str, names: Iterable[str], way_in: str = ""
+) -> CheckpointError:
     """The error for a release of `package` that lacks these `names`."""
     return CheckpointError(
-        f"relume.{package} can't work with {package} {version}, which lacks or has changed {', '.join(names)}. "
-        f"Install {package}=={tested}, or a later Relume."
+        f"relume.{way_in or package} can't work with {package} {version}, which lacks or has changed "
+        f"{', '.join(names)}. Install {package}=={tested}, or a later Relume."
     )

@@ -50,6 +50,11 @@ def connect(group: Any, timeout_s: float) -> Group:
             group = sys.modules["torch.distributed"].group.WORLD
         elif mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1:
             group = mpi.COMM_WORLD
+        elif (jax := sys.modules.get("jax")) and jax.distributed.is_initialized() and jax.process_count() > 1:
+            raise CheckpointError(
+                f"this process is one of JAX's {jax.process_count()}, and Relume has no way to reach the others. "
+                "Install mpi4py, add `from mpi4py import MPI` to the script, and launch it with mpiexec or srun."
+            )
         elif launched := launched_ranks():
             raise CheckpointError(
                 f"this process is one of {launched[1]} ranks ({launched[0]}={launched[1]}), but no group is "

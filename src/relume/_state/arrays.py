@@ -25,6 +25,7 @@ class ArrayInfo:
         "facts",
         "identity",
         "is_fillable",
+        "is_job_wide",
         "item_bytes",
         "library",
         "mesh",
@@ -39,7 +40,7 @@ class ArrayInfo:
         self.shape = list(memory.shape)
         """The global shape."""
         self.blocks: list[tuple[list[int], Memory]] = [([0] * len(self.shape), memory)]
-        """Offsets and memory. Only a strided DTensor has several."""
+        """Offsets and memory. Most arrays have one."""
         self.identity = identity
         """Equal for two arrays that are the very same memory."""
         self.span: tuple[str, int, int] | None = None
@@ -49,6 +50,8 @@ class ArrayInfo:
         self.mesh: tuple[list[int], list[int]] | None = None
         """If it is spread over ranks: those that hold it, and those that hold the same blocks as this one."""
         self.is_fillable = True
+        self.is_job_wide = False
+        """Whether the blocks of all ranks together make up the array, each element once."""
 
 
 def place(live: ArrayInfo, device: str, address: int, strides: Sequence[int] | None) -> None:

@@ -115,6 +115,7 @@ class Capture:
         array = Array(path, self.name, live)
         if isinstance(value, Shard):
             self.tracked.declare(value)
+        if live.is_job_wide:
             array.owner = ALL_RANKS
         elif live.mesh:
             holders, replicas = map(self.group_ranks, live.mesh)

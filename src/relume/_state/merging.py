@@ -129,6 +129,8 @@ def _merge_alike(variants: list[Variant], prefer: int | None) -> tuple[Any] | No
                 if not all(name in node["buffers"] for _, node in variants)
             }
             merged["holders"] = holders
+            if engines := [each for each in variants if "engine" in each[1]]:
+                merged["engine"] = part("engine", engines)
         if kind == "module" and prefer in variants[0][0]:
             _withhold_ambiguous(merged["state"], variants)
         if kind == "optimizer":

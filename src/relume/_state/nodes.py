@@ -13,6 +13,9 @@ ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "<absent>"})()
 GLOBALS, GIVEN = RESERVED = ("(generators)", "(given)")
 """The trees that no tracked object stands behind: the global generators, and what the script gave at its start."""
 
+ENGINE = "(engine)"
+"""In a module's paths: what the engine around it holds."""
+
 
 class UnsupportedError(Exception):
     """A value that can't be saved or filled. The walk that catches this adds its path."""
@@ -51,6 +54,7 @@ class ArrayNode(TypedDict, total=False):
     trains: str
     sharded: str
     axes: list[int | None]
+    weak: bool
     within: list[int]
     """Never stored: the saved shape, where `shape` has been grown."""
 
@@ -74,6 +78,7 @@ class ModuleNode(TypedDict, total=False):
     buffers: dict[str, Node]
     shards: dict[str, Node]
     ddp: dict[str, Any]
+    engine: Node
     holders: dict[str, list[int]]
 
 

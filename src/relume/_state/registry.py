@@ -24,6 +24,7 @@ _LIBRARIES = {
     "builtins": ("relume._state.handlers.python", ()),
     "numpy": ("relume._state.handlers.numpy", ()),
     "torch": ("relume._state.handlers.torch.kinds", ("module", "optimizer", "graded", "sparse")),
+    "jax": ("relume._state.handlers.jax", ()),
 }
 
 
@@ -41,6 +42,8 @@ class TypeHandler:
     """Tracked objects are walked in this order. Arrays come first, so that they own their memory."""
     is_immutable = False
     """Whether a restore must put a new object in its place."""
+    is_rebound = False
+    """Whether each step makes a new one, and often a new container around it too."""
     refusal: str | None = None
     """Why it can't be tracked or saved at all."""
 
@@ -168,7 +171,10 @@ def handlers() -> list[TypeHandler]:
 
 def handler_of(value: Any) -> TypeHandler:
     """The handler of a live value. The last one takes anything, if only to refuse it."""
-    return _by_type.get(type(value)) or next(each for each in handlers() if each.matches(value))
+    if handler := _by_type.get(type(value)):
+        return handler
+    loaded = handlers()  # which may add to `_by_type`
+    return _by_type.get(type(value)) or next(each for each in loaded if each.matches(value))
 
 
 def named(name: str) -> TypeHandler:

@@ -214,7 +214,7 @@ class RestorePlan:
 
     def detach(self, node: Any, path: str) -> Any:
         """A node's value on its own, with shards joined. `ABSENT` until its arrays have been read."""
-        for array in arrays_in(node, skip=("gradient", "buffers")):
+        for array in arrays_in(node, skip=("gradient", "buffers", "engine")):
             self._read_ahead(array, ABSENT, path, is_detached=True)
         if self.early.reads:
             return ABSENT

@@ -88,7 +88,7 @@ def check_trackable(name: str, value: Any) -> None:
 
 
 def dropped(objects: dict[str, Any]) -> list[str]:
-    """Names of directly tracked arrays that nothing but `objects` refers to any more."""
+    """Names of the tracked arrays, and containers of arrays that can't change, that only `objects` refers to."""
     probe = {"": np.empty(0)}
 
     def references(holder: Any, key: str) -> int:
@@ -100,6 +100,18 @@ def dropped(objects: dict[str, Any]) -> list[str]:
         if isinstance(value := holder[key], Shard):
             return is_orphan(vars(value), "local")
         handler = registry.handler_of(value)
-        return isinstance(handler, registry.ArrayHandler) and handler.is_sole_owner(value)
+        if isinstance(handler, registry.ArrayHandler):
+            return handler.is_sole_owner(value)
+        return any(each.is_rebound for each in registry.handlers()) and holds_rebound(value, 0)
+
+    def holds_rebound(container: Any, depth: int) -> bool:
+        """Whether it has such a value of its own, and not only in containers that the program has too."""
+        for _, item in list(registry.handler_of(container).entries(container) or ()) if depth < MAX_DEPTH else ():
+            if registry.handler_of(item).is_rebound:
+                return True
+            # The container, the list's pair, the variable and the call each refer to it.
+            if sys.getrefcount(item) <= 4 and holds_rebound(item, depth + 1):
+                return True
+        return False
 
     return [name for name in objects if is_orphan(objects, name)]

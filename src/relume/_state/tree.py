@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from relume._state import values
-from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError, join, type_of
+from relume._state.nodes import ABSENT, ENGINE, ArrayNode, Node, UnsupportedError, join, type_of
 
 _WRAPPED = {"stateful": "state", "registered": "state", "graded": "value", "long bytes": "array"}
 """The types that stand for what one of their fields holds."""
@@ -43,6 +43,8 @@ def children(node: Node) -> list[Child]:
     if kind == "optimizer":
         groups = (Child("groups", f"(group {at})", each) for at, each in enumerate(node["groups"]))
         return [*groups, *found, Child("extra", ABSENT, node["extra"])]
+    if kind == "module" and "engine" in node:
+        found.append(Child("engine", ENGINE, node["engine"]))
     if kind in _WRAPPED:
         found.append(Child(_WRAPPED[kind], ABSENT, node[_WRAPPED[kind]]))
     return [*found, Child("gradient", "(grad)", node["gradient"])] if kind == "graded" else found

@@ -122,6 +122,7 @@ class DataLoader(data.DataLoader[_Sample]):
         self._order: tuple[int, EpochOrder] | None = None  # with its epoch
         self._fetcher: BatchFetcher | None = None  # kept only for its persistent workers
         self._warned = False
+        self._deals_runs = False
 
     @property
     def epoch(self) -> int:
@@ -156,13 +157,20 @@ class DataLoader(data.DataLoader[_Sample]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out; the same on all ranks."""
-        return {"version": _STATE_VERSION, **self._identity(), "seed": self._seed(), **asdict(self._position)}
+        position, (epoch, order) = self._position, self._order or (None, None)
+        is_under_way = epoch == position.epoch and position.offset and not position.is_spent
+        changes = self._source.changes(order if is_under_way else None)
+        return {"version": _STATE_VERSION, **self._identity(), "seed": self._seed(), **asdict(position), **changes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from `state`, with its seed, on any number of ranks and samples. Live iterators follow."""
         self._relume_check(state)
         self.seed = state["seed"]
         self._move(Position.saved_in(state))
+        if "weights" in state:
+            self._source.take_weights(state["weights"])
+        if "drawn" in state and state["dataset_length"] == self._length():
+            self._order = self.epoch, EpochOrder.of(state["drawn"])
         if not hasattr(self.dataset, "load_state_dict"):  # else its own restore may be yet to come
             self._fit_dataset()
 
@@ -246,7 +254,7 @@ class DataLoader(data.DataLoader[_Sample]):
             drop_multiple = ranks * self._batch_size
         elif self._source.distributed and self._source.sampler.drop_last:
             drop_multiple = ranks
-        return EpochSplit(size, rank, ranks, self._batch_size, drop_multiple)
+        return EpochSplit(size, rank, ranks, self._batch_size, drop_multiple, self._deals_runs)
 
     def _move(self, position: Position) -> None:
         self._position, self._loop, self._order = position, None, None

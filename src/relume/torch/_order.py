@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch.utils import data
 
 from relume.errors import _OptionError
+from relume.torch._fingerprint import fingerprint
 from relume.torch._seeding import derive_seed, forked_generators
 
 _SORTED_SHUFFLE_LIMIT = 1 << 16
@@ -31,6 +32,14 @@ class EpochOrder:
     size: int
     take: Callable[[list[int]], list[Any]]  # from places in the order to what is there
     digest: str  # tells it from another order with the same kind, seed and epoch
+    items: Any = None  # all of them, if a sampler has drawn them
+    drawn_from: int | None = None  # the fingerprint of that sampler then
+
+    @classmethod
+    def of(cls, items: Any, drawn_from: int | None = None) -> EpochOrder:
+        """The order that lists these items."""
+        items = items.tolist() if isinstance(items, np.ndarray) else items
+        return cls(len(items), partial(_pick_from_list, items), _digest(items), items, drawn_from)
 
 
 class OrderFactory:
@@ -40,6 +49,7 @@ class OrderFactory:
         self.sampler = sampler
         self.distributed = type(sampler).__iter__ is data.DistributedSampler.__iter__
         self._proved = type(sampler) in _REPEATABLE
+        self._first_weights = fingerprint(getattr(self._weighted(), "weights", None))
         name = type(sampler).__name__
         if not isinstance(sampler, Sized):
             raise _OptionError(
@@ -90,16 +100,41 @@ class OrderFactory:
             generator = torch.Generator().manual_seed(seed + epoch)  # as that sampler does
             indices = torch.randperm(size, generator=generator, device="cpu").numpy()
             return EpochOrder(size, partial(_pick_from_array, indices), xxhash.xxh3_64_hexdigest(indices.data))
-        items = self._draw(key, epoch)
-        digest = _digest(items)
-        if not self._proved and _digest(self._draw(key, epoch)) != digest:
+        order = EpochOrder.of(self._draw(key, epoch), self._fingerprint())
+        if not self._proved and _digest(self._draw(key, epoch)) != order.digest:
             raise _OptionError(
                 f"The sampler {type(self.sampler).__name__} gave two different orders for one epoch, so it "
                 "can't be resumed. Have it draw from the global generators, which the loader seeds, or "
                 "from the number passed to its set_epoch(epoch)."
             )
         self._proved = True
-        return EpochOrder(len(items), partial(_pick_from_list, items), digest)
+        return order
+
+    def _fingerprint(self) -> int:
+        return fingerprint(self.sampler, [id(getattr(each, "generator", None)) for each in _layers(self.sampler)])
+
+    def _weighted(self) -> Any:
+        return next((each for each in _layers(self.sampler) if isinstance(each, data.WeightedRandomSampler)), None)
+
+    def changes(self, order: EpochOrder | None) -> dict[str, Any]:
+        """What a restart could not work out again, as the program has changed the sampler.
+
+        That is its weights, and the `order` of the epoch under way.
+        """
+        found = {}
+        if (weighted := self._weighted()) is not None and fingerprint(weighted.weights) != self._first_weights:
+            found["weights"] = weighted.weights
+        if order is not None and order.items is not None and order.drawn_from != self._fingerprint():
+            is_flat = all(type(each) is int for each in order.items)
+            found["drawn"] = np.array(order.items, np.int64) if is_flat else order.items
+        return found
+
+    def take_weights(self, weights: Any) -> None:
+        """Put back the weights that `changes` gave, unless the dataset has another length now."""
+        weighted = self._weighted()
+        if weighted is not None and len(weights) == len(weighted.weights):
+            is_alike = isinstance(weights, torch.Tensor) and getattr(weighted.weights, "dtype", None) == weights.dtype
+            weighted.weights = weighted.weights.copy_(weights) if is_alike else weights
 
     def _draw(self, key: int, epoch: int) -> list[Any]:
         with forked_generators(key):

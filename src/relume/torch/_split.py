@@ -18,6 +18,7 @@ class EpochSplit:
     ranks: int
     batch_size: int
     drop_multiple: int  # the end of the epoch is cut so that what is left is a multiple of this
+    deals_runs: bool = False  # each rank gets neighbouring items, so that the gathered batches are in order
 
     def __len__(self) -> int:
         return self.steps_left(0)
@@ -35,6 +36,8 @@ class EpochSplit:
 
     def places(self, offset: int) -> range:
         """This rank's places in the order, for the step at `offset`."""
+        if self.deals_runs and self.step_size(offset) == self.ranks * self.batch_size:
+            return range(offset + self.rank * self.batch_size, offset + (self.rank + 1) * self.batch_size)
         own = range(offset + self.rank, offset + self.step_size(offset), self.ranks)
         wrapped = (offset + self.rank) % self.size
         return own or range(wrapped, wrapped + 1)

@@ -9,17 +9,18 @@ from typing import Any
 
 from transformers import Trainer
 
-from relume._frameworks.checkpointer import TrainerCheckpointer, check_options
+from relume._frameworks.checkpointer import TrainerCheckpointer, check_options, check_tracked
 from relume.errors import _OptionError
+from relume.transformers import _exports, _trl
 from relume.transformers._internals import Internals
-from relume.transformers._training import Training
+from relume.transformers._training import OWN_NAMES, Training
 
-_DISTRIBUTIONS = ("NO", "MULTI_CPU", "MULTI_GPU")
+_DISTRIBUTIONS = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED")
 _REFUSED_ARGUMENTS = {
     "auto_find_batch_size": "would restart training inside one run. Set the batch size",
     "enable_jit_checkpoint": "would answer SIGTERM as well as Relume. Turn it off",
     "ignore_data_skip": "would repeat data, and Relume goes to the next batch without it. Turn it off",
-    "save_only_model": "leaves nothing to resume from. Turn it off, and call trainer.save_model() at the end",
+    "save_only_model": "leaves nothing to resume from. Turn it off; export=True writes folders of the weights alone",
 }
 
 
@@ -28,6 +29,8 @@ def attach(
     directory: str | os.PathLike[str] | None = None,
     *,
     resume: Mapping[str, Any] | None = None,
+    track: Mapping[str, Any] | None = None,
+    export: bool = False,
     **options: Any,
 ) -> None:
     """Have `trainer.train()` save through a `Checkpointer`, and resume when the script is run again.
@@ -39,6 +42,8 @@ def attach(
         trainer: A `Trainer`, or an instance of any subclass.
         directory: The run's folder. None: "checkpoints" in `output_dir`.
         resume: Arguments for `Checkpointer.resume`, such as `{"init_from": "runs/base"}`.
+        track: Further objects to save and restore, by name, such as `{"ema": ema}`.
+        export: Also write Trainer's `checkpoint-N` folders, with the weights alone, for `from_pretrained`.
         options: Those of `Checkpointer`. `every`, `keep` and `best` default to what `save_steps`,
             `save_total_limit` and `metric_for_best_model` say.
     """
@@ -47,7 +52,8 @@ def attach(
     if "train" in vars(trainer):
         raise _OptionError("This Trainer's train() has been replaced already. Call attach once for each Trainer.")
     check_options(options, resume)
-    _check_supported(trainer)
+    tracked = check_tracked(track, OWN_NAMES)
+    _check_supported(trainer, export)
     internals, train = Internals(trainer), trainer.train
 
     def train_and_save(resume_from_checkpoint: Any = None, trial: Any = None, *others: Any, **named: Any) -> Any:
@@ -55,36 +61,38 @@ def attach(
             raise _OptionError("Relume does not support hyperparameter_search, whose trials would share one folder.")
         if resume_from_checkpoint not in (None, False, True):
             raise _OptionError(
-                f"Relume resumes by itself, and can't read resume_from_checkpoint={resume_from_checkpoint!r}. To start "
-                'from its weights, use from_pretrained; to go on from another Relume run, resume={"init_from": ...}.'
+                f"Relume resumes by itself, and can't read resume_from_checkpoint={resume_from_checkpoint!r}. To go on "
+                'from it, convert it with `relume import`, and pass resume={"init_from": ...} to attach.'
             )
         folder = os.path.join(trainer.args.output_dir or ".", "checkpoints") if directory is None else directory
         resuming = {"required": bool(resume_from_checkpoint), **(resume or {})}
-        with Training(trainer, internals, partial(TrainerCheckpointer, folder, options, resuming)):
+        with Training(trainer, internals, partial(TrainerCheckpointer, folder, options, resuming), tracked, export):
             return train(None, None, *others, **named) if others else train(**named)
 
     vars(trainer)["train"] = train_and_save
 
 
-def _check_supported(trainer: Any) -> None:
+def _check_supported(trainer: Any, is_exporting: bool) -> None:
     args, accelerator = trainer.args, trainer.accelerator
     splits = getattr(accelerator, "parallelism_config", None)
     strategies = {
-        "DeepSpeed": trainer.is_deepspeed_enabled,
-        "FSDP": trainer.is_fsdp_enabled or args.fsdp,
-        "parallelism_config": splits is not None and splits.total_size > splits.dp_replicate_size,
+        "FSDP1": trainer.is_fsdp_enabled and not accelerator.is_fsdp2,
+        "parallelism_config": splits is not None and splits.total_size > splits.data_parallel_size,
         "a model that was loaded sharded": getattr(trainer, "is_distributed_loading_by_transformers", False),
         "SageMaker": args.parallel_mode.name.startswith("SAGEMAKER"),
         accelerator.distributed_type.name: accelerator.distributed_type.name not in _DISTRIBUTIONS,
     }
     for name, is_used in strategies.items():
         if is_used:
-            raise _OptionError(f"Relume does not support Trainer with {name}. Use one process, or DDP.")
+            raise _OptionError(f"Relume does not support Trainer with {name}. Use DDP, FSDP2 or DeepSpeed's ZeRO.")
     for name, why in _REFUSED_ARGUMENTS.items():
         if getattr(args, name, False):
             raise _OptionError(f"Relume does not support {name}=True, which {why}.")
-    if args.push_to_hub and args.hub_strategy != "end":
-        raise _OptionError('Relume writes no checkpoint-N folders for push_to_hub to send. Set hub_strategy="end".')
+    _trl.check(trainer)
+    if is_exporting:
+        _exports.check_possible(trainer)
+    elif args.push_to_hub and args.hub_strategy != "end":
+        raise _OptionError('push_to_hub sends checkpoint-N folders. Pass export=True, or set hub_strategy="end".')
     if accelerator.split_batches:
         raise _OptionError("Relume does not support split_batches=True. Divide the batch size by the number of ranks.")
     if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":

@@ -31,6 +31,7 @@ _METHODS = {
     "_finalize_training": ("trial", "num_train_samples", "start_time"),
     "_save_checkpoint": ("model", "trial"),
     "_load_rng_state": ("checkpoint",),
+    "_load_best_model": (),
 }
 # These exist only while it trains, so they are looked for in the code that sets them.
 _LOSS_ATTRIBUTES = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
@@ -57,6 +58,8 @@ class Internals:
         if missing:
             raise unsupported_version("transformers", transformers.__version__, _TESTED, missing)
         self._trainer = trainer
+        self._first_step = 0
+        """The step since which the losses have been summed."""
 
     def wrap_start(self, patches: Patches, loader: Callable[[], Any], start: Callable[[], int]) -> None:
         """Call `start` once model and optimizer are ready. It returns the epoch to begin with."""
@@ -87,9 +90,21 @@ class Internals:
         patches.wrap(*self._skipping, lambda original, dataloader, num_batches: dataloader)
         patches.wrap(self._trainer, "_load_rng_state", lambda *_, **__: None)
 
-    def replace_saves(self, patches: Patches, request: Callable[[], None]) -> None:
-        """Call `request` wherever Trainer would write a checkpoint."""
-        patches.wrap(self._trainer, "_save_checkpoint", lambda *_, **__: request())
+    def replace_saves(self, patches: Patches, request: Callable[[], None], *, is_exporting: bool) -> None:
+        """Call `request` wherever Trainer would write a checkpoint. With `is_exporting`, it still writes the model."""
+        args = self._trainer.args
+
+        def save(original: Original, *others: Any, **named: Any) -> None:
+            request()
+            if is_exporting:
+                args.save_only_model = True
+                try:
+                    original(*others, **named)
+                finally:
+                    args.save_only_model = False
+
+        patches.wrap(self._trainer, "_save_checkpoint", save)
+        patches.wrap(self._trainer, "_load_best_model", lambda *_: None)
 
     def wrap_end(self, patches: Patches, before: Callable[[], None]) -> None:
         """Call `before` ahead of Trainer's final report."""
@@ -99,7 +114,8 @@ class Internals:
             before()
             if trainer._initial_global_step:
                 # Trainer divides by the steps since the resume, and the sum covers the whole run.
-                mean = (trainer._total_loss_scalar + trainer._tr_loss.item()) / trainer.state.global_step
+                steps = max(trainer.state.global_step - self._first_step, 1)
+                mean = (trainer._total_loss_scalar + trainer._tr_loss.item()) / steps
                 trainer._total_loss_scalar = mean * max(trainer.state.global_step - trainer._initial_global_step, 0.001)
                 trainer._tr_loss.zero_()
             return original(*others, **named)
@@ -114,6 +130,7 @@ class Internals:
             "total": trainer._total_loss_scalar,
             "logged_step": trainer._globalstep_last_logged,
             "flos": trainer.current_flos,
+            "first_step": self._first_step,
         }
 
     def restore_losses(self, losses: Mapping[str, Any]) -> None:
@@ -121,4 +138,4 @@ class Internals:
         trainer = self._trainer
         trainer._tr_loss.fill_(losses["since_log"])
         trainer._total_loss_scalar, trainer._globalstep_last_logged = losses["total"], losses["logged_step"]
-        trainer.current_flos = losses["flos"]
+        trainer.current_flos, self._first_step = losses["flos"], losses.get("first_step", 0)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import copy
+import os
+import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 
 from relume._state.handlers.stateful import is_stateful
@@ -20,6 +24,7 @@ _COUNTERS = (
     "log_history",
     "best_metric",
     "best_global_step",
+    "best_model_checkpoint",
 )
 
 
@@ -51,8 +56,10 @@ def callback_states(trainer: Any) -> dict[str, Any]:
 
 def restore(trainer: Any, progress: Mapping[str, Any]) -> None:
     """In place: the program may hold its callbacks. It may be called again with the same `progress`."""
-    for name in _COUNTERS:
+    for name in progress["state"].keys() & _COUNTERS:
         setattr(trainer.state, name, copy.copy(progress["state"][name]))
+    if not os.path.isdir(trainer.state.best_model_checkpoint or ""):
+        trainer.state.best_model_checkpoint = None
     for name, callback in _callbacks(trainer):
         if name not in progress["callbacks"]:
             continue
@@ -63,3 +70,28 @@ def restore(trainer: Any, progress: Mapping[str, Any]) -> None:
         arguments = {key: value for key, value in state.get("args", {}).items() if hasattr(callback, key)}
         for key, value in (arguments | state.get("attributes", {})).items():
             setattr(callback, key, value)
+
+
+def from_imported(trainer: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """What `gather` would have given, from the trainer_state.json of a `checkpoint-N` folder."""
+    callbacks = {}
+    for name, states in (saved.get("stateful_callbacks") or {}).items():
+        count = sum(type(each).__name__ == name for each in trainer.callback_handler.callbacks)
+        for at, each in enumerate(states[-count:] if isinstance(states, list) else [states]):
+            # As in Trainer's own resume, the script's arguments stay.
+            callbacks[f"{name} {at + 1}" if at else name] = {"attributes": each.get("attributes", {})}
+    exportable = {name for name, each in _callbacks(trainer) if not is_stateful(each)}
+    return {
+        "state": {name: saved[name] for name in _COUNTERS if name in saved},
+        "callbacks": {name: each for name, each in callbacks.items() if name in exportable},
+    }
+
+
+def restore_imported_generators(saved: Mapping[str, Any]) -> None:
+    """From such a folder's rng_state.pth."""
+    version, words, spare = saved["python"]
+    random.setstate((version, tuple(words), spare))
+    np.random.set_state(tuple(saved["numpy"]))
+    torch.set_rng_state(saved["cpu"])
+    if torch.cuda.is_available() and isinstance(saved.get("cuda"), torch.Tensor):
+        torch.cuda.set_rng_state(saved["cuda"])

@@ -9,13 +9,17 @@ from typing import Any
 
 from accelerate.utils import send_to_device
 
+from relume._engine.events import warn
 from relume._frameworks import loaders
 from relume._frameworks.checkpointer import TrainerCheckpointer
 from relume._frameworks.patches import Original, Patches
 from relume.errors import MismatchError
 from relume.torch import DataLoader
-from relume.transformers import _progress
+from relume.transformers import _exports, _progress, _trl
 from relume.transformers._internals import Internals
+from relume.transformers._subclass import Subclass
+
+OWN_NAMES = ("model", "optimizer", "scheduler", "scaler", "trainer", "data")
 
 
 class Training(Patches):
@@ -23,9 +27,15 @@ class Training(Patches):
 
     _run: TrainerCheckpointer
     _loader: loaders.ResumableLoader
+    _subclass: Subclass
 
     def __init__(
-        self, trainer: Any, internals: Internals, open_checkpointer: Callable[..., TrainerCheckpointer]
+        self,
+        trainer: Any,
+        internals: Internals,
+        open_checkpointer: Callable[..., TrainerCheckpointer],
+        tracked: Mapping[str, Any],
+        is_exporting: bool,
     ) -> None:
         super().__init__()
         self._trainer, self._internals, self._open = trainer, internals, open_checkpointer
@@ -34,14 +44,14 @@ class Training(Patches):
         self._ended_step = 0
         self._is_save_requested = self._has_stopped = self._has_trained = self._is_reentering = False
         self._restored: Mapping[str, Any] | None = None
-        self._names: list[str] = []
+        self._objects, self._is_exporting = dict(tracked), is_exporting
         self.wrap(trainer, "get_train_dataloader", self._load_training)
         self.wrap(trainer, "get_eval_dataloader", self._load_evaluation)
         self.wrap(trainer, "get_batch_samples", self._fetch)
         self.wrap(trainer.callback_handler, "on_train_begin", self._begin)
         internals.wrap_start(self, lambda: self._loader, self._start)
         internals.wrap_epoch(self, self._run_epoch)
-        internals.replace_saves(self, self._request_save)
+        internals.replace_saves(self, self._request_save, is_exporting=is_exporting)
         internals.wrap_end(self, self._end)
 
     def _load_training(self, request: Original) -> Any:
@@ -65,6 +75,7 @@ class Training(Patches):
             self._loader = loaders.IterableLoader(loader, seed, args.process_index, args.world_size)
         elif any(each is loader for each in to_split):
             self._loader = loaders.make_resumable(loader, seed, None)
+            self._loader.loader._deals_runs = _trl.compares_rollouts(self._trainer)
         else:  # a subclass has kept it from Accelerate, so it is this rank's own
             self._loader = loaders.make_resumable(loader, seed + args.process_index, "self")
         return self._loader
@@ -95,14 +106,24 @@ class Training(Patches):
         objects = {"model": trainer.model_wrapped, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         if trainer.accelerator.scaler is not None:
             objects["scaler"] = trainer.accelerator.scaler
-        self._names = [*objects, "trainer", "data"]
+        if trainer.is_deepspeed_enabled:  # the engine has the optimizer, and perhaps the scheduler
+            del objects["optimizer"]
+            if trainer.model_wrapped.lr_scheduler is not None:
+                del objects["scheduler"]
+        objects |= self._objects
+        optional = {name: each for name, each in _trl.objects(trainer).items() if name not in objects}
+        self._objects = objects | optional
+        self._run.track_optional(optional)
         state, data = self._run.resume(
             objects, self._gather, self._loader.position, partial(_progress.callback_states, trainer)
         )
         if state is None:
             return 0
+        if "imported" in state:
+            state, data = self._take_over(state)
         self._restored, self._epoch, self._has_stopped = state, state["epoch"], state["has_stopped"]
         _progress.restore(trainer, state)
+        _trl.restore(trainer, state)
         self._ended_step = trainer.state.global_step
         self._batches = 0 if data is None else self._restore_data(data, state["batches"])
         self._is_reentering = data is not None and state["batches"] > 0
@@ -110,7 +131,31 @@ class Training(Patches):
             self.callback(setattr, trainer.args, "eval_on_start", True)
             trainer.args.eval_on_start = False
         is_finished = self._has_stopped or trainer.state.global_step >= trainer.state.max_steps
+        if is_finished or self._epoch >= trainer.state.num_train_epochs:
+            self._run.say_finished(trainer.state.global_step)
         return int(trainer.state.num_train_epochs) if is_finished else self._epoch
+
+    def _take_over(self, imported: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        """The state and the data's position that stand for a `checkpoint-N` folder of Trainer's own."""
+        trainer, loader, step = self._trainer, self._loader, imported["imported"]["global_step"]
+        per_step = trainer.args.gradient_accumulation_steps
+        try:
+            epoch, steps = divmod(step, max(-(-len(loader) // per_step), 1))
+        except TypeError:  # Trainer takes a stream for one long epoch
+            epoch, steps = 0, step
+        loader.begin(epoch)
+        data = loader.position_after(steps * per_step) if steps else None
+        if data is not None and data.get("order") != "sequential":
+            warn(
+                f"step {step} lies inside epoch {epoch}, whose order is not in a checkpoint-N folder. The rest of "
+                "that epoch may repeat some samples and miss others."
+            )
+        if imported.get("generators") and trainer.args.world_size == 1:
+            _progress.restore_imported_generators(imported["generators"])
+            self._run.keep_generators()
+        losses = {"since_log": 0.0, "total": 0.0, "logged_step": step, "flos": 0.0, "first_step": step}
+        state = {"epoch": epoch, "batches": steps * per_step, "has_stopped": False, "losses": losses}
+        return state | _progress.from_imported(trainer, imported["imported"]), data
 
     def _restore_data(self, data: Mapping[str, Any], batches: int) -> int:
         """Returns how many batches of the epoch count as done."""
@@ -142,17 +187,22 @@ class Training(Patches):
         return "Set max_steps in place of num_train_epochs." if is_cut else None
 
     def _gather(self) -> dict[str, Any]:
+        self._subclass.check()
         return {
             "epoch": self._epoch,
             "batches": self._batches,
             "has_stopped": self._has_stopped,
             "losses": self._internals.losses(),
             **_progress.gather(self._trainer),
+            **_trl.gather(self._trainer),
         }
 
     def _begin(self, begin: Original, *others: Any, **named: Any) -> Any:
         control = begin(*others, **named)
         self._rewind(is_last_time=not self._is_reentering)
+        self._subclass = Subclass(self._trainer, self._objects, _trl.known_names(self._trainer))
+        if not self._is_exporting and self._trainer.args.save_strategy != "no":
+            _exports.warn_of_callbacks(self._trainer)
         return control
 
     def _rewind(self, is_last_time: bool) -> None:
@@ -218,4 +268,6 @@ class Training(Patches):
         checkpointer.wait()
         if trainer.args.load_best_model_at_end and trainer.state.best_metric is not None:
             # A resume, since the files may be spread over the nodes. Nothing is saved after it.
-            checkpointer.resume(tag="best", skip=[name for name in self._names if name != "model"])
+            checkpointer.resume(
+                tag="best", skip=[name for name in (*self._objects, "trainer", "data") if name != "model"]
+            )

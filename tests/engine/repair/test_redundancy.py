@@ -54,14 +54,15 @@ def is_refusal(results):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("count", [40, pytest.param(256, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("scheme", THEORY)
-def test_all_256_losses_end_as_theory_says(tmp_path, scheme, monkeypatch):
+def test_losses_of_8_nodes_end_as_theory_says(tmp_path, scheme, count, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # nothing here cuts the power
     # Nearly equal, so that every file is in every stripe. The loss of a short file can cost less than theory says.
     sizes = [20_001 + 14 * rank for rank in range(8)]
     assert job(tmp_path / "saved", scheme, range(8), [1], sizes) == [0] * 8
     survived = Counter()
-    for pattern in range(256):
+    for pattern in [0, 255, *random.Random(scheme).sample(range(1, 255), count - 2)]:
         lost = {node for node in range(8) if pattern >> node & 1}
         run = tmp_path / str(pattern)
         for node in set(range(8)) - lost:
@@ -76,7 +77,8 @@ def test_all_256_losses_end_as_theory_says(tmp_path, scheme, monkeypatch):
         else:
             assert is_refusal(results) and contents(run) == before, lost
         shutil.rmtree(run)
-    if scheme == "partner:2+xor:4":
+    assert 1 < survived.total() < count - 1
+    if (scheme, count) == ("partner:2+xor:4", 256):
         assert (survived[3], survived[4]) == (56, 64)
 
 

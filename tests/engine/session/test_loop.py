@@ -52,3 +52,11 @@ def test_a_reader_can_be_used_inside_its_own_load(tmp_path):
 def test_the_engine_has_the_checkpointers_defaults():
     parameters = inspect.signature(relume.Checkpointer).parameters
     assert {name: each.default for name, each in parameters.items() if name != "directory"} == DEFAULTS
+
+
+def test_a_finished_run_says_that_nothing_is_left(tmp_path, caplog):
+    for total, is_finished in ((2, False), (2, True), (3, False)):
+        caplog.clear()
+        with relume.Checkpointer(tmp_path) as ckpt:
+            assert bool(list(ckpt.steps(total))) != is_finished
+        assert ("nothing is left to train" in caplog.text) == is_finished

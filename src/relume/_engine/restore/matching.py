@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -36,6 +36,8 @@ class RestoreRequest:
     is_training: bool = True
     """False loads just these objects' values: no generators and no gradients."""
     ignores_others: bool = False
+    optional: Collection[str] = ()
+    """The names that the checkpoint may lack."""
     torch_ranks: frozenset[int] = frozenset()
     on_touch: Callable[[], object] = lambda: None
     """Called before any live object changes."""
@@ -165,7 +167,11 @@ class Matcher:
             for name, live in objects.items():
                 if name in trees:
                     plan.bind_tracked(name, trees[name])
-                elif not plan.leaves(name, live, is_saved=False):
+                elif plan.leaves(name, live, is_saved=False):
+                    continue
+                elif name in request.optional:
+                    plan.warnings.append(f"{name} {MISSING}, so it stays as the script made it")
+                else:
                     plan.refuse(name, MISSING)
             for name in () if request.ignores_others else sorted(trees.keys() - objects.keys()):
                 if not plan.leaves(name, ABSENT, is_saved=True):

@@ -52,7 +52,8 @@ class Controller:
         self.session = Session(control, runtime, options)
         self.trigger = SaveTrigger(self.session, schedule, left_s, self._hooks)
 
-    def track(self, objects: Mapping[str, Any]) -> None:
+    def track(self, objects: Mapping[str, Any], *, is_optional: bool = False) -> None:
+        """With `is_optional`, a resume only warns if its checkpoint lacks them."""
         self.session.check_open()
         if self.resumes:
             raise _OptionError(
@@ -64,6 +65,7 @@ class Controller:
         for handler in registry.handlers():
             handler.on_track(objects.values())
         self.session.objects.update(objects)
+        self.session.optional.update(objects if is_optional else ())
         if self._notes_start:
             self.session.given.take(objects)
 
@@ -94,6 +96,7 @@ class Controller:
                     raise _OptionError("init_only says what to take from another run, so it needs init_from=")
                 request = RestoreRequest(session.objects, Reducers(reduce), surgery, bool(reshard), call="resume(")
                 request.torch_ranks, request.on_touch = frozenset(session.ranks_by_torch_rank), session.refuse_saves
+                request.optional = session.optional
                 request.given, request.takes_new_settings = self._given(), settings == "new"
                 arguments = {"init_from": init_from is not None, "required": bool(required), "reshard": bool(reshard)}
                 shared = {"settings": settings, "rename": list(surgery.rename.items()), "init_only": surgery.only.texts}
@@ -123,6 +126,13 @@ class Controller:
             with without_collection():
                 session.given.take(session.objects)
         return session.given
+
+    def say_finished(self, step: int) -> None:
+        """A sweep that reuses a folder would otherwise report its first trial's result, and no one would know."""
+        self.session.run.reporter.say(
+            f"nothing is left to train: the run in {self.session.options.folder.location} had finished at step "
+            f"{step}, and any result is that run's. To train anew, use another folder; to go on, raise the limit."
+        )
 
     def _agree(self, call: str, doing: str, arguments: Callable[[], dict[str, Any]] = dict) -> None:
         with self.session.calling(CheckpointError, doing):

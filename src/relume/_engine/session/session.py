@@ -47,6 +47,8 @@ class Session:
         self.runtime = runtime
         self.options = options
         self.objects: dict[str, Any] = {}
+        self.optional: set[str] = set()
+        """The tracked names that a checkpoint of an earlier release may lack."""
         self.given = Given()
         self._is_rehearsed = False
         self.votes = Votes(control, runtime.monotonic)
@@ -150,8 +152,8 @@ class Session:
         for name in set(dropped(self.objects)) - self._dropped:
             self._dropped.add(name)
             events.warn(
-                f"the program no longer refers to the tracked array {name!r}, so an old value is being saved. "
-                "If the loop rebinds it, keep it in a dict and track that."
+                f"the program no longer refers to the tracked object {name!r}, so an old value is being saved. "
+                "If the loop rebinds it, keep it in a dict that the loop updates, and track that."
             )
         try:
             capture = Capture(self.objects, self.control.rank, self.ranks_by_torch_rank)

@@ -27,7 +27,7 @@ _DUE, _BEST, _FAILED, _SIGNAL, _DEADLINE, _STOP_FILE = (1 << bit for bit in rang
 _REASONS = {_SIGNAL: "a signal", _DEADLINE: "the deadline", _STOP_FILE: "the stop file"}
 _LEAVE = sum(_REASONS)
 _MAX_STEPS_PUT_OFF = 64
-_HIDDEN = "FSDP2 holds unsynced gradients, which can't be saved"
+_HIDDEN = "DeepSpeed or FSDP2 holds unsynced gradients, which can't be saved"
 
 
 def plain_metrics(metrics: Mapping[str, Any] | None) -> Metrics:

@@ -82,6 +82,7 @@ class ShardHandler(registry.ArrayHandler):
         info.blocks = [([int(start) for start in value.offset], info.blocks[0][1])]
         info.identity = info.identity, tuple(value.offset), tuple(value.shape)
         info.facts = {"sharded": "shard", "device": info.facts.get("device", "cpu")}
+        info.is_job_wide = True
         return info
 
     def assign(self, plan: Any, value: Any, live: Any) -> Any:

@@ -19,15 +19,19 @@ from relume._state.generators import GeneratorHandler
 from relume._state.given import Given
 from relume._state.handlers import objects
 from relume._state.handlers.torch import (
+    deepspeed,
     devices,
+    gaps,
     gradients,
     loaders,
     modules,
     optimizer_plan,
     optimizers,
+    partitions,
     settings,
     subclasses,
     tensors,
+    wrappers,
 )
 from relume._state.handlers.torch.views import TorchIndex
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
@@ -100,11 +104,11 @@ class TensorHandler(registry.ArrayHandler):
 class OptimizerHandler(registry.TypeHandler):
     """Optimizers, which also decide whether now is a good moment to save."""
 
-    names = ("optimizer",)
+    names = ("optimizer", "torch.engine")
     turn = 3
 
     def matches(self, value: Any) -> bool:
-        return isinstance(value, torch.optim.Optimizer)
+        return isinstance(value, torch.optim.Optimizer) or wrappers.is_engine_optimizer(value)
 
     def is_essential(self, value: Any) -> bool:
         return True
@@ -113,26 +117,40 @@ class OptimizerHandler(registry.TypeHandler):
         return (f"{path}/(group {at})/{key}" for at, group in enumerate(value.param_groups) for key in group)
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
-        settings.note_optimizer(given, value, path)
+        if not wrappers.is_engine_optimizer(wrappers.unwrapped(value)):
+            settings.note_optimizer(given, value, path)
 
     def on_track(self, objects: Iterable[Any]) -> None:
         gradients.watch_optimizers()
 
     def readiness(self, tracked: Callable[[], Tracked], may_wait: bool) -> tuple[bool, bool]:
-        if not may_wait and "torch.distributed.fsdp" not in sys.modules:
+        if not may_wait and "torch.distributed.fsdp" not in sys.modules and "deepspeed" not in sys.modules:
             return False, False
         index = tracked().index(TorchIndex)
         is_hidden = gradients.has_hidden_gradients(index.modules.values())
+        is_hidden |= any(map(deepspeed.is_accumulating, index.engines))
         return is_hidden, may_wait and gradients.is_accumulating(index.optimizers)
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
+        if capture.tracked.index(TorchIndex).is_in_engine(value):
+            return {"type": "torch.engine", "text": "a part of the DeepSpeed engine"}
+        if wrappers.is_engine_optimizer(wrappers.unwrapped(value)):
+            raise UnsupportedError("is a part of a DeepSpeed engine. Track the engine, which holds all of its state")
         return capture.untied(optimizers.capture_optimizer, capture, value, path)
 
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
+        if node["type"] == "torch.engine":
+            if not plan.is_detached and not plan.tracked.index(TorchIndex).is_in_engine(live):
+                raise misfit(live, node["text"])
+            return None if plan.is_detached else live
         if plan.is_detached:
             return optimizers.detach_optimizer(plan, node, path)
         if not self.matches(live):
             raise misfit(live, "an optimizer")
+        if wrappers.is_engine_optimizer(wrappers.unwrapped(live)):
+            raise misfit(live, "an optimizer of its own")
+        for text in gaps.in_optimizer(plan.tracked, live, node) if plan.is_rehearsal else ():
+            plan.refuse(path, text)
         return optimizer_plan.bind_optimizer(plan, node, live, path)
 
 
@@ -211,6 +229,7 @@ objects.vouched.add("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook.P
 HANDLERS = (
     subclasses.SubclassHandler(),
     TensorHandler(),
+    partitions.FlatShardHandler(),
     modules.ModuleHandler(),
     settings.SchedulerHandler(),
     ProcessGroupHandler(),

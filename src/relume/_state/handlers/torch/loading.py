@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from relume._state.handlers.torch.partitions import is_partitioned
 from relume._state.handlers.torch.views import ModuleTree, ModuleView, TorchIndex
 from relume._state.restore_plan import RestorePlan, resolved
 from relume._state.shard import Shard
@@ -23,7 +24,7 @@ class Loading:
     def __init__(self, view: ModuleView, path: str, plan: RestorePlan) -> None:
         self.values: dict[str, Any] = {}
         self.withheld: set[str] = set()
-        """The names that the checkpoint lacks."""
+        """The names that the checkpoint lacks, or that the module would not take."""
         self.is_needed = False
         self._view, self._path, self._is_training = view, path, plan.is_training
         self._warnings, self._optimizers = plan.warnings, plan.tracked.index(TorchIndex).optimizers
@@ -73,7 +74,7 @@ class Loading:
             value, own = view.entry(name)
             if name in view.buffers and name not in values:  # it may have been replaced
                 value = view.buffers[name][0]._buffers[view.buffers[name][1]]
-            value = values.get(name, value)
+            value = own if is_partitioned(own) else values.get(name, value)
             if (
                 type(value) is Shard
                 and own is not None

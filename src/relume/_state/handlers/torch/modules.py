@@ -14,17 +14,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 from relume._state import registry
 from relume._state.capture import Capture
 from relume._state.given import Given
-from relume._state.handlers.torch import ddp, metrics
+from relume._state.handlers.torch import ddp, deepspeed, gaps, metrics, partitions, quantized
 from relume._state.handlers.torch.gradients import capture_tensor
 from relume._state.handlers.torch.loading import Loading
 from relume._state.handlers.torch.steps import Stepped, parameters_of
 from relume._state.handlers.torch.tensors import allocate
 from relume._state.handlers.torch.views import ModuleTree, ModuleView, TorchIndex
-from relume._state.nodes import ABSENT, ArrayNode, ModuleNode, Node, type_of
+from relume._state.nodes import ABSENT, ENGINE, ArrayNode, ModuleNode, Node, join, type_of
 from relume._state.restore_plan import COPY, DIRECT, MISSING, STATE, RestorePlan, misfit, resolved
 from relume._state.tree import arrays_in
-from relume._text import some
 
+_NAMED = ("state", "buffers", "ddp")
 _first_flags: Any = WeakIdKeyDictionary()
 """Each module's flags at this process's first resume of it. A later Checkpointer sees what the run has made of them."""
 
@@ -62,8 +62,11 @@ class ModuleHandler(registry.TypeHandler):
             _first_flags[value] = flags
         given.flags |= {path + name: is_on for name, is_on in (flags | _first_flags.get(value, {})).items()}
         given.switches[path] = partial(_switches, value, path)
-        for name, each in ModuleTree(value).parameters.items():
+        tree = ModuleTree(value)
+        for name, each in tree.parameters.items():
             given.note_array(each, f"{path}/{name}")
+        if tree.engine is not None:
+            deepspeed.note_start(given, tree.engine, path)
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         return capture.untied(_capture, capture, capture.tracked.index(TorchIndex).view(value), path)
@@ -91,10 +94,17 @@ def _capture(capture: Capture, view: ModuleView, path: str) -> ModuleNode:
     trained = {id(each): optimizer for optimizer in optimizers for each in parameters_of(optimizer)}
     renormed = {id(each.weight) for _, each in view.all if getattr(each, "max_norm", None) and hasattr(each, "weight")}
     index.renormed |= renormed
+    if view.engine is not None:  # it steps them in ways that can't be held back
+        trained = dict.fromkeys(map(id, view.parameters.values())) | trained
+    scales = quantized.scales(view)
 
     def encode(name: str) -> Any:
         value, own = view.entry(name)
         where = f"{path}/{name}"
+        if name in scales:
+            node, array = capture.array(value, where)
+            array.is_frozen = True
+            return node
         if own is None or own.is_sparse:
             return capture.encode(value, where)
         is_frozen = name in view.parameters and (not own.requires_grad or bool(optimizers and id(own) not in trained))
@@ -113,13 +123,25 @@ def _capture(capture: Capture, view: ModuleView, path: str) -> ModuleNode:
 
     names = {id(each): name for name, each in reversed(view.parameters.items())}
     gathered = {name: capture.encode(each, f"{path}/{name}") for name, each in metrics.gather(view).items()}
-    return {
+    module: ModuleNode = {
         "type": "module",
         "state": {name: encode(name) for name in view.raw_names},
         "buffers": {name: encode(name) for name in view.buffers if name not in view.raw_names} | gathered,
         "shards": {name: capture.encode(each, f"{path}/{name}") for name, each in view.loose_shards().items()},
         "ddp": {prefix: ddp.capture_ddp(each, names) for prefix, each in view.wrappers.items()},
     }
+    if view.engine is not None:
+        module["engine"] = deepspeed.capture_engine(capture, view, path)
+    return module
+
+
+def _with_names(node: Any, names: dict[str, str]) -> Any:
+    """A module's node of format 1, with today's names."""
+    tables = {part: {names.get(name, name): each for name, each in node[part].items()} for part in _NAMED}
+    for prefix, wrapper in tables["ddp"].items():
+        lists = {key: each for key, each in wrapper.items() if type(each) is list}
+        tables["ddp"][prefix] = wrapper | {key: [names.get(name, name) for name in each] for key, each in lists.items()}
+    return node | tables
 
 
 class _ModulePlan:
@@ -129,10 +151,15 @@ class _ModulePlan:
     """
 
     def __init__(self, plan: RestorePlan, view: ModuleView, node: ModuleNode, path: str) -> None:
+        if "engine" not in node and (former := view.former_names()):
+            node = _with_names(node, former)
         self._plan, self._view, self._node, self._path = plan, view, node, path
         self._saved = {**node["buffers"], **node["shards"], **node["state"]}
         self._loading = Loading(view, path, plan)
         self._loose = view.loose_shards()
+        self._scales = quantized.scales(view)
+        self._loading.withheld.update(self._scales)
+        self._saved_scales: dict[str, dict[str, Any]] = {}
         self._after: list[Any] = []
         """Changes to make once the module's own code has run."""
         # A tied weight grows under all of its names.
@@ -155,12 +182,20 @@ class _ModulePlan:
             if name not in gathered or name in node["state"]:
                 self._bind(name, child, owner, attribute)
         plan.new_array = outer
+        for prefix, entries in self._saved_scales.items():
+            plan.actions.append(partial(quantized.put_scales, view.owners[prefix], entries))
+        plan.actions.append(partial(partitions.release_gathered, view.parameters.values()))
         if view.self_loading or self._loading.is_needed:
             plan.actions.append(self._loading.run)
         plan.actions += self._after
         metrics.plan_restore(plan, view, node, path)
+        if view.engine is not None:
+            deepspeed.EnginePlan(plan, view, path).make(node.get("engine"))
+        elif "engine" in node and plan.is_training and not plan.leaves(join(path, ENGINE), ABSENT, is_saved=True):
+            plan.unclaimed.append(join(path, ENGINE))
         if plan.is_rehearsal:
-            self._find_gaps()
+            for text in gaps.in_module(plan.tracked, view, node):
+                plan.refuse(path, text)
         elif plan.is_training and plan.layout.size == plan.layout.saved_size:
             for prefix, wrapper in view.wrappers.items():
                 if node["ddp"].get(prefix, {}).get("ranks") == wrapper.process_group.size():
@@ -181,6 +216,8 @@ class _ModulePlan:
             return
         if name in self._loose:
             plan.bind(child, self._loose[name], where, DIRECT)
+        elif (prefix := self._scales.get(name)) is not None:
+            self._saved_scales.setdefault(prefix, {})[name[len(prefix) :]] = plan.bind(child, ABSENT, where, COPY)
         elif is_known:
             self._bind_entry(name, child, where)
         elif name in self._node["buffers"]:  # one that forward() registers
@@ -203,7 +240,7 @@ class _ModulePlan:
             child = _grown(plan, child, live, where)
         is_persistent = name in node["state"] or name in view.raw_names
         is_grown = id(own) in self._growing or plan.surgery.grow.match(where)
-        if name.startswith(view.self_loading) and is_persistent and not is_grown:
+        if name.startswith(view.self_loading) and is_persistent and not (is_grown or partitions.is_partitioned(own)):
             self._loading.values[name] = plan.bind(child, _template(live), where, COPY)
             return
         is_strict = own is not None and (name in view.parameters or (name in node["state"] and not plan.is_training))
@@ -224,25 +261,6 @@ class _ModulePlan:
         owner = self._view.owners.get(prefix) if found else None
         is_taken = owner is not None and type(owner).set_extra_state is not Module.set_extra_state
         return is_taken or name.startswith(self._view.self_loading)
-
-    def _find_gaps(self) -> None:
-        """At a run's first save: what belongs to the module, changes, and is in no checkpoint."""
-        plan, view, path = self._plan, self._view, self._path
-        optimizers = plan.tracked.index(TorchIndex).optimizers
-        saved = {id(view.parameters.get(name)) for name in view.raw_names}
-        trained = {id(each) for optimizer in optimizers for each in parameters_of(optimizer) if each.requires_grad}
-        unsaved = [name for name, each in view.parameters.items() if id(each) in trained and id(each) not in saved]
-        unsaved = [each for each in unsaved if not each.startswith(view.self_loading)]
-        if unsaved := [each for each in unsaved if not plan.tracked.holds(view.parameters[each])]:
-            plan.refuse(path, f"leaves parameters that are being trained out of its state_dict(): {some(unsaved)}")
-        for wrapper in view.wrappers.values():
-            for state in ddp.hook_states(wrapper):
-                if not plan.tracked.holds(state):
-                    plan.refuse(
-                        path,
-                        f"has a communication hook whose state, a {type(state).__name__}, is not tracked. If that "
-                        "changes as the job runs, a resumed run will take another course. Add track(hook=state)",
-                    )
 
     def _new_buffer(self, prefix: str, node: ArrayNode) -> Any:
         """A buffer that was on the device of its module's parameters goes where they are now."""

@@ -18,12 +18,12 @@ from relume._state.handlers.torch.optimizers import (
     inner_of,
     names_of,
     settings_of,
-    unwrapped,
 )
 from relume._state.handlers.torch.settings import GROUPS, IMPLEMENTATION, apply_changes
 from relume._state.handlers.torch.steps import parameters_of
 from relume._state.handlers.torch.tensors import allocate, allocate_like, is_dtensor
 from relume._state.handlers.torch.views import ModuleTree, TorchIndex
+from relume._state.handlers.torch.wrappers import unwrapped
 from relume._state.nodes import ABSENT, ArrayNode, Node, type_of
 from relume._state.paths import dotted
 from relume._state.restore_plan import STATE, Problem, RestorePlan, resolved
@@ -75,6 +75,11 @@ class _OptimizerPlan:
             self._names = {id(each): f"#{at}" for at, each in enumerate(parameters_of(optimizer))}
         if not plan.layout.may_reshard:  # ZeRO's node comes merged with those of the other pipeline stages
             node = node | {"parameters": node.get("own parameters", node["parameters"])}
+        if former := self._index.former_paths():
+            node = node | {
+                part: {former.get(name, name): each for name, each in node[part].items()}
+                for part in ("parameters", "state")
+            }
         if plan.surgery.rename:  # which can't know where a module's own names begin
             spelt = {dotted(each): each for each in (*self._index.parameter_names().values(), *names.values())}
             node = node | {
@@ -87,7 +92,7 @@ class _OptimizerPlan:
 
     def make(self) -> None:
         plan, node, path, optimizer = self._plan, self._node, self._path, self._optimizer
-        if node["class"] not in (None, type(self._inner).__name__):
+        if node["class"] not in (None, type(self._inner).__name__, f"Fabric{type(self._inner).__name__}"):
             plan.warnings.append(f"{path} is a {type(self._inner).__name__} here, and was a {node['class']}")
         problems = len(plan.problems)
         groups = optimizer.param_groups[: self._groups_to_keep()]

@@ -12,6 +12,7 @@ from relume._state.handlers.stateful import capture_state
 from relume._state.handlers.torch.settings import NOT_SETTINGS
 from relume._state.handlers.torch.steps import Stepped, parameters_of
 from relume._state.handlers.torch.views import TorchIndex
+from relume._state.handlers.torch.wrappers import unwrapped
 from relume._state.nodes import Node, UnsupportedError
 from relume._state.restore_plan import RestorePlan
 from relume._state.shard import Shard
@@ -25,13 +26,6 @@ def inner_of(optimizer: Any) -> Any:
     if not isinstance(getattr(optimizer, "optim", None), Optimizer):
         raise UnsupportedError("is a ZeroRedundancyOptimizer with overlap_with_ddp=True, which is not supported")
     return optimizer.optim
-
-
-def unwrapped(optimizer: Any) -> Any:
-    """The optimizer inside Accelerate's wrappers."""
-    while type(optimizer).__name__ == "AcceleratedOptimizer":
-        optimizer = optimizer.optimizer
-    return optimizer
 
 
 def names_of(tracked: Tracked, optimizer: Any) -> dict[int, str]:

@@ -1,7 +1,8 @@
-"""A module's parts, under names that DDP, `torch.compile` and activation checkpointing do not change."""
+"""A module's parts, under names that no wrapper changes, be it DDP, `torch.compile`, Fabric or DeepSpeed."""
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Iterator
 from functools import cached_property
@@ -13,8 +14,10 @@ from torch.nn import Module
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from relume._state.handlers.torch.devices import available
+from relume._state.handlers.torch.partitions import is_partitioned, partition_of
 from relume._state.handlers.torch.steps import parameters_of
 from relume._state.handlers.torch.tensors import is_wrapper, local_of
+from relume._state.handlers.torch.wrappers import is_engine, is_fabric_module, unwrapped
 from relume._state.nodes import ArrayNode, UnsupportedError, join
 from relume._state.shard import Shard
 from relume._state.tracked import Tracked
@@ -26,8 +29,9 @@ _HARMLESS = (
     "torch.nn.modules.instancenorm",
     "torch.distributed.",
     "torch._dynamo.",
+    "bitsandbytes.nn.",
 )
-"""Where torch's own loading code lies that changes nothing of a state in today's form."""
+"""Where the loading code lies that changes nothing of a state in today's form."""
 
 
 class ModuleTree:
@@ -40,9 +44,13 @@ class ModuleTree:
         self.wrappers: dict[str, Any] = {}
         self.all: list[tuple[str, Any]] = []
         """The same, with the wrappers too."""
+        self.engine: Any = None
+        """DeepSpeed's, if that is among the wrappers."""
         self._prefixes: dict[str, str] = {}
         """From a prefix as `state_dict` spells it to ours."""
-        self._walk(module, "", "")
+        self._former: dict[str, str] = {}
+        """The same from format 1's, which knew neither Fabric nor DeepSpeed."""
+        self._walk(module, "", "", "")
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
@@ -53,25 +61,45 @@ class ModuleTree:
             if each is not None
         }
 
-    def _walk(self, module: Any, raw: str, ours: str) -> None:
+    def _walk(self, module: Any, raw: str, ours: str, former: str, is_hidden: bool = False) -> None:
+        """`is_hidden` says that wrappers add nothing to the names in `state_dict`."""
         if type(module).__name__ == "FullyShardedDataParallel":
             raise UnsupportedError("uses FSDP1, whose flat parameters have no layout to save; use fully_shard")
         self.all.append((ours, module))
         self._prefixes[raw] = ours
         self.owners[ours] = module
+        if former != ours:
+            self._former[former] = ours
         if isinstance(module, DistributedDataParallel):
             self.wrappers[ours] = module
+        if "_forward_module" in module._modules and is_fabric_module(module):
+            self._walk(module._forward_module, raw, ours, f"{former}_forward_module.", is_hidden=True)
+            return
         for name, child in module._modules.items():
             if child is None:
                 continue
+            inner = raw if is_hidden else f"{raw}{name}."
             if name == _CHECKPOINT_WRAPPED:  # its wrapper already leaves this out of state_dict
-                self._walk(child, raw, ours)
+                self._walk(child, raw, ours, former)
             elif name == "_orig_mod" or (
                 name == "module" and isinstance(module, (DistributedDataParallel, DataParallel))
             ):
-                self._walk(child, f"{raw}{name}.", ours)
+                self._walk(child, inner, ours, former, is_hidden)
+            elif name == "module" and is_engine(module):
+                if self.engine not in (None, module):
+                    raise UnsupportedError("holds several DeepSpeed engines; track each by itself")
+                self.engine = module
+                self._walk(child, inner, ours, f"{former}{name}.", is_hidden)
             else:
-                self._walk(child, f"{raw}{name}.", f"{ours}{name}.")
+                self._walk(child, f"{raw}{name}.", f"{ours}{name}.", f"{former}{name}.")
+
+    def former_names(self) -> dict[str, str]:
+        """From format 1's names of prefixes, parameters and buffers to ours, where the two differ."""
+        found = dict(self._former)
+        for former, ours in self._former.items():
+            owner = self.owners[ours]
+            found |= {former + name: ours + name for name in (*owner._parameters.keys(), *owner._buffers.keys())}
+        return {former: ours for former, ours in found.items() if former not in self.parameters}
 
     def our_name(self, raw: str) -> str:
         cut = raw.rfind(".") + 1
@@ -79,16 +107,22 @@ class ModuleTree:
             cut = raw.rfind(".", 0, cut - 1) + 1
         return self._prefixes[raw[:cut]] + raw[cut:]
 
-    def raw_name(self, name: str) -> str:
+    def prefix_of(self, name: str) -> str:
+        """The prefix of the submodule that an entry belongs to."""
         cut = name.rfind(".") + 1
         while name[:cut] not in self.owners:
             cut = name.rfind(".", 0, cut - 1) + 1
-        return next(raw for raw, ours in reversed(self._prefixes.items()) if ours == name[:cut]) + name[cut:]
+        return name[:cut]
+
+    def raw_name(self, name: str) -> str:
+        prefix = self.prefix_of(name)
+        return next(raw for raw, ours in reversed(self._prefixes.items()) if ours == prefix) + name[len(prefix) :]
 
     @cached_property
     def self_loading(self) -> tuple[str, ...]:
         """The prefixes of the entries that pass through loading code of the module's own."""
-        if not _is_harmless(self.module.load_state_dict):  # torch calls no submodule's
+        root = self.module._original_module if is_fabric_module(self.module) else self.module
+        if not _is_harmless(root.load_state_dict):  # torch calls no submodule's
             return ("",)
         return tuple(prefix for prefix, each in self.all if not all(map(_is_harmless, _loading_code(each))))
 
@@ -129,6 +163,8 @@ class ModuleView(ModuleTree):
         if own is None and name in self.buffers:
             owner, attribute = self.buffers[name]
             own = owner._buffers[attribute]
+        if is_partitioned(own):
+            return partition_of(own), own
         value = self.raw[self.raw_names[name]] if name in self.raw_names else own
         if value is not own:
             if not _is_same_memory(value.local if type(value) is Shard else value, own):
@@ -177,7 +213,15 @@ class TorchIndex:
             elif isinstance(value, Module):
                 self.modules[path] = value
             elif isinstance(value, torch.optim.Optimizer):
-                self.optimizers.append(value)
+                self.optimizers.append(unwrapped(value))
+        roots = self.modules.values() if "deepspeed" in sys.modules else ()
+        self.engines = [each for root in roots for each in root.modules() if is_engine(each)]
+        self.optimizers = [each for each in self.optimizers if not self.is_in_engine(each)]
+
+    def is_in_engine(self, optimizer: Any) -> bool:
+        """Whether it steps the flat partitions of a tracked DeepSpeed engine, which saves its state."""
+        parts = (each for each in self.engines if each.optimizer is not each.basic_optimizer)
+        return any(unwrapped(optimizer) in (each.optimizer, each.basic_optimizer) for each in parts)
 
     def view(self, module: Any) -> ModuleView:
         if id(module) not in self._views:
@@ -193,6 +237,11 @@ class TorchIndex:
     def parameter_names(self) -> dict[int, str]:
         """The path of each parameter, by `id`."""
         return {id(each): path for each, path in reversed(list(self.named_parameters()))}
+
+    def former_paths(self) -> dict[str, str]:
+        """From the paths that format 1 gave parameters to today's, where the two differ."""
+        names = ((path, self.view(module).former_names()) for path, module in self.modules.items())
+        return {f"{path}/{former}": f"{path}/{ours}" for path, each in names for former, ours in each.items()}
 
     def self_loading(self) -> tuple[str, ...]:
         """The starts of the paths of the parameters that a module's own code may resize, replace or create."""
