@@ -122,6 +122,9 @@ def kinds():
         "no node": error_of(lambda: resume("a", state={})),
         "bare": error_of(lambda: save("b", state=Labelled(weak, 1))),
     }
+    save("old", state={"cut": bytearray(np.arange(8, dtype="f4"))})  # as the first release took a JAX array
+    resume("old", state=(old := {"cut": cut * 0}))
+    found["old"] = [each.data.tolist() for each in old["cut"].addressable_shards]
     with jax.enable_x64():
         save("c", state={"wide": jnp.ones(2, jnp.float64)})
     found["wide"] = error_of(lambda: resume("c", state={}))

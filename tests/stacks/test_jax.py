@@ -28,6 +28,7 @@ def test_kinds_of_arrays_and_of_mistakes(launch, tmp_path):
     assert found["node"] == [1.5, 1.5] and found["static"] == [
         "state/node keeps its static fields [2], where the checkpoint had [1]"
     ]
+    assert found["old"] == [[[0, 1, 2, 3]], [[4, 5, 6, 7]]]
     [rebound] = found["rebound"]
     assert "no longer refers to the tracked object 'params'" in rebound
     errors = {

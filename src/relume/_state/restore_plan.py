@@ -243,6 +243,9 @@ class RestorePlan:
     def _array(self, node: ArrayNode, live: Any, path: str, place: int) -> Any:
         if self.is_detached:
             return self._read_ahead(node, live, path, is_detached=True)
+        if node["library"] == "buffer" and registry.handler_of(live).is_rebound:  # as format 1 has a JAX array
+            found = self._read_ahead(node, ABSENT, path, is_detached=True)
+            return live if found is ABSENT else self.assign(found, live)
 
         def new() -> Any:
             if registry.array_handler(node).is_immutable:  # so it must be whole before its container is built

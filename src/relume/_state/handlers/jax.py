@@ -108,6 +108,13 @@ class JaxArrayHandler(registry.ArrayHandler):
             boxes = {_box(index, shape) for index in sharding.addressable_devices_indices_map(tuple(shape)).values()}
         return _HostBlocks(node, sharding, {box: np.empty(box[1], dtype) for box in sorted(boxes)})
 
+    def assign(self, plan: RestorePlan, value: Any, live: Any) -> Any:
+        if type(value) is bytearray and len(value) == live.nbytes:
+            value = np.frombuffer(value, live.dtype).reshape(live.shape)
+        elif type(value) is bytearray:
+            raise UnsupportedError(f"has {live.nbytes} bytes here, and {len(value)} in the checkpoint")
+        return jax.device_put(value, live.sharding if live.committed and np.shape(value) == live.shape else None)
+
     def finish(self, filled: Any, like: Any) -> Any:
         shape, blocks = tuple(filled.node["shape"]), filled.blocks
         if filled.sharding is None:
