@@ -75,3 +75,8 @@ def test_a_run_of_format_1_gives_its_weights_and_says_what_it_lacks(launch, tmp_
     [found] = launch(TRAIN, tmp_path, stage=0, also="client").finished
     assert found["contents"]["weights"] == expected["contents"]["weights"]
     assert ["lacks the fp32 weights, moments and counters" in each for each in found["warnings"]] == [True]
+
+
+def test_a_run_of_format_2_is_loaded_whole(launch, tmp_path):
+    expected = unpack("deepspeed", tmp_path, 2)
+    assert launch(TRAIN, tmp_path, 2, stage=3, also="client", **BF16).finished == expected

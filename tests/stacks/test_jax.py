@@ -5,6 +5,7 @@ import pytest
 
 import relume
 from tests.frameworks.warm import read_steps
+from tests.stacks.released import unpack
 from tests.support.processes import ROOT, mpiexec, run
 
 TRAIN = "jax_jobs.linen_train"
@@ -41,6 +42,12 @@ def test_kinds_of_arrays_and_of_mistakes(launch, tmp_path):
     }
     for name, text in errors.items():
         assert text in found[name]
+
+
+@pytest.mark.parametrize("job", ["linen", "nnx"])
+def test_a_run_of_format_2_is_loaded_whole(launch, tmp_path, job):
+    expected = unpack(job, tmp_path, 2)
+    assert launch(f"jax_jobs.{job}_train", tmp_path).finished == expected
 
 
 def test_the_manual(launch, tmp_path):

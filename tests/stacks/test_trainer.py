@@ -19,11 +19,17 @@ def test_trl_is_exact(check_exact, kind, ranks):
     assert check_exact("trainer_jobs.reinforced", [(4, 3)], ranks, kind=kind)[0]["warnings"] == []
 
 
-@pytest.mark.parametrize("way", ["fsdp2", 1, 2, 3])
-def test_sharded_training_is_exact_and_reshards(check_exact, launch, tmp_path, way):
-    whole = check_exact("trainer_jobs.sharded", [(3, 2)], 2, way=way)[0]
+def test_a_moving_reference_model_under_zero_3(check_exact):
+    assert check_exact("trainer_jobs.reinforced", [(4, 3)], 2, kind="DPO", stage=3)[0]["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("way", "has_lora"), [*((way, False) for way in ("fsdp2", 1, 2, 3)), ("fsdp2", True), (3, True)]
+)
+def test_sharded_training_is_exact_and_reshards(check_exact, launch, tmp_path, way, has_lora):
+    whole = check_exact("trainer_jobs.sharded", [(3, 2)], 2, way=way, has_lora=has_lora)[0]
     assert whole["warnings"] == [] and whole["steps"] == 4
-    other = launch("trainer_jobs.sharded", tmp_path / "cut", 3, way=way, seed=1)
+    other = launch("trainer_jobs.sharded", tmp_path / "cut", 3, way=way, has_lora=has_lora, seed=1)
     assert other.finished[0]["weights"] == whole["weights"] and "nothing is left to train" in other.output
 
 

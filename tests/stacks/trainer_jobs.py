@@ -62,7 +62,19 @@ def qlora(bits, optimizer, kill=None, options=None, base=0):
     return finish(Trainer(peft.get_peft_model(model, lora), settings, train_dataset=Crops(8)), Fate(kill), options)
 
 
-def reinforced(kind, kill=None, options=None):
+def under_deepspeed(stage):
+    deepspeed_jobs.join()
+    automatic = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+    config = {"zero_optimization": deepspeed_jobs.zero(stage), "bf16": {"enabled": True}, **automatic}
+    return {"deepspeed": config, "bf16": True, "optim": "adamw_torch", "gradient_accumulation_steps": 2}
+
+
+def engine_contents(trainer):
+    assert trainer.model_wrapped.zero_optimization_stage()
+    return deepspeed_jobs.contents(trainer.model_wrapped)
+
+
+def reinforced(kind, kill=None, options=None, stage=None):
     words = Tokenizer(models.WordLevel({str(at): at for at in range(128)}, "0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
@@ -70,6 +82,7 @@ def reinforced(kind, kill=None, options=None):
     settings = {"output_dir": "out", "max_steps": 6, "save_steps": 1, "logging_steps": 2, "learning_rate": 0.02}
     settings |= {"per_device_train_batch_size": 4, "use_cpu": True, "bf16": False, "report_to": "none"}
     settings |= {"disable_tqdm": True, "gradient_checkpointing": False}
+    settings |= under_deepspeed(stage) if stage else {}
 
     def reward(prompts, completions, **others):
         assert prompts[::2] == prompts[1::2], "the completions of a prompt must be neighbours"
@@ -90,7 +103,7 @@ def reinforced(kind, kill=None, options=None):
         processing_class=tokenizer,
         **more,
     )
-    return finish(trainer, Fate(kill), options)
+    return finish(trainer, Fate(kill), options, *[engine_contents] * bool(stage))
 
 
 def with_fsdp2():
@@ -109,7 +122,7 @@ def with_fsdp2():
     accelerate.state.AcceleratorState.__init__ = init
 
 
-def sharded(way, kill=None, options=None, seed=0):
+def sharded(way, kill=None, options=None, seed=0, has_lora=False):
     settings = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 6 // ranks(), "logging_steps": 1}
     if way == "fsdp2":
         with_fsdp2()
@@ -119,16 +132,10 @@ def sharded(way, kill=None, options=None, seed=0):
             return digest(trainer.model.state_dict(), trainer.optimizer.state_dict())
 
     else:
-        deepspeed_jobs.join()
-        automatic = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
-        config = {"zero_optimization": deepspeed_jobs.zero(way), "bf16": {"enabled": True}, **automatic}
-        settings |= {"deepspeed": config, "bf16": True, "optim": "adamw_torch", "gradient_accumulation_steps": 2}
+        settings, weights = settings | under_deepspeed(way), engine_contents
 
-        def weights(trainer):
-            assert trainer.model_wrapped.zero_optimization_stage() == way
-            return deepspeed_jobs.contents(trainer.model_wrapped)
-
-    return finish(Trainer(llama(seed), arguments(**settings), train_dataset=Crops(36)), Fate(kill), options, weights)
+    model = peft.get_peft_model(llama(seed), peft.LoraConfig(r=3, task_type="CAUSAL_LM")) if has_lora else llama(seed)
+    return finish(Trainer(model, arguments(**settings), train_dataset=Crops(36)), Fate(kill), options, weights)
 
 
 def accelerated(kill=None, options=None, seed=0):
