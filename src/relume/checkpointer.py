@@ -177,7 +177,7 @@ class Checkpointer:
 
     def _steps(self, done: int, total: int) -> Iterator[int]:
         self._is_stopping = False
-        self._trigger.listen()
+        self._trigger.begin_loop(total)
         try:
             while done < total and not self._is_stopping:
                 resumes = self._controller.resumes

@@ -96,6 +96,11 @@ class SaveTrigger:
             self.ended = step
         return metrics
 
+    def begin_loop(self, total: int) -> None:
+        """A loop over `steps(total)` begins."""
+        self._hooks.on_loop(total)
+        self.listen()
+
     def listen(self, is_on: bool = True) -> None:
         """Only a program that reaches step boundaries can answer a signal."""
         self._is_listening = is_on
