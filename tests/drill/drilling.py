@@ -46,6 +46,10 @@ def named(report):
     return [(cause["kind"], cause["name"]) for cause in report["causes"]]
 
 
+def unreached(report):
+    return [(each["text"], each["steps"]) for each in report["unreached"]]
+
+
 def assert_exact(report, ranks=1):
     assert report["verdict"] == "exact", json.dumps(report, indent=1)
     assert (report["exit_code"], report["ranks"], report["launches"]) == (0, ranks, 5)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.drill.drilling import assert_exact, drill
+from tests.drill.drilling import assert_exact, drill, unreached
 from tests.support.processes import ROOT, mpiexec, torchrun
 
 pytestmark = pytest.mark.slow
@@ -19,6 +19,7 @@ def test_heat_with_a_checkpointer():
     report = drill([*mpiexec(2), HEAT / "with_checkpointer.py", "--size", 32], "--erase-node")
     assert_exact(report, ranks=2)
     assert (report["notes"], os.listdir()) == ([], [])
+    assert [each["kind"] for each in report["unreached"]] == ["steps"], unreached(report)
 
 
 def test_heat_with_comb():
@@ -48,3 +49,7 @@ def test_language_model_alone():
     report = drill([sys.executable, LANGUAGE_MODEL, "run"])
     assert_exact(report)
     assert (report["notes"], os.listdir()) == ([], [])
+    kinds = [each["kind"] for each in report["unreached"]]
+    assert kinds == ["steps", "milestone", "lines"], unreached(report)
+    assert unreached(report)[1][0] == "the end of an epoch of `data`"
+    assert unreached(report)[2][0].endswith("past `if step < WARM_UP_STEPS`") and unreached(report)[2][1] == 12

@@ -11,7 +11,7 @@ import pytest
 
 import relume
 from relume._drill.runner import kill_points
-from tests.drill.drilling import SOUND, assert_exact, drill, invoke, named, script
+from tests.drill.drilling import SOUND, assert_exact, drill, invoke, named, script, unreached
 from tests.support.processes import ROOT, mpiexec, torchrun
 
 slow = pytest.mark.slow
@@ -41,6 +41,7 @@ def test_steps():
     report = drill(script(SOUND % '"run", every="auto", deadline="1s"'))
     assert_exact(report)
     assert (report["resumed_from"], report["compared_steps"], report["notes"]) == ([3, 6], [4, 5, 6, 7, 8], [])
+    assert report["unreached"] == [{"kind": "steps", "text": "steps 9 to 1000", "steps": 1000}]
 
 
 @slow
@@ -65,7 +66,7 @@ def test_a_loop_of_its_own_that_ends_before_the_drill_would(ending, total, resum
     """)
     report = drill(words)
     assert_exact(report)
-    assert report["resumed_from"] == resumed_from
+    assert (report["resumed_from"], report["unreached"]) == (resumed_from, [])
 
 
 @slow
@@ -85,6 +86,7 @@ def test_init_from_is_read_where_it_is():
     report = drill(words, "--steps", 3)
     assert_exact(report)
     assert report["resumed_from"] == [501, 502]
+    assert unreached(report) == [("steps 504 to 1000", 500)]
 
 
 @slow

@@ -27,7 +27,7 @@ IDLE = "idle"
 Lines = dict[CodeType, int]
 
 _LOGGING = re.compile(r"(?:^|[._])(?:p?print|log|logger|logging|warn|write|writer|flush|report|p?bar|tqdm)(?:$|[._])")
-_PURE = re.compile(r"abs|float|format|int|item|len|max|mean|min|round|str|sum|time|monotonic|perf_counter")
+PURE = re.compile(r"abs|float|format|int|item|len|max|mean|min|round|str|sum|time|monotonic|perf_counter")
 _PART = re.compile(r"""\.(\w+)|\[['"](.*?)['"]\]""")
 
 
@@ -94,7 +94,7 @@ class _Flow:
             found |= self.read(child, guard, is_logged=is_logged, is_whole=not is_base)
         if isinstance(node, ast.Call):
             name = (_key(node.func) or "").lstrip(".")
-            if self._call(name, guard, found) or not (is_logged or _PURE.fullmatch(name)):
+            if self._call(name, guard, found) or not (is_logged or PURE.fullmatch(name)):
                 self.used |= found | guard
         return found
 
@@ -171,11 +171,16 @@ class _Flow:
                     self.run(ast.iter_child_nodes(node), guard)
 
 
-def _parse_script(paths: Iterable[str]) -> dict[str, list[ast.AST]]:
-    """The nodes of each of the script's files, outermost first."""
-    files = [getattr(module, "__file__", "") for name, module in list(sys.modules.items()) if is_users(name)]
+def script_files() -> list[str]:
+    """The files of the script's own modules."""
+    paths = (getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if is_users(name))
+    return [path for path in paths if isinstance(path, str)]
+
+
+def parse_files(paths: Iterable[str]) -> dict[str, list[ast.AST]]:
+    """The nodes of each file that can be read, outermost first."""
     nodes = {}
-    for path in dict.fromkeys([*paths, *files]):
+    for path in dict.fromkeys(paths):
         with suppress(OSError, SyntaxError, ValueError, TypeError):
             nodes[path] = list(ast.walk(ast.parse(Path(path).read_bytes())))
     return nodes
@@ -183,7 +188,7 @@ def _parse_script(paths: Iterable[str]) -> dict[str, list[ast.AST]]:
 
 def _uses(variables: Mapping[str, Variable], resumed_at: Lines) -> dict[str, str]:
     lines = running_lines()
-    files = _parse_script(code.co_filename for code in lines)
+    files = parse_files([*(code.co_filename for code in lines), *script_files()])
     around: list[tuple[CodeType, ast.stmt]] = [
         (code, node)
         for code, line in lines.items()

@@ -87,7 +87,7 @@ class Launcher:
         folder = self._scratch / f"launch-{self.count}"
         folder.mkdir()
         node = os.environ.get("RELUME_NODE")
-        plan = Plan(str(self._disks), str(folder), most_steps, save_after, self._splits_nodes, node)
+        plan = Plan(str(self._disks), str(folder), most_steps, save_after, self._splits_nodes, node, self._timeout_s)
         trace, log = Trace(folder), folder / "output.txt"
         with (
             log.open("wb") as output,

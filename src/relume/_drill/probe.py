@@ -13,6 +13,8 @@ from urllib.parse import quote
 
 from relume._drill import flow, trace
 from relume._drill.checksums import Checksums
+from relume._drill.lines import LineWatch
+from relume._drill.milestones import find_hooks, find_milestones
 from relume._drill.variables import find_variables
 from relume._engine import hooks
 from relume._engine.session.controller import Controller
@@ -50,11 +52,15 @@ class _Follower:
         self.lead: _Probe | None = None
         self.is_saved = False
         self.resumed_at: flow.Lines = {}
+        self.watch: LineWatch | None = None
         self._rank = self._count = 0
         self._step: int | None = None
 
+    def _open(self) -> list[_Probe]:
+        return [each for each in self.probes if each.is_open]
+
     def moment(self, step: int) -> dict[str, Any]:
-        checksums = Checksums([each.controller.session for each in self.probes if each.is_open])
+        checksums = Checksums([each.controller.session for each in self._open()])
         return {"step": step, "state": checksums.state, "variables": find_variables(checksums)}
 
     @property
@@ -66,7 +72,7 @@ class _Follower:
             self._rank, session = _job_rank(), probe.controller.session
             facts = {name: getattr(probe, name) for name in ("directory", "has_called_resume", "restored")}
             size = max(session.control.size, (launched_ranks() or ("", 1))[1])
-            trace.write(_plan, self._rank, node=session.options.node, job_size=size, **facts)
+            trace.write(_plan, self._rank, hooks=find_hooks(), node=session.options.node, job_size=size, **facts)
         if self.lead is None or (not self.lead.is_open and self.lead.directory == probe.directory):
             self.lead = probe
         if probe is not self.lead:
@@ -77,13 +83,18 @@ class _Follower:
                 trace.write(_plan, self._rank, repeated=self.moment(step))
                 return
             self._count += 1
+            lines = self.watch.end_step() if self.watch else None
             moment = self.moment(step)
             if self._count == 1 and probe.restored:
                 moment["variables"] = flow.with_uses(moment["variables"], self.resumed_at)
-            trace.write(_plan, self._rank, step=moment)
+            tracked = {name: value for each in self._open() for name, value in each.controller.session.objects.items()}
+            progress = {"milestones": find_milestones(tracked), "lines": lines, "total": probe.total}
+            trace.write(_plan, self._rank, step=moment, **progress)
+            if self.watch:
+                self.watch.go_on()
             is_last = is_last or self.is_saved or self._count >= _plan.most_steps
         if is_last:  # also spares the user's files from what follows the loop
-            for each in filter(lambda each: each.is_open, self.probes):
+            for each in self._open():
                 each.controller.finish_saves(with_archive=_plan.splits_nodes)
             trace.write(_plan, self._rank, saved_step=probe.saved_step, is_halted=True)
             _await_kill()
@@ -103,6 +114,7 @@ class _Probe(hooks.Hooks):
         self.has_called_resume = False
         self.restored: dict[str, Any] | None = None
         self.saved_step: int | None = None
+        self.total: int | None = None
         _follower.probes.append(self)
         if arguments["node"] == trace.GUARD:  # read from the environment before the guard was lifted
             arguments["node"] = _plan.real_node
@@ -137,6 +149,11 @@ class _Probe(hooks.Hooks):
     def on_resume(self, step: int | None) -> None:
         self.has_called_resume, self.restored = True, None if step is None else _follower.moment(step)
         _follower.resumed_at = flow.running_lines()
+        if step is not None and _follower.watch is None:
+            _follower.watch = LineWatch(_plan.timeout_s / 2)
+
+    def on_loop(self, total: int) -> None:
+        self.total = total
 
     def on_step(self, step: Any, is_last: bool = False) -> None:
         if self.is_open and hasattr(step, "__index__"):  # else the Checkpointer has an error to raise

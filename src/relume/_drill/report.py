@@ -32,6 +32,16 @@ class Cause:
 
 
 @dataclass
+class Unreached:
+    """Something that the compared steps never met."""
+
+    kind: str
+    text: str
+    steps: int | None
+    """The --steps that would reach it, if that can be told."""
+
+
+@dataclass
 class Report(Exception):
     """A drill's result. A check that settles it early raises it."""
 
@@ -51,6 +61,7 @@ class Report(Exception):
     ranks: int = 0
     launches: int = 0
     scratch: str | None = None
+    unreached: list[Unreached] = field(default_factory=list)
 
     @property
     def exit_code(self) -> int:
@@ -73,11 +84,24 @@ class Report(Exception):
             lines.append(f"  and {len(self.differences) - len(shown)} more; --json lists all")
         lines += [f"likely cause: {cause.text}" for cause in self.causes]
         lines += [f"note: {note}" for note in self.notes]
+        lines += self._unreached_lines()
         if self.output:
             lines += ["the script's output:", *(f"  {line}" for line in self.output)]
         if self.scratch:
             lines.append(f"the scratch folder is kept: {self.scratch}")
         return "\n".join(map(printable, lines))
+
+    def _unreached_lines(self) -> list[str]:
+        shown = self.unreached[:_MAX_SHOWN]
+        if not shown:
+            return []
+        width = max((len(each.text) for each in shown if each.steps), default=0)
+        lines = [f"  {each.text:{width}}  --steps {each.steps}" if each.steps else f"  {each.text}" for each in shown]
+        if len(self.unreached) > len(shown):
+            lines.append(f"  and {len(self.unreached) - len(shown)} more; --json lists all")
+        is_open = any(each.steps is None and each.kind != "unwatched" for each in shown)
+        advice = " (to reach more, raise --steps or have the script get there sooner)" if is_open else ""
+        return [f"not reached, and so not proved{advice}:", *lines]
 
 
 def listed(items: list[int] | list[str]) -> str:

@@ -14,6 +14,8 @@ from relume._drill import causes
 from relume._drill.compare import GLOBALS, Reference
 from relume._drill.launch import Launch, Launcher, why_unsupported
 from relume._drill.report import Cause, Report, listed
+from relume._drill.trace import RankTrace
+from relume._drill.unreached import find_unreached
 from relume._policy import durations
 from relume._text import printable
 from relume.errors import CheckpointError
@@ -40,6 +42,7 @@ class Drill:
         self._compared: set[int] = set()
         self._erased: list[str] = []
         self._lost_values: list[str] = []
+        self._restarts: list[RankTrace] = []
 
     def run(self, words: list[str], timeout: str, scratch_root: Path | None, keeps_scratch: bool) -> Report:
         """Drill the command `words`, in a new scratch folder under `scratch_root`."""
@@ -151,6 +154,7 @@ class Drill:
             summary = f"after a restart from step {saved}, the script {problem}."
             raise Report("diverged", summary, output=launch.output)
         self._check_untracked(causes.lost_variables(reference, ranks, start), saved, steps[start])
+        self._restarts += ranks.values()
         return launch
 
     def _check_resumed(self, launch: Launch, killed: Launch, saved: int) -> None:
@@ -203,7 +207,8 @@ class Drill:
             f"a restart loses {listed(self._lost_values)}. That changed nothing tracked in these steps; "
             "track whatever steers the run later."
         )
-        return Report("exact", summary, notes=[note] if self._lost_values else [])
+        unreached = find_unreached(reference.ranks, self._restarts, self._resumed_from[0], self._steps)
+        return Report("exact", summary, notes=[note] if self._lost_values else [], unreached=unreached)
 
 
 def _interrupt_on_signals(cleanup: ExitStack) -> None:

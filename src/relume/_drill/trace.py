@@ -26,6 +26,7 @@ class Plan:
     """Save after this many steps, and halt at the end of the next."""
     splits_nodes: bool
     real_node: str | None
+    timeout_s: float
 
     def encode(self) -> str:
         """As the text of `PLAN_VARIABLE`."""
@@ -69,11 +70,53 @@ class StepState:
     variables: dict[str, Variable]
 
 
+Place = tuple[str, int]
+"""A file, and a line in it."""
+
+
+class StepLines(NamedTuple):
+    """The script's own lines that one step ran."""
+
+    ran: list[Place]
+    """In the order of their first runs."""
+    readings: list[tuple[str, int, list[Any]]]
+    """What each `if` read."""
+    compiled: list[Place]
+    """The functions that torch.compile ran."""
+    resumed_at: list[Place]
+    stack: list[Place]
+    """Where the script was at the step's end, outermost first."""
+    files: list[str]
+
+    @classmethod
+    def decode(cls, fields: list[Any]) -> StepLines:
+        """From JSON, which has made lists of the tuples."""
+        ran, readings, compiled, resumed_at, stack = ([*map(tuple, rows)] for rows in fields[:-1])
+        return cls(ran, readings, compiled, resumed_at, stack, fields[-1])
+
+
+class Milestone(NamedTuple):
+    """Something that a run comes to now and then, or once."""
+
+    what: str
+    passed: int
+    """A count that goes up whenever the run gets there."""
+    left: float | None
+    """How far off the next time is, in any unit."""
+
+
 @dataclass
 class RankTrace:
     """What one rank did in one launch."""
 
     steps: list[StepState] = field(default_factory=list)
+    milestones: list[list[Milestone]] = field(default_factory=list)
+    """At the end of each step."""
+    lines: list[StepLines | None] = field(default_factory=list)
+    """For each step of a restart; None where they could not be watched."""
+    hooks: list[tuple[str, int, str]] = field(default_factory=list)
+    total: int | None = None
+    """What the script gave to `steps()`."""
     restored: StepState | None = None
     repeated: StepState | None = None
     """The restored step, if the script ended it a second time."""
@@ -127,5 +170,9 @@ class Trace:
                 value = StepState(value["step"], value["state"], variables)
             if name == "step":
                 rank.steps.append(value)
+            elif name == "milestones":
+                rank.milestones.append([Milestone(*row) for row in value])
+            elif name == "lines":
+                rank.lines.append(value and StepLines.decode(value))
             else:
                 setattr(self if name == "refusal" else rank, name, value)

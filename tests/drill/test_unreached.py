@@ -1,0 +1,126 @@
+"""What a drill that passes says that it has not met."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from relume._drill.milestones import find_milestones
+from tests.drill.drilling import SOUND, assert_exact, drill, invoke, script, unreached
+from tests.support.processes import ROOT
+
+BRANCHES = """
+    import argparse
+    options = argparse.Namespace(every=50, is_noisy=False)
+    state = {"x": np.zeros(3), "best": 0}
+
+    def rate(step):
+        if step < 20:
+            return step / 20
+        return 1.0
+
+    def evaluate():
+        state["best"] += 1
+
+    class Mixer:
+        def __init__(self):
+            self.has_bias = False
+        def mix(self, epoch):
+            if self.has_bias:
+                state["x"] += 1
+            if epoch > 3:
+                state["x"] *= 0.5
+
+    def main():
+        ranks, mixer = 1, Mixer()
+        step = ckpt.resume()
+        for epoch in range(step // 100, 10):
+            for _ in range(step % 100, 100):
+                step += 1
+                state["x"] += rate(step)
+                mixer.mix(epoch)
+                if step == 1:
+                    state["x"] += 2
+                if options.is_noisy and state["x"].any():
+                    continue
+                if ranks > 1:
+                    state["x"] /= ranks
+                if step % 30 == 0:
+                    print(step, state["x"].mean())
+                if not np.isfinite(state["x"]).all():
+                    raise ValueError(step)
+                if step % options.every == 0:
+                    evaluate()
+                if step % 70 == 1: evaluate()
+                if step % 2: evaluate()
+                ckpt.step(step)
+                if step % 8 == 0:
+                    evaluate()
+            evaluate()
+        while step < 2000:
+            ckpt.step(step := step + 1)
+
+    ckpt = relume.Checkpointer("run")
+    ckpt.track(state=state)
+    main()
+"""
+
+
+@pytest.mark.slow
+def test_lines_that_could_matter_are_listed_and_no_others():
+    report = drill(script(BRANCHES))
+    assert_exact(report)
+    assert unreached(report) == [
+        ("any step after 8", None),
+        ("train.py:45, under `if step % options.every == 0`", 52),
+        ("train.py:46, under `if step % 70 == 1`", 73),
+        ("train.py:50, under `if step % 8 == 0`", 11),  # it comes after the last step's end
+        ("train.py:51", None),
+        ("train.py:52-53, the later loop `while step < 2000`", None),
+        ("train.py:29, the next round of `for epoch in range(step // 100, 10)`", None),
+        ("train.py:12, past `if step < 20`", 22),
+        ("train.py:24, under `if epoch > 3`", None),
+    ]
+
+
+@pytest.mark.slow
+def test_the_manual_and_the_flag_that_it_gives():
+    page = (ROOT / "docs/drill.md").read_text().partition("## What it did not reach")[2]
+    Path("train.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    shown = re.search(r"```text\n(.*?)```", page, re.DOTALL)[1]
+    assert invoke([sys.executable, "train.py"]).stdout == shown
+    report = drill([sys.executable, "train.py"], "--steps", shown.split()[-1])
+    assert report["verdict"] == "diverged"
+
+
+@pytest.mark.slow
+def test_another_tracer_is_left_alone():
+    loop = SOUND % '"run"' + "        assert sys.gettrace() is tracer\n"
+    words = script("tracer = lambda *event: None\nsys.settrace(tracer)", loop)
+    report = drill(words, "--steps", 3)
+    assert_exact(report)
+    assert [each["kind"] for each in report["unreached"]] == ["steps", "unwatched"]
+
+
+@pytest.mark.parametrize(
+    ("make", "what", "left"),
+    [
+        (lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [2, 30, 80]), "the milestone at 30", 27),
+        (lambda optimizer: lr_scheduler.StepLR(optimizer, 10), "a decay", 7),
+        (lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1, total_steps=100), "the milestone at 29", 26),
+        (lambda optimizer: lr_scheduler.ChainedScheduler([lr_scheduler.LinearLR(optimizer)]), "the milestone at 5", 2),
+    ],
+)
+def test_a_schedules_next_turn(make, what, left):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    scheduler = make(optimizer)
+    for _ in range(3):
+        optimizer.step()
+        scheduler.step()
+    assert find_milestones({"rate": scheduler}) == [
+        ("a step of the schedule `rate`", 3, None),
+        (f"{what} of the schedule `rate`", 0, left),
+    ]
