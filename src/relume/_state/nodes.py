@@ -79,6 +79,7 @@ class ModuleNode(TypedDict, total=False):
     shards: dict[str, Node]
     ddp: dict[str, Any]
     engine: Node
+    adapters: dict[str, Any]
     holders: dict[str, list[int]]
 
 

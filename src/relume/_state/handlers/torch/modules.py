@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from relume._state import registry
 from relume._state.capture import Capture
 from relume._state.given import Given
-from relume._state.handlers.torch import ddp, deepspeed, gaps, metrics, partitions, quantized
+from relume._state.handlers.torch import adapters, ddp, deepspeed, gaps, metrics, partitions, quantized
 from relume._state.handlers.torch.gradients import capture_tensor
 from relume._state.handlers.torch.loading import Loading
 from relume._state.handlers.torch.steps import Stepped, parameters_of
@@ -69,7 +69,8 @@ class ModuleHandler(registry.TypeHandler):
             deepspeed.note_start(given, tree.engine, path)
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
-        return capture.untied(_capture, capture, capture.tracked.index(TorchIndex).view(value), path)
+        view = capture.tracked.index(TorchIndex).view(value)
+        return adapters.with_adapters(capture.untied(_capture, capture, view, path), view)
 
     def plan_restore(self, plan: RestorePlan, node: ModuleNode, live: Any, path: str, place: int) -> Any:
         if plan.is_detached:  # as torch's `state_dict`
