@@ -158,6 +158,31 @@ def test_export_to_a_folder_replaces_an_earlier_layout(tmp_path):
     assert json.loads((out / "config.json").read_text()) == {"dtype": "float16"}
 
 
+@pytest.mark.parametrize(
+    ("arguments", "names"),
+    [
+        (["--only", "model/*.bias"], ["h.0.bias", "h.1.bias"]),
+        (["--only", "model/h.*", "--skip", "*.bias"], ["h.0.weight"]),
+        (["--only", "*.0"], ["ema.h.0.bias", "model.h.0.bias", "model.h.0.weight", "model.rows.0"]),
+        (["--only", "model/h.0"], ["bias", "weight"]),
+        (["--only", "model/rows/0"], ["model.rows.0"]),
+    ],
+)
+def test_patterns(tmp_path, arguments, names):
+    model = {name: np.ones(1) for name in ("h.0.weight", "h.0.bias", "h.1.bias")} | {"rows": [np.ones(1)]}
+    run = save_alone(tmp_path / "run", model=model, ema={"h.0.bias": np.ones(1)})
+    relume_("export", run, "-o", tmp_path / "out.safetensors", *arguments)
+    assert sorted(load_file(tmp_path / "out.safetensors")) == names
+    assert relume_("diff", run, run, "--json", *arguments).json["compared"] == len(names)
+
+
+def test_export_says_what_to_do_about_an_adapter_with_no_config(tmp_path):
+    run = save_alone(tmp_path / "run", model={"base_model.model.q.lora_A.default.weight": np.ones(2)})
+    answer = relume_("export", run, "--only", "model", "-o", tmp_path / "out")
+    assert "no adapter config" in answer.err and "save_pretrained" in answer.err and "config.json" not in answer.out
+    assert "model-00001-of-00001.safetensors" in contents(tmp_path / "out")
+
+
 def test_export_does_not_choose_between_ranks(tmp_path):
     run, out = per_rank_run(tmp_path / "run", 2), tmp_path / "out.safetensors"
     assert "different values of own/noise" in relume_("export", run, "-o", out, code=2).err
@@ -172,6 +197,7 @@ def test_export_does_not_choose_between_ranks(tmp_path):
         (["--only", "clash"], "both be named 'a.b'"),
         (["--only", "stats"], "no array"),
         (["--skip", "typo"], "there is no 'typo'"),
+        (["--only", "stats/*seem"], "Did you mean 'stats/seen'?"),
         (["--dtype", "int8"], "--dtype must be"),
         (["--shard-size", "large"], "--shard-size must be"),
         (["--rank", 1], "saved by 1 rank"),

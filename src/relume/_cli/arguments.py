@@ -15,7 +15,11 @@ Step = Annotated[int | None, typer.Option("--step", min=0, metavar="N", help="Th
 Tag = Annotated[str | None, typer.Option("--tag", metavar="NAME", help="The checkpoint with this tag.")]
 Only = Annotated[
     list[str] | None,
-    typer.Option("--only", metavar="PATH", help="Just this tracked name, or a path such as state/ema. Repeatable."),
+    typer.Option(
+        "--only", metavar="PATH", help="Just this name, or a path such as state/ema; * matches anything. Repeatable."
+    ),
 ]
-Skip = Annotated[list[str] | None, typer.Option("--skip", metavar="PATH", help="Leave this out. Repeatable.")]
+Skip = Annotated[
+    list[str] | None, typer.Option("--skip", metavar="PATH", help="Leave this out; * matches anything. Repeatable.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]

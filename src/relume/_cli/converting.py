@@ -103,7 +103,7 @@ def export(
 ) -> None:
     """Write a checkpoint's arrays as safetensors, with shards joined, in bounded memory.
 
-    With one --only, tensors are named as in that object's state_dict.
+    With one --only, tensors are named as in that object's state_dict. For a PEFT model, a folder gets its adapter.
     """
     with answering(is_json) as output:
         launch.insist_on_one_process("export")
@@ -115,6 +115,11 @@ def export(
             f"Wrote step {facts['step']} to {destination}: {count(facts['tensors'], 'tensor')}, "
             f"{size_text(facts['size_bytes'])} in {count(len(facts['files']), 'file')}."
         )
+        for name, folder in facts["adapters"].items():
+            call = f"PeftModel.from_pretrained(base, {destination!r}{f', subfolder={folder!r}' if folder else ''})"
+            output.line(f"Load the adapter {name!r} with {call}.")
+        for warning in facts["warnings"]:
+            output.warn(warning)
         if facts["left_out"]:
             output.line(f"Left out, since they are not arrays: {some(facts['left_out'], 4)}.")
         if facts["overflowed"]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from relume._convert import safetensors
-from relume._convert.leaves import Leaf, Paths, Watch, leaves_of, read_arrays, select
+from relume._convert import adapters, safetensors
+from relume._convert.leaves import Leaf, Paths, Watch, leaves_of, modules_of, path_within, read_arrays, select
 from relume._engine.repair.verify import Advance
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.container import SAFETENSORS_DTYPES, export_header
@@ -48,13 +49,13 @@ class _Tensor(NamedTuple):
 
 
 class Exporter:
-    """Writes one .safetensors file, or a folder in Hugging Face's sharded layout. Making it checks the options."""
+    """Writes one .safetensors file, or a folder in Hugging Face's layout or PEFT's. Making it checks the options."""
 
     def __init__(self, destination: str, dtype: str | None, shard_size: str, config: str | None, force: bool) -> None:
         if dtype is not None and dtype not in (*_FLOATS, *_FLOATS.values()):
             raise _OptionError(f"--dtype must be one of {', '.join(_FLOATS.values())}, not {dtype!r}")
         self.dtype = dtype and _FLOATS.get(dtype, dtype)
-        self._shard_bytes, self._force = _parse_size(shard_size), force
+        self._destination, self._shard_bytes, self._force = destination, _parse_size(shard_size), force
         self._storage, self._lone_name = _open_destination(destination)
         if config is not None and self._lone_name:
             raise _OptionError("--config goes with a folder, and -o names a file")
@@ -71,23 +72,50 @@ class Exporter:
         watch: Watch,
     ) -> dict[str, Any]:
         """Open `checkpoint` and export it. Returns what was written and what was not."""
-        storage, lone_name = self._storage, self._lone_name
         with checkpoint as reader:
-            present = storage.list("")
-            earlier = sorted(name for name in present if (name == lone_name if lone_name else _WEIGHTS.fullmatch(name)))
-            if earlier and not self._force:
-                raise _OptionError(f"{storage.location} has {earlier[0]} already. Add --force to replace it.")
             if rank is not None and rank >= len(reader.record.ranks):
                 raise _OptionError(f"--rank {rank}: it was saved by {count(len(reader.record.ranks), 'rank')}")
             leaves = [leaf for leaf in select(leaves_of(reader, rank=rank), only, skip) if not leaf.is_transient]
-            tensors = _tensors(leaves, only or (), self.dtype)
-            files = {lone_name: tensors} if lone_name else _cut(tensors, self._shard_bytes)
-            size_bytes = sum(each.size_bytes for each in tensors)
-            if safetensors.INDEX in earlier:  # so that a failure can't leave it naming a mix of old and new files
-                storage.delete(safetensors.INDEX)
-            with watch("exporting", size_bytes) as advance:
-                for name, members in files.items():
-                    self._write(reader, name, members, advance)
+            found = adapters.Adapters()
+            if not self._lone_name and self._config is None:
+                found = adapters.find_adapters(modules_of(reader, rank), leaves, bool(only))
+            if found.chosen:
+                files, left_out = self._export_adapters(reader, found.chosen, watch), []
+            else:
+                files = self._export_arrays(reader, leaves, only or (), watch)
+                left_out = [leaf.path for leaf in leaves if not leaf.is_array]
+        self.lacks_config &= not found.warnings  # a config.json would not help
+        tensors = [each for members in files.values() for each in members]
+        return {
+            "step": reader.record.step,
+            "files": list(files),
+            "tensors": len(tensors),
+            "size_bytes": sum(each.size_bytes for each in tensors),
+            "left_out": left_out,
+            "overflowed": sorted(self._overflowed),
+            "adapters": {each.name: each.folder for each in found.chosen},
+            "warnings": found.warnings,
+        }
+
+    def _check_room(self, storage: Storage, earlier: Sequence[str]) -> None:
+        if earlier and not self._force:
+            raise _OptionError(f"{storage.location} has {earlier[0]} already. Add --force to replace it.")
+
+    def _export_arrays(
+        self, reader: CheckpointReader, leaves: Sequence[Leaf], only: Sequence[str], watch: Watch
+    ) -> dict[str, list[_Tensor]]:
+        storage, lone_name = self._storage, self._lone_name
+        present = storage.list("")
+        earlier = sorted(name for name in present if (name == lone_name if lone_name else _WEIGHTS.fullmatch(name)))
+        self._check_room(storage, earlier)
+        tensors = _tensors([(_name(leaf.path, only), leaf) for leaf in leaves if leaf.is_array], self.dtype)
+        files = {lone_name: tensors} if lone_name else _cut(tensors, self._shard_bytes)
+        size_bytes = sum(each.size_bytes for each in tensors)
+        if safetensors.INDEX in earlier:  # so that a failure can't leave it naming a mix of old and new files
+            storage.delete(safetensors.INDEX)
+        with watch("exporting", size_bytes) as advance:
+            for name, members in files.items():
+                self._write(reader, storage, name, members, advance)
         if not lone_name:
             for name in set(earlier) - set(files):
                 storage.delete(name)
@@ -97,11 +125,30 @@ class Exporter:
                 storage.put(CONFIG, self._config)
             storage.put(safetensors.INDEX, json.dumps(index, indent=2).encode())
             self.lacks_config = self._config is None and CONFIG not in present
-        facts = {"step": reader.record.step, "files": list(files), "tensors": len(tensors), "size_bytes": size_bytes}
-        left_out = [leaf.path for leaf in leaves if not leaf.is_array]
-        return facts | {"left_out": left_out, "overflowed": sorted(self._overflowed)}
+        return files
 
-    def _write(self, reader: CheckpointReader, name: str, tensors: Sequence[_Tensor], advance: Advance) -> None:
+    def _export_adapters(
+        self, reader: CheckpointReader, chosen: Sequence[adapters.Adapter], watch: Watch
+    ) -> dict[str, list[_Tensor]]:
+        files, storages = {}, []
+        for each in chosen:
+            named = [(name, leaf) for name, versions in each.tensors.items() for leaf in versions]
+            files[posixpath.join(each.folder, adapters.WEIGHTS)] = _tensors(named, self.dtype)
+            storages.append(
+                open_storage(posixpath.join(self._destination, each.folder)) if each.folder else self._storage
+            )
+            self._check_room(storages[-1], [name for name in storages[-1].list("") if name == adapters.WEIGHTS])
+        with watch("exporting", sum(each.size_bytes for members in files.values() for each in members)) as advance:
+            for each, storage, members in zip(chosen, storages, files.values(), strict=True):
+                if adapters.CONFIG in storage.list(""):  # so that a failure can't leave it beside other weights
+                    storage.delete(adapters.CONFIG)
+                self._write(reader, storage, adapters.WEIGHTS, members, advance)
+                storage.put(adapters.CONFIG, json.dumps(each.config, indent=2, sort_keys=True).encode())
+        return files
+
+    def _write(
+        self, reader: CheckpointReader, storage: Storage, name: str, tensors: Sequence[_Tensor], advance: Advance
+    ) -> None:
         tensors = sorted(tensors, key=lambda each: -each.item_bytes)  # which keeps every one aligned
         header = export_header([each[:5] for each in tensors], reader.record.step)
         nodes = [each.node for each in tensors]
@@ -113,7 +160,7 @@ class Exporter:
                     yield chunk
                     advance(len(chunk))
 
-        self._storage.store(name, len(header) + sum(each.size_bytes for each in tensors), chunks())
+        storage.store(name, len(header) + sum(each.size_bytes for each in tensors), chunks())
 
     def _converted(self, tensor: _Tensor, data: Bytes) -> Iterator[Bytes]:
         if tensor.node["dtype"] == tensor.dtype:
@@ -161,11 +208,13 @@ def _read_config(path: str, dtype: str | None) -> bytes:
     return json.dumps(settings, indent=2).encode()
 
 
-def _tensor(leaf: Leaf, only: Sequence[str], floats: str | None) -> _Tensor:
-    path, dtype, shape = leaf.path, leaf.node["dtype"], leaf.node["shape"]
-    if len(only) == 1 and path != only[0].rstrip("/"):
-        path = path[len(only[0].rstrip("/")) + 1 :]
-    name = re.sub(r"(^|/)\[([0-9]+)\](?=/|$)", r"\1\2", path).replace("/", ".")
+def _name(path: str, only: Sequence[str]) -> str:
+    path = path_within(path, only[0]) if len(only) == 1 else path
+    return re.sub(r"(^|/)\[([0-9]+)\](?=/|$)", r"\1\2", path).replace("/", ".")
+
+
+def _tensor(name: str, leaf: Leaf, floats: str | None) -> _Tensor:
+    dtype, shape = leaf.node["dtype"], leaf.node["shape"]
     with suppress(UnsupportedError):
         dtype = numpy_dtype(dtype).name  # without its byte order
     if dtype not in SAFETENSORS_DTYPES:
@@ -175,15 +224,14 @@ def _tensor(leaf: Leaf, only: Sequence[str], floats: str | None) -> _Tensor:
     return _Tensor(name, dtype, shape, item_bytes, prod(shape) * item_bytes, leaf.node)
 
 
-def _tensors(leaves: Sequence[Leaf], only: Sequence[str], dtype: str | None) -> list[_Tensor]:
-    arrays = [leaf for leaf in leaves if leaf.is_array]
+def _tensors(arrays: Sequence[tuple[str, Leaf]], dtype: str | None) -> list[_Tensor]:
     if not arrays:
         raise _OptionError("there is no array to export; `relume show` lists what the checkpoint has")
-    if own := [*dict.fromkeys(leaf.path for leaf in arrays if leaf.ranks)]:
+    if own := [*dict.fromkeys(leaf.path for _, leaf in arrays if leaf.ranks)]:
         raise _OptionError(
             f"the ranks saved different values of {some(own, 4)}. Choose one with --rank, or use --skip."
         )
-    tensors = [_tensor(leaf, only, dtype) for leaf in arrays]
+    tensors = [_tensor(name, leaf, dtype) for name, leaf in arrays]
     [(name, uses)] = Counter([safetensors.METADATA, *(each.name for each in tensors)]).most_common(1)
     if uses > 1:
         raise _OptionError(f"two values would both be named {name!r} in the file. Leave one out with --skip.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from math import prod
 from typing import Any, NamedTuple
@@ -18,10 +18,10 @@ from relume._plan.boxes import boxes_of_range
 from relume._state.arrays import check_array
 from relume._state.memory import Memory
 from relume._state.nodes import ABSENT, GLOBALS, RESERVED, Node, join, type_of
+from relume._state.paths import Patterns, nearest, prefixes
 from relume._state.targets import ArrayRead
 from relume._state.tree import children, describe
 from relume._storage import Bytes
-from relume._text import some
 from relume.errors import _OptionError
 
 WINDOW_BYTES = 32 << 20
@@ -108,19 +108,42 @@ def leaves_of(reader: CheckpointReader, *, rank: int | None = None, with_generat
     return leaves
 
 
-def _is_under(leaf: Leaf, roots: Iterable[str]) -> bool:
-    """Whether it is one of `roots` or lies in one. A dot separates as a slash does, for a module's parts."""
-    return any(f"{leaf.path}/".startswith((f"{root.rstrip('/')}/", f"{root.rstrip('/')}.")) for root in roots)
+def modules_of(reader: CheckpointReader, rank: int | None = None) -> list[Leaf]:
+    """The torch modules, each as one value. Call it after `leaves_of`, which checks the trees."""
+    found = [Leaf((name,), name, tree) for name, tree in sorted(reader.merged(RESERVED, rank).items())]
+    for leaf in found:
+        found += _children(leaf) if type_of(leaf.node) not in ("module", "optimizer") else ()
+    return [leaf for leaf in found if type_of(leaf.node) == "module"]
+
+
+def _matcher(option: str, text: str, known: Sequence[Leaf]) -> Callable[[str], bool]:
+    """Tells the paths that `text` names: as it is spelled if any is, and otherwise as `resume(skip=...)` reads it."""
+    starts = (f"{text.rstrip('/')}/", f"{text.rstrip('/')}.")
+
+    def is_spelled(path: str) -> bool:
+        return f"{path}/".startswith(starts)
+
+    for matches in (is_spelled, Patterns(text).match):
+        if any(matches(leaf.path) for leaf in known):
+            return matches
+    hint = nearest(text, (leaf.path for leaf in known)) if known else "It is empty."
+    raise _OptionError(f"{option}: there is no {text!r} in the checkpoint. {hint}")
 
 
 def select(leaves: Sequence[Leaf], only: Paths, skip: Paths = None, others: Sequence[Leaf] = ()) -> list[Leaf]:
     """Apply --only and --skip. A path that matches none of `leaves` and `others` is an error."""
     known = [*leaves, *others]
-    for path in (*(only or ()), *(skip or ())):
-        if not any(_is_under(leaf, [path]) for leaf in known):
-            tracked = sorted({leaf.keys[0] for leaf in known})
-            raise _OptionError(f"there is no {path!r} in the checkpoint, which has {some(tracked, 20) or 'nothing'}")
-    return [leaf for leaf in leaves if (not only or _is_under(leaf, only)) and not _is_under(leaf, skip or ())]
+    wanted = [_matcher("--only", text, known) for text in only or ()]
+    unwanted = [_matcher("--skip", text, known) for text in skip or ()]
+    taken = (leaf for leaf in leaves if not wanted or any(matches(leaf.path) for matches in wanted))
+    return [leaf for leaf in taken if not any(matches(leaf.path) for matches in unwanted)]
+
+
+def path_within(path: str, only: str) -> str:
+    """`path` from the object that `only` names. For a pattern, that is what comes before the slash before its `*`."""
+    root = (only.partition("*")[0].rpartition("/")[0] if "*" in only else only).strip("/")
+    depth = len([*prefixes(root)]) if root else 0
+    return path[len([*prefixes(path)][depth - 1]) + 1 :] or path if depth else path
 
 
 def _batches(nodes: Sequence[Node], item_sizes: Sequence[int]) -> Iterator[list[tuple[int, int, int]]]:
