@@ -49,7 +49,4 @@ def test_language_model_alone():
     report = drill([sys.executable, LANGUAGE_MODEL, "run"])
     assert_exact(report)
     assert (report["notes"], os.listdir()) == ([], [])
-    kinds = [each["kind"] for each in report["unreached"]]
-    assert kinds == ["steps", "milestone", "lines"], unreached(report)
-    assert unreached(report)[1][0] == "the end of an epoch of `data`"
-    assert unreached(report)[2][0].endswith("past `if step < WARM_UP_STEPS`") and unreached(report)[2][1] == 12
+    assert unreached(report) == [("steps 9 to 300", 300), ("train.py:52, past `if step < WARM_UP_STEPS`", 12)]

@@ -8,8 +8,12 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
+import relume.torch
+from relume._drill.lines import LineWatch
 from relume._drill.milestones import find_milestones
-from tests.drill.drilling import SOUND, assert_exact, drill, invoke, script, unreached
+from relume._drill.trace import RankTrace, StepState
+from relume._drill.unreached import find_unreached
+from tests.drill.drilling import assert_exact, drill, invoke, script, unreached
 from tests.support.processes import ROOT
 
 BRANCHES = """
@@ -96,13 +100,22 @@ def test_the_manual_and_the_flag_that_it_gives():
     assert report["verdict"] == "diverged"
 
 
-@pytest.mark.slow
-def test_another_tracer_is_left_alone():
-    loop = SOUND % '"run"' + "        assert sys.gettrace() is tracer\n"
-    words = script("tracer = lambda *event: None\nsys.settrace(tracer)", loop)
-    report = drill(words, "--steps", 3)
-    assert_exact(report)
-    assert [each["kind"] for each in report["unreached"]] == ["steps", "unwatched"]
+def test_an_epochs_end_and_lines_that_could_not_be_watched():
+    loader = relume.torch.DataLoader(torch.arange(100), 4)
+    rank, batches = RankTrace(is_halted=True, total=1000), loader.cycle()
+    for step in range(1, 9):
+        next(batches)
+        rank.steps.append(StepState(step, {}, {}))
+        rank.milestones.append(find_milestones({"data": loader}))
+    tracer = sys.gettrace()
+    sys.settrace(other := lambda *event: None)
+    try:
+        rank.lines.append(LineWatch(60).end_step())
+        assert sys.gettrace() is other
+    finally:
+        sys.settrace(tracer)
+    _, epoch, lines = find_unreached({0: rank}, [rank], 3, 8)
+    assert (epoch.text, epoch.steps, lines.kind) == ("the end of an epoch of `data`", 27, "unwatched")
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ _PRINTING = re.compile(
     r"p?print|log|log_dict|debug|info|warn|warning|error|flush|add_scalars?|set_description|set_postfix"
 )
 _STEPPING = ("steps", "step", "save")
+_SET_UP = ("is_available", "is_initialized", "get_rank", "get_world_size", "Get_rank", "Get_size")
+"""Calls that ask how the job was launched."""
 _MAX_LETTERS = 60
 
 
@@ -148,6 +150,8 @@ class Coverage:
             return
         outlook, relation = Outlook(), "under" if is_taken else "past"
         if isinstance(guard, ast.If):
+            if all(isinstance(each, ast.Call) and _called(each) in _SET_UP for each in conditions.operands(guard.test)):
+                return
             is_in_main_loop = any(own == path and guard.lineno in _span(loop) for own, loop in self._outermost)
             condition = self._condition(path, guard, is_taken)
             outlook = condition.outlook(partial(self._is_fixed, is_in_main_loop), self._steps, self._total)
