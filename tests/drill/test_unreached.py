@@ -50,7 +50,7 @@ BRANCHES = """
                     state["x"] += 2
                 if options.is_noisy and state["x"].any():
                     continue
-                if ranks > 1:
+                if ranks > 1 or (ranks is None and 2**step < 0):
                     state["x"] /= ranks
                 if step % 30 == 0:
                     print(step, state["x"].mean())

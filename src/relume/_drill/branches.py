@@ -76,9 +76,10 @@ class Coverage:
         for step, each in (item for launch in launches for item in launch.items()):
             for path, line, some in each.readings:
                 self._readings[path, line][step] += some
-        self._nests = {(*self._nest(each),) for each in everything} - {()}
+        positions = {(*each.resumed_at, None, *each.stack): each for each in everything}.values()
+        self._nests = {(*self._nest(each),) for each in positions} - {()}
         self._outermost = {nest[0] for nest in self._nests}
-        self._outside = {node for each in everything for _, node in self._around(each.resumed_at)}
+        self._outside = {node for each in positions for _, node in self._around(each.resumed_at)}
         self._outside |= {node for path, loop in self._outermost for _, node in self._around([(path, loop.lineno)])}
         bodies = {(path, line) for path, loop in self._outermost for line in _span(loop)[1:]}
         self._in_loop = set(self._repeated)

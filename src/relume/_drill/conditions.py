@@ -8,6 +8,8 @@ from __future__ import annotations
 import argparse
 import ast
 import inspect
+import math
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -29,6 +31,10 @@ Reading = dict[str, tuple[Any, str]]
 
 def operands(test: ast.AST) -> Iterator[ast.AST]:
     """The parts of a test that are more than arithmetic and constants."""
+    match test:
+        case ast.BinOp(op=ast.Pow() | ast.LShift(), right=right) if not isinstance(right, ast.Constant):
+            yield test  # it could grow too large to work out
+            return
     if isinstance(test, _ARITHMETIC):
         for child in ast.iter_child_nodes(test):
             yield from operands(child)
@@ -104,7 +110,9 @@ class Condition:
 
     def _function(self, known: Mapping[str, str]) -> Callable[[int], bool]:
         source = f"lambda step: (not ({_source(self._test, known, self._wanted)})) != {self._wanted}"
-        function: Callable[[int], bool] = eval(source, {"__builtins__": {}, "inf": float("inf"), "nan": float("nan")})
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SyntaxWarning)  # about `5 is None`
+            function: Callable[[int], bool] = eval(source, {"__builtins__": {}, "inf": math.inf, "nan": math.nan})
         return function
 
     def has_surely_failed(self) -> bool:
