@@ -243,13 +243,17 @@ TRAINING = """
 import os, signal, sys
 import peft, torch, transformers
 import relume.transformers
+from transformers import GPT2LMHeadModel
 
 base, folder, last = sys.argv[1:]
+if int(last) and os.fork():  # the child is killed and this process resumes, which saves importing twice
+    print("ended with", os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+    last = 0
 
 
 class Killer(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **others):
-        print("ran step", state.global_step, flush=True)
+        print("ended step", state.global_step, flush=True)
         if state.global_step == int(last):
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -257,7 +261,7 @@ class Killer(transformers.TrainerCallback):
 torch.set_num_threads(1)
 transformers.set_seed(0)
 config = peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1, fan_in_fan_out=True)
-model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
+model = peft.get_peft_model(GPT2LMHeadModel.from_pretrained(base), config)
 data = [{"input_ids": row, "labels": row} for row in torch.randint(5000, (6, 8))]
 arguments = transformers.TrainingArguments(
     folder, max_steps=4, per_device_train_batch_size=2, learning_rate=1e-2, use_cpu=True, report_to=[]
@@ -278,15 +282,11 @@ def test_a_pretrained_model_is_tuned_killed_resumed_exported_and_loaded(tmp_path
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     monkeypatch.setattr(sys, "argv", ["", folder, str(tmp_path / "whole"), "0"])
     whole = runpy.run_path(script)["model"]
-
-    def train(last, code):
-        words = [sys.executable, script, folder, tmp_path / "killed", str(last)]
-        done = subprocess.run(words, env=environment(), capture_output=True, text=True)
-        assert done.returncode == code, done.stderr
-        return [int(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("ran step")]
-
-    assert train(3, -signal.SIGKILL) == [1, 2, 3]
-    assert train(0, 0) == [3, 4]
+    words = [sys.executable, script, folder, tmp_path / "killed", "3"]
+    done = subprocess.run(words, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    ends = [int(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("ended ")]
+    assert ends == [1, 2, 3, -signal.SIGKILL, 3, 4]
     runs = [tmp_path / name / "checkpoints" for name in ("whole", "killed")]
     relume_("diff", *runs, "--skip", "trainer", "--generators")  # the trainer's log has times
     assert relume_("export", runs[1], "-o", tmp_path / "out", "--json").json["size_bytes"] < 1 << 20
