@@ -20,7 +20,7 @@ ENVIRONMENT = {
     "HYDRA_IFACE": "lo",
     "UCX_TLS": "self,sm",
 }
-_REPORT = re.compile(r"@@(\{.*?\})@@")
+_REPORT = re.compile(r'@@(\{".*?\})@@')  # the quote tells a report from its source line in a traceback
 
 
 def command(launcher, size, program, *arguments, options=()):
