@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.drill.drilling import assert_exact, drill
+from tests.drill.drilling import assert_exact, drill, unreached
 from tests.support.processes import ROOT, mpiexec, torchrun
 
 pytestmark = pytest.mark.slow
@@ -19,6 +19,7 @@ def test_heat_with_a_checkpointer():
     report = drill([*mpiexec(2), HEAT / "with_checkpointer.py", "--size", 32], "--erase-node")
     assert_exact(report, ranks=2)
     assert (report["notes"], os.listdir()) == ([], [])
+    assert [each["kind"] for each in report["unreached"]] == ["steps"], unreached(report)
 
 
 def test_heat_with_comb():
@@ -48,3 +49,4 @@ def test_language_model_alone():
     report = drill([sys.executable, LANGUAGE_MODEL, "run"])
     assert_exact(report)
     assert (report["notes"], os.listdir()) == ([], [])
+    assert unreached(report) == [("steps 9 to 300", 300), ("train.py:52, past `if step < WARM_UP_STEPS`", 12)]

@@ -88,11 +88,23 @@ class TrainerCheckpointer:
         self.checkpointer.track(**objects, **sections)
         step = self.checkpointer.resume(**self._resume | more)
         if step or sections["trainer"].restored is not None:
-            self._generators = generators.encode_globals()
+            self.keep_generators()
         states = sections["trainer"].restored, sections["data"].restored
         for section in sections.values():
             section.is_live, section.restored = True, None
         return states
+
+    def track_optional(self, objects: Mapping[str, Any]) -> None:
+        """Track what the checkpoints of an earlier release lack."""
+        self.checkpointer._controller.track(objects, is_optional=True)
+
+    def say_finished(self, step: int) -> None:
+        """Say that the restored run has no step left."""
+        self.checkpointer._controller.say_finished(step)
+
+    def keep_generators(self) -> None:
+        """Make the global generators' present state the one to rewind to."""
+        self._generators = generators.encode_globals()
 
     def rewind_generators(self) -> None:
         """Undo what start-up hooks have drawn since the restore: the first run has made those draws."""

@@ -214,7 +214,7 @@ class RestorePlan:
 
     def detach(self, node: Any, path: str) -> Any:
         """A node's value on its own, with shards joined. `ABSENT` until its arrays have been read."""
-        for array in arrays_in(node, skip=("gradient", "buffers")):
+        for array in arrays_in(node, skip=("gradient", "buffers", "engine")):
             self._read_ahead(array, ABSENT, path, is_detached=True)
         if self.early.reads:
             return ABSENT
@@ -243,6 +243,9 @@ class RestorePlan:
     def _array(self, node: ArrayNode, live: Any, path: str, place: int) -> Any:
         if self.is_detached:
             return self._read_ahead(node, live, path, is_detached=True)
+        if node["library"] == "buffer" and registry.handler_of(live).is_rebound:  # as format 1 has a JAX array
+            found = self._read_ahead(node, ABSENT, path, is_detached=True)
+            return live if found is ABSENT else self.assign(found, live)
 
         def new() -> Any:
             if registry.array_handler(node).is_immutable:  # so it must be whole before its container is built

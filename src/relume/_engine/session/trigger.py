@@ -27,7 +27,7 @@ _DUE, _BEST, _FAILED, _SIGNAL, _DEADLINE, _STOP_FILE = (1 << bit for bit in rang
 _REASONS = {_SIGNAL: "a signal", _DEADLINE: "the deadline", _STOP_FILE: "the stop file"}
 _LEAVE = sum(_REASONS)
 _MAX_STEPS_PUT_OFF = 64
-_HIDDEN = "FSDP2 holds unsynced gradients, which can't be saved"
+_HIDDEN = "DeepSpeed or FSDP2 holds unsynced gradients, which can't be saved"
 
 
 def plain_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
@@ -95,6 +95,11 @@ class SaveTrigger:
         if is_final or self.ended is not None:  # after a save alone, steps() still resumes
             self.ended = step
         return metrics
+
+    def begin_loop(self, total: int) -> None:
+        """A loop over `steps(total)` begins."""
+        self._hooks.on_loop(total)
+        self.listen()
 
     def listen(self, is_on: bool = True) -> None:
         """Only a program that reaches step boundaries can answer a signal."""
