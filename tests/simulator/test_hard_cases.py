@@ -215,3 +215,7 @@ def test_a_short_write_does_not_cost_the_log_the_save_that_a_stale_listing_hides
 
 def test_a_power_cut_brings_back_no_note_from_before_a_mark():
     assert run_cases(["history:4410-3987"]).violations == []
+
+
+def test_notes_that_a_command_replaces_between_two_ranks_listings_are_not_called_damaged():
+    assert run_cases(["history:7731-245"]).violations == []

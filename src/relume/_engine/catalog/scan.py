@@ -212,7 +212,8 @@ def _enter_files(catalog: Catalog, listings: dict[int, Listing]) -> None:
 def _doubt_notes(catalog: Catalog) -> None:
     """A start writes a note before any data, and each tag or mark twice. So it shows when notes were lost."""
     sound = catalog.note_names & set().union(*catalog.sound_documents.values())
-    damaged = sorted(catalog.note_names - sound)
+    # One that only some ranks list, and that is gone, has just been replaced by a newer one.
+    damaged = sorted(catalog.note_names & {name for _, name in catalog.damaged_documents} - sound)
     is_first, catalog.is_noted_twice = not catalog.has_trace, not damaged
     if sound and len(damaged) < 2 and not (damaged and is_first):
         return
