@@ -60,7 +60,8 @@ def test_distributed_sampler(check_exact):
 def test_finished_run_trains_no_more_and_can_be_extended(launch, tmp_path):
     settings = {"max_epochs": -1, "extra": ["average"]}
     first = launch(FIT, tmp_path / "cut", max_steps=7, **settings).finished
-    assert launch(FIT, tmp_path / "cut", max_steps=7, **settings).finished == first
+    again = launch(FIT, tmp_path / "cut", max_steps=7, **settings)
+    assert again.finished == first and "nothing is left to train" in again.output
     assert read_steps(tmp_path / "cut") == []
     longer = launch(FIT, tmp_path / "cut", max_steps=10, **settings).finished
     assert read_steps(tmp_path / "cut") == [8, 9, 10]

@@ -189,6 +189,8 @@ def test_a_subclass_hears_of_its_own_state_until_that_is_tracked(launch, check_e
     [warning] = launch(job, tmp_path / "one", tracked=["average"]).finished[0]["warnings"]
     assert "changes 'count' as" in warning
     assert check_exact(job, [(3, 2)], tracked=["average", "own"])[0]["warnings"] == []
+    [warning] = launch(job, tmp_path / "cut", tracked=["average", "own"], resets=True).finished[0]["warnings"]
+    assert "has changed 'average' after the restore" in warning
 
 
 def test_exported_folders_are_there_for_on_save_and_are_rotated(launch, check_exact, tmp_path):

@@ -174,11 +174,21 @@ class Averaging(Trainer):
         self.count = state["count"]
 
 
-def subclassed(tracked, kill=None, options=None):
+class Resetting(transformers.TrainerCallback):
+    def __init__(self, average):
+        self.average = average
+
+    def on_train_begin(self, args, state, control, **others):
+        torch.nn.init.zeros_(self.average.lm_head.weight)
+
+
+def subclassed(tracked, kill=None, options=None, resets=False):
     transformers.set_seed(1)
     fate = Fate(kill)
     trainer = Averaging(tiny(), arguments(max_steps=4, save_steps=1), train_dataset=Crops(8))
     trainer.add_callback(Watcher(fate, None))
+    if resets:
+        trainer.add_callback(Resetting(trainer.average))
     track = {name: {"average": trainer.average, "own": trainer}[name] for name in tracked}
     with heard() as texts:
         relume.transformers.attach(trainer, track=track, on_event=fate.on_event, **options or {})

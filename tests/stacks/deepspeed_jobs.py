@@ -133,6 +133,23 @@ def fine_tune(stage):
     return results
 
 
+def rolled_back():
+    """For each set-up: the losses after a save, and after a rollback to it from between two micro-batches."""
+    offload = {"zero_options": {"offload_optimizer": {"device": "cpu"}}, "zero_force_ds_cpu_optimizer": False}
+    found = []
+    for at, (stage, config) in enumerate([(0, {}), (1, {}), (2, {}), (3, {}), (2, offload), (3, offload)]):
+        engine, _ = engine_of(stage, accumulation=2, **config)
+        with relume.Checkpointer(f"run{at}") as ckpt:
+            ckpt.track(model=engine)
+            advance(engine), advance(engine)
+            ckpt.save(1)
+            first = [advance(engine) for _ in range(5)]
+            engine.backward(engine(torch.ones(4, 5)).sum() * torch.nan)
+            ckpt.resume()
+            found.append([first, [advance(engine) for _ in range(5)]])
+    return found
+
+
 def misuses():
     def saved(name, **objects):
         with heard() as texts, relume.Checkpointer(name) as ckpt:

@@ -74,6 +74,7 @@ class Layers(nnx.Module):
         self.dropout, self.last = nnx.Dropout(0.2, rngs=rngs), nnx.Linear(width, 1, rngs=rngs)
 
     def __call__(self, inputs):
+        self.sow(nnx.Intermediate, "seen", inputs.mean(), reduce_fn=lambda old, new: new)
         return self.last(self.dropout(self.norm(self.first(inputs))))
 
 
@@ -93,13 +94,19 @@ def nnx_train(kill=None, options=None):
         for step in ckpt.steps(6):
             fate.during(step)
             advance(model, optimizer, rngs, mean)
-    return {"bits": bits(nnx.state((model, optimizer, rngs, mean))), "warnings": texts}
+    return {"bits": bits(nnx.state((model, optimizer, rngs, mean), nnx.Not(nnx.Intermediate))), "warnings": texts}
 
 
 @struct.dataclass
 class Labelled:
     value: jax.Array
     size: int = struct.field(pytree_node=False)
+
+
+@struct.dataclass
+class Layer:
+    weight: jax.Array
+    activation: object
 
 
 def kinds():
@@ -133,6 +140,10 @@ def kinds():
     other.more = nnx.Param(jnp.ones(1))
     found["more"] = error_of(lambda: resume("d", model=other))
     found["wider"] = error_of(lambda: resume("d", model=Layers(nnx.Rngs(0), 7)))
+    save("g", state={"node": Labelled({"inner": {"old": weak}}, 1), "code": Layer(weak, jax.nn.relu)})
+    found["nested"] = error_of(lambda: resume("g", state={"node": Labelled({"inner": {"new": weak}}, 1)}))
+    resume("g", state=(coded := {"node": Labelled({"inner": {"old": weak}}, 1), "code": Layer(weak * 0, jnp.negative)}))
+    found["code"] = coded["code"].activation(coded["code"].weight).tolist()
     jax.jit(lambda each: each + 1, donate_argnums=0)(cut)
     found["donated"] = error_of(lambda: save("e", state={"cut": cut}))
     with heard() as found["rebound"], relume.Checkpointer("f") as ckpt:
@@ -141,6 +152,20 @@ def kinds():
         params = jax.tree.map(jnp.negative, params)
         ckpt.save(1)
     return found
+
+
+def with_reference(total):
+    """The script keeps its first parameters, in the very dicts that the state begins with."""
+    first = {"layer": {"w": jnp.ones(2)}}
+    state = {"train": TrainState.create(apply_fn=None, params=first, tx=optax.sgd(0.5)), "average": first}
+    held = state["held"] = {"sum": jnp.zeros(2)}
+    with relume.Checkpointer("run") as ckpt:
+        ckpt.track(state=state)
+        for _ in ckpt.steps(total):
+            state["train"] = state["train"].apply_gradients(grads=first)
+            state["average"] = jax.tree.map(jnp.add, state["average"], first)
+            held["sum"] += 1
+    return [each.tolist() for each in jax.tree.leaves([first, state["train"].params, state["average"], held])]
 
 
 def manual_page():

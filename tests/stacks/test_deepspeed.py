@@ -49,11 +49,17 @@ def test_a_fine_tune_goes_on_from_the_loaded_weights(launch, tmp_path, stage):
         assert built == loaded
 
 
-def test_a_changed_rate_is_named_and_can_be_taken(launch, tmp_path):
-    launch(TRAIN, tmp_path, stage=2, total=2).finished  # noqa: B018
-    [kept] = launch(TRAIN, tmp_path, stage=2, total=2, rate=0.5).finished
+def test_a_rollback_drops_the_gradients_under_way(launch, tmp_path):
+    for found in launch("deepspeed_jobs.rolled_back", tmp_path, 2).finished:
+        assert [first == second for first, second in found] == [True] * 6
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_changed_rate_is_named_and_can_be_taken(launch, tmp_path, stage):
+    launch(TRAIN, tmp_path, stage=stage, total=2).finished  # noqa: B018
+    [kept] = launch(TRAIN, tmp_path, stage=stage, total=2, rate=0.5).finished
     assert "stays 0.05, not 0.5" in kept["warnings"][0]
-    [taken] = launch(TRAIN, tmp_path, stage=2, total=2, rate=0.5, resume={"settings": "new"}).finished
+    [taken] = launch(TRAIN, tmp_path, stage=stage, total=2, rate=0.5, resume={"settings": "new"}).finished
     assert taken["contents"]["rate"] == pytest.approx([0.5 * 0.81] * 2)
 
 

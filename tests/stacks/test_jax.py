@@ -29,6 +29,7 @@ def test_kinds_of_arrays_and_of_mistakes(launch, tmp_path):
     assert found["node"] == [1.5, 1.5] and found["static"] == [
         "state/node keeps its static fields [2], where the checkpoint had [1]"
     ]
+    assert found["code"] == [-1.5, -1.5]
     assert found["old"] == [[[0, 1, 2, 3]], [[4, 5, 6, 7]]]
     [rebound] = found["rebound"]
     assert "no longer refers to the tracked object 'params'" in rebound
@@ -38,6 +39,7 @@ def test_kinds_of_arrays_and_of_mistakes(launch, tmp_path):
         "wide": "jax_enable_x64",
         "more": "model/more is not in the checkpoint",
         "wider": "model/first.kernel is float32[4, 7] here, and float32[4, 6] in the checkpoint",
+        "nested": "state/node/value/inner/new is not in the checkpoint",
         "donated": "has been donated",
     }
     for name, text in errors.items():
@@ -48,6 +50,12 @@ def test_kinds_of_arrays_and_of_mistakes(launch, tmp_path):
 def test_a_run_of_format_2_is_loaded_whole(launch, tmp_path, job):
     expected = unpack(job, tmp_path, 2)
     assert launch(f"jax_jobs.{job}_train", tmp_path).finished == expected
+
+
+def test_a_resume_leaves_the_first_parameters_that_a_script_keeps(launch, tmp_path):
+    for total in (1, 2, 4):
+        [found] = launch("jax_jobs.with_reference", tmp_path, total=total).finished
+        assert found == [[each] * 2 for each in (1, 1 - total / 2, 1 + total, total)]
 
 
 def test_the_manual(launch, tmp_path):

@@ -486,3 +486,38 @@ def test_an_unmoved_sampler_adds_nothing_to_the_state():
     loader = DataLoader(range(10), sampler=data.WeightedRandomSampler(torch.ones(10), 10))
     take(loader, 2)
     assert loader.state_dict().keys() == plain().state_dict().keys()
+
+
+def test_a_rollback_undoes_moved_weights_and_a_script_keeps_its_own(tmp_path):
+    def start(first):
+        loader = DataLoader(range(10), 5, sampler=data.WeightedRandomSampler(torch.ones(10), 10))
+        loader.sampler.weights[0] = first
+        ckpt = relume.Checkpointer(tmp_path)
+        ckpt.track(data=loader)
+        ckpt.resume()
+        return loader, ckpt
+
+    loader, ckpt = start(2)
+    list(loader)
+    ckpt.save(1)
+    loader.sampler.weights[1] = 9
+    ckpt.resume()
+    assert loader.sampler.weights[:2].tolist() == [2, 1]
+    assert start(3)[0].sampler.weights[0] == 3
+
+
+def test_an_epoch_goes_on_in_the_order_that_a_changed_sampler_gave():
+    class Easiest(data.Sampler):
+        first = 0
+
+        def __len__(self):
+            return 4
+
+        def __iter__(self):
+            return iter(np.arange(4) + self.first)
+
+    loader, again = (DataLoader(range(9), sampler=Easiest()) for _ in range(2))
+    loader.sampler.first = 3
+    take(loader, 2)
+    again.load_state_dict(state := loader.state_dict())
+    assert [int(each) for each in again] == [5, 6] and state["drawn"].nbytes == 32

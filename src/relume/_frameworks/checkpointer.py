@@ -5,13 +5,19 @@ from __future__ import annotations
 import difflib
 import inspect
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+from torch.nn import Module
+
+from relume._engine.events import warn
 from relume._state import generators
+from relume._state.handlers.stateful import is_stateful
 from relume._state.tracked import check_trackable
 from relume.checkpointer import Checkpointer
 from relume.errors import _OptionError
+from relume.torch._fingerprint import fingerprint
 
 Gather = Callable[[], Any]
 
@@ -101,6 +107,22 @@ class TrainerCheckpointer:
     def say_finished(self, step: int) -> None:
         """Say that the restored run has no step left."""
         self.checkpointer._controller.say_finished(step)
+
+    @contextmanager
+    def repeating_hooks(self, further: Mapping[str, Any]) -> Iterator[None]:
+        """Around start-up hooks that the first run has had too. Warns if they change these restored objects."""
+
+        def fingerprints() -> dict[str, int]:
+            is_opaque = {name: is_stateful(each) and not isinstance(each, Module) for name, each in further.items()}
+            return {name: fingerprint(each.state_dict() if is_opaque[name] else each) for name, each in further.items()}
+
+        before = {} if self._generators is None else fingerprints()
+        yield
+        if before and (changed := [name for name, each in fingerprints().items() if before[name] != each]):
+            warn(
+                f"a hook at the start of training has changed {', '.join(map(repr, changed))} after the restore, so "
+                "the resumed run is not exact. Have it do so only while global_step is 0."
+            )
 
     def keep_generators(self) -> None:
         """Make the global generators' present state the one to rewind to."""

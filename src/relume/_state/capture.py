@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from relume._format.manifest import ALL_RANKS, MAX_DEPTH
@@ -64,6 +64,10 @@ class Capture:
         if first == path:
             return node
         return ({"type": "list", "items": node} if type(node) is list else node) | {"tie": first}
+
+    def containers(self) -> Iterable[tuple[str, Any]]:
+        """Those that the walk has met outside any `state_dict`, each with its first path."""
+        return (self._firsts or {}).values()
 
     def untied(self, encode: Callable[..., Node], *arguments: Any) -> Node:
         """Encode what an object gives of itself, where sharing a container means nothing."""

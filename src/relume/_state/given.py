@@ -23,6 +23,8 @@ from relume._state import registry
 from relume._state.capture import Capture
 from relume._state.nodes import ABSENT, Node, UnsupportedError, join
 
+REPLACED = "container"
+"""In a record's `rebound`: the run has put another container in the place of the script's."""
 _MAX_ITEMS = 64
 _NUMBERS = (bool, int, float, np.integer, np.floating, np.bool_)
 _NOT_CHOSEN = re.compile(r"seed|elapsed|job|(?<![a-z])(p?id|port)(?![a-z])|^_?((local|global|node)_)?rank$|world", re.I)
@@ -97,6 +99,8 @@ class Given:
         """The settings that may be none."""
         self.in_force: dict[str, Node] = {}
         """Where a restore has overridden a setting: the one that the run goes on with."""
+        self._containers: dict[str, int] = {}
+        """The `id` of each dict and list. A reference would keep the arrays of the first step alive."""
         self._trust = Trust.DATA
         self._depth = 0
         self._seen: dict[int, Any] = {}
@@ -115,6 +119,8 @@ class Given:
         """Walk one value. Whatever can't be saved is reported by the first save."""
         if value is not None:
             self.paths[path] = type(value) in (list, tuple)
+        if type(value) in (dict, list):
+            self._containers[path] = id(value)
         items = value.values() if type(value) is Counter else value if type(value) in (list, tuple) else [value]
         kinds = (*_NUMBERS, str, type(None)) if self._trust == Trust.SETTING else _NUMBERS
         if len(items) <= _MAX_ITEMS and all(isinstance(each, kinds) for each in items):
@@ -150,10 +156,15 @@ class Given:
         finally:
             self._trust = outer
 
-    def record(self, arrays: Iterable[tuple[Any, Any]]) -> Node:
-        """What a checkpoint keeps. `arrays` are those of its capture."""
-        rebound = {}
-        for array, value in arrays if self.shapes else ():
+    def record(self, capture: Capture) -> Node:
+        """What the checkpoint of that capture keeps."""
+        rebound: dict[str, Any] = {}
+        if any(each.is_rebound for each in registry.handlers()):
+            for path, now in sorted((path, id(value)) for path, value in capture.containers()):
+                # What lies in a container that the script gave twice is known under its first path alone.
+                unknown = None if path.rpartition("/")[0] in rebound else now
+                rebound.update({path: REPLACED} if self._containers.get(path, unknown) != now else {})
+        for array, value in capture.arrays.values() if self.shapes else ():
             first, reference = self.shapes.get(array.key, (None, None))
             if first and first != signature(value) and (reference is None or reference() is not _anchor(value)):
                 rebound[array.key] = first

@@ -17,7 +17,7 @@ from relume._format.manifest import MAX_DEPTH
 from relume._state import reducers, registry, values
 from relume._state.arrays import check_array
 from relume._state.changes import Changes
-from relume._state.given import signature
+from relume._state.given import REPLACED, signature
 from relume._state.memory import finish_device_work
 from relume._state.nodes import ABSENT, ArrayNode, EachNode, LargerError, Node, UnsupportedError, join
 from relume._state.shard import Shard
@@ -134,6 +134,8 @@ class RestorePlan:
             return live
         if self.changes is not None:
             node = self.changes.choose(node, path)
+            if place == CONTAINER and self.changes.rebound.get(path) == REPLACED:
+                self._taken.add(id(live))  # whatever else holds the script's own is to keep its first values
         kind = type(node)
         if kind is not dict and kind is not list:
             return node
@@ -285,10 +287,11 @@ class RestorePlan:
             if changes.rebound.get(path) == signature(live) or first != signature(live):
                 return
             self.actions.append(partial(changes.given.shapes.pop, path, None))  # so that the next start hears it too
+        grow = f" or grow=[{path!r}]" if info.is_fillable else ""
         self.warnings.append(
             f"{path} is {info.dtype}{info.shape} here, and has been replaced by the checkpoint's {node['dtype']}"
             f"{node['shape']}. Whatever else refers to the old array still has its first values. To keep the live "
-            f"one, pass skip=[{path!r}] or grow=[{path!r}]; to take the saved one quietly, start with None."
+            f"one, pass skip=[{path!r}]{grow}; to take the saved one quietly, start with None."
         )
 
     def refills(self, live: Any, kind: type, place: int) -> bool:
@@ -309,6 +312,8 @@ class RestorePlan:
         handler = registry.handler_of(live)
         if handler.is_essential(live):
             self.refuse(path, MISSING)
+        elif handler.is_rebound:
+            self.warnings.append(f"{path} {MISSING}, and has been dropped. To keep it, pass skip=[{path!r}]")
         elif depth < MAX_DEPTH:
             for key, item in handler.entries(live) or ():
                 self.check_droppable(item, join(path, key), depth + 1)

@@ -71,6 +71,7 @@ class Fit(Patches):
             is_finished = resumption.resume(objects, self._gather)
             self._is_reentering = resumption.is_mid_epoch
             if is_finished:
+                self._run.say_finished(trainer.global_step)
                 self._has_stopped_mid_epoch = self._is_reentering
                 self._internals.run_closing_hooks(self._is_reentering)
             else:
@@ -91,7 +92,8 @@ class Fit(Patches):
         return bool(self._trainer.should_stop) and any(each.stopping_reason.name != "NOT_STOPPED" for each in stoppers)
 
     def _start(self, start: Original) -> None:
-        start()
+        with self._run.repeating_hooks(self._further):
+            start()
         self._run.rewind_generators()
 
     def _start_epoch(self, start_epoch: Original) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import types
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -45,8 +45,11 @@ def _parts(value: Any, known: Collection[int], depth: int) -> Iterator[Any]:
         yield from _parts(value.get_state() if isinstance(value, torch.Generator) else value.bit_generator.state, (), 0)
     elif (items := _items(value)) is not None:
         yield str(len(items)).encode()
-        is_flat = all(type(each) in (int, float) for each in itertools.islice(items, _SAMPLES))
-        for each in items if is_flat else list(items)[:: len(items) // _ITEMS + 1]:
+        listed = tuple(items)
+        if len(listed) > _ITEMS and isinstance(listed[0], (int, float, np.number)):
+            with suppress(TypeError):
+                yield str(hash(listed)).encode()
+        for each in listed[:: len(listed) // _ITEMS + 1]:
             yield from _parts(each, known, depth + 1)
 
 

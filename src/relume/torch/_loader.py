@@ -122,7 +122,7 @@ class DataLoader(data.DataLoader[_Sample]):
         self._order: tuple[int, EpochOrder] | None = None  # with its epoch
         self._fetcher: BatchFetcher | None = None  # kept only for its persistent workers
         self._warned = False
-        self._deals_runs = False
+        self._deals_runs = self._has_drawn = False
 
     @property
     def epoch(self) -> int:
@@ -167,15 +167,17 @@ class DataLoader(data.DataLoader[_Sample]):
         self._relume_check(state)
         self.seed = state["seed"]
         self._move(Position.saved_in(state))
-        if "weights" in state:
-            self._source.take_weights(state["weights"])
+        if "weights" in state or self._has_drawn:  # a rollback undoes what the run has done to them
+            self._source.take_weights(state.get("weights"))
         if "drawn" in state and state["dataset_length"] == self._length():
             self._order = self.epoch, EpochOrder.of(state["drawn"])
         if not hasattr(self.dataset, "load_state_dict"):  # else its own restore may be yet to come
             self._fit_dataset()
 
     def _relume_settings(self) -> dict[str, Any]:
-        """Nothing in its state is a setting that a script could change."""
+        """Asked at a first resume, when the script has set everything up. Nothing in its state is a setting."""
+        if not self._has_drawn:
+            self._source.note_start()
         return {}
 
     def _relume_check(self, state: Mapping[str, Any]) -> None:
@@ -294,7 +296,7 @@ class DataLoader(data.DataLoader[_Sample]):
             return _EpochBatches(iter(()), self._split(position.size), position.digest, length)
         if self._order is None or self._order[0] != position.epoch or not position.offset:
             self._order = position.epoch, self._source.order(seed, position.epoch, position.size)
-        order = self._order[1]
+        order, self._has_drawn = self._order[1], True
         if position.offset and order.digest != position.digest:
             raise MismatchError(
                 f"The sampler gives another order for epoch {position.epoch} than it did before the save. "

@@ -22,6 +22,7 @@ from relume.torch._seeding import derive_seed, forked_generators
 _SORTED_SHUFFLE_LIMIT = 1 << 16
 _FEISTEL_ROUNDS = 6
 _REPEATABLE = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_NOT_ITS_OWN = ("generator", "epoch", "sampler")
 _RANK_COUNT_NAMES = ("num_replicas", "world_size", "num_processes")
 
 
@@ -49,7 +50,7 @@ class OrderFactory:
         self.sampler = sampler
         self.distributed = type(sampler).__iter__ is data.DistributedSampler.__iter__
         self._proved = type(sampler) in _REPEATABLE
-        self._first_weights = fingerprint(getattr(self._weighted(), "weights", None))
+        self.note_start()
         name = type(sampler).__name__
         if not isinstance(sampler, Sized):
             raise _OptionError(
@@ -110,8 +111,14 @@ class OrderFactory:
         self._proved = True
         return order
 
+    def note_start(self) -> None:
+        """Take the sampler as it is now for the script's. Later changes are the run's."""
+        self._first_weights = copy.deepcopy(getattr(self._weighted(), "weights", None))
+        self._first = self._fingerprint()
+
     def _fingerprint(self) -> int:
-        return fingerprint(self.sampler, [id(getattr(each, "generator", None)) for each in _layers(self.sampler)])
+        tables = (getattr(each, "__dict__", {}) for each in _layers(self.sampler))
+        return fingerprint([[each for name, each in table.items() if name not in _NOT_ITS_OWN] for table in tables])
 
     def _weighted(self) -> Any:
         return next((each for each in _layers(self.sampler) if isinstance(each, data.WeightedRandomSampler)), None)
@@ -122,16 +129,23 @@ class OrderFactory:
         That is its weights, and the `order` of the epoch under way.
         """
         found = {}
-        if (weighted := self._weighted()) is not None and fingerprint(weighted.weights) != self._first_weights:
+        if (weighted := self._weighted()) is not None and fingerprint(weighted.weights) != fingerprint(
+            self._first_weights
+        ):
             found["weights"] = weighted.weights
-        if order is not None and order.items is not None and order.drawn_from != self._fingerprint():
-            is_flat = all(type(each) is int for each in order.items)
+        if (
+            order is not None
+            and order.items is not None
+            and (order.drawn_from != self._first or self._fingerprint() != self._first)
+        ):
+            is_flat = all(isinstance(each, (int, np.integer)) for each in order.items)
             found["drawn"] = np.array(order.items, np.int64) if is_flat else order.items
         return found
 
     def take_weights(self, weights: Any) -> None:
-        """Put back the weights that `changes` gave, unless the dataset has another length now."""
+        """Put back the weights that `changes` gave, or with None the script's, unless their length has changed."""
         weighted = self._weighted()
+        weights = copy.deepcopy(self._first_weights) if weights is None else weights
         if weighted is not None and len(weights) == len(weighted.weights):
             is_alike = isinstance(weights, torch.Tensor) and getattr(weighted.weights, "dtype", None) == weights.dtype
             weighted.weights = weighted.weights.copy_(weights) if is_alike else weights

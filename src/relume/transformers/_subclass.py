@@ -19,9 +19,11 @@ _NO_DATA = fingerprint(object())
 
 
 @cache
-def _trainer_names() -> set[str]:
-    """The attributes that Trainer's own code sets."""
-    functions = (inspect.unwrap(each) for _, each in inspect.getmembers(Trainer, inspect.isfunction))
+def _trainer_names(kind: Any) -> set[str]:
+    """The attributes that Transformers' own code sets on a trainer of this class."""
+    own = next(each for each in kind.__mro__ if each.__module__.startswith("transformers."))
+    members = (*inspect.getmembers(own, inspect.isfunction), *inspect.getmembers(Trainer, inspect.isfunction))
+    functions = (inspect.unwrap(each) for _, each in members)
     return {step.argval for each in functions for step in dis.get_instructions(each) if step.opname == "STORE_ATTR"}
 
 
@@ -41,7 +43,10 @@ class Subclass:
         saved += trainer.callback_handler.callbacks
         modules = [each for each in saved if isinstance(each, torch.nn.Module)]
         known = {*map(id, saved), *(id(each) for it in modules for each in (*it.parameters(), *it.buffers()))}
-        own = {name: vars(trainer)[name] for name in vars(trainer).keys() - _trainer_names() - self._known_names}
+        own = {
+            name: vars(trainer)[name]
+            for name in vars(trainer).keys() - _trainer_names(trainer.__class__) - self._known_names
+        }
         # Equal numbers are often one object, wherever they lie.
         known |= {id(each) for each in own.values() if not isinstance(each, (int, str)) and tracked.holds(each)}
         return {name: fingerprint(own[name], known) for name in sorted(own)}

@@ -44,7 +44,8 @@ class Training(Patches):
         self._ended_step = 0
         self._is_save_requested = self._has_stopped = self._has_trained = self._is_reentering = False
         self._restored: Mapping[str, Any] | None = None
-        self._objects, self._is_exporting = dict(tracked), is_exporting
+        self._further, self._is_exporting = tracked, is_exporting
+        self._objects: dict[str, Any] = {}
         self.wrap(trainer, "get_train_dataloader", self._load_training)
         self.wrap(trainer, "get_eval_dataloader", self._load_evaluation)
         self.wrap(trainer, "get_batch_samples", self._fetch)
@@ -110,7 +111,7 @@ class Training(Patches):
             del objects["optimizer"]
             if trainer.model_wrapped.lr_scheduler is not None:
                 del objects["scheduler"]
-        objects |= self._objects
+        objects |= self._further
         optional = {name: each for name, each in _trl.objects(trainer).items() if name not in objects}
         self._objects = objects | optional
         self._run.track_optional(optional)
@@ -198,7 +199,8 @@ class Training(Patches):
         }
 
     def _begin(self, begin: Original, *others: Any, **named: Any) -> Any:
-        control = begin(*others, **named)
+        with self._run.repeating_hooks(self._further):
+            control = begin(*others, **named)
         self._rewind(is_last_time=not self._is_reentering)
         self._subclass = Subclass(self._trainer, self._objects, _trl.known_names(self._trainer))
         if not self._is_exporting and self._trainer.args.save_strategy != "no":

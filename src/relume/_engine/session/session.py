@@ -162,7 +162,7 @@ class Session:
                 events.warn(warning)
             self._is_rehearsed = True
             if self.given.is_reliable:
-                snapshot.trees[GIVEN] = self.given.record(capture.arrays.values())
+                snapshot.trees[GIVEN] = self.given.record(capture)
             take_shares(snapshot.arrays)
             if self.runtime.has_generators:
                 snapshot.trees[GLOBALS] = encode_globals()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,10 +16,12 @@ import numpy as np
 from relume._state import registry, values
 from relume._state.arrays import ArrayInfo, dtype_name, numpy_dtype
 from relume._state.capture import Capture
+from relume._state.handlers.objects import attributes
 from relume._state.handlers.stateful import is_stateful
 from relume._state.memory import Memory
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError, join, type_of
-from relume._state.restore_plan import CONTAINER, MISSING, STATE, RestorePlan, misfit, resolved
+from relume._state.restore_plan import MISSING, STATE, RestorePlan, misfit, resolved
+from relume._state.tree import children, describe
 
 _Box = tuple[tuple[int, ...], tuple[int, ...]]
 _SHARED_OUT_BYTES = 1 << 20
@@ -153,25 +156,42 @@ class KeyHandler(registry.TypeHandler):
         return jax.random.wrap_key_data(data, impl=node["fields"]["impl"])
 
 
+def _check_structure(plan: RestorePlan, saved: Mapping[Any, Node], present: Mapping[Any, Any], path: str) -> None:
+    """The structure is the script's, so the names and shapes must be those that were saved, at every depth."""
+    for name in {**saved, **present}:
+        where, live, node = join(path, name), present.get(name), saved.get(name, ABSENT)
+        if plan.surgery.leaves(where):
+            continue
+        if name not in present:
+            plan.unclaimed.append(where)
+        elif name not in saved:
+            plan.refuse(where, MISSING)
+        elif type_of(node) == "array" and isinstance(live, jax.Array) and live.size:
+            if list(live.shape) != node["shape"]:
+                here = f"{live.dtype}{list(live.shape)}"
+                plan.refuse(where, f"is {here} here, and {node['dtype']}{node['shape']} in the checkpoint")
+        elif type_of(node) in ("dict", "tuple") and isinstance(live, (dict, tuple)) and live:
+            inner = {describe(key): each for _, key, each in children(node)}
+            _check_structure(plan, inner, live if isinstance(live, dict) else dict(enumerate(live)), where)
+
+
 def _bind_leaves(plan: RestorePlan, node: Node, present: Mapping[str, Any], path: str) -> list[Any]:
-    """The structure is the script's, so the names and shapes must be those that were saved."""
+    """New containers are built, since the script may share the live ones with other pytrees."""
     saved = node["fields"]
-    for name in saved.keys() - present.keys():
-        if not plan.leaves(join(path, name), ABSENT, is_saved=True):
-            plan.unclaimed.append(join(path, name))
-    for name in present.keys() - saved.keys():
-        if not plan.leaves(join(path, name), present[name], is_saved=False):
-            plan.refuse(join(path, name), MISSING)
-    for name in present.keys() & saved.keys():
-        live, there = present[name], saved[name]
-        is_compared = type_of(there) == "array" and isinstance(live, jax.Array) and live.size
-        if is_compared and list(live.shape) != there["shape"] and not plan.surgery.leaves(join(path, name)):
-            here = f"{live.dtype}{list(live.shape)}"
-            plan.refuse(join(path, name), f"is {here} here, and {there['dtype']}{there['shape']} in the checkpoint")
+    _check_structure(plan, saved, _without_functions(present), path)
     return [
-        plan.bind(saved[name], each, join(path, name), CONTAINER) if name in saved else each
+        plan.bind(saved[name], each, join(path, name), STATE) if name in saved else each
         for name, each in present.items()
     ]
+
+
+def _has_arrays(value: Any) -> bool:
+    return any(isinstance(each, (jax.Array, jax.ShapeDtypeStruct)) for each in jax.tree.leaves(value))
+
+
+def _without_functions(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """An activation function that is a leaf is code, and stays the script's."""
+    return {name: each for name, each in leaves.items() if not callable(each) or _has_arrays(each)}
 
 
 def _one_level(value: Any) -> tuple[dict[str, Any], Any]:
@@ -197,21 +217,22 @@ class PytreeHandler(registry.TypeHandler):
     def matches(self, value: Any) -> bool:
         kind: Any = type(value)
         is_mutable = not getattr(getattr(kind, "__dataclass_params__", None), "frozen", True)
-        if is_mutable or isinstance(value, (tuple, jax.Array)) or is_stateful(value):
-            return False
-        return any(isinstance(each, jax.Array) for each in jax.tree.leaves(value))
+        if is_mutable and not any(map(inspect.isroutine, attributes(value).values())):
+            return False  # a dataclass of data alone is restored in place
+        is_leaf = isinstance(value, (jax.Array, jax.ShapeDtypeStruct))
+        return not (is_leaf or isinstance(value, tuple) or is_stateful(value)) and _has_arrays(value)
 
     def entries(self, value: Any) -> Iterable[tuple[Any, Any]]:
-        return _one_level(value)[0].items()
+        return _without_functions(_one_level(value)[0]).items()
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
-        present, structure = _one_level(value)
+        structure = _one_level(value)[1]
         return {
             "type": "parts",
             "kind": "jax.pytree",
             "class": values.class_name(type(value)),
             "static": repr(_static(structure.node_data()[1])),
-            "fields": {name: capture.encode(each, join(path, name)) for name, each in present.items()},
+            "fields": {name: capture.encode(each, join(path, name)) for name, each in self.entries(value)},
         }
 
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
@@ -225,16 +246,32 @@ class PytreeHandler(registry.TypeHandler):
         return plan.build(_bind_leaves(plan, node, present, path), structure.unflatten)
 
 
-def _variables(value: Any) -> dict[str, Any]:
+def _flat_state(value: Any) -> Any:
+    """What `sow` has noted is an output, which a fresh model does not have."""
     nnx = sys.modules["flax.nnx"]
-    flat = nnx.to_flat_state(nnx.state(value))
-    return {".".join(map(str, key)): each.get_value() if isinstance(each, nnx.Variable) else each for key, each in flat}
+    return nnx.to_flat_state(nnx.state(value, nnx.Not(nnx.Intermediate)))
+
+
+def _variables(value: Any) -> dict[str, Any]:
+    kind = sys.modules["flax.nnx"].Variable
+    return {
+        ".".join(map(str, key)): each.get_value() if isinstance(each, kind) else each
+        for key, each in _flat_state(value)
+    }
+
+
+def _numbers(value: Any) -> dict[str, str]:
+    """The plain numbers among the attributes of an NNX object and its parts. NNX takes them for structure."""
+    nnx = sys.modules["flax.nnx"]
+    parts = ((key, vars(each)) for key, each in nnx.iter_graph(value) if isinstance(each, nnx.Pytree))
+    found = ((*key, name, each) for key, own in parts for name, each in own.items() if type(each) in (int, float))
+    return {".".join(map(str, key)): repr(each) for *key, each in found}
 
 
 def _update(value: Any, leaves: list[Any]) -> None:
     nnx = sys.modules["flax.nnx"]
-    flat = nnx.to_flat_state(nnx.state(value))
-    nnx.update(value, nnx.from_flat_state({key: resolved(new) for (key, _), new in zip(flat, leaves, strict=True)}))
+    pairs = zip(_flat_state(value), leaves, strict=True)
+    nnx.update(value, nnx.from_flat_state({key: resolved(new) for (key, _), new in pairs}))
 
 
 class NnxHandler(registry.TypeHandler):
@@ -254,13 +291,16 @@ class NnxHandler(registry.TypeHandler):
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         fields = {name: capture.encode(each, join(path, name)) for name, each in _variables(value).items()}
-        return {"type": "parts", "kind": "jax.nnx", "fields": fields}
+        return {"type": "parts", "kind": "jax.nnx", "static": _numbers(value), "fields": fields}
 
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
         if plan.is_detached:
             return plan.bind_entries(node["fields"].items(), {}, path, STATE)
         if not self.matches(live):
             raise misfit(live, "an NNX object")
+        for name, now in _numbers(live).items():
+            if (before := node["static"].get(name, now)) != now and not plan.surgery.leaves(join(path, name)):
+                plan.warnings.append(f"{path}/{name} is no NNX variable, so it stays {now}, though it was {before}")
         plan.actions.append(partial(_update, live, _bind_leaves(plan, node, _variables(live), path)))
         return live
 

@@ -118,6 +118,22 @@ class Engine:
         scaler = getattr(self.zero, "loss_scaler", None)
         return {name: getattr(scaler, name) for name in _LOSS_SCALE} if getattr(scaler, "dynamic", False) else {}
 
+    def drop_gradients(self) -> None:
+        """Forget the backward passes since the last step, as DeepSpeed does after an overflow."""
+        zero, is_offloaded = self.zero, self.engine.zero_offload_optimizer() is not None
+        if not self.partitions:
+            return
+        zero.zero_grad()
+        if is_offloaded:
+            zero.reset_cpu_buffers()
+        if hasattr(zero, "all_grad_tensors"):  # stages 1 and 2
+            zero.micro_step_id = -1
+            for name in vars(zero):
+                if name.startswith("_offload_") and name.endswith("_param_ids"):
+                    getattr(zero, name).clear()
+            for table in (zero.averaged_gradients, zero.all_grad_tensors):
+                table.update(dict.fromkeys(table))
+
     def copy_weights(self, parameter: Any, flat: torch.Tensor) -> None:
         """Make the fp32 weights follow the module's. Else the next step would bring the old ones back."""
         master = self.shard(parameter, flat)
@@ -138,6 +154,8 @@ def note_start(given: Given, engine: Any, path: str) -> None:
     """Tell `given` of the settings of the optimizer and the scheduler."""
     if (found := Engine(engine)).partitions:
         settings.note_optimizer(given, found.inner, join(path, ENGINE))
+    elif found.inner is not None:
+        settings.note_optimizer(given, found.inner, f"{path}/{ENGINE}/optimizer")
     given.note(engine.lr_scheduler, f"{path}/{ENGINE}/scheduler")
 
 
@@ -168,6 +186,7 @@ def capture_engine(capture: Capture, view: ModuleView, path: str) -> Node:
         state["parameters"][name]["group"] = partition.group
         state[f"(group {partition.group})"] = settings_of(found.inner.param_groups[partition.group])
         state[f"(counts {partition.group})"] = counts
+        state["class"] = type(found.inner).__name__
     return capture.encode(state | _others(found, capture.tracked.index(TorchIndex)), join(path, ENGINE))
 
 
@@ -199,7 +218,10 @@ class EnginePlan:
                 if not plan.surgery.leaves(f"{self._module_path}/{name}"):
                     plan.last_actions.append(partial(found.copy_weights, parameter, partition.flat))
             return
-        saved = _table(node)
+        saved, kind = _table(node), type(found.inner).__name__
+        if (before := saved.pop("class", kind)) != kind:
+            plan.warnings.append(f"{path} has a {kind} here, and had a {before}")
+        plan.actions.append(found.drop_gradients)
         self._bind_parameters(_table(saved.pop("parameters")))
         for name, live in _others(found, plan.tracked.index(TorchIndex)).items():
             if name in saved:

@@ -11,7 +11,7 @@ from relume._state.handlers.torch import ddp
 from relume._state.handlers.torch.optimizers import names_of
 from relume._state.handlers.torch.steps import parameters_of
 from relume._state.handlers.torch.views import ModuleView, TorchIndex
-from relume._state.handlers.torch.wrappers import unwrapped
+from relume._state.handlers.torch.wrappers import is_fabric_module, unwrapped
 from relume._state.nodes import Node
 from relume._state.tracked import Tracked
 from relume._state.tree import arrays_in
@@ -35,6 +35,9 @@ def in_module(tracked: Tracked, view: ModuleView, node: Node) -> Iterator[str]:
                     "changes as the job runs, a resumed run will take another course. Add track(hook=state)"
                 )
     for _, each in view.all:
+        scaler = getattr(each._strategy.precision, "scaler", None) if is_fabric_module(each) else None
+        if scaler is not None and scaler.is_enabled() and not tracked.holds(scaler):
+            yield "runs under a loss scale that is not tracked. Add track(scaler=fabric.strategy.precision.scaler)"
         if each is not view.engine:
             yield from _held_optimizers(tracked, each, node)
 
