@@ -66,9 +66,15 @@ def _looks_chosen(numbers: Collection[Any], name: str, trust: Trust) -> bool:
     return trust == Trust.OBJECT and len(numbers) == 1
 
 
-def signature(array: Any) -> list[Any]:
-    """A live array's shape and dtype."""
-    return [list(array.shape) if hasattr(array, "shape") else [len(array)], str(getattr(array, "dtype", ""))]
+def signature(array: Any) -> tuple[Any, Any]:
+    """A live array's shape and dtype, as its library has them. That is quick to get and to compare."""
+    shape = getattr(array, "shape", None)
+    return (len(array),) if shape is None else shape, getattr(array, "dtype", "")
+
+
+def spelt(signature: tuple[Any, Any]) -> list[Any]:
+    """A signature as JSON."""
+    return [list(signature[0]), str(signature[1])]
 
 
 def _anchor(array: Any) -> Any:
@@ -89,8 +95,8 @@ class Given:
         self.switches: dict[str, Switches] = {}
         self.used: set[str] = set()
         """The paths in `switches` whose objects an earlier Checkpointer of this process has had."""
-        self.shapes: dict[str, tuple[list[Any], Any]] = {}
-        """Each array's signature, and a weak reference to it."""
+        self.shapes: dict[str, tuple[tuple[Any, Any], Any]] = {}
+        """Each array's signature, and perhaps a weak reference to it."""
         self.paths: dict[str, bool] = {}
         """All that was there, and whether that is known of its entries too."""
         self.kept: dict[str, Any] = {}
@@ -119,6 +125,9 @@ class Given:
         """Walk one value. Whatever can't be saved is reported by the first save."""
         if value is not None:
             self.paths[path] = type(value) in (list, tuple)
+        if isinstance(handler := registry.handler_of(value), registry.ArrayHandler):
+            handler.note_start(self, value, path)
+            return
         if type(value) in (dict, list):
             self._containers[path] = id(value)
         items = value.values() if type(value) is Counter else value if type(value) in (list, tuple) else [value]
@@ -134,7 +143,7 @@ class Given:
             self._seen[id(value)] = value
             self._depth += 1
             with suppress(UnsupportedError):
-                registry.handler_of(value).note_start(self, value, path)
+                handler.note_start(self, value, path)
             self._depth -= 1
 
     def note_entries(self, entries: Iterable[tuple[Any, Any]] | None, path: str) -> None:
@@ -143,10 +152,14 @@ class Given:
             if at < _MAX_ITEMS * 4 or not isinstance(item, (*_NUMBERS, str)):  # a long table of those is data
                 self.note(item, join(path, key))
 
-    def note_array(self, array: Any, path: str) -> None:
-        with suppress(TypeError, RuntimeError):  # no length, or lazy
-            self.shapes[path] = signature(array), None
-            self.shapes[path] = self.shapes[path][0], weakref.ref(_anchor(array))
+    def note_array(self, array: Any, path: str, anchor: Any = None) -> None:
+        """With its handler's `anchor`, a later save can tell whether it was resized or replaced."""
+        try:
+            self.shapes[path] = first = signature(array), None
+            if anchor is not None:
+                self.shapes[path] = first[0], weakref.ref(anchor(array))
+        except (TypeError, RuntimeError):  # it has no length, is lazy, or takes no weak reference
+            pass
 
     @contextmanager
     def trusting(self, trust: Trust) -> Iterator[None]:
@@ -167,7 +180,7 @@ class Given:
         for array, value in capture.arrays.values() if self.shapes else ():
             first, reference = self.shapes.get(array.key, (None, None))
             if first and first != signature(value) and (reference is None or reference() is not _anchor(value)):
-                rebound[array.key] = first
+                rebound[array.key] = spelt(first)
         flags = {
             path: is_on
             for find in self.switches.values()

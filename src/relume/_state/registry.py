@@ -117,7 +117,7 @@ class ArrayHandler(TypeHandler):
         return False
 
     def note_start(self, given: Any, value: Any, path: str) -> None:
-        given.note_array(value, path)
+        given.note_array(value, path, self.anchor)
 
     def capture(self, capture: Any, value: Any, path: str) -> Node:
         return capture.array(value, path)[0]

@@ -35,8 +35,9 @@ class _Rehearsal(RestorePlan):
     def _array(self, node: ArrayNode, live: Any, path: str, place: int) -> Any:
         if place == DIRECT and self._given.is_settled and not isinstance(live, Shard):
             first, _ = self._given.shapes.get(path, (None, None))
-            if first not in (None, now := signature(live)):
-                raise UnsupportedError(f"is {first[1]}{first[0]} at the start, and has become {now[1]}{now[0]}")
+            if first is not None and first != signature(live):
+                then, now = (f"{dtype}{list(shape)}" for shape, dtype in (first, signature(live)))
+                raise UnsupportedError(f"is {then} at the start, and has become {now}")
         is_filled = place == DIRECT and not registry.handler_of(live).is_essential(live)
         if is_filled and (info := registry.describe(live)) and not info.is_fillable:
             raise UnsupportedError("is read-only, and can't be filled")

@@ -17,7 +17,7 @@ from relume._format.manifest import MAX_DEPTH
 from relume._state import reducers, registry, values
 from relume._state.arrays import check_array
 from relume._state.changes import Changes
-from relume._state.given import REPLACED, signature
+from relume._state.given import REPLACED, signature, spelt
 from relume._state.memory import finish_device_work
 from relume._state.nodes import ABSENT, ArrayNode, EachNode, LargerError, Node, UnsupportedError, join
 from relume._state.shard import Shard
@@ -118,7 +118,8 @@ class RestorePlan:
         self.is_immediate = False
         """Whether they are keys, which can't wait."""
         self._rules = terms.rules
-        self._is_cutting = bool(self.surgery.skip or self.surgery.only)
+        self.is_cutting = bool(self.surgery.skip or self.surgery.only)
+        self.is_growing = bool(self.surgery.grow)
         self._has_later = False
         self._memo = memo
         self._taken: set[int] = set()
@@ -130,12 +131,18 @@ class RestorePlan:
 
     def bind(self, node: Any, live: Any, path: str, place: int) -> Any:
         """The value that `path` is to have: `live` itself, wherever it can be restored in place."""
-        if self._is_cutting and self.leaves(path, live, is_saved=True):
+        if self.is_cutting and self.leaves(path, live, is_saved=True):
             return live
-        if self.changes is not None:
+        is_array = type(node) is dict and node["type"] == "array"
+        if self.changes is not None and not is_array:
             node = self.changes.choose(node, path)
             if place == CONTAINER and self.changes.rebound.get(path) == REPLACED:
                 self._taken.add(id(live))  # whatever else holds the script's own is to keep its first values
+        if is_array:  # most nodes are, and none has anything inside it
+            try:
+                return self._array(node, live, path, place)
+            except UnsupportedError as error:
+                return self._misfit(error, live, path)
         kind = type(node)
         if kind is not dict and kind is not list:
             return node
@@ -148,9 +155,7 @@ class RestorePlan:
             tied = self._values.get(node.get("tie"), ABSENT)
             if tied is not ABSENT and (place == CONTAINER or tied is live):
                 return tied
-            if (name := node["type"]) == "array":
-                value = self._array(node, live, path, place)
-            elif name == "each":
+            if (name := node["type"]) == "each":
                 value = self._each(node, live, path, place)
             else:
                 name = f"{name} {node['kind'].partition(':')[0]}" if name in ("generator", "parts") else name
@@ -159,17 +164,20 @@ class RestorePlan:
                 self._values.setdefault(node.get("tie", path), value)
             return value
         except UnsupportedError as error:
-            self.problems.append(Problem(path, str(error), isinstance(error, LargerError)))
-            return live
+            return self._misfit(error, live, path)
         finally:
             self._depth -= 1
+
+    def _misfit(self, error: UnsupportedError, live: Any, path: str) -> Any:
+        self.problems.append(Problem(path, str(error), isinstance(error, LargerError)))
+        return live
 
     def refuse(self, path: str, text: str) -> None:
         self.problems.append(Problem(path, text))
 
     def leaves(self, path: str, live: Any, *, is_saved: bool) -> bool:
         """Whether `path` is not to be loaded. If so, that is noted."""
-        if not self._is_cutting or self.is_detached or self.is_immediate or not self.surgery.leaves(path):
+        if not self.is_cutting or self.is_detached or self.is_immediate or not self.surgery.leaves(path):
             return False
         for outcome, is_so in (("left", live is not ABSENT), ("dropped", is_saved)):
             self.outcomes[outcome].update({path: None} if is_so else {})
@@ -184,7 +192,7 @@ class RestorePlan:
         for key, child in saved:
             if (value := self.bind(child, present.get(key, ABSENT), join(path, key), place)) is not ABSENT:
                 items[key] = value
-        for key, live in present.items() if self._is_cutting else ():
+        for key, live in present.items() if self.is_cutting else ():
             if key not in items and self.leaves(join(path, key), live, is_saved=False):
                 items[key] = live
         return items
@@ -257,7 +265,7 @@ class RestorePlan:
             self.targets.read(node, value, path)
             return value
 
-        if self.surgery.grow.match(path):
+        if self.is_growing and self.surgery.grow.match(path):
             node = self.grow(node, live, path)
         is_grown = "within" in node and live is not ABSENT
         if place == COPY and not is_grown and not registry.handler_of(live).is_essential(live):
@@ -284,7 +292,7 @@ class RestorePlan:
             return
         if changes is not None:
             first, _ = changes.given.shapes.get(path, (None, None))
-            if changes.rebound.get(path) == signature(live) or first != signature(live):
+            if changes.rebound.get(path) == spelt(signature(live)) or first != signature(live):
                 return
             self.actions.append(partial(changes.given.shapes.pop, path, None))  # so that the next start hears it too
         grow = f" or grow=[{path!r}]" if info.is_fillable else ""

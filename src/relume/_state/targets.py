@@ -19,6 +19,8 @@ from relume._state.shard import Shard
 from relume._state.tracked import Tracked
 
 _MOVED = "is a view of something else"
+_Source = tuple[str, int]
+"""A saved array's key and owner."""
 
 
 class ArrayRead(NamedTuple):
@@ -57,8 +59,8 @@ class Targets:
         self._reserved = reserved
         self._tracked = tracked
         self._claims: dict[Hashable, tuple[Hashable, str, bool]] = {}
-        self._bound: dict[tuple[str, int], Any] = {}
-        self._copies: dict[tuple[str, int], Any] = {}
+        self._bound: dict[_Source, Any] = {}
+        self._copies: dict[_Source, Any] = {}
 
     def bind(self, node: ArrayNode, live: Any, path: str, is_strict: bool, new: Callable[[], Any]) -> Any:
         """The array that will hold `node`: `live`, or else what `new` gives."""
@@ -69,7 +71,7 @@ class Targets:
         target = self.describe(live, is_strict)
         fault = _misfit(node, target, live, is_strict)
         if target is not None and fault is None:
-            if self._claim(target, node, path, is_strict):
+            if self._claim(target, node, source, path, is_strict):
                 self._bound.setdefault(source, live)
                 return live
         elif is_strict:
@@ -85,14 +87,14 @@ class Targets:
         """An array for `node` that shares no memory with any live one."""
         return self._new(self._copies, node, new)
 
-    def _new(self, made: dict[tuple[str, int], Any], node: ArrayNode, new: Callable[[], Any]) -> Any:
+    def _new(self, made: dict[_Source, Any], node: ArrayNode, new: Callable[[], Any]) -> Any:
         if (source := self._source(node)) not in made:
             check_array(node)
             self._layout.check_size({**node, "shape": node.get("within", node["shape"])})
             made[source] = new()
         return made[source]
 
-    def _source(self, node: ArrayNode) -> tuple[str, int]:
+    def _source(self, node: ArrayNode) -> _Source:
         return node["key"], node.get("domain", self._layout.rank)
 
     def describe(self, live: Any, is_strict: bool) -> ArrayInfo | None:
@@ -103,9 +105,9 @@ class Targets:
                 raise
             return None
 
-    def _claim(self, target: ArrayInfo, node: ArrayNode, path: str, is_strict: bool) -> bool:
+    def _claim(self, target: ArrayInfo, node: ArrayNode, source: _Source, path: str, is_strict: bool) -> bool:
         """Take live memory for one saved value. Two names for it may have held different values."""
-        claim, source = self._claims.get(target.identity), self._source(node)
+        claim = self._claims.get(target.identity)
         if claim is not None:
             if claim[0] == source:
                 return True
@@ -119,7 +121,7 @@ class Targets:
             return False
         self._claims[target.identity] = source, path, is_strict
         start = len(self.reads)
-        self._add_reads(target, node)
+        self._add_reads(target, node, source)
         self.filled.append((path, target, range(start, len(self.reads))))
         return True
 
@@ -137,10 +139,10 @@ class Targets:
             raise FormatError(f"{path} has a dtype and an item size that do not match")
         for _, memory in target.blocks if "within" in node else ():
             memory.write(0, np.zeros(memory.size_bytes, np.uint8))
-        self._add_reads(target, node)
+        self._add_reads(target, node, self._source(node))
 
-    def _add_reads(self, target: ArrayInfo, node: ArrayNode) -> None:
-        source, within = self._source(node), node.get("within")
+    def _add_reads(self, target: ArrayInfo, node: ArrayNode, source: _Source) -> None:
+        within = node.get("within")
         if not self._layout.may_reshard and within is None:
             blocks = [[offset, list(memory.shape)] for offset, memory in target.blocks]
             before = self._layout.held.get(source[0], [[[0] * len(target.shape), target.shape]])

@@ -24,6 +24,8 @@ def _is(module: Any, name: str) -> bool:
 
 def states(view: ModuleView) -> dict[str, tuple[Any, str]]:
     """Each state's metric and attribute, by its name in the module."""
+    if "torchmetrics" not in sys.modules:
+        return {}
     found = [(prefix, each) for prefix, each in view.owners.items() if _is(each, "Metric")]
     return {
         prefix + key: (each, key)
@@ -34,7 +36,7 @@ def states(view: ModuleView) -> dict[str, tuple[Any, str]]:
 
 def gather(view: ModuleView) -> dict[str, Any]:
     """The states that the module's `state_dict` lacks."""
-    for each in view.owners.values():
+    for each in view.owners.values() if "torchmetrics" in sys.modules else ():
         if _is(each, "MetricCollection"):
             each.values(copy_state=False)  # brings the members that share a state up to date
     found = {name: getattr(*place) for name, place in states(view).items() if name not in view.raw_names}

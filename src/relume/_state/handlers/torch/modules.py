@@ -29,8 +29,8 @@ _first_flags: Any = WeakIdKeyDictionary()
 """Each module's flags at this process's first resume of it. A later Checkpointer sees what the run has made of them."""
 
 
-def _switches(module: Any, path: str) -> dict[str, tuple[Any, str]]:
-    tree, found = ModuleTree(module), {}
+def _switches(tree: ModuleTree, path: str) -> dict[str, tuple[Any, str]]:
+    found = {}
     for prefix, each in tree.all:
         wrapper = "" if tree.owners[prefix] is each else f" of {type(each).__name__}"
         found[f"{path}/{prefix}(training{wrapper})"] = each, "training"
@@ -55,14 +55,14 @@ class ModuleHandler(registry.TypeHandler):
         return (f"{path}/{name}" for name in (*map(tree.our_name, value.state_dict()), *buffers))
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
-        flags = {name: bool(getattr(*place)) for name, place in _switches(value, "").items()}
+        tree = ModuleTree(value)
+        flags = {name: bool(getattr(*place)) for name, place in _switches(tree, "").items()}
         if value in _first_flags:
             given.used.add(path)
         elif given.is_settled:
             _first_flags[value] = flags
         given.flags |= {path + name: is_on for name, is_on in (flags | _first_flags.get(value, {})).items()}
-        given.switches[path] = partial(_switches, value, path)
-        tree = ModuleTree(value)
+        given.switches[path] = lambda: _switches(ModuleTree(value), path)
         for name, each in tree.parameters.items():
             given.note_array(each, f"{path}/{name}")
         if tree.engine is not None:
@@ -165,7 +165,9 @@ class _ModulePlan:
         """Changes to make once the module's own code has run."""
         # A tied weight grows under all of its names.
         grows = plan.surgery.grow
-        self._growing = {id(each) for name, each in view.parameters.items() if grows and grows.match(f"{path}/{name}")}
+        self._growing = {
+            id(each) for name, each in view.parameters.items() if plan.is_growing and grows.match(f"{path}/{name}")
+        }
 
     def make(self) -> None:
         plan, view, node, path = self._plan, self._view, self._node, self._path
@@ -187,7 +189,8 @@ class _ModulePlan:
         plan.new_array = outer
         for prefix, entries in self._saved_scales.items():
             plan.actions.append(partial(quantized.put_scales, view.owners[prefix], entries))
-        plan.actions.append(partial(partitions.release_gathered, view.parameters.values()))
+        if view.may_be_partitioned:
+            plan.actions.append(partial(partitions.release_gathered, view.parameters.values()))
         if view.self_loading or self._loading.is_needed:
             plan.actions.append(self._loading.run)
         plan.actions += self._after
@@ -215,8 +218,10 @@ class _ModulePlan:
     def _bind(self, name: str, child: Node, owner: Any, attribute: str) -> None:
         plan, view, where = self._plan, self._view, f"{self._path}/{name}"
         is_known = name in view.raw_names or name in view.buffers
-        if plan.leaves(where, view.entry(name)[0] if is_known else self._loose.get(name, ABSENT), is_saved=True):
-            return
+        if plan.is_cutting:
+            live = view.entry(name)[0] if is_known else self._loose.get(name, ABSENT)
+            if plan.leaves(where, live, is_saved=True):
+                return
         if name in self._loose:
             plan.bind(child, self._loose[name], where, DIRECT)
         elif (prefix := self._scales.get(name)) is not None:
@@ -242,7 +247,7 @@ class _ModulePlan:
         if id(own) in self._growing:
             child = _grown(plan, child, live, where)
         is_persistent = name in node["state"] or name in view.raw_names
-        is_grown = id(own) in self._growing or plan.surgery.grow.match(where)
+        is_grown = id(own) in self._growing or (plan.is_growing and plan.surgery.grow.match(where))
         if name.startswith(view.self_loading) and is_persistent and not (is_grown or partitions.is_partitioned(own)):
             self._loading.values[name] = plan.bind(child, _template(live), where, COPY)
             return

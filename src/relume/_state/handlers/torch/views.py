@@ -46,6 +46,7 @@ class ModuleTree:
         """The same, with the wrappers too."""
         self.engine: Any = None
         """DeepSpeed's, if that is among the wrappers."""
+        self.may_be_partitioned = "deepspeed" in sys.modules
         self._prefixes: dict[str, str] = {}
         """From a prefix as `state_dict` spells it to ours."""
         self._former: dict[str, str] = {}
@@ -63,14 +64,14 @@ class ModuleTree:
 
     def _walk(self, module: Any, raw: str, ours: str, former: str, is_hidden: bool = False) -> None:
         """`is_hidden` says that wrappers add nothing to the names in `state_dict`."""
-        if type(module).__name__ == "FullyShardedDataParallel":
+        if (kinds := type(module).__mro__)[0].__name__ == "FullyShardedDataParallel":
             raise UnsupportedError("uses FSDP1, whose flat parameters have no layout to save; use fully_shard")
         self.all.append((ours, module))
         self._prefixes[raw] = ours
         self.owners[ours] = module
         if former != ours:
             self._former[former] = ours
-        if isinstance(module, DistributedDataParallel):
+        if DistributedDataParallel in kinds:  # isinstance is slow for an abstract class
             self.wrappers[ours] = module
         if "_forward_module" in module._modules and is_fabric_module(module):
             self._walk(module._forward_module, raw, ours, f"{former}_forward_module.", is_hidden=True)
@@ -163,7 +164,7 @@ class ModuleView(ModuleTree):
         if own is None and name in self.buffers:
             owner, attribute = self.buffers[name]
             own = owner._buffers[attribute]
-        if is_partitioned(own):
+        if self.may_be_partitioned and is_partitioned(own):
             return partition_of(own), own
         value = self.raw[self.raw_names[name]] if name in self.raw_names else own
         if value is not own:
