@@ -73,6 +73,7 @@ def test_damage_with_no_redundancy_is_lost_data(tmp_path, harm):
 
 @pytest.mark.parametrize("redundancy", ["partner:2", "rs:2+2"])
 @pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.slow
 def test_the_printed_command_mends_damage(tmp_path, harm, redundancy):
     root = tmp_path / "a run"
     run = make_run(root, redundancy=redundancy)
@@ -96,6 +97,7 @@ def test_the_printed_command_mends_damage(tmp_path, harm, redundancy):
     ],
 )
 @pytest.mark.parametrize("harm", [flip, lambda path: path.unlink()])
+@pytest.mark.slow
 def test_damage_that_a_restore_would_not_notice(tmp_path, redundancy, pattern, harm):
     run = make_run(tmp_path, redundancy=redundancy)
     path = newest(tmp_path / "n2", pattern)
@@ -124,6 +126,7 @@ def test_damaged_notes_and_guards_are_written_anew(tmp_path):
     ("redundancy", "nodes", "spare"),
     [("none", 3, 0), ("partner:2", 4, 1), ("xor:4", 4, 1), ("rs:2+2", 4, 2), ("partner:2+xor:3", 6, 3)],
 )
+@pytest.mark.slow
 def test_spare_nodes_are_what_trying_every_loss_gives(tmp_path, redundancy, nodes, spare):
     make_run(tmp_path, nodes, steps=[1], redundancy=redundancy)
     folders = sorted(tmp_path.iterdir())

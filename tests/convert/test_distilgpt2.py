@@ -97,6 +97,7 @@ def test_from_pretrained_loads_an_export_with_the_same_logits(trained):
         torch.set_num_threads(threads)
 
 
+@pytest.mark.soak
 def test_dcp_and_torch_save_runs_import_and_train_on(trained):
     folder, root, ranks = trained
     relume_("import", root / "dcp", root / "from dcp")

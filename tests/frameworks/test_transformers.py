@@ -12,7 +12,8 @@ TRAIN = "transformers_jobs.train"
 KILLS = [(3, 2), (5, 4), (7, 6)]
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.soak)])
+@pytest.mark.soak
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_distilgpt2_is_exact(check_exact, tmp_path, ranks):
     whole = check_exact(TRAIN, [(3, 2)], ranks, model="distilbert/distilgpt2", size=6 * ranks, max_steps=4)
     assert whole[0]["counters"][1] == 4

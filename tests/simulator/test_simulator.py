@@ -18,6 +18,7 @@ def _counted(tally, heading):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.slow
 def test_a_fault_at_any_operation_leaves_a_whole_checkpoint(scenario):
     names = list(every_operation(scenario))
     tally = run_cases(Random(1).sample(names, 60 // SCENARIOS[scenario].setup.ranks ** 2 + 12))
@@ -25,6 +26,7 @@ def test_a_fault_at_any_operation_leaves_a_whole_checkpoint(scenario):
     assert len(_counted(tally, "operations struck")) > 2
 
 
+@pytest.mark.slow
 def test_random_faults_of_every_kind():
     tally = run_cases(f"history:quick-{number}" for number in range(100))
     assert tally.violations == []
@@ -43,18 +45,21 @@ def test_redundancy_is_made_anew_after_each_loss():
 
 
 @pytest.mark.parametrize("campaign", ["full", "folders", "loop"])
+@pytest.mark.slow
 def test_full_disks_lost_folders_and_long_loops(campaign):
     tally = run_cases(f"{campaign}:quick-{number}" for number in range(20))
     assert tally.violations == []
     assert "resumed" in _counted(tally, "outcomes")
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_is_restored():
     tally = run_cases(f"flip:quick-{number}" for number in range(120))
     assert tally.violations == []
     assert _counted(tally, "bit flips") >= {"data", "shared data", "parity", "partner copy", "record", "note", "guard"}
 
 
+@pytest.mark.slow
 def test_with_two_kept_no_single_file_stops_a_resume():
     tally = run_cases(every_file())
     assert tally.violations == []
@@ -62,6 +67,7 @@ def test_with_two_kept_no_single_file_stops_a_resume():
 
 
 @pytest.mark.parametrize("name", BUGS)
+@pytest.mark.slow
 def test_a_planted_bug_is_caught(name):
     bug = BUGS[name]
     cases = bug.cases()
@@ -101,6 +107,7 @@ def test_a_power_cut_drops_tears_and_reorders_only_what_is_unsynced():
     assert contents > {None, b"", bytes(8), b"12345678"}
 
 
+@pytest.mark.slow
 def test_the_command_counts_by_kind_and_fails_on_a_violation(capsys):
     arguments = ["--random-only", "--schedules", "20", "--flips", "5"]
     assert main(arguments) == 0

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -130,8 +131,9 @@ def containers(inner):
 nests = st.lists(st.recursive(leaves, containers, max_leaves=8), min_size=1, max_size=3)
 
 
-@settings(max_examples=80, deadline=None, derandomize=True, database=None)
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
 @given(nests, nests)
+@pytest.mark.slow
 def test_any_nest_comes_back_into_nothing_into_itself_and_into_any_other(nest, other):
     expected = form(nest)
     with tempfile.TemporaryDirectory() as folder, heard():

@@ -45,6 +45,7 @@ def exchange(folder, whole, split, is_saving, **options):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_random_shapes_and_splits(tmp_path, seed):
     generator = random.Random(seed)
     axes = generator.randint(1, 4)

@@ -21,6 +21,7 @@ def backward(model):
 
 
 @pytest.mark.filterwarnings("error::relume.CheckpointWarning")
+@pytest.mark.slow
 def test_a_compiled_step_is_held_and_is_not_compiled_again(tmp_path, monkeypatch):
     events = delay_copies(monkeypatch)
     model = torch.nn.Linear(128, 128)

@@ -99,7 +99,7 @@ def assert_same_end(folder, reference):
 
 
 @needs_umls
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.soak), 3])
 def test_a_killed_run_ends_with_the_bits_of_an_uninterrupted_one(tmp_path, size):
     whole, late, early = (tmp_path / name for name in ("whole", "late", "early"))
     options = ["--data", UMLS, "--epochs", 7, "--batch-size", 768 // size]

@@ -19,6 +19,7 @@ from tests.support.processes import ROOT, run, torch_ranks
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.soak
 def test_the_demo():
     _, output = run([sys.executable, ROOT / "examples" / "language_model" / "demo.py", "--ranks", "3"])
     whole, killed, resumed, shrunk = re.findall(r"ran steps (\d+) to (\d+), (to the end|then SIGKILL)", output)

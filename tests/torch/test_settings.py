@@ -60,6 +60,7 @@ def test_an_unchanged_script_is_exact_and_hears_nothing(tmp_path, name, settings
 
 @pytest.mark.parametrize("change", [{"lr": 0.03}, {"length": 24}, {"lr": 0.03, "length": 24}], ids=str)
 @pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.slow
 def test_new_settings_go_on_at_the_rate_that_they_would_have_had(tmp_path, name, change):
     (whole := Script(SCHEDULES[name], **change)).run(tmp_path / "whole", 10)
     Script(SCHEDULES[name]).run(tmp_path / "cut", 5)

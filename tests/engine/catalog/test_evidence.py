@@ -24,6 +24,7 @@ def remove(folder, *parts):
     [["commits", "notes"], ["commits", "notes", "attempts", "relume*"], ["commits", "notes", "data"], ["*/*.json"]],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_a_partial_copy_is_no_first_run(tmp_path, steps, gone):
     run_steps(tmp_path, steps)
     remove(tmp_path, *gone)

@@ -50,6 +50,7 @@ def test_the_earlier_job_hears_of_a_later_one_and_changes_nothing(tmp_path, riva
 @pytest.mark.parametrize(
     "call, part", [("write", "safetensors"), ("create", "commits"), ("write", "commits"), ("create", "notes")]
 )
+@pytest.mark.slow
 def test_a_job_that_stalls_in_a_save_harms_none_of_its_successor(tmp_path, rival, call, part, saves):
     disk = Faulty()
     first, state = start(disk.folder(tmp_path / "run"), keep=1, **FROZEN)
@@ -79,6 +80,7 @@ def test_a_start_gives_way_to_a_job_that_saves_while_it_restores(tmp_path, rival
 
 @pytest.mark.parametrize("options, kept", [([], [1, 2, 3]), (["--keep", 1], [2, 3])])
 @pytest.mark.parametrize("call, part", [("write", "safetensors"), ("create", "commits"), ("write", "commits")])
+@pytest.mark.slow
 def test_prune_leaves_what_a_live_job_is_writing(tmp_path, rival, call, part, options, kept):
     disk = Faulty()
     ckpt, state = start(disk.folder(tmp_path / "run"), keep=None, **FROZEN)

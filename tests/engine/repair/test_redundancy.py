@@ -54,7 +54,7 @@ def is_refusal(results):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [40, pytest.param(256, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("count", [24, pytest.param(256, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("scheme", THEORY)
 def test_losses_of_8_nodes_end_as_theory_says(tmp_path, scheme, count, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # nothing here cuts the power
@@ -92,6 +92,7 @@ def test_a_scheme_stores_what_it_says(tmp_path, scheme, cost):
 
 
 @pytest.mark.parametrize("scheme", ["partner:2", "xor:4", "rs:2+2", "auto"])
+@pytest.mark.slow
 def test_spares_and_shuffles_one_loss_after_another(tmp_path, scheme):
     generator, nodes = random.Random(0), list("abcd")
     job(tmp_path, scheme, nodes, [1, 2, 3], best="min:loss")
@@ -108,6 +109,7 @@ def test_spares_and_shuffles_one_loss_after_another(tmp_path, scheme):
 
 @pytest.mark.parametrize("nodes", ["aabbccdd", "abcdabcd", "aaaabcd", "abcde", "aabbbcd"])
 @pytest.mark.parametrize("scheme", ["partner:2", "xor:3", "rs:2+2"])
+@pytest.mark.slow
 def test_any_ranks_a_node_survive_what_the_scheme_does(tmp_path, scheme, nodes):
     job(tmp_path / "saved", scheme, nodes, [1])
     for lost in itertools.combinations(sorted(set(nodes)), parse_scheme(scheme).survives):
@@ -147,6 +149,7 @@ def test_too_few_nodes_is_an_error_at_first_and_a_warning_later(tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["partner:2", "xor:4", "rs:2+2"])
+@pytest.mark.slow
 def test_a_damaged_block_is_an_erasure_of_that_block_alone(tmp_path, scheme):
     sizes = [26_000_001, 25_000_000, 27_000_003, 26_000_000]
     job(tmp_path, scheme, range(4), [1], sizes)

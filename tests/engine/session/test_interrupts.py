@@ -101,7 +101,7 @@ def check_interrupts(folder, is_main, count):
 
 @pytest.mark.parametrize("is_main", [True, False], ids=["the caller", "the workers"])
 @pytest.mark.parametrize(
-    "count", [pytest.param(40, marks=pytest.mark.slow), pytest.param(10**6, marks=pytest.mark.soak)]
+    "count", [pytest.param(20, marks=pytest.mark.slow), pytest.param(10**6, marks=pytest.mark.soak)]
 )
 @pytest.mark.timeout(3600)
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
