@@ -219,3 +219,7 @@ def test_a_power_cut_brings_back_no_note_from_before_a_mark():
 
 def test_notes_that_a_command_replaces_between_two_ranks_listings_are_not_called_damaged():
     assert run_cases(["history:7731-245"]).violations == []
+
+
+def test_a_note_that_could_not_be_read_once_still_tells_of_its_deletion():
+    assert run_cases(["history:2648-5338"]).violations == []

@@ -44,6 +44,8 @@ class Catalog:
     """Where each data or parity file is."""
     sound_documents: dict[int, set[str]] = field(default_factory=dict)
     """By volume, as scanned."""
+    unread_note: str = ""
+    """The newest note that an I/O error has hidden. It stays for a later start, as only it may tell of a deletion."""
     damaged_documents: dict[tuple[int, str], str] = field(default_factory=dict)
     attempt: int = 0
     """The highest attempt number seen."""

@@ -78,6 +78,7 @@ def write_notes(
     generation = max((int(name[len(names.NOTES) + 1 :][:12]) for name in catalog.note_names), default=0)
     new = [f"{names.NOTES}/{min(generation + 1 + at, 10**12 - 1):012}-{token}.json" for at in range(copies)]
     superseded = sorted(catalog.note_names - set(new))[: len(catalog.note_names) + copies - 2]
+    superseded = [name for name in superseded if name != catalog.unread_note]
     catalog.note_names.update(new)
     catalog.is_noted_twice = False
     failure = None

@@ -139,21 +139,25 @@ def _gather_documents(
                 text, parsed = read_document(storage, name)
                 version = digest(text.encode("latin-1"))
                 read[name, version] = text, parsed
-                report.append((volume, name, version, ""))
+                report.append((volume, name, version, "", False))
             except FileNotFoundError:
                 continue
             except (OSError, FormatError) as error:
                 if isinstance(error, OSError) and not is_damage(error):
                     raise
-                report.append((volume, name, "", str(error)))
+                report.append((volume, name, "", str(error), isinstance(error, OSError)))
     holders: dict[tuple[str, str], int] = {}
     for rank, theirs in enumerate(topology.group.all_gather("documents", report)):
-        for volume, name, version, fault in theirs:
+        for volume, name, version, fault, may_pass in theirs:
             if fault:
                 catalog.damaged_documents[volume, name] = fault
+                if may_pass and names.NOTE.fullmatch(name):
+                    catalog.unread_note = max(catalog.unread_note, name)
             else:
                 catalog.sound_documents[volume].add(name)
                 holders.setdefault((name, version), rank)
+    if any(name == catalog.unread_note for name, _ in holders):
+        catalog.unread_note = ""
     offered = [(*key, text) for key, (text, _) in read.items() if holders[key] == topology.group.rank]
     return {
         (name, version): read[name, version][1]
