@@ -62,7 +62,9 @@ def test_losses_of_8_nodes_end_as_theory_says(tmp_path, scheme, count, monkeypat
     sizes = [20_001 + 14 * rank for rank in range(8)]
     assert job(tmp_path / "saved", scheme, range(8), [1], sizes) == [0] * 8
     survived = Counter()
-    for pattern in [0, 255, *random.Random(scheme).sample(range(1, 255), count - 2)]:
+    # Most patterns lose half the nodes or more, so a sample takes as many small losses as large ones.
+    patterns = sorted(random.Random(scheme).sample(range(256), 256), key=int.bit_count)
+    for pattern in patterns if count == 256 else [*patterns[:37:4], *patterns[37::18], 255]:
         lost = {node for node in range(8) if pattern >> node & 1}
         run = tmp_path / str(pattern)
         for node in set(range(8)) - lost:
