@@ -8,7 +8,7 @@ import pytest
 import relume
 from relume._engine.runtime import Runtime
 from relume._group import Group
-from relume._policy.schedule import daly_interval_s
+from relume._policy.schedule import Schedule, daly_interval_s
 from tests.support.faults import Faulty
 from tests.support.ranks import outcomes, run_ranks
 
@@ -125,3 +125,16 @@ def test_a_vote_that_another_call_had_to_count_is_not_lost(tmp_path):
 
     run_ranks(2, body)
     assert [100 <= step <= 112 for step in steps_in(tmp_path)] == [True]
+
+
+@pytest.mark.parametrize(("slowed_s", "lost_s"), [(0.0, 0.5), (0.25, 1.5), (100.0, 4.0)])
+def test_auto_counts_what_a_save_takes_from_the_steps_beside_it(slowed_s, lost_s):
+    schedule = Schedule("auto", "24h", 0.0)
+    schedule.saved(0.0)
+    now_s = 0.5
+    for step in range(20):
+        now_s += 1.0 + slowed_s * (step < 4)
+        if step == 3:
+            schedule.measured(0.5, 4.0)
+        schedule.stepped(now_s)
+    assert schedule.interval_s == pytest.approx(daly_interval_s(lost_s, 24 * 3600))

@@ -17,7 +17,8 @@ from relume._engine.session.session import Session
 from relume._engine.session.trigger import SaveTrigger
 from relume._group import connect
 from relume._policy import durations
-from relume._policy.schedule import Schedule, deadline_in_s
+from relume._policy.deadline import deadline_in_s
+from relume._policy.schedule import Schedule
 from relume._state import registry
 from relume._state.given import Given
 from relume._state.reducers import Reduce, Reducers

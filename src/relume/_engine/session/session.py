@@ -146,6 +146,9 @@ class Session:
             "must not be saved. Restart the job, or resume from another checkpoint."
         )
 
+    def prepare(self) -> None:
+        """Get ready for a background save."""
+
     def capture(self) -> Snapshot:
         if self.refusal:
             raise SaveError(self.refusal)

@@ -72,6 +72,8 @@ class SaveTrigger:
         self._leaving_s = 0.0
         self._prefers_whole_steps = session.control.size > 1
         self._is_listening = False
+        self._total = math.inf
+        self._steps_seen = 0
         session.on_commit, session.on_end = self._measured, self._report
 
     def _measured(self, stall_s: float, commit_s: float) -> None:
@@ -99,6 +101,7 @@ class SaveTrigger:
     def begin_loop(self, total: int) -> None:
         """A loop over `steps(total)` begins."""
         self._hooks.on_loop(total)
+        self._total = total
         self.listen()
 
     def listen(self, is_on: bool = True) -> None:
@@ -129,6 +132,12 @@ class SaveTrigger:
             self._next_look_s = now_s + min(100 * took_s, 1.0) if took_s > 20e-6 else 0.0
         return flags
 
+    def _will_save_in_background(self, step: int) -> bool:
+        """Whether the options call for a save before the last step's, which waits."""
+        cadences = filter(None, (self._schedule.every_steps, self._options.keep_every))
+        is_timed = self._schedule.interval_s < math.inf or self._options.best is not None
+        return step < self._total and (is_timed or any(step - step % each + each < self._total for each in cadences))
+
     def step(self, step: int, *, is_last: bool = False) -> bool:
         session, options = self._session, self._options
         self._hooks.on_step(step, is_last)
@@ -142,6 +151,12 @@ class SaveTrigger:
         metrics = self._end_step(step, is_final=True)
         if options.best:
             self._pending.observe(metrics)
+        if self._schedule.is_auto and (choice := self._schedule.stepped(self._monotonic())):
+            session.run.reporter.say(choice)
+        self._steps_seen += 1
+        # Ever more rarely, since an optimizer makes its state at its first step, which may be many of these away.
+        if self._steps_seen.bit_count() == 1 and self._will_save_in_background(step):
+            session.prepare()
         if session.control.size == 1:
             flags = self._flags(metrics)
         else:
