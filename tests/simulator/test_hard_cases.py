@@ -223,3 +223,7 @@ def test_notes_that_a_command_replaces_between_two_ranks_listings_are_not_called
 
 def test_a_note_that_could_not_be_read_once_still_tells_of_its_deletion():
     assert run_cases(["history:2648-5338"]).violations == []
+
+
+def test_an_archive_whose_notes_could_not_be_read_says_that_it_keeps_more():
+    assert run_cases(["history:9194-6741"]).violations == []

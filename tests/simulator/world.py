@@ -153,7 +153,7 @@ class World:
         self.tagged = max([self.tagged, *(each for each in trial.saved if self.records[each]["tag"])])
         self._incur_notes(trial)
         if any("no room for a note" in str(each) for each in (*job.warnings, *job.errors)):
-            self.unnoted |= trial.before.records.keys() - trial.after.local.records.keys()
+            self.unnoted |= {*trial.before.records, *trial.saved} - trial.after.local.records.keys()
         newest = max(trial.saved, default="")
         if not newest and trial.resumed and not plan.rollback and not job.intruder:
             # A resume protects its checkpoint anew, unless a call failed or it leans on the archive.

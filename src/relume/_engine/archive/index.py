@@ -58,6 +58,8 @@ class ArchiveIndex:
         if is_new:
             self._uncollected = None
             make_durable(self._storage, ())
+            if catalog.lost_notes:
+                warn(f"in {self._storage.location}, {catalog.lost_notes}. Rotation now leaves what is there alone.")
         if not catalog.note_names:
             write_notes(self._topology, catalog, self._token)
         return catalog
