@@ -41,6 +41,10 @@ class Checkpointer:
         background: False makes every save block, with no staging copy.
         overlap: True promises that parameters and optimizer state change only in `optimizer.step()`,
             so that they can be copied during the next forward and backward pass.
+        staging: The most host memory that a background save may hold on each rank, as "4GiB" or in bytes.
+            A larger save blocks until the rest fits. None: as much as the state takes.
+        device_staging: How much spare memory of each GPU a save may copy into first, which shortens its stall
+            to milliseconds: a size, or "auto" for what is free. None: none.
         group: A torch ProcessGroup, an mpi4py Comm, or "self". None: the whole job.
         timeout: The longest wait for a silent peer.
         node: The failure domain. None: $RELUME_NODE, else the host name.
@@ -67,6 +71,8 @@ class Checkpointer:
         archive_keep: int | str | None = "same",
         background: bool = True,
         overlap: bool = False,
+        staging: str | int | None = None,
+        device_staging: str | int | None = None,
         group: Any = None,
         timeout: str | float | timedelta = "10min",
         node: str | None = None,

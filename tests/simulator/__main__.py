@@ -46,6 +46,7 @@ def _soak(options):
         _run([f"flip:{options.seed}-{number}" for number in range(options.flips)], tally, apply)
         for campaign in ("losses", "full", "folders", "loop"):
             _run([f"{campaign}:{options.seed}-{number}" for number in range(options.schedules // 500)], tally, apply)
+        _run([f"memory:{options.seed}-{number}" for number in range(options.schedules // 100)], tally, apply)
         done = 0
         while (left := options.schedules - _schedules(tally)) > 0:
             count = min(left // 8 + 1, 2000)

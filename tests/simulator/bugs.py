@@ -11,6 +11,7 @@ from relume._engine.catalog import claims, gc
 from relume._engine.catalog.catalog import Catalog
 from relume._engine.repair import encode
 from relume._engine.restore import run_reader
+from relume._engine.save.staged import Gate
 from relume._engine.save.writer import CheckpointWriter
 from relume._engine.session import housekeeping, run
 from relume._engine.session.pending import PendingSaves
@@ -25,6 +26,7 @@ from relume._redundancy import codes
 from relume._storage import Folder, Writer
 from relume.errors import SaveError, _FullError
 from tests.simulator.campaigns import every_operation, forget_worlds
+from tests.simulator.system import SimulatedSystem
 
 
 class Bug(NamedTuple):
@@ -223,6 +225,12 @@ BUGS = {
         run, "_abandoned", lambda real, *arguments: (), _every("rollback", "ctrl-c"), ("wrong branch",)
     ),
     "a deletion that needs room": Bug(gc, "write_notes", _no_room_no_deletion, _seeded("full"), ("no room made",)),
+    "a file recycled while it has another name": Bug(
+        SimulatedSystem, "is_sole_user", lambda real, *arguments: True, _every("ram", "error"), ("changed file",)
+    ),
+    "a job let go before its live arrays are read": Bug(
+        Gate, "wait", _nothing, _every("staging", "kill"), ("wrong checkpoint",)
+    ),
     "metrics that stick": Bug(SaveTrigger, "_end_step", _metrics_stick, _seeded("loop"), ("wrong label",)),
     "steps() that repeats what step() ended": Bug(
         SaveTrigger, "_end_step", _step_leaves_no_trace, _seeded("loop"), ("repeated step",)

@@ -47,6 +47,10 @@ SCENARIOS = {
     "best": Scenario(Setup(keep=1, has_best=True, keep_every=5), 4, 2, style=replace(_THREADS, calls=("step",))),
     "rollback": Scenario(Setup(has_tag=True), 4, style=replace(_THREADS, rollback=("step", 3), marks="last")),
     "two-ranks": Scenario(Setup(2, keep=1), style=replace(_THREADS, pool_size=1)),
+    "ram": Scenario(Setup(keep=1, has_frozen=True, is_in_ram=True), 0, 4, style=replace(_THREADS, pool_size=2)),
+    "ram-partner": Scenario(Setup(2, keep=1, is_in_ram=True), earlier_saves=0, saves=3, style=_THREADS),
+    "staging": Scenario(Setup(keep=1, has_frozen=True, has_replica=True, staging=900), saves=2, style=_THREADS),
+    "staging-partner": Scenario(Setup(2, keep=1, has_replica=True, staging=700), style=_THREADS),
 }
 TWO_KEPT = (
     Setup(),
@@ -157,10 +161,16 @@ class Case:
             kinds = ["lost node"] + ["shuffled job"] * faults.shuffle(world, self.random)
             self.tally.judged("repeated losses", kinds, world.run(self._plan()))
 
-    def history(self, seed):
+    def memory(self, seed):
+        """A history in a RAM folder, or with too little room to stage, or both. Its jobs live to recycle files."""
+        is_in_ram = self.random.random() < 0.7
+        staging = self.random.choice((None,) * 8 * is_in_ram + (0, 100, 700, 2500))
+        self.history(seed, more_saves=3 * is_in_ram, is_in_ram=is_in_ram, staging=staging)
+
+    def history(self, seed, more_saves=0, **changes):
         """A run's life: job after job, each the judge of the faults since the last."""
         random = self.random
-        setup = random_setup(random)
+        setup = replace(random_setup(random), **changes)
         world = self.world = World(setup) if random.random() < 0.25 else _saved(setup, 2).copy()
         if world.jobs and random.random() < 0.1:
             world.add_foreign_files()
@@ -174,7 +184,9 @@ class Case:
                     continue
                 if faults.BETWEEN_JOBS[kind](world, random):
                     pending.add(kind)
-            plan = random_plan(random, world, is_disturbed=bool(pending & faults.BETWEEN_JOBS.keys()))
+            plan = random_plan(
+                random, world, is_disturbed=bool(pending & faults.BETWEEN_JOBS.keys()), more_saves=more_saves
+            )
             job = world.run(plan, survival=random.choice((0, 0.5, 0.5, 0.9)))
             pending.update(["lagging listing"] * (plan.hides_record or plan.lagging_rank is not None))
             pending.update(["stale listing"] * plan.is_stale)

@@ -52,8 +52,8 @@ class File:
 
 
 class Disk:
-    def __init__(self, name, root):
-        self.name, self.root = name, root
+    def __init__(self, name, root, is_in_ram=False):
+        self.name, self.root, self.is_in_ram = name, root, is_in_ram
         self.folders = {"/": {}}
         self._durable = {}
         # For each folder, its changes since it was synced. A change maps names to entries, or to None.
@@ -77,7 +77,9 @@ class Disk:
             self._durable[folder] = dict(entries)
 
     def cut_power(self, random, share):
-        """Each unsynced change, whatever its order, survives with probability `all_gather`."""
+        """Each unsynced change, whatever its order, survives with probability `share`."""
+        if self.is_in_ram:  # it loses nothing, or else all, as a lost node does
+            return
         for folder, changes in self._unsynced.items():
             for change in changes:
                 if random.random() < share:
@@ -130,7 +132,7 @@ class Disk:
                 for name, each in entries.items()
             }
 
-        twin = Disk(self.name, self.root)
+        twin = Disk(self.name, self.root, self.is_in_ram)
         twin.folders = {folder: copied(each) for folder, each in self.folders.items()}
         twin._durable = {folder: copied(each) for folder, each in self._durable.items()}
         twin._unsynced = {folder: [*map(copied, changes)] for folder, changes in self._unsynced.items()}

@@ -17,6 +17,7 @@ from tests.simulator.program import INTERRUPTS, Program
 from tests.simulator.runtime import Signals
 from tests.simulator.scheduler import Killed, Scheduler
 from tests.simulator.system import SimulatedSystem
+from tests.simulator.theory import kind_of
 
 
 class Job:
@@ -31,6 +32,7 @@ class Job:
         self.steps = world.take_steps(plan.steps)
         self.scheduler = beside.scheduler if beside else Scheduler(self.random)
         self.locks = beside.locks if beside else {}
+        self.openers = beside.openers if beside else []  # of (file, process, whether it is still open or mapped)
         self.processes = [self.scheduler.process() for _ in self.nodes]
         self.signals = [Signals() for _ in self.nodes]
         self.network = Network(self, is_framed=self.random.random() < 0.1)
@@ -43,8 +45,9 @@ class Job:
         self.interrupted = set()  # the ranks whose program has seen an interrupt
         self.wrong, self.repeated, self.leaks = [], [], []
         self.unreadable = set()  # (disk, name) of each failed read
-        self.has_deaths = self.has_marked = self.was_in_time = False
+        self.has_deaths = self.has_marked = self.had_marked_at_intrusion = self.was_in_time = False
         self.target = None  # what a command has tagged or marked
+        self.pruned = set()  # the checkpoints whose records it has deleted
         self.intruder = None
         self.owed_at_start = max([beside.newest_saved(), world.debt.owed]) if beside else ""
         self.capacities = {}
@@ -84,6 +87,12 @@ class Job:
 
     def folder(self, rank, disk):
         return Folder(disk.root, SimulatedSystem(self, rank, disk))
+
+    def overwrites(self, disk, file):
+        """Before a write in a RAM folder: the file may have no name that a checkpoint knows."""
+        for name, each in disk.files().items():
+            if each is file and kind_of(name) in ("data", "shared data", "parity", "partner copy"):
+                self._world.changed = name
 
     def newest_commit(self):
         return max(self._world.checkpoints.values(), default="")
@@ -206,6 +215,7 @@ class Job:
         is_job = plan.intruder == plans.SECOND_JOB
         saves, has_threads = plan.intruder_saves * is_job, plan.has_threads and is_job
         theirs = Plan(saves, at=-1, seed=plan.seed + 1_000_003, has_threads=has_threads, locks=plan.locks)
+        self.had_marked_at_intrusion = self.has_marked
         self.intruder = Job(self._world, theirs, command=None if is_job else plan.intruder, beside=self)
         self.scheduler.restlessness = self.scheduler.restlessness or 0.02
         self.intruder._start()

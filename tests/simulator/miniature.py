@@ -17,6 +17,8 @@ _SIZES = {
     "max_cell_bytes": 768,
     "shareable_from_bytes": 2048,
     "split_from_bytes": 512,
+    "recycled_from_bytes": 300,
+    "page_bytes": 64,
     "round_requests": 12,
     "recheck_every": 4,
 }

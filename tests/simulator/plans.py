@@ -29,6 +29,8 @@ class Setup:
     has_tag: bool = False  # which moves to steps 1, 4, 7 and so on
     has_best: bool = False
     keep_every: int | None = None
+    is_in_ram: bool = False  # so that files are recycled
+    staging: int | None = None
 
     def tag_of(self, step):
         return "kept" if self.has_tag and step % 3 == 1 else None

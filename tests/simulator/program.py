@@ -37,6 +37,7 @@ class Program:
             keep=setup.keep,
             keep_every=setup.keep_every,
             best="min:loss" if setup.has_best else None,
+            staging=setup.staging,
             redundancy=setup.redundancy,
             archive=job.archive and job.folder(rank, job.archive),
             group=SimulatedGroup(job.network, rank) if len(job.nodes) > 1 else Solo(),

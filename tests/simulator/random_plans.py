@@ -63,9 +63,10 @@ def random_setup(random):
     )
 
 
-def random_plan(random, world, *, is_disturbed):
+def random_plan(random, world, *, is_disturbed, more_saves=0):
     """`is_disturbed`: something has happened to the disks or the nodes since the last job."""
     plan = _program(random, world)
+    plan = replace(plan, saves=plan.saves + more_saves)
     size, fault = len(world.placement), _pick(random, _FAULTS)
     if size == 1 and fault in (plans.RANK_DEATH, plans.EXCHANGE_DEATH):
         fault = random.choice((plans.KILL, plans.POWER_CUT))

@@ -147,6 +147,9 @@ def _resume(trial):
     is_marked_first = plan.marks == "first" or plan.intruder == plans.MARK
     run.marks = trial.before.marks | dict.fromkeys(trial.newly_bad if is_marked_first else (), "bad")
     run.abandoned = trial.before.abandoned
+    if plan.intruder == plans.PRUNE and plan.marks == "first" and job.intruder and not job.had_marked_at_intrusion:
+        # It could not know that the one checkpoint that it kept was about to be marked bad.
+        run.records = {at: each for at, each in run.records.items() if at not in job.intruder.pruned}
     if plan.rollback:
         if not is_mixed and not job.unreadable and not job.intruder and trial.sees_all:
             _chosen(trial, run)

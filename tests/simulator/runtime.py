@@ -42,6 +42,8 @@ class Signals:
 class SimulatedRuntime(Runtime):
     has_generators = False  # they are the whole interpreter's, and would dwarf the rest of the state
 
+    cores = 2
+
     def __init__(self, job, rank):
         self._job, self._rank, self._process = job, rank, job.processes[rank]
         self._scheduler = job.scheduler
@@ -80,6 +82,9 @@ class SimulatedRuntime(Runtime):
 
     def _wait(self):
         self._job.operation(self._rank, None, "wait", getcurrent().name)
+
+    def free_memory_bytes(self):
+        return 1 << 40
 
     def buffer(self, size_bytes):
         return np.empty(size_bytes, np.uint8)

@@ -2,7 +2,9 @@
 
 import errno
 import os
+import weakref
 
+import numpy as np
 from greenlet import getcurrent
 
 from relume._storage.system import System
@@ -20,8 +22,15 @@ class SimulatedSystem(System):
         self._author = job.number, job.nodes[rank]
         self._process = job.processes[rank]
         self._stale = job.stale.get(disk)
+        self._mappings = []  # of [file, a weak reference to its memory, what that held when last looked at]
 
     def _enter(self, call, path):
+        for mapping in self._mappings:
+            file, memory, before = mapping[0], mapping[1](), mapping[2]
+            if memory is not None and (now := memory.tobytes()) != before:
+                self._job.overwrites(self._disk, file)
+                file.write(0, now[: len(file.data)])
+                mapping[2] = now
         self._job.operation(self._rank, self._disk, call, path)
 
     def _change(self, folder, change):
@@ -55,7 +64,40 @@ class SimulatedSystem(System):
         elif file is None or (not flags & os.O_CREAT and name != "relume.lock" and self._is_unseen(file)):
             fail(errno.ENOENT, path)
         self._process.descriptors += 1
-        return [file, path, flags]
+        descriptor = [file, path, flags]
+        if self._disk.is_in_ram:
+            self._job.openers.append((file, self._process, lambda: len(descriptor) == 3))
+        return descriptor
+
+    def is_in_ram(self, path):
+        return self._disk.is_in_ram
+
+    def is_cached(self, descriptor, offset, size_bytes):
+        return False
+
+    def is_sole_user(self, descriptor):
+        self._enter("lease", descriptor[1])
+        file = descriptor[0]
+        users = sum(each is file and not process.is_gone and is_open() for each, process, is_open in self._job.openers)
+        return users == 1 and sum(each is file for each in self._disk.files().values()) == 1
+
+    def map(self, descriptor, size_bytes):
+        file, path, _ = descriptor
+        self._enter("map", path)
+        self._job.take_room(self._disk, "write", path, size_bytes - len(file.data))
+        file.intended = file.data = file.data.ljust(size_bytes, b"\0")
+        memory = np.frombuffer(file.data[:size_bytes], np.uint8).copy()
+        reference = weakref.ref(memory)
+        self._mappings.append([file, reference, memory.tobytes()])
+        self._job.openers.append((file, self._process, lambda: reference() is not None))
+        return memory
+
+    def link(self, source, target):
+        self._enter("link", target)
+        if (file := self._disk.locate(source)[2]) is None:
+            fail(errno.ENOENT, source)
+        folder, name, _ = self._disk.locate(target)
+        self._change(folder, {name: file})
 
     def open_direct(self, path, flags):
         return None
@@ -70,6 +112,7 @@ class SimulatedSystem(System):
     def close(self, descriptor):
         self._process.descriptors -= 1
         self.unlock(descriptor)
+        descriptor.append("closed")
         if descriptor[2]:  # NFS reports failed writes here
             self._enter("close", descriptor[1])
 
@@ -101,11 +144,17 @@ class SimulatedSystem(System):
         return len(data)
 
     def write(self, descriptor, offset, data):
-        file, path, _ = descriptor
+        file, path, *_ = descriptor
         self._enter("write", path)
         part = data.tobytes()[: self._part(len(data))]
         self._job.take_room(self._disk, "write", path, offset + len(part) - len(file.data))
+        if self._disk.is_in_ram:
+            self._job.overwrites(self._disk, file)
         file.write(offset, part)
+        for mapping in self._mappings:
+            if mapping[0] is file and (memory := mapping[1]()) is not None:
+                memory[offset : offset + len(part)] = np.frombuffer(part, np.uint8)[: max(len(memory) - offset, 0)]
+                mapping[2] = memory.tobytes()
         return len(part)
 
     def sync_file(self, descriptor):
@@ -122,9 +171,13 @@ class SimulatedSystem(System):
         target_folder, target_name, replaced = self._disk.locate(target)
         if file is None:
             fail(errno.ENOENT, source)
-        if target_folder != folder:
+        if target_folder == folder:
+            self._change(folder, {name: None, target_name: file})
+        elif self._disk.is_in_ram:
+            self._change(folder, {name: None})
+            self._change(target_folder, {target_name: file})
+        else:  # no sync of one folder would make it durable
             fail(errno.EXDEV, target)
-        self._change(folder, {name: None, target_name: file})
         self._job.published(target[len(self._disk.root) + 1 :], file, replaced)
         getcurrent().check()
 
@@ -134,6 +187,8 @@ class SimulatedSystem(System):
         if type(file) is not File:
             fail(errno.EISDIR if file else errno.ENOENT, path)
         self._change(folder, {name: None})
+        if folder.endswith("/commits"):
+            self._job.pruned.add(name.removesuffix(".json"))
         getcurrent().check()
 
     def make_folder(self, path):

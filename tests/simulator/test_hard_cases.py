@@ -227,3 +227,7 @@ def test_a_note_that_could_not_be_read_once_still_tells_of_its_deletion():
 
 def test_an_archive_whose_notes_could_not_be_read_says_that_it_keeps_more():
     assert run_cases(["history:9194-6741"]).violations == []
+
+
+def test_a_prune_just_before_the_newest_is_marked_bad_leaves_an_older_one_to_resume():
+    assert run_cases(["history:5821-4212", "history:5821-7077"]).violations == []

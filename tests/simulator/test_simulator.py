@@ -44,9 +44,9 @@ def test_redundancy_is_made_anew_after_each_loss():
     assert _counted(tally, "outcomes") == {"resumed"}
 
 
-@pytest.mark.parametrize("campaign", ["full", "folders", "loop"])
+@pytest.mark.parametrize("campaign", ["full", "folders", "loop", "memory"])
 @pytest.mark.slow
-def test_full_disks_lost_folders_and_long_loops(campaign):
+def test_full_disks_lost_folders_long_loops_and_scarce_memory(campaign):
     tally = run_cases(f"{campaign}:quick-{number}" for number in range(20))
     assert tally.violations == []
     assert "resumed" in _counted(tally, "outcomes")

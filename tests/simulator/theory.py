@@ -8,7 +8,7 @@ import re
 from functools import lru_cache
 
 _KINDS = {
-    "temporary": r".*\.tmp|attempts/probe-.*",
+    "temporary": r".*\.tmp|attempts/(?:probe|spare)-.*",
     "record": r"commits/\d.*\.json",
     "note": r"notes/\d.*\.json",
     "guard": r"data/.*/guard-.*\.json",

@@ -75,7 +75,7 @@ class World:
     def disk_of(self, node):
         name = "shared" if self.setup.is_shared else node
         if name not in self.disks:
-            self.disks[name] = Disk(name, "/job")
+            self.disks[name] = Disk(name, "/job", self.setup.is_in_ram)
         return self.disks[name]
 
     def disks_in_use(self, *, with_archive=True):

@@ -61,6 +61,13 @@ class Gpus:
         self._storages = {}
         self._graph = None
         self._downloads = 0
+        self.total_bytes = 1 << 30
+        self.job_bytes = self.job_peak_bytes = 0  # what the test says that the job holds, and has held
+        self.refuses_pinning = False
+        self.pageable_bytes = 0  # that have moved to or from memory that was not pinned
+        self.most_queued_bytes = 0  # of downloads at one time
+        self._queued_bytes = 0
+        self._spares = []
         self._install(monkeypatch)
 
     # For tests
@@ -93,6 +100,11 @@ class Gpus:
                 stream = self._random.choice([each for each in self.streams if each.waiting])
                 stream.waiting[0]()
                 stream.waiting.popleft()
+
+    @property
+    def spare_bytes(self):
+        """What Relume holds on the GPUs."""
+        return sum(each.nbytes() for each in self._spares)
 
     def is_idle(self):
         return not any(each.waiting for each in self.streams)
@@ -140,11 +152,22 @@ class Gpus:
     def set_rng_state(self, state, where):
         pass
 
+    def memory_reserved(self, where):
+        return self.job_bytes + self.spare_bytes
+
+    def max_memory_reserved(self, where):
+        return max(self.job_peak_bytes, self.memory_reserved(where))
+
+    def mem_get_info(self, where):
+        return self.total_bytes - self.memory_reserved(where), self.total_bytes
+
     def cudart(self):
         return self
 
     def cudaHostRegister(self, address, size_bytes, flags):
         assert address not in self.pinned
+        if self.refuses_pinning:
+            return 1
         self.pinned[address] = size_bytes
         return 0
 
@@ -153,7 +176,8 @@ class Gpus:
         del self.pinned[address]
 
     def check_error(self, status):
-        assert status == 0
+        if status:
+            raise RuntimeError("invalid argument")
 
     # As torch's tensors
 
@@ -169,6 +193,8 @@ class Gpus:
         if target.is_cpu and source.is_cpu:
             return _RAW.copy_(target, source)
         stream = self.current_stream(source.device if target.is_cpu else target.device)
+        if (host := target if target.is_cpu else source).is_cpu and not self._is_pinned(host):
+            self.pageable_bytes += host.nbytes
         if source.is_cpu:
             source = source.clone()
             if not target.is_contiguous():  # the upload to a temporary is waited for, the kernel after it is not
@@ -182,9 +208,12 @@ class Gpus:
         def work():
             _RAW.copy_(target.data, source.data)
             self._downloads -= target.is_cpu
+            self._queued_bytes -= target.is_cpu * target.nbytes
 
         with self.lock:
             self._downloads += target.is_cpu
+            self._queued_bytes += target.is_cpu * target.nbytes
+            self.most_queued_bytes = max(self.most_queued_bytes, self._queued_bytes)
             stream.put(work)
         if not non_blocking:
             stream.synchronize()
@@ -207,7 +236,20 @@ class Gpus:
 
         return create
 
+    def _empty(self, real):
+        create = self._factory(real)
+
+        def empty(*arguments, **options):
+            made = create(*arguments, **options)
+            if not made.is_cpu and made.dtype is torch.uint8:
+                self._spares.append(made.untyped_storage())
+            return made
+
+        return empty
+
     def _install(self, monkeypatch):
+        monkeypatch.setattr(torch, "empty", self._empty(torch.empty))
+        monkeypatch.setattr(torch, "_foreach_copy_", lambda targets, sources: list(map(self._copy, targets, sources)))
         for name, value in {
             "device": property(self._where),
             "is_cpu": property(lambda tensor: tensor.device.type == "cpu"),
@@ -220,5 +262,5 @@ class Gpus:
         for name in ("zeros", "ones", "as_tensor", "empty_permuted", "empty_like", "zeros_like"):
             monkeypatch.setattr(torch, name, self._factory(getattr(torch, name)))
         monkeypatch.setattr(devices, "_module", {"cuda": self}.get)
-        monkeypatch.setattr(devices, "_has_context", lambda index: True)
+        monkeypatch.setattr(devices, "has_context", lambda index: True)
         monkeypatch.setattr(devices, "_device", devices.cache(devices._device.__wrapped__))

@@ -2,7 +2,7 @@
 
 import threading
 
-from relume._engine.save.staging import Overlap
+from relume._engine.save.overlap import Overlap
 
 
 def delay_copies(monkeypatch):

@@ -139,10 +139,10 @@ def test_saving_over_a_checkpoint_needs_no_load_and_leaves_one(tmp_path):
 def test_the_path_appears_with_its_first_commit_and_outlasts_a_failed_save(tmp_path, monkeypatch):
     trainer, path, create = Trainer(steps=1), tmp_path / "checkpoint_latest.pt", Folder.create
 
-    def full(folder, name, size_bytes):
+    def full(folder, name, *rest):
         if name.endswith(".safetensors"):
             raise OSError(28, "No space left on device")
-        return create(folder, name, size_bytes)
+        return create(folder, name, *rest)
 
     def fail_to_save():
         with monkeypatch.context() as patch, pytest.raises(relume.SaveError, match="No space left"):

@@ -182,11 +182,11 @@ def test_a_background_save_holds_the_values_of_the_call(tmp_path, monkeypatch):
     job, is_held, may_write = trained(make(), 3), threading.Event(), threading.Event()
     create = Folder.create
 
-    def held(folder, name, size_bytes):
+    def held(folder, name, *rest):
         if name.endswith(".safetensors"):
             is_held.set()
             assert may_write.wait(60)
-        return create(folder, name, size_bytes)
+        return create(folder, name, *rest)
 
     def everything(job):
         return job.live() | {

@@ -11,24 +11,18 @@ import pytest
 import torch
 
 import relume
+from relume._engine import save as saving
+from relume._engine.options import DEFAULTS, Options
 from relume._engine.runtime import Runtime
-from relume._engine.save import staging
+from relume._engine.save.staging import Staging
 from relume._state.capture import Capture
 from relume._state.handlers.torch import devices
 from relume._state.handlers.torch.gradients import watch_optimizers
 from tests.support.alone import resume, save
-from tests.support.gpus import Gpus
 from tests.support.overlaps import delay_copies
 
 SIZE = 8192
 seeded = pytest.mark.parametrize("gpus", range(4), indirect=True)
-
-
-@pytest.fixture
-def gpus(monkeypatch, request):
-    import torch._dynamo  # noqa: F401 - it lists torch's functions once, and must not find the stand-ins
-
-    return Gpus(monkeypatch, getattr(request, "param", 0))
 
 
 def add_one(tensor):
@@ -55,7 +49,7 @@ class AddOne(torch.optim.Optimizer):
 
 
 @seeded
-@pytest.mark.parametrize("options", [{}, {"background": False}, {"overlap": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"background": False}, {"overlap": True}, {"staging": 40_000}], ids=str)
 def test_a_save_waits_for_every_stream_of_every_gpu(tmp_path, gpus, options):
     state = [gpus.place(torch.zeros(SIZE)), gpus.place(torch.zeros(SIZE), 1), gpus.place(torch.zeros(64, 64).T)]
     with relume.Checkpointer(tmp_path, **options) as ckpt:
@@ -126,17 +120,6 @@ def test_a_write_to_strided_memory_is_whole_when_it_returns(gpus):
     tensor = gpus.place(torch.zeros(8, 8).T)
     devices.DeviceMemory.of_tensor(tensor).write(0, np.ones(64, np.float32).view(np.uint8))
     assert values(tensor) == {1}
-
-
-def test_a_snapshot_stays_on_its_gpu_and_keeps_its_values(gpus):
-    tensor = gpus.place(torch.arange(64.0).view(8, 8).T, 1)
-    expected, out = tensor.contiguous().numpy(), np.empty((8, 8), np.float32)
-    memory = devices.DeviceMemory.of_tensor(tensor)
-    (copy,) = memory.device.snapshot([memory])
-    tensor += 1
-    copy.read(0, out.reshape(-1).view(np.uint8))
-    assert np.array_equal(out, expected)
-    assert copy.device is memory.device and copy.device.can_queue(copy)
 
 
 @pytest.fixture
@@ -244,7 +227,7 @@ def interrupted(function, line_count):
     lines = itertools.count()
 
     def trace(frame, event, argument):
-        if frame.f_code.co_filename not in (staging.__file__, devices.__file__):
+        if not frame.f_code.co_filename.startswith((*saving.__path__, devices.__file__)):
             return None
         if event == "line" and next(lines) == line_count:
             raise KeyboardInterrupt
@@ -262,11 +245,12 @@ def interrupted(function, line_count):
 
 
 @pytest.fixture
-def staged(gpus):
+def staged(gpus, tmp_path, request):
     """A stage, and a job to fill it from."""
     watch_optimizers()
     model = gpus.place(torch.nn.ParameterList([torch.zeros(SIZE), torch.zeros(4)]))
-    optimizer, stage = AddOne(gpus, model), staging.StagingBuffer(Runtime())
+    options = Options.of(DEFAULTS | {"directory": tmp_path} | getattr(request, "param", {"overlap": True}))
+    optimizer, stage = AddOne(gpus, model), Staging(Runtime(), options, 0)
 
     def snapshot():
         optimizer.step()
@@ -276,22 +260,23 @@ def staged(gpus):
     stage.release()
 
 
+@pytest.mark.parametrize("staged", [{"overlap": True}, {"device_staging": "auto"}], indirect=True, ids=str)
 @pytest.mark.parametrize("afterwards", ["fill", "release"])
 def test_an_interrupt_at_any_line_of_fill_leaves_the_stage_usable(gpus, staged, afterwards):
     stage, snapshot, model = staged
     job_stream = gpus.current_stream(model[0].device)
     for line in itertools.count():
-        was_interrupted = interrupted(partial(stage.fill, snapshot(), True), line)
+        was_interrupted = interrupted(partial(stage.fill, snapshot()), line)
         assert gpus.current_stream(model[0].device) is job_stream
         stage.abandon()
         stage.hold()
         if afterwards == "fill":
-            stage.fill(second := snapshot(), False)
+            stage.fill(second := snapshot()).copy()
             gpus.drain()
             found = [memory.flat.view(np.float32) for array in second.arrays for _, memory in array.blocks]
             assert set(np.concatenate(found).tolist()) == values(*model)
         stage.release()
-        assert gpus.is_idle() and not gpus.pinned
+        assert gpus.is_idle() and not gpus.pinned and not gpus.spare_bytes
         if not was_interrupted:
             break
     assert line > 100
@@ -300,7 +285,7 @@ def test_an_interrupt_at_any_line_of_fill_leaves_the_stage_usable(gpus, staged, 
 def test_an_interrupt_at_any_line_of_release_is_made_good_by_another(gpus, staged):
     stage, snapshot, _ = staged
     for line in itertools.count():
-        stage.fill(snapshot(), True)
+        stage.fill(snapshot())
         was_interrupted = interrupted(stage.release, line)
         stage.release()
         assert gpus.is_idle() and not gpus.pinned
@@ -312,7 +297,7 @@ def test_an_interrupt_at_any_line_of_release_is_made_good_by_another(gpus, stage
 def test_an_interrupted_hold_still_holds_the_next_step(gpus, staged):
     stage, snapshot, _ = staged
     for line in itertools.count():
-        overlap, waits = stage.fill(snapshot(), True), []
+        overlap, waits = stage.fill(snapshot()).overlap, []
 
         class Wake:
             """The copy ends during the third wait."""
@@ -340,7 +325,7 @@ def test_an_interrupted_hold_still_holds_the_next_step(gpus, staged):
 
 def test_an_abandoned_overlap_cannot_be_committed(staged):
     stage, snapshot, _ = staged
-    overlap = stage.fill(snapshot(), True)
+    overlap = stage.fill(snapshot()).overlap
     stage.abandon()
     overlap.copy()
     with pytest.raises(relume.SaveError, match="given up"):

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from relume._format.redundancy import Scheme
-from relume._policy import durations, retention
+from relume._policy import amounts, durations, retention
 from relume._redundancy.schemes import parse_scheme
 from relume._storage import Folder, Storage, is_url, open_storage
 from relume.errors import _OptionError
 
 DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("every", "keep_every", "best", "archive", "archive_every", "group", "node")),
-    **dict.fromkeys(("deadline", "stop_file", "on_event")),
+    **dict.fromkeys(("deadline", "stop_file", "on_event", "staging", "device_staging")),
     **{"keep": 2, "redundancy": "auto", "archive_keep": "same", "background": True, "overlap": False},
     **{"timeout": "10min", "mtbf": "24h", "grace": "2min"},
 }
@@ -39,6 +40,9 @@ class Options:
     archive_keep: int | None
     background: bool
     overlap: bool
+    staging_bytes: int | None
+    device_staging_bytes: int
+    """On each device. For "auto", more than any has."""
     timeout_s: float
     grace_s: float
     stop_file: str | None
@@ -54,8 +58,9 @@ class Options:
         for name in ("background", "overlap"):
             if not isinstance(given[name], bool):
                 raise _OptionError(f"{name} must be True or False, not {given[name]!r}")
-        if given["overlap"] and not given["background"]:
-            raise _OptionError("overlap=True needs background=True")
+        for name in ("overlap", "device_staging"):
+            if given[name] and not given["background"]:
+                raise _OptionError(f"{name}={given[name]!r} needs background=True")
         if given["on_event"] is not None and not callable(given["on_event"]):
             raise _OptionError(f"on_event must be a function of one event, not {given['on_event']!r}")
         if not isinstance(given["stop_file"], (str, os.PathLike, type(None))):
@@ -75,6 +80,8 @@ class Options:
             archive_keep=keep if given["archive_keep"] == "same" else _optional_count(given, "archive_keep"),
             background=given["background"],
             overlap=given["overlap"],
+            staging_bytes=None if given["staging"] is None else amounts.size_bytes(given["staging"], "staging"),
+            device_staging_bytes=_device_staging_bytes(given["device_staging"]),
             timeout_s=timeout_s,
             grace_s=durations.seconds(given["grace"], "grace"),
             stop_file=None if given["stop_file"] is None else os.path.abspath(given["stop_file"]),
@@ -91,6 +98,12 @@ class Options:
 
 def _optional_count(given: dict[str, Any], name: str) -> int | None:
     return None if given[name] is None else durations.count(given[name], f"{name} (or None)")
+
+
+def _device_staging_bytes(given: Any) -> int:
+    if isinstance(given, str) and given.strip().lower() == "auto":
+        return sys.maxsize
+    return 0 if given is None else amounts.size_bytes(given, 'device_staging, unless it is "auto",')
 
 
 def _folder(directory: Any, node: str) -> Folder:

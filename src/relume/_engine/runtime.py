@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from relume._engine.tasks import Batch, Task, Threads
 from relume._format.sizes import sizes
 from relume._policy import signals
-from relume._storage import Bytes, aligned_buffer
+from relume._storage import Bytes, aligned_buffer, free_memory_bytes
 
 _T = TypeVar("_T")
 
@@ -37,6 +37,11 @@ class Runtime(Threads):
         self._batches: set[Batch] = set()
         """Those whose workers may still be busy."""
         self._turn = threading.RLock()
+        self.on_scratch: Callable[[Bytes], None] | None = None
+        """Sees each thread's `scratch` before that is used."""
+        self.may_pin = True
+        self.neighbours = 1
+        """How many of the job's ranks share this machine."""
 
     def now(self) -> float:
         return time.time()
@@ -53,6 +58,16 @@ class Runtime(Threads):
     def is_main_thread(self) -> bool:
         return threading.current_thread() is threading.main_thread()
 
+    def free_memory_bytes(self) -> int:
+        """This rank's share of the memory that is left."""
+        return free_memory_bytes() // self.neighbours
+
+    @property
+    def cores(self) -> int:
+        """This rank's share of the processors. More threads than that only slow down work that never waits."""
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else self.pool_size
+        return max(1, min(allowed, (os.cpu_count() or 1) // self.neighbours))
+
     def buffer(self, size_bytes: int) -> Bytes:
         return aligned_buffer(size_bytes)
 
@@ -67,7 +82,10 @@ class Runtime(Threads):
     @property
     def scratch(self) -> Bytes:
         """The calling thread's buffer of one block."""
-        return self.kept_buffer("scratch", sizes.block_bytes + 8192)  # room to round a direct read out at both ends
+        block = self.kept_buffer("scratch", sizes.block_bytes + 8192)  # room to round a direct read out at both ends
+        if (on_scratch := self.on_scratch) is not None:
+            on_scratch(block)
+        return block
 
     def start(self) -> None:
         """Start the pool. Until this and after `close`, all work is done by the thread that asks for it."""
@@ -85,12 +103,17 @@ class Runtime(Threads):
         worker.start("relume-io")
 
     @contextmanager
-    def running(self, function: Callable[[_T], object], items: Sequence[_T]) -> Iterator[Callable[[], None]]:
-        """Apply `function` to `items` in the background. The block gets a way to wait, and ends with it."""
+    def running(
+        self, function: Callable[[_T], object], items: Sequence[_T], threads: int | None = None
+    ) -> Iterator[Callable[[], None]]:
+        """Apply `function` to `items` in the background. The block gets a way to wait, and ends with it.
+
+        `threads` limits how many take part, counting the caller's, which joins in when it waits.
+        """
         batch = Batch(self, function, items)
         self._batches.add(batch)
         try:
-            for _ in range(min(len(self._workers), len(items) - 1)):
+            for _ in range(min(len(self._workers), min(len(items), threads or len(items)) - 1)):
                 self._inbox.put(batch)
             yield batch.finish
             batch.finish()
@@ -98,8 +121,8 @@ class Runtime(Threads):
             batch.abandon()
             self._batches.discard(batch)
 
-    def map(self, function: Callable[[_T], object], items: Sequence[_T]) -> None:
-        with self.running(function, items):
+    def map(self, function: Callable[[_T], object], items: Sequence[_T], threads: int | None = None) -> None:
+        with self.running(function, items, threads):
             pass
 
     def settle(self) -> None:

@@ -124,14 +124,21 @@ def export_header(tensors: Tensors, step: int) -> bytes:
     return struct.pack("<Q", len(known)) + known.encode()
 
 
-def header(tensors: Tensors, manifest_bytes: int) -> bytes:
-    """The header of a data file."""
-    if manifest_bytes:
-        tensors = [*tensors, ("(manifest)", "uint8", (manifest_bytes,), 1, manifest_bytes)]
-    known, offset = _open_header(tensors, {"format": "pt", "relume": str(VERSION)}, _DATA_FILE_CODES)
-    # Page alignment lets staged memory go to the disk as it lies. 128 bytes hold the index's entry.
-    alignment = 4096 if offset >= 1 << 20 else 8
-    header_bytes = -(-(8 + len(known) + 128) // alignment) * alignment
-    index_bytes = block_count(header_bytes + offset) * CHECKSUM_BYTES
-    known += f',"(index)":{{"dtype":"U8","shape":[{index_bytes}],"data_offsets":[{offset},{offset + index_bytes}]}}}}'
-    return struct.pack("<Q", header_bytes - 8) + known.encode().ljust(header_bytes - 8)
+class Header:
+    """The header of a data file. Its size is known before that of the manifest, so the pieces can be put in place."""
+
+    def __init__(self, tensors: Tensors, has_manifest: bool) -> None:
+        known, self._data_bytes = _open_header(tensors, {"format": "pt", "relume": str(VERSION)}, _DATA_FILE_CODES)
+        self._known = known.encode()
+        # Page alignment lets staged memory go to the disk as it lies. 96 bytes hold the manifest's entry, and 128
+        # the index's.
+        alignment = 4096 if self._data_bytes >= 1 << 20 else 8
+        self.size_bytes = -(-(8 + len(known) + 96 * has_manifest + 128) // alignment) * alignment
+
+    def dump(self, manifest_bytes: int) -> bytes:
+        entry = b',"(%b)":{"dtype":"U8","shape":[%d],"data_offsets":[%d,%d]}'
+        end = self._data_bytes + manifest_bytes
+        index_bytes = block_count(self.size_bytes + end) * CHECKSUM_BYTES
+        manifest = entry % (b"manifest", manifest_bytes, self._data_bytes, end) if manifest_bytes else b""
+        text = b"%b%b%b}" % (self._known, manifest, entry % (b"index", index_bytes, end, end + index_bytes))
+        return struct.pack("<Q", self.size_bytes - 8) + text.ljust(self.size_bytes - 8)

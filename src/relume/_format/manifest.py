@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain, repeat
 from math import prod
+from operator import mod, mul
 from typing import Any, NamedTuple
 
 from relume._format import names
@@ -43,48 +45,48 @@ class Manifest:
     """Names whose state is complete only with that of the other ranks."""
 
 
-def dump_manifest(
-    trees: dict[str, Any], pieces: dict[str, list[Any]], held: dict[str, Any], spread: list[str]
-) -> bytes:
-    """`pieces` lists, for each file label, (key, owner, offset, shape, item size) in the file's order."""
-    return dumps({"skeletons": trees, "pieces": pieces, "held": held, "spread": spread}).encode()
+def dump_manifest(trees: dict[str, Any], pieces: str, held: dict[str, Any], spread: list[str]) -> bytes:
+    """`pieces` is JSON already: for each file label, (key, owner, offset, shape, item size) in the file's order."""
+    return f'{{"skeletons":{dumps(trees)},"pieces":{pieces},"held":{dumps(held)},"spread":{dumps(spread)}}}'.encode()
 
 
-def check_extent(value: Any) -> None:
-    """Refuse a shape or offset that is out of range."""
-    if type(value) is not list or len(value) > MAX_AXES:
+def check_extent(*extents: Any) -> None:
+    """Refuse shapes or offsets that are out of range."""
+    if {*map(type, extents)} - {list} or max(map(len, extents), default=0) > MAX_AXES:
         raise FormatError(f"a shape or offset is not a list of at most {MAX_AXES} numbers")
-    for length in value:
-        if type(length) is not int or not 0 <= length <= MAX_ARRAY_BYTES:
-            raise FormatError("a shape or offset is out of range")
+    if (lengths := [*chain.from_iterable(extents)]) and (
+        {*map(type, lengths)} != {int} or min(lengths) < 0 or max(lengths) > MAX_ARRAY_BYTES
+    ):
+        raise FormatError("a shape or offset is out of range")
 
 
 def parse_manifest(data: bytes, files: Sequence[DataFile]) -> Manifest:
     """A rank's manifest, checked against its files."""
     fields = parse(data)
     by_label = {names.label(file.name): file for file in files}
-    pieces = []
+    pieces: list[Piece] = []
     for label, listed in typed(fields.get("pieces"), dict, "pieces").items():
         file = by_label.get(label)
         if file is None:
             raise FormatError("it has pieces in a file that the record does not name")
-        position = file.header_bytes
-        for piece in typed(listed, list, "pieces"):
-            key, owner, offset, shape, item_bytes = row(piece, "a piece", 5)
-            check_extent(offset)
-            check_extent(shape)
-            if type(key) is not str or type(owner) is not int or len(offset) != len(shape):
-                raise FormatError("a piece is malformed")
-            if type(item_bytes) is not int or item_bytes < 1 or position % min(item_bytes & -item_bytes, 8):
-                raise FormatError("a piece is misaligned")
-            pieces.append(Piece(key, owner, offset, shape, item_bytes, file.name, position))
-            position += prod(shape) * item_bytes
+        # All at once, which takes a third of the time for many small pieces.
+        if {*map(type, typed(listed, list, "pieces"))} - {list} or {*map(len, listed)} - {5}:
+            raise FormatError("a piece is not a list of 5")
+        keys, owners, offsets, shapes, widths = zip(*listed, strict=True) if listed else [()] * 5
+        check_extent(*offsets, *shapes)
+        if {*map(type, keys)} - {str} or {*map(type, owners)} - {int} or [*map(len, offsets)] != [*map(len, shapes)]:
+            raise FormatError("a piece is malformed")
+        if {*map(type, widths)} - {int} or min(widths, default=1) < 1:
+            raise FormatError("a piece is misaligned")
+        *positions, position = accumulate(map(mul, map(prod, shapes), widths), initial=file.header_bytes)
+        words = {width: min(width & -width, 8) for width in set(widths)}
+        if any(map(mod, positions, map(words.__getitem__, widths))):
+            raise FormatError("a piece is misaligned")
+        pieces += map(Piece._make, zip(keys, owners, offsets, shapes, widths, repeat(file.name), positions))
         if position != file.body_bytes - file.manifest_bytes:
             raise FormatError(f"its pieces do not fill {file.name}")
     held = typed(fields.get("held"), dict, "held")
-    for blocks in held.values():
-        for block in typed(blocks, list, "held"):
-            for extent in row(block, "a block", 2):
-                check_extent(extent)
+    blocks = (block for each in held.values() for block in typed(each, list, "held"))
+    check_extent(*(extent for block in blocks for extent in row(block, "a block", 2)))
     spread = [typed(name, str, "a name") for name in typed(fields.get("spread"), list, "spread")]
     return Manifest(typed(fields.get("skeletons"), dict, "skeletons"), pieces, held, spread)

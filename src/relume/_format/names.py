@@ -25,6 +25,7 @@ RECORD = re.compile(rf"commits/({_ID})\.json")
 NOTE = re.compile(rf"notes/([0-9]{{12}})-{_TOKEN}\.json")
 CLAIM = re.compile(rf"attempts/([0-9]{{6}})-{_TOKEN}")
 PROBE = re.compile(rf"attempts/probe-({_TOKEN})-([0-9]+)")
+SPARE = re.compile("attempts/spare-[0-9a-f]{16}")
 DATA_FILE = re.compile(_DATA_FILE)
 PARITY_SET = re.compile(_PARITY_SET)
 REDUNDANCY_MAP = re.compile(rf"data/({_ID})/guard-{_ID}\.json")
@@ -56,6 +57,11 @@ def join_id(attempt: str, sequence: int) -> str:
 def claim(attempt: int, token: str) -> str:
     """The file by which a start takes over a place. The later start has the later name."""
     return f"{ATTEMPTS}/{split_id(checkpoint_id(attempt, 0, token))[0]}"
+
+
+def spare(token: str) -> str:
+    """The name of a file that is kept only for its pages."""
+    return f"{ATTEMPTS}/spare-{token}"
 
 
 def record(checkpoint: str) -> str:
@@ -105,7 +111,7 @@ def checkpoint_of(name: str) -> str | None:
 
 
 def is_temporary(name: str) -> bool:
-    """Whether it is a file of ours that was never finished."""
+    """Whether it is a file of ours that was never finished, or that served one start alone."""
     if match := _TEMPORARY.fullmatch(name):
         return any(pattern.fullmatch(match[1]) for pattern in (STORED, REDUNDANCY_MAP, RECORD, NOTE, CLAIM))
-    return PROBE.fullmatch(name) is not None
+    return bool(PROBE.fullmatch(name) or SPARE.fullmatch(name))

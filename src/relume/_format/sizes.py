@@ -12,11 +12,14 @@ class Sizes:
     """They hold for the whole process, since the size of a block belongs to the format."""
 
     block_bytes: int = 4 << 20
+    page_bytes: int = 4096
     max_cell_bytes: int = 1 << 20
     shareable_from_bytes: int = 4 << 20
     """A file this large is worth sharing between checkpoints."""
     split_from_bytes: int = 1 << 20
     """A replicated array this large is split between the ranks that hold it."""
+    recycled_from_bytes: int = 8 << 20
+    """In a RAM folder, a file this large is worth writing over once its checkpoint has been rotated out."""
     round_requests: int = 256
     recheck_every: int = 16
     """Files that checkpoints share are read back, and their redundancy made anew, once in this many saves."""

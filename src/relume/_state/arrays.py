@@ -54,6 +54,32 @@ class ArrayInfo:
         """Whether the blocks of all ranks together make up the array, each element once."""
 
 
+class Form:
+    """What all plain arrays of one dtype, shape and device have in common. None of it may be changed.
+
+    A plain array is contiguous, not empty, no view of another, and whole on this rank.
+    """
+
+    __slots__ = ("device", "facts", "name", "node", "origin", "shape", "size_bytes")
+
+    def __init__(self, library: str, dtype: str, item_bytes: int, shape: tuple[int, ...], device: str) -> None:
+        self.shape, self.size_bytes, self.device = shape, prod(shape) * item_bytes, device
+        self.name = f"{dtype}{shape}{device}"
+        """With an address, the `identity` of a contiguous array."""
+        self.origin = [0] * len(shape)
+        self.facts: ArrayNode = {} if device == "cpu" else {"device": device.partition(":")[0]}
+        self.node = array_node("", library, dtype, item_bytes, list(shape)) | self.facts
+
+
+Plain = tuple[Form, int, Memory]
+"""A plain array's form, address and memory."""
+
+
+def array_node(key: str, library: str, dtype: str, item_bytes: int, shape: list[int]) -> ArrayNode:
+    """The fields that every array's node has."""
+    return {"type": "array", "key": key, "library": library, "dtype": dtype, "item_bytes": item_bytes, "shape": shape}
+
+
 def place(live: ArrayInfo, device: str, address: int, strides: Sequence[int] | None) -> None:
     """Note where a whole array lies; `strides` are in bytes, and None if it is contiguous."""
     if strides is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from relume._format.manifest import ALL_RANKS, MAX_DEPTH
 from relume._state import registry, values
-from relume._state.arrays import ArrayInfo
+from relume._state.arrays import ArrayInfo, Plain, array_node
 from relume._state.memory import finish_device_work
 from relume._state.nodes import ArrayNode, Node, UnsupportedError
 from relume._state.shard import Shard
@@ -85,54 +85,63 @@ class Capture:
             self._groups[key] = sorted(self._ranks[rank] for rank in key) if inside else None
         return self._groups[key]
 
-    def array(self, value: Any, path: str, replicas: list[int] | None = None) -> tuple[ArrayNode, Array]:
-        """Add an array. `replicas` are the ranks that hold the same bits by contract."""
+    def array(
+        self, value: Any, path: str, replicas: list[int] | None = None, plain: Plain | None = None
+    ) -> tuple[ArrayNode, Array]:
+        """Add an array. `replicas` are the ranks that hold the same bits by contract; `plain` saves asking again."""
+        if plain := plain or registry.handler_of(value).plain(value):
+            form, address, memory = plain
+            if (identity := (address, form.name)) not in self.arrays and path not in self._keys:
+                node = form.node.copy()
+                node["key"] = path
+                return node, self._add(Array(path, self.name, [(form.origin, memory)], node), identity, value, replicas)
         try:
             live = registry.describe(value)
             if live is None:
                 raise UnsupportedError("is not an array")
-            known = self.arrays.get(live.identity)
-            array = known[0] if known else self._new_array(live, value, path, replicas)
+            node = array_node("", live.library, live.dtype, live.item_bytes, live.shape) | live.facts
+            if (known := self.arrays.get(live.identity)) is None:
+                return node, self._new_array(live, node, value, path, replicas)
         except UnsupportedError as error:
             raise SaveError(f"cannot save {path}: it {error}") from None
-        node: ArrayNode = {
-            "type": "array",
-            "key": array.key,
-            "library": live.library,
-            "dtype": live.dtype,
-            "item_bytes": live.item_bytes,
-            "shape": live.shape,
-        }
-        if live.facts:
-            node.update(live.facts)
+        array, first = known
+        node["key"] = array.key
         if array.owner is not None:
             node["domain"] = array.owner
-        if known and known[1] is value:
+        if first is value:
             node["same"] = True
         array.nodes.append(node)
         return node, array
 
-    def _new_array(self, live: ArrayInfo, value: Any, path: str, replicas: list[int] | None) -> Array:
+    def _new_array(self, live: ArrayInfo, node: ArrayNode, value: Any, path: str, replicas: list[int] | None) -> Array:
         while path in self._keys:
             path += "'"
-        self._keys.add(path)
-        array = Array(path, self.name, live)
+        node["key"] = path
+        array = Array(path, self.name, live.blocks, node)
+        if "sharded" in live.facts:
+            array.held = [(offset, memory.shape) for offset, memory in live.blocks]
         if isinstance(value, Shard):
             self.tracked.declare(value)
         if live.is_job_wide:
-            array.owner = ALL_RANKS
+            array.owner = node["domain"] = ALL_RANKS
         elif live.mesh:
             holders, replicas = map(self.group_ranks, live.mesh)
             if holders is not None:
-                array.owner = holders[0]
+                array.owner = node["domain"] = holders[0]
             elif len(live.mesh[1]) < len(live.mesh[0]):
                 raise UnsupportedError(
                     "is sharded over ranks outside this Checkpointer's group; pass a group= that holds them all"
                 )
-        elif replicas:
-            array.owner = replicas[0]
-        if array.owner is not None and replicas:
+            else:
+                replicas = None
+        return self._add(array, live.identity, value, replicas)
+
+    def _add(self, array: Array, identity: Hashable, value: Any, replicas: list[int] | None) -> Array:
+        if replicas:
+            if array.owner is None:
+                array.owner = array.nodes[0]["domain"] = replicas[0]
             array.turn = replicas.index(self._rank), len(replicas), id(replicas)  # one list a group
-        self.arrays[live.identity] = array, value
+        self._keys.add(array.key)
+        self.arrays[identity] = array, value
         self.snapshot.arrays.append(array)
         return array

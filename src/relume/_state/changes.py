@@ -68,7 +68,7 @@ class Changes:
                 continue  # they are as this process has left them
             # One that the run never flipped is as the script now has it. A flipped one is the other way from what
             # the script gave then, so a script that has changed it agrees.
-            for path, place in find().items():
+            for path, place in find(None).items():
                 is_on = self.flags.get(path, None if given.is_first_restore else given.flags.get(path))
                 if is_on is not None and getattr(*place) != is_on and not surgery.leaves(path):
                     setattr(*place, bool(is_on))

@@ -22,6 +22,7 @@ from relume._format.manifest import MAX_DEPTH
 from relume._state import registry
 from relume._state.capture import Capture
 from relume._state.nodes import ABSENT, Node, UnsupportedError, join
+from relume._state.tracked import Tracked
 
 REPLACED = "container"
 """In a record's `rebound`: the run has put another container in the place of the script's."""
@@ -34,7 +35,7 @@ _CHOSEN = re.compile(
     re.I,
 )
 
-Switches = Callable[[], Mapping[str, tuple[Any, str]]]
+Switches = Callable[[Tracked | None], Mapping[str, tuple[Any, str]]]
 """Gives the flags that some object has now: by path, their owners and attributes."""
 
 
@@ -184,7 +185,7 @@ class Given:
         flags = {
             path: is_on
             for find in self.switches.values()
-            for path, place in find().items()
+            for path, place in find(capture.tracked).items()
             if (is_on := bool(getattr(*place))) != self.flags.get(path, True)
         }
         settings = {path: node for path, node in (self.settings | self.in_force).items() if node is not ABSENT}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
@@ -38,17 +39,16 @@ def as_words(data: Bytes, item_bytes: int, shape: Extent) -> np.ndarray:
 class Memory:
     """Host memory. Offsets count bytes in C order, whatever the strides are."""
 
-    __slots__ = ("_words", "flat", "item_bytes", "origin", "shape", "size_bytes")
+    __slots__ = ("_flat", "_words", "item_bytes", "shape", "size_bytes")
     device: Device | None = None
+    address = 0
+    """Where it starts, if it is contiguous, on the host, and that is quicker to go by than `flat`."""
 
     def __init__(self, shape: Extent, item_bytes: int, flat: Bytes | None, words: Any = None) -> None:
         self.shape = shape
         self.item_bytes = item_bytes
         self.size_bytes = len(flat) if flat is not None else prod(shape) * item_bytes
-        self.flat = flat
-        """The bytes themselves, if they are contiguous and on the host."""
-        self.origin: tuple[Bytes, int] | None = None
-        """The staging buffer that `flat` is a part of, and where."""
+        self._flat = flat
         self._words = words
 
     @classmethod
@@ -67,9 +67,19 @@ class Memory:
         )
 
     @property
+    def flat(self) -> Bytes | None:
+        """The bytes themselves, if they are contiguous and on the host."""
+        return self._flat
+
+    @property
+    def live_bytes(self) -> int:
+        """How many of its first bytes are the job's own. The rest is a copy, which the job can't change."""
+        return self.size_bytes
+
+    @property
     def words(self) -> Any:
-        if self._words is None and self.flat is not None:
-            self._words = as_words(self.flat, self.item_bytes, in_words(((), self.shape), self.item_bytes)[1])
+        if self._words is None and (flat := self.flat) is not None:
+            self._words = as_words(flat, self.item_bytes, in_words(((), self.shape), self.item_bytes)[1])
         return self._words
 
     def part(self, box: Box) -> Memory:
@@ -101,30 +111,117 @@ class Memory:
         return spans
 
     def read(self, start: int, out: Bytes) -> None:
-        if self.flat is not None and len(out) == self.size_bytes < SMALL_BYTES:
-            out.data[:] = self.flat.data
-        elif self.flat is not None:
-            out[:] = self.flat[start : start + len(out)]
+        if (flat := self.flat) is not None and len(out) == self.size_bytes < SMALL_BYTES:
+            out.data[:] = flat.data
+        elif flat is not None:
+            out[:] = flat[start : start + len(out)]
         else:
             for index, words in self._spans(start, out):
                 self._get(index, words)
 
     def write(self, start: int, data: Bytes) -> None:
-        if self.flat is not None:
-            self.flat[start : start + len(data)] = data
+        if (flat := self.flat) is not None:
+            flat[start : start + len(data)] = data
         else:
             for index, words in self._spans(start, data):
                 self.put(index, words)
 
     def view(self, start: int, size_bytes: int, scratch: Bytes) -> Bytes:
         """That range, copied to `scratch` only if it has to be."""
-        if self.flat is not None:
-            return self.flat[start : start + size_bytes]
+        if (flat := self.flat) is not None:
+            return flat[start : start + size_bytes]
         self.read(start, scratch[:size_bytes])
         return scratch[:size_bytes]
 
 
+class Addressed(Memory):
+    """Contiguous host memory by its address. Making a NumPy view of it takes longer than copying a few pages."""
+
+    __slots__ = ("_keeper", "address")
+
+    def __init__(self, shape: Extent, item_bytes: int, size_bytes: int, address: int, keeper: object) -> None:
+        """The memory must be there for as long as `keeper` is."""
+        self.shape = shape
+        self.item_bytes = item_bytes
+        self.size_bytes = size_bytes
+        self.address = address
+        self._keeper = keeper
+        self._flat = self._words = None
+
+    @property
+    def flat(self) -> Bytes:
+        if self._flat is None:
+            self._flat = host_view(self._keeper, self.address, (self.size_bytes,), "|u1")
+        return self._flat
+
+
+class _Interface:
+    """Shows NumPy some memory, and keeps that alive."""
+
+    __slots__ = ("__array_interface__", "keeper")
+    __array_interface__: dict[str, Any]
+    keeper: object
+
+
+def host_view(keeper: object, address: int, shape: Extent, kind: str, strides: Extent | None = None) -> Any:
+    """A NumPy array over memory that lasts as long as `keeper`."""
+    shown = _Interface()
+    shown.keeper = keeper
+    shown.__array_interface__ = {
+        "shape": shape,
+        "typestr": kind,
+        "data": (address, False),
+        "strides": strides,
+        "version": 3,
+    }
+    return np.asarray(shown)
+
+
+# All of the address space, which can't start at 0. A slice of it is a memcpy in a third of the time that ctypes takes.
+_FROM_ADDRESS_1: memoryview = host_view(None, 1, (sys.maxsize,), "|u1").data
+
+
+def gather(memories: Iterable[Memory], starts: Iterable[int], out: Bytes) -> None:
+    """Copy each memory, whole, to its start in `out`."""
+    view = out.data
+    for memory, start in zip(memories, starts, strict=True):
+        size_bytes, address = memory.size_bytes, memory.address
+        if address and size_bytes < SMALL_BYTES:
+            view[start : start + size_bytes] = _FROM_ADDRESS_1[address - 1 : address - 1 + size_bytes]
+        else:
+            memory.read(0, out[start : start + size_bytes])
+
+
+def scatter(memories: Iterable[Memory], starts: Iterable[int], data: Bytes) -> None:
+    """The reverse of `gather`."""
+    view = data.data
+    for memory, start in zip(memories, starts, strict=True):
+        size_bytes, address = memory.size_bytes, memory.address
+        if address and size_bytes < SMALL_BYTES:
+            _FROM_ADDRESS_1[address - 1 : address - 1 + size_bytes] = view[start : start + size_bytes]
+        elif size_bytes < SMALL_BYTES and (flat := memory.flat) is not None:
+            flat.data[:] = view[start : start + size_bytes]
+        else:
+            memory.write(0, data[start : start + size_bytes])
+
+
 Copy = tuple[Memory, Bytes]
+
+
+class DeviceBuffer(ABC):
+    """Spare memory on a device. It is taken only for as long as one save needs it."""
+
+    @abstractmethod
+    def room_bytes(self) -> int:
+        """How much it could take now, and still leave the job what that may need."""
+
+    @abstractmethod
+    def fill(self, memories: Sequence[Memory], starts: Sequence[int]) -> tuple[Memory, list[Memory]] | None:
+        """Copy each memory to its start, and wait. Returns the whole and each copy, or None if there is no room."""
+
+    @abstractmethod
+    def free(self) -> None:
+        """Give the memory back. Nothing may read what `fill` returned from now on."""
 
 
 class Device(ABC):
@@ -145,33 +242,42 @@ class Device(ABC):
     def copy_in(self, words: Any, data: np.ndarray) -> None:
         """Overwrite some of a memory's `words`, and wait until every stream would see that."""
 
-    @abstractmethod
-    def snapshot(self, memories: Sequence[Memory]) -> list[Memory]:
-        """Finished, contiguous copies on the device itself."""
+    def new_buffer(self) -> DeviceBuffer | None:
+        """None where it can't copy beside the job's work."""
+        return None
 
     def can_queue(self, memory: Memory) -> bool:
         """Whether `queue_copies` takes it."""
         return False
 
-    def queue_copies(self, copies: Sequence[Copy], buffer: Bytes) -> Callable[[], None]:
-        """Start copies, in order, into parts of `buffer`, which stays pinned until `unpin`. The result waits."""
+    def queue_copies(self, copies: Sequence[Copy]) -> Callable[[], None]:
+        """Start copies to the host, in order. The result waits for them."""
         raise NotImplementedError
 
     def finish_copies(self) -> None:  # noqa: B027
         """Wait for whatever `queue_copies` has started, even in a call that was interrupted."""
 
+    def pin(self, buffer: Bytes) -> str | None:
+        """Let copies reach `buffer` at the link's speed, until `unpin`. Returns why that failed, if it did."""
+        return None
+
     def unpin(self, buffer: Bytes) -> None:  # noqa: B027
-        """Call before freeing `buffer`, once every device has finished its copies."""
+        """Call once every device has finished its copies. Until then, a pinned buffer is never freed."""
 
 
 device_finders: list[Callable[[], Iterable[Device]]] = []
 """Each lists the devices that this process has used through one library."""
 
 
+def devices_of(memories: Iterable[Memory]) -> set[Device]:
+    """The devices that any of them lie on."""
+    return {memory.device for memory in memories if memory.device is not None}
+
+
 def finish_device_work(memories: Iterable[Memory] = ()) -> None:
     """Wait for the devices of `memories`, and for all others in use: they may be copying to or from the host."""
     in_use = {device for find in device_finders for device in find()}
-    for device in in_use | {memory.device for memory in memories if memory.device is not None}:
+    for device in in_use | devices_of(memories):
         device.synchronize()
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from relume._format.document import FormatError
-from relume._state.arrays import ArrayInfo
+from relume._state.arrays import ArrayInfo, Plain
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError, join
 from relume.errors import _missing_extra
 
@@ -64,6 +64,17 @@ class TypeHandler:
     def entries(self, value: Any) -> Iterable[tuple[Any, Any]] | None:
         """The keys and values in a container that can hold objects."""
         return None
+
+    def plain(self, value: Any) -> Plain | None:
+        """A quick way to know most arrays. It must agree with `describe`, which is asked where it gives None."""
+        return None
+
+    def arrays(self, value: Any) -> Iterable[tuple[Any, int]]:
+        """The values in it that hold large arrays, each with the number of ranks that share its writing.
+
+        It serves to guess a save's size, and must run none of the program's code.
+        """
+        return ((item, 1) for _, item in self.entries(value) or ())
 
     def paths(self, value: Any, path: str) -> Iterator[str]:
         """The paths of what lies in a live value, as its node would have them."""

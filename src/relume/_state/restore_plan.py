@@ -253,6 +253,11 @@ class RestorePlan:
     def _array(self, node: ArrayNode, live: Any, path: str, place: int) -> Any:
         if self.is_detached:
             return self._read_ahead(node, live, path, is_detached=True)
+        if place != COPY and not self.is_growing and self.targets.take_plain(node, live, path, place == DIRECT):
+            return self._without_gradient(live)
+        return self._any_array(node, live, path, place)
+
+    def _any_array(self, node: ArrayNode, live: Any, path: str, place: int) -> Any:
         if node["library"] == "buffer" and registry.handler_of(live).is_rebound:  # as format 1 has a JAX array
             found = self._read_ahead(node, ABSENT, path, is_detached=True)
             return live if found is ABSENT else self.assign(found, live)
@@ -275,7 +280,10 @@ class RestorePlan:
             self._check_swap(node, live, path)
         if isinstance(value, Shard):
             self.tracked.declare(value)
-        elif self.is_training and getattr(value, "requires_grad", False) and value.is_leaf:
+        return self._without_gradient(value)
+
+    def _without_gradient(self, value: Any) -> Any:
+        if self.is_training and getattr(value, "requires_grad", False) and value.is_leaf:
             self.actions.append(partial(setattr, value, "grad", None))
         return value
 

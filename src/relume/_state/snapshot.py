@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from relume._plan.writes import file_labels, my_rows
-from relume._state.arrays import ArrayInfo
-from relume._state.memory import Memory, word_bytes
+from relume._plan.writes import my_rows
+from relume._state.memory import Memory
 from relume._state.nodes import ArrayNode, Node
 from relume._state.steady import Steady
 
@@ -18,13 +17,14 @@ class Array:
 
     __slots__ = ("blocks", "held", "is_frozen", "key", "name", "nodes", "owner", "steady", "turn")
 
-    def __init__(self, key: str, name: str, live: ArrayInfo) -> None:
+    def __init__(self, key: str, name: str, blocks: list[tuple[list[int], Memory]], node: ArrayNode) -> None:
         self.key = key
         self.name = name
-        self.held = [(offset, memory.shape) for offset, memory in live.blocks] if "sharded" in live.facts else None
-        self.blocks = live.blocks
+        self.blocks = blocks
         """What this rank is to write: at first all that it holds, in live memory."""
-        self.nodes: list[ArrayNode] = []
+        self.held: list[Any] | None = None
+        """If it is sharded: the offset and shape of each block that this rank holds."""
+        self.nodes = [node]
         self.owner: int | None = None
         """Which of the job's arrays of this key it is; None while it counts as this rank's own."""
         self.turn: tuple[int, int, int] | None = None
@@ -48,18 +48,11 @@ class Snapshot:
     def held(self) -> dict[str, Any]:
         return {array.key: array.held for array in self.arrays if array.held is not None}
 
-    def files(self) -> dict[str, list[Block]]:
-        """The pieces of each file. Wide words come first, so that none straddles two blocks."""
-        pieces = [
+    def pieces(self) -> list[Block]:
+        """All that this rank is to write."""
+        return [
             (array, offset, memory) for array in self.arrays for offset, memory in array.blocks if memory.size_bytes
         ]
-        if len({memory.item_bytes for _, _, memory in pieces}) > 1:
-            pieces.sort(key=lambda piece: -word_bytes(piece[-1].item_bytes))
-        files: defaultdict[str, list[Block]] = defaultdict(list)
-        labels = file_labels([(memory.size_bytes, array.is_frozen) for array, _, memory in pieces])
-        for piece, label in zip(pieces, labels, strict=True):
-            files[label].append(piece)
-        return files
 
 
 def take_shares(arrays: Iterable[Array]) -> None:

@@ -32,6 +32,17 @@ class ArrayRead(NamedTuple):
     memory: Memory
 
 
+class Filled(NamedTuple):
+    """A live array that is to be filled in place."""
+
+    path: str
+    identity: Hashable
+    span: tuple[str, int, int]
+    is_broadcast: bool
+    first_read: int
+    end_read: int
+
+
 @dataclass
 class Layout:
     """How this job relates to the one that saved."""
@@ -51,8 +62,7 @@ class Targets:
 
     def __init__(self, layout: Layout, reserved: dict[Hashable, Hashable], tracked: Tracked) -> None:
         self.reads: list[ArrayRead] = []
-        self.filled: list[tuple[str, ArrayInfo, range]] = []
-        """Each live array to be filled in place: its path, and its reads."""
+        self.filled: list[Filled] = []
         self.must_redo = False
         self.warnings: list[str] = []
         self._layout = layout
@@ -82,6 +92,31 @@ class Targets:
                 "If the program writes through it, track its position instead."
             )
         return self._new(self._bound, node, new)
+
+    def take_plain(self, node: ArrayNode, live: Any, path: str, is_strict: bool) -> bool:
+        """A short way through `bind`, for a plain array that is saved as one of its form, and has no other claim."""
+        handler = registry.handler_of(live)
+        if (plain := handler.plain(live)) is None or not self._layout.may_reshard:
+            return False
+        form, address, memory = plain
+        like, identity = form.node, (address, form.name)
+        if (
+            (node["shape"], node["dtype"], node["item_bytes"], node["library"])
+            != (like["shape"], like["dtype"], like["item_bytes"], like["library"])
+            or identity in self._claims
+            or identity in self._reserved
+            or "same" in node
+            or "within" in node
+        ):
+            return False
+        source, count = (node["key"], node.get("domain", self._layout.rank)), len(self.reads)
+        self._claims[identity] = source, path, is_strict or handler.is_essential(live)
+        self._bound.setdefault(source, live)
+        self.reads.append(ArrayRead(*source, form.origin, memory))
+        self.filled.append(
+            Filled(path, identity, (form.device, address, address + form.size_bytes), False, count, count + 1)
+        )
+        return True
 
     def copy(self, node: ArrayNode, new: Callable[[], Any]) -> Any:
         """An array for `node` that shares no memory with any live one."""
@@ -122,7 +157,8 @@ class Targets:
         self._claims[target.identity] = source, path, is_strict
         start = len(self.reads)
         self._add_reads(target, node, source)
-        self.filled.append((path, target, range(start, len(self.reads))))
+        span, is_broadcast = target.span or ("", 0, 0), "broadcast" in target.facts
+        self.filled.append(Filled(path, target.identity, span, is_broadcast, start, len(self.reads)))
         return True
 
     def claimant(self, live: Any) -> str | None:
@@ -179,9 +215,8 @@ class Targets:
 
     def overlapping(self) -> list[tuple[str, ArrayRead]]:
         """Reads whose live memory may overlap: filling one could overwrite another."""
-        targets = [target for _, target, _ in self.filled]
-        spans = [target.span or ("", 0, 0) for target in targets]
-        suspects = {at for at, target in enumerate(targets) if "broadcast" in target.facts}
+        spans = [each.span for each in self.filled]
+        suspects = {at for at, each in enumerate(self.filled) if each.is_broadcast}
         place, reach, farthest = "", 0, 0
         for at in sorted(range(len(spans)), key=spans.__getitem__):
             device, low, high = spans[at]
@@ -189,7 +224,10 @@ class Targets:
                 suspects |= {at, farthest}
             if device != place or high > reach:
                 place, reach, farthest = device, high, at
-        return [(self.filled[at][0], self.reads[read]) for at in sorted(suspects) for read in self.filled[at][2]]
+        return [(self.filled[at].path, read) for at in sorted(suspects) for read in self.reads_of(self.filled[at])]
+
+    def reads_of(self, filled: Filled) -> list[ArrayRead]:
+        return self.reads[filled.first_read : filled.end_read]
 
 
 def grown(node: ArrayNode, target: ArrayInfo | None) -> ArrayNode | None:

@@ -37,7 +37,7 @@ class Tracked:
                 continue
             if (inner := registry.handler_of(value).entries(value)) is None:
                 self.found.append((path, key, value))
-                if isinstance(value, Shard):
+                if issubclass(type(value), Shard):
                     self.declare(value)
             elif id(value) not in self._seen and depth <= MAX_DEPTH:
                 self._seen.add(id(value))

@@ -9,17 +9,21 @@ import re
 from relume._storage.base import Bytes, Storage, UnreachableError, aligned_buffer, is_damage, is_full
 from relume._storage.folder import Folder, Writer
 from relume._storage.lease import Lease, check_lease
+from relume._storage.pages import free_memory_bytes
+from relume._storage.spares import Spare
 from relume.errors import _OptionError
 
 __all__ = [
     "Bytes",
     "Folder",
     "Lease",
+    "Spare",
     "Storage",
     "UnreachableError",
     "Writer",
     "aligned_buffer",
     "check_lease",
+    "free_memory_bytes",
     "is_damage",
     "is_full",
     "is_url",

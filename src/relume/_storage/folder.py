@@ -13,6 +13,7 @@ import numpy as np
 from relume._storage.base import ALIGNMENT_BYTES, Bytes, Storage, is_full
 from relume._storage.lease import check_lease
 from relume._storage.lock import Lock
+from relume._storage.spares import Spare, Spares
 from relume._storage.system import System
 
 # Below this, the page cache is as fast, and a second descriptor is not worth opening.
@@ -26,21 +27,36 @@ def _is_aligned(data: Bytes) -> bool:
 class Writer:
     """A file under a temporary name. Threads may `write` at once; leaving without `finish` removes it."""
 
-    def __init__(self, system: System, path: str, size_bytes: int) -> None:
+    def __init__(self, system: System, path: str, size_bytes: int, spare: Spare | None = None) -> None:
+        """With a `spare`, every byte must be written, or lie in its memory already."""
         self._system = system
         self._path = path
         self._temporary = f"{path}.{system.token()}.tmp"
-        self._descriptors = [system.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL)]
+        self._descriptors: list[int] = []
+        self._mapped_at = None if spare is None or spare.memory is None else spare.memory.ctypes.data
         self._direct: int | None = None
         self._finished = self._is_closed = False
         self._writes: set[int] = set()
         """The offsets of the writes under way."""
+        if spare is not None:
+            self._write_over(spare, size_bytes)
+            return
+        self._descriptors.append(system.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
         if size_bytes >= _DIRECT_FROM_BYTES:
             system.allocate(self._descriptors[0], size_bytes)
             with suppress(OSError):
                 self._direct = system.open_direct(self._temporary, os.O_WRONLY)
             if self._direct is not None:
                 self._descriptors.append(self._direct)
+
+    def _write_over(self, spare: Spare, size_bytes: int) -> None:
+        try:
+            self._system.rename(spare.path, self._temporary)
+            self._descriptors.append(self._system.open(self._temporary, os.O_WRONLY))
+            self._system.truncate(self._descriptors[0], size_bytes)
+        except BaseException:
+            self.__exit__(None, None, None)
+            raise
 
     def write(self, offset: int, data: Bytes) -> None:
         # A descriptor that was closed under a write could by then belong to another file.
@@ -49,7 +65,8 @@ class Writer:
             check_lease()
             if self._is_closed:
                 raise OSError(errno.EBADF, "the file was given up", self._path)
-            self._write(offset, data)
+            if self._mapped_at is None or data.ctypes.data != self._mapped_at + offset:
+                self._write(offset, data)
         finally:
             self._writes.discard(offset)
             self._close_if_idle()
@@ -110,7 +127,14 @@ class Folder(Storage):
         self._system = system or System()
         self.lock: Lock | None = None
         """The lock that this process holds here."""
+        self.spares: Spares | None = None
+        """Set while a job writes to a folder in RAM."""
         self._is_anchored = False
+
+    def keep_spares(self, new_name: Callable[[], str], least_bytes: int) -> None:
+        """If this folder is in RAM, recycle files of at least that size until `unlock`."""
+        if self._system.is_in_ram(self.location):
+            self.spares = Spares(self._system, self.location, new_name, least_bytes)
 
     def _path(self, name: str) -> str:
         return os.path.join(self.location, name).rstrip("/") or "/"
@@ -160,6 +184,17 @@ class Folder(Storage):
         finally:
             self._system.close(descriptor)
 
+    def read_soonest(self, name: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes:
+        if size_bytes >= _DIRECT_FROM_BYTES and self._system.is_direct:
+            descriptor = self._system.open(self._path(name), os.O_RDONLY)
+            try:
+                is_cached = self._system.is_cached(descriptor, offset, size_bytes)
+                if is_cached and self._system.read(descriptor, offset, scratch[:size_bytes]) == size_bytes:
+                    return scratch[:size_bytes]
+            finally:
+                self._system.close(descriptor)
+        return self.read(name, offset, size_bytes, scratch)
+
     def _read_direct(self, path: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes | None:
         lead = offset % ALIGNMENT_BYTES
         span = -(-(lead + size_bytes) // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
@@ -176,9 +211,17 @@ class Folder(Storage):
             self._system.close(descriptor)
         return scratch[lead : lead + size_bytes] if count >= lead + size_bytes else None
 
-    def create(self, name: str, size_bytes: int) -> Writer:
+    def create(self, name: str, size_bytes: int, spare: Spare | None = None) -> Writer:
+        """A new file, over that spare or any other if there is one."""
         check_lease()
         path = self._path(name)
+        if (spares := self.spares) is not None and size_bytes >= spares.least_bytes:
+            spares.written[name] = size_bytes
+            spare = spare or spares.take(size_bytes)
+        if spare is not None:
+            self._make(os.path.dirname(path))
+            with suppress(FileNotFoundError):  # it has been swept away
+                return Writer(self._system, path, size_bytes, spare)
         try:
             return Writer(self._system, path, size_bytes)
         except FileNotFoundError:
@@ -256,10 +299,13 @@ class Folder(Storage):
         return taken
 
     def free_reserve(self) -> bool:
-        """Give up the space that the lock has set aside. False if there is none."""
-        return self.lock is not None and self.lock.free_reserve()
+        """Give up the spare files, or else the space that the lock has set aside. False if there is none."""
+        return (self.spares is not None and self.spares.clear()) or (self.lock is not None and self.lock.free_reserve())
 
     def unlock(self) -> None:
+        if self.spares is not None:
+            self.spares.clear()
+            self.spares = None
         if self.lock is not None:
             self.lock.release()
             self.lock = None

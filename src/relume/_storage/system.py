@@ -7,12 +7,14 @@ import errno
 import fcntl
 import functools
 import os
+import signal
 import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from relume._storage import pages
 from relume._storage.base import Bytes
 from relume.errors import _OptionError
 
@@ -54,7 +56,7 @@ class System:
     reserve_bytes = 64 << 10
     """What a job's lock file sets aside for a full disk."""
     is_direct = True
-    """Whether to use O_DIRECT and preallocation."""
+    """Whether to use O_DIRECT, preallocation, and the pages of old files."""
 
     def __init__(self) -> None:
         self.is_direct = _wants_direct_io()
@@ -83,6 +85,30 @@ class System:
         """A hint. If it fails for lack of space, so will the writes."""
         if self.is_direct and (call := _fallocate()):
             call(descriptor, 0, 0, size_bytes)
+
+    def is_in_ram(self, path: str) -> bool:
+        return self.is_direct and pages.is_in_ram(path)
+
+    def is_cached(self, descriptor: int, offset: int, size_bytes: int) -> bool:
+        return pages.is_cached(descriptor, offset, size_bytes)
+
+    def map(self, descriptor: int, size_bytes: int) -> Bytes:
+        """A file in a RAM folder, made at least that long, as memory."""
+        os.posix_fallocate(descriptor, 0, size_bytes)  # a page that found no room later would be a SIGBUS
+        return pages.map_file(descriptor, size_bytes)
+
+    def is_sole_user(self, descriptor: int) -> bool:
+        """Whether the file has one name, and no process has it open or mapped but through this descriptor."""
+        # Whoever opens the file while we hold the lease has a signal sent to us, by default a fatal one.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        except OSError:
+            return False
+        try:
+            return os.fstat(descriptor).st_nlink == 1
+        finally:
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
     def read(self, descriptor: int, offset: int, out: Bytes) -> int:
         return os.preadv(descriptor, [out.data], offset)
@@ -115,6 +141,9 @@ class System:
 
     def rename(self, source: str, target: str) -> None:
         os.rename(source, target)
+
+    def link(self, source: str, target: str) -> None:
+        os.link(source, target, follow_symlinks=False)
 
     def unlink(self, path: str) -> None:
         os.unlink(path)

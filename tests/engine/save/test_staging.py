@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import relume
-from relume._engine.save import staging
+from relume._engine.save.overlap import Overlap
 from relume._state.handlers.torch.devices import DeviceMemory
 from relume._state.memory import Memory
 
@@ -38,16 +38,16 @@ def backward(model):
 @pytest.fixture
 def late(monkeypatch):
     """Holds the overlapped copy back until it is set."""
-    released, real = threading.Event(), staging.Overlap.copy
-    monkeypatch.setattr(staging.Overlap, "copy", lambda self: released.wait(60) and real(self))
+    released, real = threading.Event(), Overlap.copy
+    monkeypatch.setattr(Overlap, "copy", lambda self: released.wait(60) and real(self))
     return released
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_overlap_saves_the_state_at_the_call_and_holds_the_optimizer(tmp_path, late, monkeypatch, device):
     model, optimizer = build(device)
-    real = staging.Overlap.hold
-    monkeypatch.setattr(staging.Overlap, "hold", lambda self: late.set() or real(self))
+    real = Overlap.hold
+    monkeypatch.setattr(Overlap, "hold", lambda self: late.set() or real(self))
     with relume.Checkpointer(tmp_path, overlap=True) as ckpt:
         ckpt.track(model=model, optimizer=optimizer)
         backward(model)
@@ -94,7 +94,9 @@ def test_device_memory_moves_the_same_bytes_as_host_memory(device, dtype):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("options", [{}, {"background": False}, {"overlap": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"background": False}, {"overlap": True}, {"staging": 50_000}, {"device_staging": "auto"}], ids=str
+)
 def test_training_on_a_device_resumes_exactly(tmp_path, device, options):
     def train(folder, total):
         model, optimizer = build(device)

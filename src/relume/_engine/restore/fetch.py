@@ -28,10 +28,12 @@ class BlockRead:
         self.is_met = False
 
 
-def read_or_nothing(storage: Storage, name: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes:
+def read_or_nothing(
+    storage: Storage, name: str, offset: int, size_bytes: int, scratch: Bytes, *, may_be_cached: bool = False
+) -> Bytes:
     """A damaged file reads as empty, which no checksum accepts."""
     try:
-        return storage.read(name, offset, size_bytes, scratch)
+        return (storage.read_soonest if may_be_cached else storage.read)(name, offset, size_bytes, scratch)
     except OSError as error:
         if not is_damage(error):
             raise
@@ -135,10 +137,8 @@ class Fetcher:
     def _from_disk(self, read: BlockRead) -> None:
         for copy in self._copies(read.file.name):
             if copy.volume in self.topology.storages and not read.is_met:
-                span = read.file.span(read.block)
-                data = read_or_nothing(
-                    self.topology.storages[copy.volume], copy.name, *span, self.topology.runtime.scratch
-                )
+                storage, span = self.topology.storages[copy.volume], read.file.span(read.block)
+                data = read_or_nothing(storage, copy.name, *span, self.topology.runtime.scratch, may_be_cached=True)
                 self._offer(read, data, "local", copy)
 
     def _from_peer(self, read: BlockRead, turn: int) -> list[Transfer]:

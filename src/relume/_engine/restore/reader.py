@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from relume._engine.pinning import pinned_blocks
 from relume._engine.restore.fetch import BlockRead, Fetcher
 from relume._format.document import FormatError, digest, dumps
 from relume._format.manifest import Manifest, Piece, parse_manifest
@@ -17,7 +18,7 @@ from relume._format.record import Record
 from relume._format.sizes import sizes
 from relume._plan.boxes import Box, boxes_of_range, flat_range, intersect, slices, tiling_fault
 from relume._plan.directory import Pieces, route
-from relume._state.memory import SMALL_BYTES, Memory, as_words, in_words, word_bytes
+from relume._state.memory import Memory, as_words, devices_of, in_words, scatter, word_bytes
 from relume._state.merging import Variant, merge
 from relume._state.nodes import Node
 from relume._state.reducers import Reducers
@@ -124,7 +125,8 @@ class CheckpointReader:
                         segments[file].append(Segment(first, last, part))
                     else:
                         segments[file].append(Segment(position, last, part, ((offset, shape), box)))
-        self._deliver(segments)
+        with pinned_blocks(self.fetcher.topology.runtime, devices_of(read.memory for read in reads)):
+            self._deliver(segments)
 
     def _locate(self, reads: Sequence[ArrayRead]) -> list[list[Piece]]:
         """The pieces that make up each read. Only what this rank's own manifests lack is asked for."""
@@ -147,15 +149,14 @@ class CheckpointReader:
         return found
 
     def _deliver(self, segments: dict[str, list[Segment]]) -> None:
-        reads = []
+        reads, block_bytes = [], sizes.block_bytes
         for name, listed in segments.items():
             file = self._files[name]
             blocks: defaultdict[int, list[Segment]] = defaultdict(list)
             for segment in listed:
-                for block in range(segment.start // sizes.block_bytes, (segment.stop - 1) // sizes.block_bytes + 1):
-                    if segment.boxes is None or _overlaps(
-                        segment, block * sizes.block_bytes, (block + 1) * sizes.block_bytes
-                    ):
+                first, last = segment.start // block_bytes, (segment.stop - 1) // block_bytes
+                for block in (first,) if first == last else range(first, last + 1):
+                    if segment.boxes is None or _overlaps(segment, block * block_bytes, (block + 1) * block_bytes):
                         blocks[block].append(segment)
             reads += [
                 BlockRead(file, block, partial(_scatter, block * sizes.block_bytes, blocks[block]))
@@ -190,11 +191,13 @@ def _overlaps(segment: Segment, start: int, stop: int) -> list[tuple[int, Box, B
 
 
 def _scatter(start: int, segments: list[Segment], data: Bytes) -> None:
-    stop, view = start + len(data), data.data
+    stop = start + len(data)
+    memories, starts = [], []
     for segment in segments:
         first, last, memory, boxes = segment
-        if last - first < SMALL_BYTES and start <= first and last <= stop and boxes is None and memory.flat is not None:
-            memory.flat.data[:] = view[first - start : last - start]
+        if start <= first and last <= stop and boxes is None:
+            memories.append(memory)
+            starts.append(first - start)
             continue
         if boxes is None:
             low = first if first > start else start
@@ -204,3 +207,4 @@ def _scatter(start: int, segments: list[Segment], data: Bytes) -> None:
         for at, box, common in _overlaps(segment, start, stop):
             run = data[at - start : at - start + prod(box[1]) * word_bytes(memory.item_bytes)]
             memory.put(slices(common, origin), as_words(run, memory.item_bytes, box[1])[slices(common, box[0])])
+    scatter(memories, starts, data)

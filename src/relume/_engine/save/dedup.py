@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from relume._engine.cluster.topology import Topology
-from relume._engine.save.staging import batched
+from relume._engine.save.copies import batched
 from relume._format.container import checksum
 from relume._format.document import digest, dumps
 from relume._format.manifest import ALL_RANKS
@@ -131,6 +131,8 @@ def _digests(topology: Topology, arrays: list[Array]) -> list[str]:
             sums[part] = checksum(part[0].view(part[1], size_bytes(part), topology.runtime.scratch).data)
 
     topology.runtime.map(
-        hash_all, batched(((size_bytes(part), part) for each in parts for part in each), sizes.block_bytes)
+        hash_all,
+        batched(((size_bytes(part), part) for each in parts for part in each), sizes.block_bytes),
+        topology.runtime.cores,
     )
     return [digest(b"".join(sums[part] for part in each)) for each in parts]

@@ -4,38 +4,34 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
 from relume._engine.runtime import Runtime
-from relume._format import container
+from relume._engine.save.plan import FilePlan
+from relume._engine.save.staged import Staged
 from relume._format.container import CHECKSUM_BYTES, INDEX, DataFile, checksum
 from relume._format.sizes import sizes
-from relume._state.memory import Memory
-from relume._state.snapshot import Block
+from relume._state.memory import Memory, gather
 from relume._storage import Bytes, Writer
 
 
 class FileBuilder:
     """One data file of a save, which hashes and writes its blocks."""
 
-    def __init__(self, runtime: Runtime, name: str, pieces: Sequence[Block], manifest: bytes = b"") -> None:
+    def __init__(
+        self, runtime: Runtime, name: str, plan: FilePlan, memories: Sequence[Memory], manifest: bytes = b""
+    ) -> None:
+        """`memories` are those of all the save's pieces."""
         self._runtime = runtime
-        tensors = []
-        for array, offset, memory in pieces:
-            node = array.nodes[0]
-            is_whole = array.owner is None or list(memory.shape) == node["shape"]
-            title = array.key if is_whole else f"{array.key}@{','.join(map(str, offset))}"
-            tensors.append((title, node["dtype"], memory.shape, memory.item_bytes, memory.size_bytes))
-        header = container.header(tensors, len(manifest))
+        header = plan.header.dump(len(manifest))
         self._segments = [
             _memory_of(header),
-            *_joined([memory for _, _, memory in pieces]),
+            *_joined([memories[number] for number in plan.numbers]),
             _memory_of(manifest),
         ]
-        self._starts = [0]
-        for segment in self._segments:
-            self._starts.append(self._starts[-1] + segment.size_bytes)
+        self._starts = list(accumulate((segment.size_bytes for segment in self._segments), initial=0))
         self.file = DataFile(name, len(header), self._starts[-1], len(manifest), "")
         """Its digest is empty until `finish`."""
         self._checksums = [b""] * self.file.blocks
@@ -44,11 +40,15 @@ class FileBuilder:
         """A range of the file, valid until this thread's next. The index is there once all blocks are hashed."""
         at = bisect_right(self._starts, offset) - 1
         end = offset + size_bytes
-        if at < len(self._segments) and end <= self._starts[at + 1] and self._segments[at].origin is not None:
+        if at < len(self._segments) and end <= self._starts[at + 1] and type(self._segments[at]) is Staged:
             return self._segments[at].view(offset - self._starts[at], size_bytes, self._runtime.scratch)
         out = self._runtime.scratch[:size_bytes]
         position = offset
         while position < end and at < len(self._segments):
+            if position == self._starts[at] and (last := bisect_right(self._starts, end) - 1) > at:
+                gather(self._segments[at:last], [start - offset for start in self._starts[at:last]], out)
+                position, at = self._starts[last], last
+                continue
             stop = min(end, self._starts[at + 1])
             self._segments[at].read(position - self._starts[at], out[position - offset : stop - offset])
             position = stop
@@ -56,6 +56,15 @@ class FileBuilder:
         if position < end:
             out[position - offset :] = self._index()[position - self.file.body_bytes : end - self.file.body_bytes]
         return out
+
+    def live_blocks(self) -> set[int]:
+        """The blocks that are read, in part or whole, from the job's own memory."""
+        return {
+            block
+            for start, segment in zip(self._starts[1:], self._segments[1:-1], strict=False)
+            if segment.live_bytes
+            for block in range(start // sizes.block_bytes, (start + segment.live_bytes - 1) // sizes.block_bytes + 1)
+        }
 
     def _index(self) -> Bytes:
         return np.frombuffer(b"".join(self._checksums), np.uint8)
@@ -94,20 +103,14 @@ def _memory_of(data: bytes) -> Memory:
 
 def _joined(memories: list[Memory]) -> list[Memory]:
     """Neighbours in the staging buffer as one, so that blocks go from there to the disk uncopied."""
-    runs: list[list[Memory]] = []
-    end = -1
+    joined: list[Memory] = []
+    run: Staged | None = None
     for memory in memories:
-        if memory.origin is None or memory.origin[1] != end:
-            runs.append([])
-        runs[-1].append(memory)
-        end = -1 if memory.origin is None else memory.origin[1] + memory.size_bytes
-    joined = []
-    for run in runs:
-        first, last = run[0], run[-1]
-        if first.origin is not None and last.origin is not None and len(run) > 1:
-            flat = first.origin[0][first.origin[1] : last.origin[1] + last.size_bytes]
-            joined.append(Memory((len(flat),), 1, flat))
-            joined[-1].origin = first.origin
+        if type(memory) is not Staged:
+            joined.append(memory)
+            run = None
+        elif run is not None and memory.region is run.region and memory.position == run.position + run.size_bytes:
+            run.size_bytes += memory.size_bytes
         else:
-            joined.append(first)
+            joined.append(run := Staged((), 1, memory.size_bytes, memory.region, memory.position))
     return joined

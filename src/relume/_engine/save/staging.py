@@ -2,230 +2,162 @@
 
 from __future__ import annotations
 
-import queue
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from relume._engine import events
+from relume._engine.options import Options
 from relume._engine.runtime import Runtime
+from relume._engine.save.copies import start_copies
+from relume._engine.save.device_staging import DeviceStaging
+from relume._engine.save.host_memory import HostMemory
+from relume._engine.save.overlap import Overlaps
+from relume._engine.save.plan import FilePlan, Planner, SavePlan
+from relume._engine.save.staged import Gate, Handover, PartlyStaged, Region, Staged
 from relume._format.sizes import sizes
-from relume._state.memory import SMALL_BYTES, Copy, Device, Memory, finish_device_work
-from relume._state.snapshot import Array, Snapshot
-from relume._state.steady import Steady, holds, ticks
-from relume._storage import Bytes
-from relume.errors import SaveError
-
-_T = TypeVar("_T")
-_LATE_FROM_BYTES = 16 << 10
-_COPY_BYTES = 32 << 20  # large enough for memcpy to bypass the cache
-_SAMPLES, _SAMPLE_BYTES = 16, 256
+from relume._state.estimate import estimate
+from relume._state.memory import Copy, Memory, devices_of, finish_device_work, gather
+from relume._state.snapshot import Block, Snapshot
+from relume._state.steady import Steady, holds
 
 
-def batched(items: Iterable[tuple[int, _T]], size_bytes: int) -> list[list[_T]]:
-    """Items, each given with its size, in lists that are worth handing to a thread."""
-    batches: list[list[_T]] = []
-    used_bytes = size_bytes
-    for item_bytes, item in items:
-        if used_bytes >= size_bytes:
-            batches.append([])
-            used_bytes = 0
-        batches[-1].append(item)
-        used_bytes += item_bytes
-    return batches
+class _Layout:
+    """A plan's regions, and each piece's place in them."""
+
+    def __init__(self, plan: SavePlan) -> None:
+        self.plan = plan
+        self.regions = {label: Region() for label in plan.files}
+        slots: dict[int, Staged] = {}
+        for label, file in plan.files.items():
+            region = self.regions[label]
+            for number, spec, size_bytes, start in zip(file.numbers, file.specs, file.sizes, file.starts, strict=True):
+                slots[number] = Staged(spec[6], spec[7], size_bytes, region, start)
+        self.slots = [slots[number] for number in range(len(slots))]
+        self.blocks: list[list[tuple[list[int], Memory]]] = [
+            [(spec[5], slot)] for spec, slot in zip(plan.specs, self.slots, strict=True)
+        ]
+        """What each piece becomes in its array, once it is staged."""
 
 
-class Overlap:
-    """The part of a snapshot that is copied while the next forward and backward pass run.
+class Staging:
+    """Takes a snapshot out of the job's hands. Each file's pieces come to lie as they will on the disk."""
 
-    It takes no lock, so that an interrupt at any line leaves it usable.
-    """
+    def __init__(self, runtime: Runtime, options: Options, rank: int) -> None:
+        self._runtime, self._options = runtime, options
+        self._planner = Planner(rank)
+        self._host = HostMemory(runtime, options.folder, options.staging_bytes)
+        self._device = DeviceStaging(options.device_staging_bytes)
+        self._overlaps = Overlaps()
+        self._layout: _Layout | None = None
+        self._has_trained = False
+        """Until the job has taken a step, its devices' memory only looks spare."""
 
-    def __init__(self, copy: Callable[[], str | None], steady: dict[str, Steady]) -> None:
-        """`copy` returns the key of an array that it saw change, if any."""
-        self.changed: str | None = None
-        self._copy: Callable[[], str | None] | None = copy
-        self._is_whole = False
-        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._versions = [(key, each, each.version()) for key, each in steady.items()]
-        self._verdicts: list[str | None] = []
-
-    def copy(self) -> None:
-        try:
-            if (copy := self._copy) is not None:
-                self.changed = copy()
-                self._is_whole = self._copy is not None
-        finally:
-            self.release()
-
-    def release(self) -> None:
-        """Stop holding the optimizer. If the copy has not ended, `confirm` will fail."""
-        self._copy = None
-        self._wake.put(None)
-
-    def hold(self) -> None:
-        """Wait until the tensors may change. They must not have done so until now."""
-        while self._copy is not None:
-            with suppress(queue.Empty):
-                self._wake.get(timeout=0.05)  # another thread may take the one wake-up
-        # Only the first verdict counts: a later one may have seen the step that the first let go.
-        self._verdicts.append(next((key for key, each, version in self._versions if each.version() != version), None))
-        self._versions = []
-        del self._verdicts[1:]
-
-    def confirm(self) -> None:
-        self.hold()
-        if not self._is_whole:
-            raise SaveError("the save was given up before its arrays had been copied")
-        self.changed = self._verdicts[0] or self.changed
-        if self.changed:
-            raise SaveError(
-                f"{self.changed} was changed outside an optimizer's step while it was being saved. "
-                "overlap=True promises that this does not happen: turn it off."
-            )
-
-
-class StagingBuffer:
-    """One buffer, reused by every save, in which each file lies as it will on the disk."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._buffer: Bytes = np.empty(0, np.uint8)
-        self._devices: set[Device] = set()
-        """Those that may have pinned the buffer, or be copying into it."""
-        self._overlap: Overlap | None = None
-        self._fill_tick = 0
-        self._distrust: str | None = None
-        self._has_warned = False
+    def prepare(self, objects: Mapping[str, Any]) -> None:
+        """After a step: get ready for a first background save."""
+        self._has_trained = True
+        if self._layout is None:
+            self._host.prepare(*estimate(objects))
 
     def hold(self) -> None:
         """Wait until the live tensors of the last `fill` may change."""
-        if (overlap := self._overlap) is not None:
-            overlap.hold()
+        self._overlaps.hold()
 
     def abandon(self) -> None:
-        """Give up the late copies of the last `fill`, whose save will not run."""
-        if (overlap := self._overlap) is not None:
-            overlap.release()
+        """Let go of all that the last `fill` left. Its save has ended or will not run, and no worker is reading."""
+        self._overlaps.abandon()
+        self._device.free()
+        for region in self._layout.regions.values() if self._layout else ():
+            region.buffer = np.empty(0, np.uint8)
 
     def release(self) -> None:
-        """Free the buffer. Its save must have ended."""
+        """Free all memory."""
         self.abandon()
         holds.discard(self.hold)
-        for device in self._devices:
-            device.finish_copies()
-        for device in self._devices:
-            device.unpin(self._buffer)
-        self._devices = set()
-        self._buffer, self._overlap = np.empty(0, np.uint8), None
+        self._host.release()
+        self._overlaps.last = self._layout = None
 
-    def fill(self, snapshot: Snapshot, overlap: bool) -> Overlap | None:
-        """Point `snapshot` at a copy of its arrays. With `overlap`, the steady ones are copied later."""
+    def bypass(self, snapshot: Snapshot) -> Handover:
+        """For a blocking save, which reads live memory."""
+        finish_device_work(memory for array in snapshot.arrays for _, memory in array.blocks)
+        self._host.give_back(self._host.spares)
+        return Handover(self._planner)
+
+    def fill(self, snapshot: Snapshot) -> Handover:
+        """Point `snapshot` at a copy of its arrays, as far as there is room. The writer makes some of the copies."""
         self.abandon()
-        if self._overlap is not None and self._overlap.changed:
-            self._distrust = f"{self._overlap.changed} has changed during a save"
-        self._overlap = None
-        files = snapshot.files()
+        self._overlaps.last = None
+        pieces = snapshot.pieces()
+        live = [memory for _, _, memory in pieces]
         # That includes the copies of an interrupted fill, which would land on top of this one's.
-        finish_device_work(memory for pieces in files.values() for _, _, memory in pieces)
-        file_sizes = [sum(memory.size_bytes for _, _, memory in pieces) for pieces in files.values()]
-        needed_bytes = sum(file_sizes) + 4096 * len(files) + (2 * _SAMPLES * _SAMPLE_BYTES if overlap else 0)
-        if not needed_bytes <= len(self._buffer) <= 4 * needed_bytes:
-            self.release()
-            self._buffer = self._runtime.buffer(needed_bytes + min(needed_bytes // 16, 8 << 20))
-        buffer = self._buffer
-        for array in snapshot.arrays:
-            array.blocks = []
+        finish_device_work(live)
+        plan, devices = self._planner.plan(pieces), devices_of(live)
+        if (layout := self._layout) is None or layout.plan is not plan:
+            layout = self._layout = _Layout(plan)
+        self._host.lay_out(plan, layout.regions, devices)
+        is_spare = devices and self._options.device_staging_bytes and self._has_trained
+        on_device = self._device.fill(plan, live, layout.regions) if is_spare else {}
+        self._has_trained = True
+        unstaged: dict[int, Memory] = {}
         now: list[Copy] = []
-        later: list[tuple[str, Copy]] = []
-        steady = {}
-        position = 0
-        for pieces in files.values():
-            position += -position % 4096
-            for array, offset, memory in pieces:
-                flat = buffer[position : position + memory.size_bytes]
-                staged = Memory(memory.shape, memory.item_bytes, flat)
-                staged.origin = buffer, position
-                array.blocks.append((offset, staged))
-                position += memory.size_bytes
-                if overlap and memory.size_bytes >= _LATE_FROM_BYTES and (trusted := self._trusted(array)):
-                    later.append((array.key, (memory, flat)))
-                    steady[array.key] = trusted
+        later: list[tuple[str, Steady, Copy]] = []
+        for label, file in plan.files.items():
+            region = layout.regions[label]
+            others = file.numbers if devices or region.start else _copy_small(file, live, region)
+            for number in others:
+                memory, slot = live[number], layout.slots[number]
+                if slot.position < region.start:
+                    unstaged[number] = on_device.get(number) or _copy_end(memory, slot)
+                elif number in on_device:
+                    continue
+                elif self._options.overlap and (steady := self._overlaps.trusted(pieces[number][0], memory)):
+                    later.append((pieces[number][0].key, steady, (memory, slot.flat)))
                 else:
-                    now.append((memory, flat))
-        self._fill_tick = next(ticks)
-        self._start(now)()
+                    now.append((memory, slot.flat))
+        _point_at(snapshot, pieces, layout, unstaged)
+        start_copies(self._runtime, now)()
         if later:
             holds.add(self.hold)
-            self._overlap = Overlap(self._start_late(later, buffer[position:]), steady)
-        return self._overlap
+        self._overlaps.start(later, self._host.overlap_room, partial(start_copies, self._runtime))
+        handover = Handover(self._planner, is_background=True)
+        handover.plan, handover.spares = plan, self._host.spares
+        handover.overlap, handover.drain = self._overlaps.last, self._device.drain
+        if any(each.live_bytes for each in unstaged.values()):
+            handover.gate = Gate(self._runtime)
+        return handover
 
-    def _trusted(self, array: Array) -> Steady | None:
-        if array.steady is None:
-            return None
-        doubt = self._distrust or array.steady.doubt(self._fill_tick)
-        if doubt and not self._has_warned:
-            self._has_warned = True
-            events.warn(
-                f"overlap=True can't cover {array.key}: {doubt}. Such tensors are copied before training goes on."
-            )
-        return None if doubt else array.steady
-
-    def _start_late(self, later: list[tuple[str, Copy]], spare: Bytes) -> Callable[[], str | None]:
-        """As `_start`. A step with no hook may bump no version either, so a few values are read before and after."""
-        picks = sorted({(len(later) - 1) * at // (_SAMPLES - 1) for at in range(_SAMPLES)})
-        samples = {later[at][0]: _sample(later[at][1][0]) for at in picks}
-        before, after = (
-            [(each, slot[: each.size_bytes]) for each, slot in zip(samples.values(), slots, strict=False)]
-            for slots in spare[: 2 * _SAMPLES * _SAMPLE_BYTES].reshape(2, _SAMPLES, _SAMPLE_BYTES)
-        )
-        self._start(before)()
-        finish, sample_again = self._start([copy for _, copy in later]), self._start(after)
-
-        def copy() -> str | None:
-            finish()
-            sample_again()
-            pairs = zip(samples, before, after, strict=True)
-            return next((key for key, (_, old), (_, new) in pairs if not np.array_equal(old, new)), None)
-
-        return copy
-
-    def _start(self, copies: Sequence[Copy]) -> Callable[[], None]:
-        """Queue the copies that devices make by themselves. The result makes the others, and waits for all."""
-        queued: defaultdict[Device, list[Copy]] = defaultdict(list)
-        others: list[Copy] = []
-        for copy in copies:
-            device = copy[0].device
-            (queued[device] if device is not None and device.can_queue(copy[0]) else others).append(copy)
-        self._devices.update(queued)
-        waits = [device.queue_copies(its, self._buffer) for device, its in queued.items()]
-
-        def finish() -> None:
-            parts = []
-            for memory, out in others:
-                if memory.size_bytes <= sizes.block_bytes:
-                    parts.append((memory.size_bytes, (memory, 0, out)))
-                    continue
-                step = _COPY_BYTES if memory.flat is not None else sizes.block_bytes
-                parts += [(step, (memory, start, out[start : start + step])) for start in range(0, len(out), step)]
-            # Threads only take turns at the interpreter over small copies.
-            _copy_all([part for size_bytes, part in parts if size_bytes < SMALL_BYTES])
-            self._runtime.map(_copy_all, batched((part for part in parts if part[0] >= SMALL_BYTES), sizes.block_bytes))
-            for wait in waits:
-                wait()
-
-        return finish
+    def conclude(self, handover: Handover) -> None:
+        """On the thread of a save that has committed and rotated."""
+        self.abandon()
+        if handover.plan is not None:
+            self._host.prepare_next(handover.plan, handover.written)
 
 
-def _sample(memory: Memory) -> Memory:
-    """The start of its first row."""
-    *others, length = memory.shape
-    return memory.part(([0] * len(memory.shape), [*[1] * len(others), min(length, _SAMPLE_BYTES // memory.item_bytes)]))
+def _point_at(snapshot: Snapshot, pieces: list[Block], layout: _Layout, unstaged: dict[int, Memory]) -> None:
+    """Replace the arrays' memory. It makes no object for most, since each would cost the garbage collector time."""
+    blocks = layout.blocks.copy()
+    for number, memory in unstaged.items():
+        blocks[number] = [(pieces[number][1], memory)]
+    none: list[Any] = []
+    for array in snapshot.arrays:
+        array.blocks = none
+    for (array, _, _), block in zip(pieces, blocks, strict=True):
+        array.blocks = array.blocks + block if array.blocks else block
 
 
-def _copy_all(parts: list[tuple[Memory, int, Bytes]]) -> None:
-    for memory, start, out in parts:
-        memory.read(start, out)
+def _copy_small(file: FilePlan, live: list[Memory], region: Region) -> list[int]:
+    """Copy the small pieces of a file in one go, and return the numbers of the others."""
+    numbers, starts, others = file.by_size
+    gather(map(live.__getitem__, numbers), starts, region.buffer)
+    return others
+
+
+def _copy_end(memory: Memory, slot: Staged) -> Memory:
+    """A piece that begins before its region does."""
+    region = slot.region
+    if (end_bytes := slot.position + slot.size_bytes - region.start) <= 0:
+        return memory
+    for done in range(0, end_bytes, sizes.block_bytes):  # a strided tensor passes through a temporary of that size
+        memory.read(memory.size_bytes - end_bytes + done, region.buffer[:end_bytes][done : done + sizes.block_bytes])
+    return PartlyStaged(memory, region.buffer[:end_bytes])

@@ -5,17 +5,19 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 from relume._engine.catalog import claims, gc
 from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import warn
-from relume._engine.repair.encode import PlacedSet, lay_out, protect, register_copies
+from relume._engine.pinning import pinned_blocks
+from relume._engine.repair.encode import PlacedSet, lay_out, protect, read_whole, register_copies
 from relume._engine.repair.rebuild import intact_sets
 from relume._engine.restore.fetch import is_intact, read_or_nothing, verified_chunks
 from relume._engine.save.dedup import CopyCheck, LayoutCheck, share_equal_arrays
 from relume._engine.save.file_builder import FileBuilder
-from relume._engine.save.staging import Overlap
+from relume._engine.save.staged import Handover
 from relume._format import names
 from relume._format.container import INDEX, MAX_MANIFEST_BYTES, DataFile
 from relume._format.document import MAX_DOCUMENT_BYTES, MAX_FILE_BYTES
@@ -24,9 +26,12 @@ from relume._format.record import Record
 from relume._format.redundancy import RedundancySet, Scheme, dump_map
 from relume._format.sizes import sizes
 from relume._redundancy.schemes import NONE
+from relume._state.memory import devices_of
 from relume._state.snapshot import Snapshot
-from relume._storage import Bytes, Folder, is_full
+from relume._storage import Bytes, Folder, Writer, is_full
 from relume.errors import CheckpointError, SaveError, _FullError
+
+_BACKGROUND_THREADS = 4
 
 
 @contextmanager
@@ -60,7 +65,7 @@ class CheckpointWriter:
         self._copies = CopyCheck()
         self._count = 0
 
-    def save(self, snapshot: Snapshot, draft: Record, overlap: Overlap | None) -> Record:
+    def save(self, snapshot: Snapshot, draft: Record, handover: Handover) -> Record:
         """Collective. Commits `draft` with the snapshot's files, or leaves nothing of it and raises."""
         topology, catalog = self._topology, self._catalog
         record = None
@@ -69,12 +74,11 @@ class CheckpointWriter:
         map_name = names.redundancy_map(draft.id, draft.id)
         try:
             with topology.group.collective(SaveError, doing), _telling_full(self._folder, doing):
-                if overlap is not None:
-                    overlap.copy()
-                builders = self._builders(snapshot, draft.id)
-                sets, planned = self._write(builders, draft)
-                if overlap is not None:
-                    overlap.confirm()
+                handover.copy()
+                with pinned_blocks(topology.runtime, devices_of(memory for _, _, memory in snapshot.pieces())):
+                    builders = self._builders(snapshot, draft.id, handover)
+                    sets, planned = self._write(builders, draft, handover)
+                handover.confirm()
                 everyone = topology.group.all_gather("written", [builder.file for builder in builders])
                 record = dataclasses.replace(draft, ranks=[[DataFile(*file) for file in files] for files in everyone])
                 self._commit(record, map_name, sets)
@@ -89,37 +93,25 @@ class CheckpointWriter:
         self._count += 1
         return record
 
-    def _builders(self, snapshot: Snapshot, checkpoint: str) -> list[FileBuilder]:
+    def _builders(self, snapshot: Snapshot, checkpoint: str, handover: Handover) -> list[FileBuilder]:
         topology, rank = self._topology, self._topology.group.rank
         self._layout.run(topology, snapshot)
         self._copies.run(topology, snapshot)
         share_equal_arrays(topology, snapshot)
-        files = snapshot.files()
-        pieces = {
-            label: [
-                (
-                    array.key,
-                    rank if array.owner is None else array.owner,
-                    offset,
-                    memory.shape,
-                    memory.item_bytes,
-                )
-                for array, offset, memory in listed
-            ]
-            for label, listed in files.items()
-        }
-        manifest = dump_manifest(snapshot.trees, pieces, snapshot.held(), snapshot.spread)
+        pieces = snapshot.pieces()
+        plan, memories = handover.planner.plan(pieces), [memory for _, _, memory in pieces]
+        if plan is not handover.plan:
+            handover.plan = None
+        manifest = dump_manifest(snapshot.trees, plan.listing, snapshot.held(), snapshot.spread)
         builders = [
             FileBuilder(
                 topology.runtime,
-                names.data_file(checkpoint, rank, names.MAIN),
-                files.pop(names.MAIN, []),
-                manifest,
+                names.data_file(checkpoint, rank, label),
+                file,
+                memories,
+                manifest if label == names.MAIN else b"",
             )
-        ]
-        builders += [
-            FileBuilder(topology.runtime, names.data_file(checkpoint, rank, label), each)
-            for label, each in files.items()
+            for label, file in plan.files.items()
         ]
         if len(manifest) > MAX_MANIFEST_BYTES or max(builder.file.body_bytes for builder in builders) > MAX_FILE_BYTES:
             raise SaveError(
@@ -147,7 +139,9 @@ class CheckpointWriter:
         """A record goes before its files do, so while it is there they may be shared."""
         return self.previous is not None and self._folder.exists(names.record(self.previous.id))
 
-    def _write(self, builders: list[FileBuilder], draft: Record) -> tuple[list[RedundancySet], list[PlacedSet]]:
+    def _write(
+        self, builders: list[FileBuilder], draft: Record, handover: Handover
+    ) -> tuple[list[RedundancySet], list[PlacedSet]]:
         topology = self._topology
         group, previous = topology.group, self.previous
         ranks = previous.ranks if previous and previous.id in self._catalog.records else []
@@ -168,18 +162,41 @@ class CheckpointWriter:
             homes = {rank: [file for file in files if file.name not in covered] for rank, files in enumerate(ranks)}
             planned = lay_out(topology, self._scheme, homes, names.parity_prefix(draft.id, draft.id))
         with ExitStack() as stack:
-            writers = {
-                builder: stack.enter_context(self._folder.create(builder.file.name, builder.file.size_bytes))
-                for builder in fresh
-            }
+            writers = {builder: stack.enter_context(self._create(builder, handover)) for builder in fresh}
             blocks = [(builder, block) for builder in fresh for block in range(builder.file.blocks)]
-            with topology.runtime.running(lambda item: item[0].write_block(writers[item[0]], item[1]), blocks) as wait:
-                if planned:
+            threads = self._threads(handover)
+
+            def write(item: tuple[FileBuilder, int]) -> None:
+                item[0].write_block(writers[item[0]], item[1])
+
+            if (gate := handover.gate) is not None:  # the job is waiting for these
+                live = {(builder, block) for builder in fresh for block in builder.live_blocks()}
+                topology.runtime.map(write, [each for each in blocks if each in live])
+                gate.open()
+                blocks = [each for each in blocks if each not in live]
+            with topology.runtime.running(write, blocks, threads) as wait:
+                if planned and gate is None:
                     protect(topology, planned, self._server(builders, wait))
             topology.runtime.map(lambda builder: builder.finish(writers[builder]), fresh)
+        if planned and gate is not None:
+            protect(topology, planned, partial(read_whole, topology))
         for folder in sorted({builder.file.name.rpartition("/")[0] for builder in fresh}):
             self._folder.sync(folder)
         return kept + [each.redundancy_set for each in planned], planned
+
+    def _create(self, builder: FileBuilder, handover: Handover) -> Writer:
+        spare = None
+        if handover.plan is not None:  # else the pieces lie elsewhere than the file needs them
+            handover.written.add(label := names.label(builder.file.name))
+            spare = handover.spares.pop(label, None)
+        return self._folder.create(builder.file.name, builder.file.size_bytes, spare)
+
+    def _threads(self, handover: Handover) -> int | None:
+        """How many write at once. For a disk they mostly wait, and in RAM each takes a core."""
+        if self._folder.spares is None:
+            return None
+        cores = self._topology.runtime.cores
+        return min(max(cores // 2, 1), _BACKGROUND_THREADS) if handover.is_background else cores
 
     def _server(self, builders: list[FileBuilder], wait: Callable[[], None]) -> Callable[[int, str, int, int], Bytes]:
         by_name = {builder.file.name: builder for builder in builders}

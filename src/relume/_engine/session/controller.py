@@ -68,7 +68,8 @@ class Controller:
         self.session.objects.update(objects)
         self.session.optional.update(objects if is_optional else ())
         if self._notes_start:
-            self.session.given.take(objects)
+            with without_collection():
+                self.session.given.take(objects)
 
     def resume(
         self,

@@ -211,7 +211,22 @@ class Housekeeper:
             claims.take_over(topology, catalog, self.claim)
             with self._changing():
                 doomed = [each for each in expired if each not in pinned]
+                self._keep_spares(doomed)
                 self._conclude(gc.remove(topology, catalog, self._token, doomed, uncollected, self._horizon))
+
+    def _keep_spares(self, doomed: Collection[str]) -> None:
+        """In a RAM folder, keep this rank's files of the newest of them for the next save, unless memory is short."""
+        topology, records = self._topology, self.catalog.records
+        if not doomed or (spares := topology.folder(topology.group.rank).spares) is None or not spares.written:
+            return
+        shared = {file.name for each in records.keys() - set(doomed) for file in records[each].files}
+        going = {
+            name: size_bytes
+            for name, size_bytes in spares.written.items()
+            if names.checkpoint_of(name) == max(doomed) and names.original(name) not in shared
+        }
+        spares.keep(going if sum(going.values()) < topology.runtime.free_memory_bytes() else ())
+        spares.written = {name: each for name, each in spares.written.items() if names.checkpoint_of(name) in records}
 
     def erase(self) -> None:
         if self._attempt:

@@ -19,12 +19,14 @@ from relume._engine.restore.loader import restore
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.restore.run_reader import Found, RunReader
 from relume._engine.runtime import Runtime
-from relume._engine.save.staging import Overlap
+from relume._engine.save.staged import Handover
 from relume._engine.save.writer import CheckpointWriter
 from relume._engine.session.housekeeping import Housekeeper
+from relume._format import names
 from relume._format.notes import BAD, Notes
 from relume._format.record import Metrics, Ranges, Record
 from relume._format.redundancy import Scheme
+from relume._format.sizes import sizes
 from relume._group import Group
 from relume._policy import retention
 from relume._redundancy import schemes
@@ -75,6 +77,7 @@ class Run:
             token: str = group.all_gather("token", runtime.token())[0]
             self.topology = writing_topology(group, runtime, options.folder, options.node, token)
             lock(self.topology, token)
+            options.folder.keep_spares(lambda: names.spare(runtime.token()), sizes.recycled_from_bytes)
         self.housekeeper = Housekeeper(self.topology, token, self.reporter)
 
     @property
@@ -267,7 +270,7 @@ class Run:
             self._update()
 
     def save(
-        self, snapshot: Snapshot, request: SaveRequest, overlap: Overlap | None, timing: Callable[[], dict[str, Any]]
+        self, snapshot: Snapshot, request: SaveRequest, handover: Handover, timing: Callable[[], dict[str, Any]]
     ) -> Record:
         """Commit, then report with the figures that `timing` gives at that moment, then rotate."""
         writer, housekeeper = self._writer, self.housekeeper
@@ -294,7 +297,7 @@ class Run:
         )
         try:
             with housekeeper.writing():
-                record = writer.save(snapshot, draft, overlap)
+                record = writer.save(snapshot, draft, handover)
         except _FullError:
             # A job that was killed between a commit and its rotation has left one checkpoint too many.
             kept = retention.live(housekeeper.catalog.records.values(), housekeeper.catalog.notes)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import atexit
 import math
 import os
+import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from relume._engine import events
 from relume._engine.options import Options
-from relume._engine.runtime import Runtime
-from relume._engine.save.staging import Overlap, StagingBuffer
+from relume._engine.runtime import Runtime, without_collection
+from relume._engine.save.staged import Handover
+from relume._engine.save.staging import Staging
 from relume._engine.session.run import Run, SaveRequest
 from relume._engine.session.votes import Votes
 from relume._engine.tasks import Task
@@ -21,7 +23,6 @@ from relume._group import Group, torch_rank
 from relume._state.capture import Capture
 from relume._state.generators import encode_globals
 from relume._state.given import Given
-from relume._state.memory import finish_device_work
 from relume._state.nodes import GIVEN, GLOBALS, UnsupportedError
 from relume._state.rehearsal import rehearse
 from relume._state.snapshot import Snapshot, take_shares
@@ -58,7 +59,7 @@ class Session:
         self.on_commit: Callable[[float, float], object] = lambda stall_s, commit_s: None
         self.on_end: Callable[[], object] = lambda: None
         self.is_closed = False
-        self._staging = StagingBuffer(runtime)
+        self._staging = Staging(runtime, options, control.rank)
         self._saving: Task | None = None
         self._dropped: set[str] = set()
         self._key = os.path.realpath(options.folder.location), control.rank
@@ -67,7 +68,8 @@ class Session:
         # Each may be called again after an interrupt. They run from the last to the first.
         self._closers: list[Callable[[], object]] = [control.close]
         try:
-            everyone = control.all_gather("ranks", [torch_rank(), control.allows_threads])
+            everyone = control.all_gather("ranks", [torch_rank(), control.allows_threads, socket.gethostname()])
+            runtime.neighbours = sum(each[2] == everyone[control.rank][2] for each in everyone)
             self.ranks_by_torch_rank = {each[0]: rank for rank, each in enumerate(everyone) if each[0] is not None}
             self._background = control.split()
             self._closers += [self._background.close, options.folder.unlock, self._staging.release, runtime.close]
@@ -122,6 +124,7 @@ class Session:
         """Afterwards no other thread uses the staging buffer, the tracked objects or the background channel."""
         if (saving := self._saving) is not None:
             saving.wait()
+            self.runtime.settle()
             self._staging.abandon()
             if saving.error is not None and self.failure is None:
                 self.failure = SaveError(f"a background save was broken off by {saving.error!r}")
@@ -148,6 +151,9 @@ class Session:
 
     def prepare(self) -> None:
         """Get ready for a background save."""
+        if self._has_background:
+            with without_collection():
+                self._staging.prepare(self.objects)
 
     def capture(self) -> Snapshot:
         if self.refusal:
@@ -188,35 +194,47 @@ class Session:
             return times
 
         if wait or not self._has_background:
-            finish_device_work(memory for array in snapshot.arrays for _, memory in array.blocks)
-            run.save(snapshot, request, None, timing)
+            run.save(snapshot, request, self._staging.bypass(snapshot), timing)
             return
         trouble: Exception | None = None
-        overlap: Overlap | None = None
+        handover: Handover | None = None
 
         def save_in_background() -> None:
             try:
                 with self._background.collective(SaveError, f"saving step {request.step}", vote=False):
-                    if trouble is not None:
-                        raise trouble
-                    run.save(snapshot, request, overlap, timing)
+                    if handover is None:
+                        raise trouble or SaveError("nothing was staged")
+                    run.save(snapshot, request, handover, timing)
+                with suppress(OSError):  # the next save will meet it again
+                    self._staging.conclude(handover)
             except CheckpointError as error:
-                self.failure = error
+                # As with a blocking save, the interrupt has told the program all that it needs to know.
+                if not (handover and handover.gate and handover.gate.was_left):
+                    self.failure = error
             finally:
-                if overlap is not None:
-                    overlap.release()
+                if handover is not None:
+                    handover.end()
 
         saving = self._saving = Task(self.runtime, save_in_background)
         try:
             try:
-                overlap = self._staging.fill(snapshot, self.options.overlap)
+                handover = self._staging.fill(snapshot)
             except Exception as error:  # the other ranks are off already, and must hear of it there
                 trouble = error
+            gate = handover.gate if handover else None
             stall_s.append(monotonic() - start_s)
             # Not a daemon: the interpreter waits for it, however the script ends.
-            if not saving.start("relume-save", is_daemon=False):
+            is_started = saving.start("relume-save", is_daemon=False)
+            if gate is not None:
+                if is_started:
+                    gate.wait(saving)
+                stall_s[0] = monotonic() - start_s
+                gate.answer(True)
+            if not is_started:
                 saving.run()
         except BaseException:
+            if handover is not None and handover.gate is not None:
+                handover.gate.answer(False)
             if saving.cancel():
                 self._staging.abandon()
             raise

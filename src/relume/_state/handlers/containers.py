@@ -172,7 +172,7 @@ class DictHandler(_Refillable):
         node: DictNode = {
             "type": "dict",
             "kind": type(value).__name__,
-            "keys": [_capture_key(capture, key, path) for key in value],
+            "keys": [key if type(key) is str and key.isascii() else _capture_key(capture, key, path) for key in value],
             "values": [capture.encode(item, join(path, key)) for key, item in value.items()],
         }
         if isinstance(value, defaultdict):

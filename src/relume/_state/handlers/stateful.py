@@ -8,13 +8,16 @@ from typing import Any
 
 from relume._format.container import checksum, read_blocks
 from relume._state import registry
-from relume._state.arrays import ArrayInfo
 from relume._state.capture import Capture
 from relume._state.given import Given, Trust
 from relume._state.handlers.objects import note_attributes
 from relume._state.nodes import ABSENT, Node, UnsupportedError
 from relume._state.restore_plan import STATE, RestorePlan, misfit, resolved
+from relume._state.targets import ArrayRead, Filled
 from relume.errors import MismatchError
+
+Lent = list[tuple[Filled, list[ArrayRead]]]
+"""The arrays that were filled in place, and are handed back to their object."""
 
 
 def is_stateful(value: Any) -> bool:
@@ -54,7 +57,7 @@ class StatefulHandler(registry.TypeHandler):
                 own.check(live, state)
             except MismatchError as error:
                 plan.refuse(path, f": {error}")
-        lent = [(where, target) for where, target, _ in plan.targets.filled[start:]]
+        lent = [(each, plan.targets.reads_of(each)) for each in plan.targets.filled[start:]]
         plan.actions.append(lambda: own.load(live, resolved(state), lent))
         return live
 
@@ -80,22 +83,22 @@ class StatefulHandler(registry.TypeHandler):
         except Exception:  # many have no state to give before their first use
             return ABSENT
 
-    def load(self, live: Any, state: Any, lent: list[tuple[str, ArrayInfo]]) -> None:
+    def load(self, live: Any, state: Any, lent: Lent) -> None:
         # What it gives a second time is its own memory, and no copy.
         own = set(_identities(self.present_state(live))) if lent else set()
-        lent = [(path, target) for path, target in lent if target.identity in own]
-        before = [_fingerprint(target) for _, target in lent]
+        lent = [(filled, reads) for filled, reads in lent if filled.identity in own]
+        before = [_fingerprint(reads) for _, reads in lent]
         live.load_state_dict(state)
-        for (path, target), old in zip(lent, before, strict=True):
-            if _fingerprint(target) != old:
+        for (filled, reads), old in zip(lent, before, strict=True):
+            if _fingerprint(reads) != old:
                 raise MismatchError(
-                    f"{type(live).__name__}.load_state_dict changed {path}, which was restored in place and handed "
-                    "to it. Let state_dict() return a copy of it, or don't clear it before loading."
+                    f"{type(live).__name__}.load_state_dict changed {filled.path}, which was restored in place and "
+                    "handed to it. Let state_dict() return a copy of it, or don't clear it before loading."
                 )
 
 
-def _fingerprint(target: ArrayInfo) -> list[bytes]:
-    return [checksum(data.data) for _, memory in target.blocks for data in read_blocks(memory.view, memory.size_bytes)]
+def _fingerprint(reads: list[ArrayRead]) -> list[bytes]:
+    return [checksum(data.data) for *_, memory in reads for data in read_blocks(memory.view, memory.size_bytes)]
 
 
 def _identities(value: Any) -> list[Any]:

@@ -1,20 +1,24 @@
-"""Accelerators: their memory, their generators, and staging through pinned memory."""
+"""Accelerators: their memory, and the copies from it to spare or pinned memory."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache, cached_property
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from relume._plan.boxes import Extent
-from relume._state.memory import Copy, Device, Memory, device_finders, word_bytes
+from relume._state.memory import Copy, Device, DeviceBuffer, Memory, device_finders, word_bytes
 from relume._storage import Bytes
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_KINDS = ("cuda", "xpu", "mps")
+KINDS = ("cuda", "xpu", "mps")
+_T = TypeVar("_T")
+_pinned: dict[int, Bytes] = {}
+"""By address. If one were freed, the driver would go on copying to its pages, whatever came to lie there."""
 
 
 def _host(words: np.ndarray) -> torch.Tensor:
@@ -43,7 +47,7 @@ class DeviceMemory(Memory):
         return cls(tuple(tensor.shape), item_bytes, plain.view(_WORDS[word_bytes(item_bytes)]))
 
     def _around(self, shape: Extent, words: Any) -> Memory:
-        return DeviceMemory(shape, self.item_bytes, words)
+        return type(self)(shape, self.item_bytes, words)
 
     def _get(self, index: Any, out: np.ndarray) -> None:
         self.device.copy_out(self.words[index], out)
@@ -56,14 +60,14 @@ class TorchDevice(Device):
     """Any device of torch's. Copies run on the calling thread's stream."""
 
     def __init__(self, where: torch.device) -> None:
-        self._where = where
-        self._backend = _module(where.type)
+        self.where = where
+        self.backend = _module(where.type)
 
     def synchronize(self) -> None:
-        if self._where.type == "mps":
-            self._backend.synchronize()
+        if self.where.type == "mps":
+            self.backend.synchronize()
         else:
-            self._backend.synchronize(self._where)
+            self.backend.synchronize(self.where)
 
     def copy_out(self, words: Any, out: np.ndarray) -> None:
         _host(out).copy_(words)
@@ -75,43 +79,41 @@ class TorchDevice(Device):
         if not words.is_contiguous():  # torch has only waited for the upload, not for the kernel that spreads it
             self.synchronize()
 
-    def snapshot(self, memories: Sequence[Memory]) -> list[Memory]:
-        copies = [torch.empty_like(each.words, memory_format=torch.contiguous_format) for each in memories]
-        for copy, memory in zip(copies, memories, strict=True):
-            copy.copy_(memory.words)
-        self.synchronize()
-        return [memory._around(memory.shape, copy) for copy, memory in zip(copies, memories, strict=True)]
-
 
 class CudaDevice(TorchDevice):
     """A GPU, which can also copy to pinned memory on a stream of its own, beside the job's kernels."""
 
     @cached_property
     def _stream(self) -> Any:
-        return self._backend.Stream(self._where)
+        return self.backend.Stream(self.where)
 
     def can_queue(self, memory: Memory) -> bool:
         # A strided tensor would be made contiguous on the device first, all at once.
         return bool(memory.words.is_contiguous())
 
-    def queue_copies(self, copies: Sequence[Copy], buffer: Bytes) -> Callable[[], None]:
-        cuda = self._backend
-        if not _is_pinned(buffer):
-            with cuda.device(self._where):
-                portable = 1  # pinned for every GPU
-                cuda.check_error(int(cuda.cudart().cudaHostRegister(buffer.ctypes.data, len(buffer), portable)))
-        sources = [memory.words.view(-1).view(torch.uint8) for memory, _ in copies]
-        job_stream = cuda.current_stream(self._where)
-        with cuda.device(self._where):
+    def aside(self, action: Callable[[], _T]) -> _T:
+        """Run `action` with Relume's stream as the current one."""
+        cuda = self.backend
+        job_stream = cuda.current_stream(self.where)
+        with cuda.device(self.where):
             try:  # not `with cuda.stream()`, whose entry an interrupt could cut short, leaving the job on our stream
                 cuda.set_stream(self._stream)
-                for source, (_, out) in zip(sources, copies, strict=True):
-                    torch.from_numpy(out).copy_(source, non_blocking=True)
+                result = action()
                 cuda.set_stream(job_stream)
             except BaseException:
                 cuda.set_stream(job_stream)
                 raise
-        event = self._stream.record_event(cuda.Event(blocking=True))
+        return result
+
+    def queue_copies(self, copies: Sequence[Copy]) -> Callable[[], None]:
+        sources = [memory.words.view(-1).view(torch.uint8) for memory, _ in copies]
+
+        def queue() -> None:
+            for source, (_, out) in zip(sources, copies, strict=True):
+                torch.from_numpy(out).copy_(source, non_blocking=True)
+
+        self.aside(queue)
+        event = self._stream.record_event(self.backend.Event(blocking=True))
 
         def wait() -> None:
             event.synchronize()
@@ -122,10 +124,115 @@ class CudaDevice(TorchDevice):
     def finish_copies(self) -> None:
         self._stream.synchronize()
 
+    def new_buffer(self) -> DeviceBuffer:
+        return _CudaBuffer(self)
+
+    def pin(self, buffer: Bytes) -> str | None:
+        cuda = self.backend
+        if _is_pinned(buffer):
+            return None
+        _pinned[buffer.ctypes.data] = buffer
+        try:
+            with cuda.device(self.where):
+                portable = 1  # pinned for every GPU
+                cuda.check_error(int(cuda.cudart().cudaHostRegister(buffer.ctypes.data, len(buffer), portable)))
+        except RuntimeError as error:
+            with suppress(RuntimeError):  # CUDA repeats the error at the next kernel, which must not be the job's
+                torch.zeros(1, device=self.where)
+            return str(error)
+        return None if _is_pinned(buffer) else "the driver does not report it as pinned"
+
     def unpin(self, buffer: Bytes) -> None:
         if _is_pinned(buffer):
-            with self._backend.device(self._where):
-                self._backend.cudart().cudaHostUnregister(buffer.ctypes.data)
+            with self.backend.device(self.where):
+                self.backend.cudart().cudaHostUnregister(buffer.ctypes.data)
+        _pinned.pop(buffer.ctypes.data, None)
+
+
+class _CudaCopy(DeviceMemory):
+    """A part of a `_CudaBuffer`. It is read while the job runs, so never on the job's stream."""
+
+    __slots__ = ()
+    device: CudaDevice
+
+    @property
+    def live_bytes(self) -> int:
+        return 0
+
+    def _get(self, index: Any, out: np.ndarray) -> None:
+        self.device.aside(lambda: self.device.copy_out(self.words[index], out))
+
+
+class _CudaBuffer(DeviceBuffer):
+    """It comes from the pool of Relume's stream, so it takes none of the blocks that torch has cached for the job.
+
+    Between saves it is back in that pool, which torch empties before it would run out of memory.
+    """
+
+    def __init__(self, device: CudaDevice) -> None:
+        self._device = device
+        self._whole: Any = None
+        self._layout: list[Any] = []
+        self._copies: list[Memory] = []
+        self._cached_bytes = self._surge_bytes = 0
+
+    def _slack_bytes(self) -> int:
+        """What is free, less what the job has needed beyond what it holds now, less a tenth of the device."""
+        cuda, where = self._device.backend, self._device.where
+        free_bytes, total_bytes = cuda.mem_get_info(where)
+        # It never shrinks, since from the first fill on our own memory hides it.
+        self._surge_bytes = max(self._surge_bytes, cuda.max_memory_reserved(where) - cuda.memory_reserved(where))
+        return int(free_bytes - self._surge_bytes - total_bytes // 10)
+
+    def room_bytes(self) -> int:
+        return self._slack_bytes() + self._cached_bytes
+
+    def _take(self, size_bytes: int) -> bool:
+        if self._whole is None or len(self._whole) != size_bytes:
+            self.free()
+            self._whole, self._layout = None, []
+        try:
+            if self._whole is None:
+                self._whole = torch.empty(size_bytes, dtype=torch.uint8, device=self._device.where)
+            else:  # which keeps the views of it
+                self._whole.untyped_storage().resize_(size_bytes)
+        except torch.OutOfMemoryError:
+            return False
+        return self._slack_bytes() >= 0  # it may not have come from the cache after all
+
+    def fill(self, memories: Sequence[Memory], starts: Sequence[int]) -> tuple[Memory, list[Memory]] | None:
+        device, size_bytes = self._device, starts[-1] + memories[-1].size_bytes
+        if not device.aside(lambda: self._take(size_bytes)):
+            self.free()
+            self._whole, self._cached_bytes = None, 0
+            return None
+        self._cached_bytes = size_bytes
+        layout = [(start, each.shape, each.item_bytes) for start, each in zip(starts, memories, strict=True)]
+        if layout != self._layout:
+            self._layout = []
+            self._copies = [self._view(start, memory) for start, memory in zip(starts, memories, strict=True)]
+            self._layout = layout
+        # Only a call with one dtype and no strides becomes a few kernels. As integers, all bits stay as they are.
+        batches: dict[Any, tuple[list[Any], list[Any]]] = {}
+        for copy, memory in zip(self._copies, memories, strict=True):
+            words = memory.words
+            targets, sources = batches.setdefault((words.dtype, words.is_contiguous()), ([], []))
+            targets.append(copy.words)
+            sources.append(words)
+        with torch.inference_mode():
+            for batch in batches.values():
+                device.aside(partial(torch._foreach_copy_, *batch))
+        device.finish_copies()
+        return _CudaCopy((size_bytes,), 1, self._whole), self._copies
+
+    def _view(self, start: int, like: Memory) -> Memory:
+        words = self._whole[start : start + like.size_bytes].view(like.words.dtype).view(like.words.shape)
+        return _CudaCopy(like.shape, like.item_bytes, words)
+
+    def free(self) -> None:
+        if self._whole is not None:
+            self._device.finish_copies()
+            self._whole.untyped_storage().resize_(0)
 
 
 def _is_pinned(buffer: Bytes) -> bool:
@@ -138,20 +245,22 @@ def _device(where: torch.device) -> Device:
     return CudaDevice(where) if where.type == "cuda" else TorchDevice(where)
 
 
-def _is_awake(kind: str) -> bool:
+def is_awake(kind: str) -> bool:
+    """Whether this process has used a device of that kind."""
     return bool(getattr(_module(kind), "is_initialized", lambda: kind == "mps")())
 
 
-def _backend(kind: str) -> Any:
-    backend = _module(kind) if kind in _KINDS else None
+def backend_of(kind: str) -> Any:
+    """torch's module for that kind of device, or None if this machine has none."""
+    backend = _module(kind) if kind in KINDS else None
     return backend if backend is not None and backend.is_available() else None
 
 
 def _in_use() -> Iterator[Device]:
-    for kind in _KINDS:
-        backend = _backend(kind) if _is_awake(kind) else None
+    for kind in KINDS:
+        backend = backend_of(kind) if is_awake(kind) else None
         if backend is not None and kind == "cuda":
-            yield from (_device(torch.device(kind, at)) for at in range(backend.device_count()) if _has_context(at))
+            yield from (_device(torch.device(kind, at)) for at in range(backend.device_count()) if has_context(at))
         elif backend is not None:
             yield _device(available(kind))
 
@@ -161,51 +270,17 @@ device_finders.append(_in_use)
 
 def is_capturing() -> bool:
     """Whether this thread's kernels are going into a CUDA graph."""
-    return _is_awake("cuda") and bool(_module("cuda").is_current_stream_capturing())
+    return is_awake("cuda") and bool(_module("cuda").is_current_stream_capturing())
 
 
 def available(kind: str) -> torch.device:
     """This process's device of that kind, or the CPU if it has none. Never another rank's."""
-    backend = _backend(kind)
+    backend = backend_of(kind)
     if backend is None:
         return torch.device("cpu")
     return torch.device(kind, backend.current_device() if hasattr(backend, "current_device") else 0)
 
 
-class _DeviceGenerator:
-    """A device's default generator, with the methods of a `torch.Generator`."""
-
-    def __init__(self, backend: Any, device: torch.device) -> None:
-        self._backend, self.device = backend, device
-
-    def get_state(self) -> Any:
-        return self._backend.get_rng_state(self.device)
-
-    def set_state(self, state: torch.Tensor) -> None:
-        self._backend.set_rng_state(state, self.device)
-
-    def manual_seed(self, seed: int) -> None:
-        self.set_state(torch.Generator(self.device).manual_seed(seed).get_state())
-
-
-def _has_context(index: int) -> bool:
+def has_context(index: int) -> bool:
+    """Whether this process has used that GPU."""
     return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined]
-
-
-def generators(wanted: Collection[str]) -> dict[str, Any]:
-    """The generators of the devices in use, and of those `wanted`, without waking any other device.
-
-    The current one is named by its kind alone, so that a rank may come back on another GPU.
-    """
-    found: dict[str, Any] = {}
-    for kind in _KINDS:
-        backend = _backend(kind) if _is_awake(kind) or kind in wanted else None
-        if backend is None:
-            continue
-        current = available(kind)
-        found[kind] = _DeviceGenerator(backend, current)
-        for index in range(backend.device_count() if kind == "cuda" else 0):
-            name = f"cuda:{index}"
-            if index != current.index and (name in wanted or _has_context(index)):
-                found[name] = _DeviceGenerator(backend, torch.device(name))
-    return found

@@ -20,6 +20,7 @@ from relume._state.given import Given
 from relume._state.handlers import objects
 from relume._state.handlers.torch import (
     deepspeed,
+    device_generators,
     devices,
     gaps,
     gradients,
@@ -52,6 +53,8 @@ class TensorHandler(registry.ArrayHandler):
     def is_essential(self, value: Any) -> bool:
         return issubclass(type(value), torch.nn.Parameter)
 
+    plain = staticmethod(tensors.plain)  # type: ignore[assignment]
+
     def describe(self, value: Any) -> ArrayInfo:
         return tensors.describe(value)
 
@@ -69,8 +72,9 @@ class TensorHandler(registry.ArrayHandler):
         return tensors.owns_its_memory(value)
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
-        is_bare = not value.is_sparse and not value.requires_grad
-        return capture.array(value, path)[0] if is_bare else gradients.capture_tensor(capture, value, path)
+        if value.requires_grad or ((plain := tensors.plain(value)) is None and value.is_sparse):
+            return gradients.capture_tensor(capture, value, path)
+        return capture.array(value, path, None, plain)[0]
 
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
         if node["type"] == "graded":
@@ -119,6 +123,10 @@ class OptimizerHandler(registry.TypeHandler):
     def note_start(self, given: Given, value: Any, path: str) -> None:
         if not wrappers.is_engine_optimizer(wrappers.unwrapped(value)):
             settings.note_optimizer(given, value, path)
+
+    def arrays(self, value: Any) -> Iterable[tuple[Any, int]]:
+        inner = wrappers.unwrapped(value)
+        return [(dict(getattr(getattr(inner, "optim", inner), "state", {})), 1)]
 
     def on_track(self, objects: Iterable[Any]) -> None:
         gradients.watch_optimizers()
@@ -221,7 +229,7 @@ class TorchGeneratorHandler(GeneratorHandler):
         generator.manual_seed(xxhash.xxh3_64_intdigest(dumps([self.kind_of(generator), source]).encode()) // 2 + rank)
 
     def globals(self, wanted: Collection[str]) -> dict[str, Any]:
-        return {"torch": torch.default_generator, **devices.generators(wanted)}
+        return {"torch": torch.default_generator, **device_generators.generators(wanted)}
 
 
 objects.vouched.add("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook.PowerSGDState")

@@ -8,8 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from relume._state import registry
-from relume._state.arrays import ArrayInfo
-from relume._state.handlers.stateful import StatefulHandler, is_stateful
+from relume._state.handlers.stateful import Lent, StatefulHandler, is_stateful
 from relume._state.handlers.torch.workers import shield_loader
 from relume._state.nodes import ABSENT
 
@@ -48,7 +47,7 @@ class TorchdataHandler(StatefulHandler):
     def present_state(self, live: Any) -> Any:
         return ABSENT  # asking would start its workers
 
-    def load(self, live: Any, state: Any, lent: list[tuple[str, ArrayInfo]]) -> None:
+    def load(self, live: Any, state: Any, lent: Lent) -> None:
         live.load_state_dict(state)
         # It builds its iterator on first use, with a draw from the global generator. Have it do so
         # now, before that generator is restored.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,14 +14,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from relume._state import registry
 from relume._state.capture import Capture
 from relume._state.given import Given
-from relume._state.handlers.torch import adapters, ddp, deepspeed, gaps, metrics, partitions, quantized
+from relume._state.handlers.torch import adapters, ddp, deepspeed, gaps, metrics, partitions, quantized, tensors
 from relume._state.handlers.torch.gradients import capture_tensor
 from relume._state.handlers.torch.loading import Loading
 from relume._state.handlers.torch.steps import Stepped, parameters_of
-from relume._state.handlers.torch.tensors import allocate
 from relume._state.handlers.torch.views import ModuleTree, ModuleView, TorchIndex
 from relume._state.nodes import ABSENT, ENGINE, ArrayNode, ModuleNode, Node, join, type_of
 from relume._state.restore_plan import COPY, DIRECT, MISSING, STATE, RestorePlan, misfit, resolved
+from relume._state.tracked import Tracked
 from relume._state.tree import arrays_in
 
 _NAMED = ("state", "buffers", "ddp")
@@ -35,6 +35,11 @@ def _switches(tree: ModuleTree, path: str) -> dict[str, tuple[Any, str]]:
         wrapper = "" if tree.owners[prefix] is each else f" of {type(each).__name__}"
         found[f"{path}/{prefix}(training{wrapper})"] = each, "training"
     return found | {f"{path}/{name}.(requires_grad)": (each, "requires_grad") for name, each in tree.parameters.items()}
+
+
+def _tree(module: Any, tracked: Tracked | None) -> ModuleTree:
+    """Within a save, the module has been walked already."""
+    return (tracked and tracked.index(TorchIndex).views.get(id(module))) or ModuleTree(module)
 
 
 class ModuleHandler(registry.TypeHandler):
@@ -54,6 +59,14 @@ class ModuleHandler(registry.TypeHandler):
         buffers = [prefix + name for prefix, owner in tree.owners.items() for name in owner._buffers.keys()]  # noqa: SIM118
         return (f"{path}/{name}" for name in (*map(tree.our_name, value.state_dict()), *buffers))
 
+    def arrays(self, value: Any) -> Iterable[tuple[Any, int]]:
+        tree = ModuleTree(value)
+        holders = {
+            each: len(ddp.ranks_of(wrapper)) for wrapper in tree.wrappers.values() for each in ddp.syncs(wrapper)
+        }
+        buffers = [each for owner in tree.owners.values() for each in owner._buffers.values()]
+        return ((each, holders.get(id(each), 1)) for each in (*tree.parameters.values(), *buffers))
+
     def note_start(self, given: Given, value: Any, path: str) -> None:
         tree = ModuleTree(value)
         flags = {name: bool(getattr(*place)) for name, place in _switches(tree, "").items()}
@@ -62,7 +75,7 @@ class ModuleHandler(registry.TypeHandler):
         elif given.is_settled:
             _first_flags[value] = flags
         given.flags |= {path + name: is_on for name, is_on in (flags | _first_flags.get(value, {})).items()}
-        given.switches[path] = lambda: _switches(ModuleTree(value), path)
+        given.switches[path] = lambda tracked: _switches(_tree(value, tracked), path)
         for name, each in tree.parameters.items():
             given.note_array(each, f"{path}/{name}")
         if tree.engine is not None:
@@ -106,15 +119,15 @@ def _capture(capture: Capture, view: ModuleView, path: str) -> ModuleNode:
             node, array = capture.array(value, where)
             array.is_frozen = True
             return node
-        if own is None or own.is_sparse:
+        if own is None or ((plain := tensors.plain(value)) is None and own.is_sparse):
             return capture.encode(value, where)
         is_frozen = name in view.parameters and (not own.requires_grad or bool(optimizers and id(own) not in trained))
-        if not isinstance(registry.handler_of(value), registry.ArrayHandler):
+        if plain is None and not isinstance(registry.handler_of(value), registry.ArrayHandler):
             start, whole = len(capture.snapshot.arrays), capture.encode(value, where)
             for part in capture.snapshot.arrays[start:]:
                 part.is_frozen = is_frozen
             return whole
-        node, array = capture.array(value, where, replicas.get(id(own)))
+        node, array = capture.array(value, where, replicas.get(id(own)), plain)
         if name in view.parameters:
             array.is_frozen = is_frozen
             array.steady = Stepped(own, trained.get(id(own)), own) if id(own) not in renormed else None
@@ -122,7 +135,7 @@ def _capture(capture: Capture, view: ModuleView, path: str) -> ModuleNode:
             node["lead"] = True
         return capture_tensor(capture, own, where, node)
 
-    names = {id(each): name for name, each in reversed(view.parameters.items())}
+    names = {id(each): name for name, each in reversed(view.parameters.items())} if view.wrappers else {}
     gathered = {name: capture.encode(each, f"{path}/{name}") for name, each in metrics.gather(view).items()}
     module: ModuleNode = {
         "type": "module",
@@ -278,7 +291,7 @@ class _ModulePlan:
             return None
         nearest = next((name for name in names if name.startswith(f"{prefix}.")), names[0])
         if any(each.get("device", "cpu") == node.get("device", "cpu") for each in arrays_in(saved[nearest])):
-            return allocate(node, node["shape"], parameters[nearest].device)
+            return tensors.allocate(node, node["shape"], parameters[nearest].device)
         return None
 
     def _restore_ddp(self, wrapper: Any, node: Node, hooks: ddp.HookStates) -> None:

@@ -4,36 +4,21 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from relume._format.manifest import MAX_AXES
-from relume._state.arrays import ArrayInfo, place
+from relume._state.arrays import ArrayInfo, Form, Plain, place
 from relume._state.handlers.torch import devices
-from relume._state.memory import Memory, in_words, word_bytes
+from relume._state.memory import Addressed, Memory, host_view, in_words, word_bytes
 from relume._state.nodes import ArrayNode, UnsupportedError, unknown_type
 
 DTYPES = {str(value)[6:]: value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-
-class _HostView:
-    """Shows NumPy a tensor's memory. `Tensor.numpy()` would forbid resizing that tensor ever after."""
-
-    __slots__ = ("__array_interface__", "_storage")
-
-    def __init__(self, tensor: torch.Tensor, shape: tuple[int, ...], kind: str, strides: Any) -> None:
-        self._storage = tensor.untyped_storage()
-        self.__array_interface__ = {
-            "shape": shape,
-            "typestr": kind,
-            "data": (tensor.data_ptr(), False),
-            "strides": strides,
-            "version": 3,
-        }
 
 
 def is_dtensor(value: Any) -> bool:
@@ -58,6 +43,30 @@ def version_of(tensor: Any) -> int:
     """A count that writes in place raise."""
     version: int = tensor._version
     return version if type(tensor) in _PLAIN or not is_dtensor(tensor) else version + tensor._local_tensor._version
+
+
+@lru_cache(maxsize=4096)
+def _form(dtype: torch.dtype, shape: torch.Size, device: torch.device | None) -> Form | None:
+    if _NAMES[dtype].startswith("q") or 0 in shape or len(shape) > MAX_AXES:
+        return None
+    return Form("torch", _NAMES[dtype], dtype.itemsize, tuple(shape), str(device or "cpu"))
+
+
+def plain(tensor: torch.Tensor) -> Plain | None:
+    """A plain tensor's form, address and memory. Each call into torch counts here."""
+    try:
+        if type(tensor) not in _PLAIN or tensor._base is not None or not tensor.is_contiguous():
+            return None
+        dtype, device = tensor.dtype, None if tensor.is_cpu else tensor.device
+        form, address = _form(dtype, tensor.shape, device), tensor.data_ptr()
+    except RuntimeError:  # it is sparse or nested
+        return None
+    if form is None or not address or tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
+        return None
+    if device is not None:
+        return form, address, devices.DeviceMemory.of_tensor(tensor)
+    # Not by `Tensor.numpy()`, which would forbid resizing the tensor ever after.
+    return form, address, Addressed(form.shape, dtype.itemsize, form.size_bytes, address, tensor.untyped_storage())
 
 
 def describe(tensor: torch.Tensor) -> ArrayInfo:
@@ -87,22 +96,24 @@ def describe(tensor: torch.Tensor) -> ArrayInfo:
         raise UnsupportedError(f"has more than {MAX_AXES} axes; reshape it")
     strides = None if tensor.is_contiguous() else tuple(step * item_bytes for step in tensor.stride())
     if not size_bytes:
-        memory = Memory(shape, item_bytes, np.empty(0, np.uint8))
+        nothing = Memory(shape, item_bytes, np.empty(0, np.uint8))
         return ArrayInfo(
-            "torch", dtype, memory, (tensor.untyped_storage()._cdata, tensor.storage_offset(), shape, dtype)
+            "torch", dtype, nothing, (tensor.untyped_storage()._cdata, tensor.storage_offset(), shape, dtype)
         )
     if not address:
         raise UnsupportedError("has had its storage freed")
+    memory: Memory
     if not is_on_host:
         memory = devices.DeviceMemory.of_tensor(tensor)
     elif strides is None:
-        memory = Memory(shape, item_bytes, np.asarray(_HostView(tensor, (size_bytes,), "|u1", None)))
+        memory = Addressed(shape, item_bytes, size_bytes, address, tensor.untyped_storage())
     else:
         word, extent = word_bytes(item_bytes), tuple(in_words(((), shape), item_bytes)[1])
-        view = _HostView(tensor, extent, f"=u{word}", (*strides, word)[: len(extent)])
-        memory = Memory(shape, item_bytes, None, np.asarray(view))
+        view = host_view(tensor.untyped_storage(), address, extent, f"=u{word}", (*strides, word)[: len(extent)])
+        memory = Memory(shape, item_bytes, None, view)
     device = "cpu" if is_on_host else str(tensor.device)
-    live = ArrayInfo("torch", dtype, memory, (address, shape, strides, dtype, device))
+    form = None if strides else _form(tensor.dtype, tensor.shape, None if is_on_host else tensor.device)
+    live = ArrayInfo("torch", dtype, memory, (address, form.name) if form else (address, shape, strides, dtype, device))
     live.is_fillable = is_literal
     base = tensor._base
     if base is not None and type(base) in _PLAIN and base.nbytes > size_bytes:
@@ -132,8 +143,8 @@ def allocate(node: ArrayNode, shape: Sequence[int], device: Any = None) -> torch
 def allocate_like(tensor: torch.Tensor, node: ArrayNode) -> torch.Tensor:
     """A plain, unfilled tensor laid out and sharded like `tensor`, in the saved dtype."""
     if is_wrapper(local := local_of(tensor)):
-        plain = torch.empty(local.shape, dtype=_dtype(node["dtype"]), device=local.device)
-        return plain if local is tensor else spread_like(tensor, plain)
+        bare = torch.empty(local.shape, dtype=_dtype(node["dtype"]), device=local.device)
+        return bare if local is tensor else spread_like(tensor, bare)
     return torch.empty_like(tensor, dtype=_dtype(node["dtype"]), requires_grad=False)
 
 

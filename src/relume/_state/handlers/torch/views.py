@@ -151,9 +151,10 @@ class ModuleView(ModuleTree):
         self.buffers: dict[str, tuple[Any, str]] = {}
         self._shards: dict[str, Shard] = {}
         for prefix, owner in self.owners.items():
-            buffer_names = owner._buffers.keys()  # a scripted module's table can't be iterated
-            self.buffers.update({prefix + name: (owner, name) for name in buffer_names})
-            self._shards.update({prefix + name: each for name, each in vars(owner).items() if type(each) is Shard})
+            for name in owner._buffers.keys():  # noqa: SIM118 - a scripted module's table can't be iterated
+                self.buffers[prefix + name] = owner, name
+            if Shard in map(type, vars(owner).values()):
+                self._shards |= {prefix + name: each for name, each in vars(owner).items() if type(each) is Shard}
         for value in (*self._shards.values(), *self.raw.values()):
             if type(value) is Shard:
                 tracked.declare(value)
@@ -203,7 +204,7 @@ class TorchIndex:
         """The `id`s of parameters that a forward pass writes to, in the modules walked so far."""
         self._tracked = weakref.proxy(tracked)  # a cycle would keep the job's tensors until a collection
         self._named: list[tuple[Any, str]] = []
-        self._views: dict[int, ModuleView] = {}
+        self.views: dict[int, ModuleView] = {}
         self._accelerators: dict[str, Any] = {}
         for parent, key, value in tracked.found:
             if type(value) is torch.Tensor and parent is not None and not value.requires_grad:
@@ -225,9 +226,9 @@ class TorchIndex:
         return any(unwrapped(optimizer) in (each.optimizer, each.basic_optimizer) for each in parts)
 
     def view(self, module: Any) -> ModuleView:
-        if id(module) not in self._views:
-            self._views[id(module)] = ModuleView(module, self._tracked)
-        return self._views[id(module)]
+        if id(module) not in self.views:
+            self.views[id(module)] = ModuleView(module, self._tracked)
+        return self.views[id(module)]
 
     def named_parameters(self) -> Iterator[tuple[Any, str]]:
         """Each parameter under each of its paths, the one that it goes by first."""

@@ -1,0 +1,143 @@
+"""A snapshot between the call that staged it and the thread that writes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from relume._engine.save.overlap import Overlap
+from relume._engine.save.plan import Planner, SavePlan
+from relume._engine.tasks import Task, Threads, pause
+from relume._plan.boxes import Box, Extent, flat_range
+from relume._state.memory import Memory
+from relume._storage import Bytes, Spare
+from relume.errors import SaveError
+
+_ANSWER_S = 60.0
+
+
+class Region:
+    """The host memory that stands for one file's pieces, from `start` bytes on."""
+
+    def __init__(self) -> None:
+        self.buffer: Bytes = np.empty(0, np.uint8)
+        self.start = 0
+
+
+class Staged(Memory):
+    """A piece in its region. It stays the same from save to save, while the region's buffer may change."""
+
+    __slots__ = ("position", "region")
+
+    def __init__(self, shape: Extent, item_bytes: int, size_bytes: int, region: Region, position: int) -> None:
+        self.shape, self.item_bytes, self.size_bytes = shape, item_bytes, size_bytes
+        self.region, self.position = region, position
+
+    @property
+    def flat(self) -> Bytes:
+        start = self.position - self.region.start
+        return self.region.buffer[start : start + self.size_bytes]
+
+    @property
+    def live_bytes(self) -> int:
+        return 0
+
+    def part(self, box: Box) -> Memory:
+        """Whole rows, as ranks share them out."""
+        first, last = (at * self.item_bytes for at in flat_range(box, ([0] * len(self.shape), self.shape)))
+        return Staged(box[1], self.item_bytes, last - first, self.region, self.position + first)
+
+
+class PartlyStaged(Memory):
+    """A piece of which only the end has found room."""
+
+    __slots__ = ("_end", "_live")
+
+    def __init__(self, live: Memory, end: Bytes) -> None:
+        super().__init__(live.shape, live.item_bytes, None)
+        self._live, self._end = live, end
+
+    @property
+    def live_bytes(self) -> int:
+        return self.size_bytes - len(self._end)
+
+    def part(self, box: Box) -> Memory:
+        return self if tuple(box[1]) == tuple(self.shape) else self._live.part(box)
+
+    def read(self, start: int, out: Bytes) -> None:
+        cut = min(max(self.live_bytes - start, 0), len(out))
+        if cut:
+            self._live.read(start, out[:cut])
+        first = start + cut - self.live_bytes
+        out[cut:] = self._end[first : first + len(out) - cut]
+
+
+class Gate:
+    """Keeps the job in its call while a background save reads live memory. Any line of it may be interrupted."""
+
+    def __init__(self, threads: Threads) -> None:
+        self._is_open = False
+        self._answers: list[bool] = []
+        """The first tells whether the job did stay until then."""
+        self._to_job, self._to_save = threads.queue(), threads.queue()
+
+    def open(self) -> None:
+        self._is_open = True
+        self._to_job.put(None)
+
+    def wait(self, saving: Task) -> None:
+        while not self._is_open and not saving.is_done:
+            if not pause(self._to_job):
+                saving.wait(0)
+
+    def answer(self, has_stayed: bool) -> None:
+        self._answers.append(has_stayed)
+        self._to_save.put(None)
+
+    @property
+    def was_left(self) -> bool:
+        """Whether an interrupt has taken the job out of its call too soon."""
+        return self._answers[:1] == [False]
+
+    def confirm(self) -> None:
+        if not self._answers:
+            pause(self._to_save, _ANSWER_S)
+        if self._answers[:1] != [True]:
+            raise SaveError("the save was interrupted while it read the arrays that staging= has no room for")
+
+
+class Handover:
+    """What is left to the writer of a save. For a blocking one, that is nothing but to plan."""
+
+    def __init__(self, planner: Planner, *, is_background: bool = False) -> None:
+        self.planner = planner
+        self.is_background = is_background
+        self.plan: SavePlan | None = None
+        """The one that the pieces were staged by."""
+        self.spares: dict[str, Spare] = {}
+        """By label, the files that hold their pieces already. The writer takes out those that it uses."""
+        self.written: set[str] = set()
+        """The labels of the files that the writer made anew, and as they were staged."""
+        self.overlap: Overlap | None = None
+        self.drain: Callable[[], None] = lambda: None
+        self.gate: Gate | None = None
+
+    def copy(self) -> None:
+        """Make the copies that the call has left."""
+        if self.overlap is not None:
+            self.overlap.copy()
+        self.drain()
+
+    def confirm(self) -> None:
+        """Raise unless all that was read is as it was at the call."""
+        for each in (self.overlap, self.gate):
+            if each is not None:
+                each.confirm()
+
+    def end(self) -> None:
+        """Let the job go on, however the save has ended."""
+        if self.overlap is not None:
+            self.overlap.release()
+        if self.gate is not None:
+            self.gate.open()
