@@ -29,16 +29,19 @@ def _mpiexec(ranks: int) -> list[str]:
 # Each launch: the launcher, the module, and its arguments after the folder and the rounds.
 _SECTIONS = {
     "large": [(_ALONE, "single", ["large"])],
-    "many": [(_ALONE, "single", ["many"])],
-    "large/10": [(_ALONE, "single", ["large/10"])],
-    "many/10": [(_ALONE, "single", ["many/10"])],
-    "training": [(_ALONE, "training", [])],
+    "small": [(_ALONE, "single", ["5,000 small"]), (_ALONE, "single", ["20,000 small"])],
+    "training": [(_ALONE, "training", ["cpu"])],
+    "solver": [(_mpiexec(2), "solver", [])],
     "fsdp": [(_torchrun(2), "fsdp", []), (_torchrun(3), "fsdp", [])],
-    "redundancy": [(_mpiexec(8), "redundancy", [])],
+    "redundancy": [
+        (_mpiexec(2), "redundancy", ["partner:2"]),
+        (_mpiexec(3), "redundancy", ["xor:3"]),
+        (_mpiexec(8), "redundancy", ["partner:2", "xor:4", "partner:2+xor:4", "rs:5+3"]),
+    ],
     "table": [(_mpiexec(4), "table", []), (_mpiexec(3), "table", [])],
     "planning": [(_ALONE, "planning", [])],
     "steps": [(_ALONE, "steps", ["alone"]), (_torchrun(2), "steps", ["gloo"]), (_mpiexec(2), "steps", ["MPI"])],
-    "gpu": [(_ALONE, "single", ["large", "cuda"])],
+    "gpu": [(_ALONE, "single", ["large", "cuda"]), (_ALONE, "training", ["cuda"])],
 }
 
 
@@ -57,9 +60,9 @@ def _measure(results: Results, section: str, place: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Relume against its peers and the machine's limits.")
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(_SECTIONS)}; by default all but gpu")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--folder", default=".", help="a place on the disk to measure, with 16 GB free")
-    parser.add_argument("--chart", type=Path, help="draw the chart to this file; needs the section large")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", default="/dev/shm", help="where to save, with 10 GB free; by default in RAM")
+    parser.add_argument("--chart", type=Path, help="draw the chart to this file; needs large and training")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(_SECTIONS):
         parser.error(f"there is no section {unknown.pop()}")

@@ -74,11 +74,10 @@ class Dcp:
 
 
 class Relume:
-    """Blocking saves and restores pay for a new Checkpointer each time."""
+    """Blocking saves and restores pay for a new Checkpointer each time. Background saves share one."""
 
-    name = "Relume"
-
-    def __init__(self) -> None:
+    def __init__(self, name: str = "Relume", **options: Any) -> None:
+        self.name, self._options = name, options
         self._background: relume.Checkpointer | None = None
 
     def save(self, state: State, path: Path) -> None:
@@ -88,7 +87,7 @@ class Relume:
 
     def start(self, state: State, path: Path) -> Wait:
         if self._background is None:
-            self._background = relume.Checkpointer(path.with_name("background"), keep=None)
+            self._background = relume.Checkpointer(path.with_name(self.name), keep=1, **self._options)
             self._background.track(state=state)
         self._background.save(1)
         return self._background.wait
@@ -97,3 +96,7 @@ class Relume:
         with relume.Checkpointer(path) as ckpt:
             ckpt.track(state=state)
             ckpt.resume(required=True)
+
+    def close(self) -> None:
+        if self._background is not None:
+            self._background.close()

@@ -58,7 +58,7 @@ def main(folder: Path, rounds: int) -> None:
             if name != "DCP, tuned":
                 if is_first:
                     evict(path)
-                results.add("FSDP2", f"cold restore on {size}, s", name, timed(action, path, False, tool))
+                results.add("FSDP2", f"restore on {size}, s", name, timed(action, path, False, tool))
     if is_first:
         results.emit()
     dist.destroy_process_group()

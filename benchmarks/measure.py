@@ -7,7 +7,6 @@ import json
 import logging
 import mmap
 import os
-import shutil
 import statistics
 import sys
 import time
@@ -15,6 +14,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from relume._storage.pages import is_in_ram
 
 BLOCK_BYTES = 4 << 20
 MIB = 1 << 20
@@ -71,17 +72,22 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def empty(folder: Path) -> None:
-    """So that all write to the same part of the disk: a virtual one is slow where it was never written."""
-    shutil.rmtree(folder)
-    folder.mkdir()
-    sync(folder)
-
-
 def evict(path: Path) -> None:
     for each in files_in(path):
         with each.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_through(path: Path) -> None:
+    """Bring files into the page cache."""
+    for each in files_in(path):
+        with each.open("rb", buffering=0) as file:
+            while file.readinto(_warm_block(0)):
+                pass
+
+
+def _direct(path: Path) -> int:
+    return 0 if is_in_ram(str(path.parent)) else os.O_DIRECT
 
 
 @functools.cache
@@ -102,8 +108,8 @@ def _in_blocks(size_bytes: int, move: Callable[[mmap.mmap, int], object]) -> Non
 
 
 def raw_write(path: Path, size_bytes: int) -> None:
-    """Eight threads write one hot block over and over with direct I/O, then sync. No state is read or hashed."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    """Eight threads write one hot block over and over, past any cache, then sync. No state is read or hashed."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | _direct(path))
     os.posix_fallocate(descriptor, 0, size_bytes)
 
     def write(buffer: mmap.mmap, offset: int) -> None:
@@ -116,6 +122,6 @@ def raw_write(path: Path, size_bytes: int) -> None:
 
 
 def raw_read(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+    descriptor = os.open(path, os.O_RDONLY | _direct(path))
     _in_blocks(path.stat().st_size, lambda buffer, offset: os.preadv(descriptor, [buffer], offset))
     os.close(descriptor)

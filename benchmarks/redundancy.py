@@ -1,4 +1,4 @@
-"""A protected save on 8 MPI ranks of 64 MiB, against a raw synced write of the bytes that it stores."""
+"""A protected save on MPI ranks of 128 MiB, against a raw synced write of the bytes that it stores."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 from mpi4py import MPI
 
 import relume
-from benchmarks.measure import MIB, Results, empty, files_in, raw_write
+from benchmarks.measure import MIB, Results, files_in, raw_write
 
 
 def barrier() -> None:
@@ -31,26 +31,27 @@ def timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def main(folder: Path, rounds: int) -> None:
+def main(folder: Path, rounds: int, *schemes: str) -> None:
     rank, results = MPI.COMM_WORLD.rank, Results()
-    data = np.random.default_rng(rank).random(64 * MIB // 8)
-    mine = folder / str(rank)
-    for scheme in ("partner:2", "xor:4", "partner:2+xor:4", "rs:5+3"):
-        with relume.Checkpointer(mine, node=str(rank), redundancy=scheme, background=False, keep=None) as ckpt:
+    data = np.random.default_rng(rank).random(128 * MIB // 8)
+    mine, raw = folder / str(rank), folder / f"raw{rank}"
+    for scheme in schemes:
+        name = f"{scheme} on {MPI.COMM_WORLD.size} ranks"
+        with relume.Checkpointer(mine, node=str(rank), redundancy=scheme, background=False, keep=1) as ckpt:
             ckpt.track(data=data)
-            results.add(scheme, "protected save, s", "Relume's first", timed(partial(ckpt.save, 0)))
-            stored_bytes = sum(each.stat().st_size for each in files_in(mine))
-            raw = partial(raw_write, mine / "data/raw", stored_bytes)
-            for step in range(1, rounds + 1):
+            for step in range(rounds + 2):
                 data += 1
-                empty(mine / "data")
-                results.add(scheme, "protected save, s", "Relume", timed(partial(ckpt.save, step)))
-                empty(mine / "data")
-                results.add(scheme, "protected save, s", "raw write", timed(raw))
+                took_s = timed(partial(ckpt.save, step))
+                if step == 0:
+                    write = partial(raw_write, raw, sum(each.stat().st_size for each in files_in(mine)))
+                times = {"Relume": took_s, "raw write": timed(write), "raw, over an old file": timed(write)}
+                raw.unlink()
+                for contender, took_s in times.items() if step >= 2 else ():  # once checkpoints are being rotated
+                    results.add(name, "protected save, s", contender, took_s)
         shutil.rmtree(mine)
     if rank == 0:
         results.emit()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])

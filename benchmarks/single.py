@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from benchmarks.contenders import Dcp, Relume, Safetensors, State, TorchSave
-from benchmarks.measure import Results, empty, evict, raw_read, raw_write, seconds, seconds_and_mib
+from benchmarks.measure import Results, evict, raw_read, raw_write, read_through, seconds, seconds_and_mib
+from relume._storage.pages import is_in_ram
 
 _LAYER = [768, 768, 768 * 2304, 2304, 768 * 768, 768, 768, 768, 768 * 3072, 3072, 3072 * 768, 768]
 _GPT2 = [50257 * 768, 1024 * 768, *_LAYER * 12, 768, 768]
-SIZES = {"large": _GPT2 * 3, "large/10": [size // 10 for size in _GPT2 * 3], "many": [1024] * 20_000}
-SIZES["many/10"] = SIZES["many"][:2000]
+SIZES = {"large": _GPT2 * 3, "5,000 small": [1024] * 5000, "20,000 small": [1024] * 20_000}
+STAGING_MIB = 256
 
 
 def change(state: State) -> None:
@@ -30,15 +31,15 @@ def remove(path: Path) -> None:
 
 def raw_limits(results: Results, name: str, state: State, copy: State, path: Path) -> None:
     def warm_copy() -> None:
-        for key, value in state.items():
-            copy[key].copy_(value, non_blocking=True)
-        if value.is_cuda:
+        torch._foreach_copy_(list(copy.values()), list(state.values()), non_blocking=True)
+        if torch.cuda.is_initialized():
             torch.cuda.synchronize()
 
     size_bytes = sum(value.nbytes for value in state.values())
     results.add(name, "stall, s", "warm copy", seconds(warm_copy))
     results.add(name, "blocking save, s", "raw write", seconds(lambda: raw_write(path, size_bytes)))
-    results.add(name, "cold restore, s", "raw read", seconds(lambda: raw_read(path)))
+    if not is_in_ram(str(path)):
+        results.add(name, "cold restore, s", "raw read", seconds(lambda: raw_read(path)))
     remove(path)
 
 
@@ -47,15 +48,13 @@ def blocking(results: Results, name: str, contender: Any, state: State, path: Pa
     results.add(name, "blocking save, s", contender.name, took_s)
     results.add(name, "blocking save, extra MiB", contender.name, extra_mib)
     expected = [value[-1].item() for value in state.values()]
-    # The tuned DCP loads as the plain one does.
-    for cache in ("cold", "cached") if contender.name != "DCP, tuned" else ():
+    caches = {"cached": read_through} if is_in_ram(str(path)) else {"cold": evict, "cached": read_through}
+    for cache, arrange in caches.items() if contender.name != "DCP, tuned" else ():  # it loads as the plain one does
         change(state)
-        if cache == "cold":
-            evict(path)
+        arrange(path)
         took_s, extra_mib = seconds_and_mib(lambda: contender.load(state, path))
         results.add(name, f"{cache} restore, s", contender.name, took_s)
-        if cache == "cold":
-            results.add(name, "restore, extra MiB", contender.name, extra_mib)
+        results.add(name, "restore, extra MiB", contender.name, extra_mib)
         if [value[-1].item() for value in state.values()] != expected:
             raise RuntimeError(f"{contender.name} restored wrong values")
     remove(path)
@@ -72,33 +71,42 @@ def background(results: Results, name: str, contender: Any, state: State, path: 
 
     change(state)
     took_s, extra_mib = seconds_and_mib(save)
-    results.add(name, "first stall, s" if is_first else "stall, s", contender.name, stall_s[0])
     if is_first:
         results.add(name, "background save, extra MiB", contender.name, extra_mib)
     else:
+        results.add(name, "stall, s", contender.name, stall_s[0])
         results.add(name, "time to commit, s", contender.name, took_s)
-    empty(path.with_name("background") / "data") if contender.name == "Relume" else remove(path)
+    remove(path)
 
 
 def main(folder: Path, rounds: int, name: str, device: str = "cpu") -> None:
-    results = Results()
+    results, path, is_large = Results(), folder / "saved", name == "large"
     state = {f"tensor{number}": torch.rand(size, device=device) for number, size in enumerate(SIZES[name])}
     copy = {key: value.cpu().pin_memory() if value.is_cuda else value.clone() for key, value in state.items()}
-    contenders: list[Any] = [Relume()]
-    if "/" not in name:
-        contenders += [TorchSave(), Safetensors(), Dcp(is_tuned=False), Dcp(is_tuned=True)]
-    # DCP needs many seconds for each save of the many small tensors.
-    flying = [each for each in contenders if hasattr(each, "start") and (name == "large" or each.name == "Relume")]
+    ours, tuned = Relume(), Dcp(is_tuned=True)
+    # DCP needs many seconds for each save of the small tensors.
+    contenders: list[Any] = [ours, TorchSave(), Safetensors(), Dcp(is_tuned=False), *[tuned] * is_large]
+    bounded = Relume(f"Relume, staging={STAGING_MIB}MiB", staging=f"{STAGING_MIB}MiB")
     name = name if device == "cpu" else f"{name} on {device}"
     raw_limits(Results(), name, state, copy, folder / "raw")  # a virtual disk is slow where it was never written
-    for contender in flying:
-        background(results, name, contender, state, folder / "saved", is_first=True)
     for number in range(rounds):
         raw_limits(results, name, state, copy, folder / "raw")
         for contender in contenders[number:] + contenders[:number]:
-            blocking(results, name, contender, state, folder / "saved")
-            if contender in flying:
-                background(results, name, contender, state, folder / "saved", is_first=False)
+            blocking(results, name, contender, state, path)
+    for contender in (ours, bounded, tuned) if is_large else (ours,):
+        background(results, name, contender, state, path, is_first=True)
+        background(Results(), name, contender, state, path, is_first=False)  # the first to rotate a checkpoint
+        for _ in range(rounds):
+            background(results, name, contender, state, path, is_first=False)
+        if contender is not tuned:
+            contender.close()
+            remove(folder / contender.name)
+    if is_large:
+        extra_mib = results.median(f"{name} / background save, extra MiB / {bounded.name}")
+        results.add(name, "MiB beyond staging=", "Relume", extra_mib - STAGING_MIB)
+    else:
+        beyond_s = results.median(f"{name} / stall, s / Relume") - results.median(f"{name} / stall, s / warm copy")
+        results.add(name, "µs a tensor beyond the copy", "Relume", beyond_s / len(state) * 1e6)
     results.emit()
 
 

@@ -51,6 +51,7 @@ class Series:
     def __init__(self, chance, folder, launcher, layout, counts):
         self.chance, self.folder, self.launcher, self.layout, self.counts = chance, folder, launcher, layout, counts
         self.options = {"redundancy": layout.scheme, "keep": chance.choice([1, 2]), "background": chance.random() < 0.6}
+        self.options["staging"] = chance.choice([None, None, ITEMS]) if self.options["background"] else None
         self.certain_step = 0
         """The newest step that a job has called committed, or has resumed from."""
         self.unprotected = set()

@@ -49,6 +49,7 @@ def rehearse(tracked: Tracked, trees: dict[str, Node], given: Given) -> str | No
     plan = _Rehearsal(tracked, given)
     for name in tracked.objects:
         plan.bind(trees[name], tracked.objects[name], name, DIRECT)
+    plan.discard()
     lines = "".join(f"\n  - {each}" for each in list(dict.fromkeys(map(str, plan.problems)))[:20])
     if not lines:
         return None

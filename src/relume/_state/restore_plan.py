@@ -168,6 +168,11 @@ class RestorePlan:
         finally:
             self._depth -= 1
 
+    def discard(self) -> None:
+        """Drop the actions, which refer back to the plan. The garbage collector takes long to free a large one."""
+        for actions in (self.actions, self.last_actions, self.joint_actions):
+            actions.clear()
+
     def _misfit(self, error: UnsupportedError, live: Any, path: str) -> Any:
         self.problems.append(Problem(path, str(error), isinstance(error, LargerError)))
         return live

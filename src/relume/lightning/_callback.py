@@ -61,6 +61,8 @@ class CheckpointCallback(callbacks.Checkpoint):
         archive_keep: int | str | None = "same",
         background: bool = True,
         overlap: bool = False,
+        staging: str | int | None = None,
+        device_staging: str | int | None = None,
         group: Any = None,
         timeout: str | float | timedelta = "10min",
         node: str | None = None,

@@ -3,6 +3,7 @@
 import time
 
 import relume
+from relume._format.sizes import sizes
 from tests.launch.programs.state import State
 
 ITEMS = 40_000
@@ -15,6 +16,7 @@ def run(world, folder, options, shift, steps_to_go):
         elif event["event"] == "save":
             world.say("committed", step=event["step"], at_s=time.monotonic())
 
+    sizes.recycled_from_bytes = 4096  # so that even these files are written over, in a folder in RAM
     node = f"node{(world.rank + shift) % world.size}"
     with relume.Checkpointer(f"{folder}/{{node}}", every=1, node=node, grace=1, on_event=tell, **options) as ckpt:
         state = State(world.rank, world.size, ITEMS).tracked_by(ckpt)

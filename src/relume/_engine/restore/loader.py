@@ -68,6 +68,7 @@ def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
     for action in plan.joint_actions:
         action()
     finish_device_work()
+    plan.discard()
     if plan.changes is not None:
         plan.changes.conclude(plan.surgery)
     if request.is_training and source:
