@@ -52,7 +52,14 @@ def _measure(results: Results, section: str, place: str, rounds: int) -> None:
             command = [*launcher, "-m", f"benchmarks.{module}", folder, str(rounds), *extra]
             threads = {} if launcher is _ALONE else {"OMP_NUM_THREADS": "1"}
             output = subprocess.check_output(
-                command, text=True, env={"GLOO_SOCKET_IFNAME": "lo", **threads, **os.environ}
+                command,
+                text=True,
+                env={
+                    "PYTHONWARNINGS": "ignore:Detected an existing checkpoint",
+                    "GLOO_SOCKET_IFNAME": "lo",
+                    **threads,
+                    **os.environ,
+                },
             )
             results.samples.update(json.loads(output.rpartition("RESULTS ")[2].partition("\n")[0]))
 

@@ -29,6 +29,13 @@ def remove(path: Path) -> None:
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
+def warm_up(state: State, path: Path) -> None:
+    """A virtual machine gives free memory back to its host, and is then several times slower to take it again."""
+    if is_in_ram(str(path.parent)):
+        raw_write(path, sum(value.nbytes for value in state.values()))
+        remove(path)
+
+
 def raw_limits(results: Results, name: str, state: State, copy: State, path: Path) -> None:
     def warm_copy() -> None:
         torch._foreach_copy_(list(copy.values()), list(state.values()), non_blocking=True)
@@ -37,18 +44,20 @@ def raw_limits(results: Results, name: str, state: State, copy: State, path: Pat
 
     size_bytes = sum(value.nbytes for value in state.values())
     results.add(name, "stall, s", "warm copy", seconds(warm_copy))
+    warm_up(state, path)
     results.add(name, "blocking save, s", "raw write", seconds(lambda: raw_write(path, size_bytes)))
-    if not is_in_ram(str(path)):
+    if not is_in_ram(str(path.parent)):
         results.add(name, "cold restore, s", "raw read", seconds(lambda: raw_read(path)))
     remove(path)
 
 
 def blocking(results: Results, name: str, contender: Any, state: State, path: Path) -> None:
+    warm_up(state, path)
     took_s, extra_mib = seconds_and_mib(lambda: contender.save(state, path))
     results.add(name, "blocking save, s", contender.name, took_s)
     results.add(name, "blocking save, extra MiB", contender.name, extra_mib)
     expected = [value[-1].item() for value in state.values()]
-    caches = {"cached": read_through} if is_in_ram(str(path)) else {"cold": evict, "cached": read_through}
+    caches = {"cached": read_through} if is_in_ram(str(path.parent)) else {"cold": evict, "cached": read_through}
     for cache, arrange in caches.items() if contender.name != "DCP, tuned" else ():  # it loads as the plain one does
         change(state)
         arrange(path)

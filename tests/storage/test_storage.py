@@ -145,18 +145,9 @@ def test_a_line_of_the_log_is_whole_after_a_short_write(tmp_path):
 
 
 def test_only_a_range_that_is_all_in_the_page_cache_is_read_from_there(tmp_path):
-    opened = []
-
-    class Watched(System):
-        def open_direct(self, path, flags):
-            opened.append(path)
-            return super().open_direct(path, flags)
-
     data = os.urandom(1 << 20)
     (tmp_path / "file").write_bytes(data)
     os.truncate(tmp_path / "file", 64 << 20)  # a hole is in no cache
-    folder, scratch = Folder(tmp_path, Watched()), aligned_buffer(2 << 20)
-    assert folder.read_soonest("file", 0, 1 << 20, scratch).tobytes() == data
-    assert not opened
-    assert folder.read_soonest("file", 60 << 20, 1 << 20, scratch).tobytes() == bytes(1 << 20)
-    assert opened
+    folder, scratch = Folder(tmp_path), aligned_buffer(2 << 20)
+    assert folder.read_cached("file", 0, 1 << 20, scratch).tobytes() == data
+    assert len(folder.read_cached("file", 60 << 20, 1 << 20, scratch)) == 0

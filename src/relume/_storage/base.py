@@ -78,9 +78,9 @@ class Storage(ABC):
     def sync(self, folder: str) -> None:
         """Make the files that have appeared in or left `folder` do so for good."""
 
-    def read_soonest(self, name: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes:
-        """As `read`, but from a cache if that has it all. So it does not show what state the disk is in."""
-        return self.read(name, offset, size_bytes, scratch)
+    def read_cached(self, name: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes:
+        """A large range from a cache that has all of it, or else nothing. It does not show the state of the disk."""
+        return scratch[:0]
 
     def put(self, name: str, data: bytes) -> None:
         self.store(name, len(data), [np.frombuffer(data, np.uint8)])

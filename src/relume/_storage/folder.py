@@ -184,16 +184,15 @@ class Folder(Storage):
         finally:
             self._system.close(descriptor)
 
-    def read_soonest(self, name: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes:
-        if size_bytes >= _DIRECT_FROM_BYTES and self._system.is_direct:
-            descriptor = self._system.open(self._path(name), os.O_RDONLY)
-            try:
-                is_cached = self._system.is_cached(descriptor, offset, size_bytes)
-                if is_cached and self._system.read(descriptor, offset, scratch[:size_bytes]) == size_bytes:
-                    return scratch[:size_bytes]
-            finally:
-                self._system.close(descriptor)
-        return self.read(name, offset, size_bytes, scratch)
+    def read_cached(self, name: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes:
+        if size_bytes < _DIRECT_FROM_BYTES or not self._system.is_direct:
+            return scratch[:0]
+        descriptor = self._system.open(self._path(name), os.O_RDONLY)
+        try:
+            is_cached = self._system.is_cached(descriptor, offset, size_bytes)
+            return scratch[: self._system.read(descriptor, offset, scratch[:size_bytes]) if is_cached else 0]
+        finally:
+            self._system.close(descriptor)
 
     def _read_direct(self, path: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes | None:
         lead = offset % ALIGNMENT_BYTES

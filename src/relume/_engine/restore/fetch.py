@@ -28,12 +28,10 @@ class BlockRead:
         self.is_met = False
 
 
-def read_or_nothing(
-    storage: Storage, name: str, offset: int, size_bytes: int, scratch: Bytes, *, may_be_cached: bool = False
-) -> Bytes:
+def read_or_nothing(storage: Storage, name: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes:
     """A damaged file reads as empty, which no checksum accepts."""
     try:
-        return (storage.read_soonest if may_be_cached else storage.read)(name, offset, size_bytes, scratch)
+        return storage.read(name, offset, size_bytes, scratch)
     except OSError as error:
         if not is_damage(error):
             raise
@@ -98,7 +96,11 @@ class Fetcher:
         self._indexes[file] = data.tobytes()
 
     def _meet(self, reads: Sequence[BlockRead]) -> None:
-        self.topology.runtime.map(self._from_disk, reads)
+        runtime = self.topology.runtime
+        runtime.map(
+            self._from_cache, reads, runtime.cores
+        )  # more would push each other's blocks out of the CPU's cache
+        runtime.map(self._from_disk, [read for read in reads if not read.is_met])
         if not any(self.topology.group.all_gather("fetch", not all(read.is_met for read in reads))):
             return
         for make in (self._from_peer, self._from_parity):
@@ -134,11 +136,22 @@ class Fetcher:
         storage = self.topology.storages[self.topology.slots[slot].volume]
         return read_or_nothing(storage, name, offset, size_bytes, self.topology.runtime.scratch)
 
+    def _from_cache(self, read: BlockRead) -> None:
+        """Whatever goes wrong here is left for the read from the disk to find."""
+        storages = self.topology.storages
+        for copy in [each for each in self._copies(read.file.name) if each.volume in storages][:1]:
+            try:
+                span = read.file.span(read.block)
+                data = storages[copy.volume].read_cached(copy.name, *span, self.topology.runtime.scratch)
+            except OSError:
+                return
+            self._offer(read, data, "local")
+
     def _from_disk(self, read: BlockRead) -> None:
         for copy in self._copies(read.file.name):
             if copy.volume in self.topology.storages and not read.is_met:
                 storage, span = self.topology.storages[copy.volume], read.file.span(read.block)
-                data = read_or_nothing(storage, copy.name, *span, self.topology.runtime.scratch, may_be_cached=True)
+                data = read_or_nothing(storage, copy.name, *span, self.topology.runtime.scratch)
                 self._offer(read, data, "local", copy)
 
     def _from_peer(self, read: BlockRead, turn: int) -> list[Transfer]:
