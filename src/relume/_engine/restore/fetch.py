@@ -97,9 +97,8 @@ class Fetcher:
 
     def _meet(self, reads: Sequence[BlockRead]) -> None:
         runtime = self.topology.runtime
-        runtime.map(
-            self._from_cache, reads, runtime.cores
-        )  # more would push each other's blocks out of the CPU's cache
+        # More threads than cores would push each other's blocks out of the processor's cache.
+        runtime.map(partial(self._from_cache, set()), reads, runtime.cores)
         runtime.map(self._from_disk, [read for read in reads if not read.is_met])
         if not any(self.topology.group.all_gather("fetch", not all(read.is_met for read in reads))):
             return
@@ -136,16 +135,18 @@ class Fetcher:
         storage = self.topology.storages[self.topology.slots[slot].volume]
         return read_or_nothing(storage, name, offset, size_bytes, self.topology.runtime.scratch)
 
-    def _from_cache(self, read: BlockRead) -> None:
-        """Whatever goes wrong here is left for the read from the disk to find."""
-        storages = self.topology.storages
-        for copy in [each for each in self._copies(read.file.name) if each.volume in storages][:1]:
-            try:
-                span = read.file.span(read.block)
-                data = storages[copy.volume].read_cached(copy.name, *span, self.topology.runtime.scratch)
-            except OSError:
-                return
-            self._offer(read, data, "local")
+    def _from_cache(self, uncached: set[DataFile], read: BlockRead) -> None:
+        """After a file's first miss the rest is left to the disk, and so is whatever goes wrong here."""
+        storages, scratch = self.topology.storages, self.topology.runtime.scratch
+        copy = next((each for each in self._copies(read.file.name) if each.volume in storages), None)
+        if copy is None or read.file in uncached:
+            return
+        data = scratch[:0]
+        with suppress(OSError):
+            data = storages[copy.volume].read_cached(copy.name, *read.file.span(read.block), scratch)
+        self._offer(read, data, "local")
+        if not read.is_met:
+            uncached.add(read.file)
 
     def _from_disk(self, read: BlockRead) -> None:
         for copy in self._copies(read.file.name):
