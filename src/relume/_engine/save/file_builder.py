@@ -57,6 +57,15 @@ class FileBuilder:
             out[position - offset :] = self._index()[position - self.file.body_bytes : end - self.file.body_bytes]
         return out
 
+    def lend(self, offset: int, size_bytes: int) -> Bytes:
+        """As `view`, but perhaps the job's own memory, which is not aligned for the disk. It is for sending."""
+        at = bisect_right(self._starts, offset) - 1
+        if at < len(self._segments) and offset + size_bytes <= self._starts[at + 1]:
+            flat = self._segments[at].flat
+            if flat is not None and flat.flags.writeable:  # torch wraps no other
+                return flat[offset - self._starts[at] :][:size_bytes]
+        return self.view(offset, size_bytes)
+
     def live_blocks(self) -> set[int]:
         """The blocks that are read, in part or whole, from the job's own memory."""
         return {

@@ -204,7 +204,7 @@ class CheckpointWriter:
         def read(slot: int, name: str, offset: int, size_bytes: int) -> Bytes:
             if offset + size_bytes > by_name[name].file.body_bytes:
                 wait()  # for the index
-            return by_name[name].view(offset, size_bytes)
+            return by_name[name].lend(offset, size_bytes)
 
         return read
 
