@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-stacks quick lint bench soak minio
+.PHONY: demo test test-stacks test-cluster quick lint bench soak minio
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -30,6 +30,9 @@ test: .venv/ready minio
 
 test-stacks: .venv-stacks/ready
 	PATH="$(CURDIR)/.venv-stacks/bin:$$PATH" tests/run.sh -q -rs --durations=5 tests/stacks
+
+test-cluster: .venv/ready
+	tests/run.sh -q -rs --durations=5 tests/cluster
 
 quick: .venv/ready
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not soak"

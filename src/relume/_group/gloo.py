@@ -6,7 +6,6 @@ It is not in torch's registry, so it outlives `destroy_process_group()`.
 from __future__ import annotations
 
 import os
-from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -16,51 +15,57 @@ import torch.distributed as dist
 import xxhash
 from torch._C._distributed_c10d import PrefixStore
 
+from relume._group import network
 from relume._group.base import Bytes, Group, Wait
+from relume._group.rendezvous import Meeting, meet
 from relume.errors import CheckpointError
-
-_connections: Counter[str] = Counter()
 
 
 class GlooGroup(Group):
     """A channel over gloo."""
 
-    def __init__(self, store: Any, prefix: str, rank: int, size: int, timeout_s: float) -> None:
+    def __init__(self, store: Any, meeting: Meeting, rank: int, size: int, timeout_s: float) -> None:
         self.rank, self.size, self.timeout_s = rank, size, timeout_s
         self._store = store
-        self._prefix = prefix
+        self._meeting = meeting
         self._splits = 0
         self._pending: Any = None
-        arguments = PrefixStore(prefix, store), rank, size, timedelta(seconds=timeout_s)
-        self._gloo: Any = self._link(dist.ProcessGroupGloo, *arguments)
+        self._gloo: Any = self._connect()
+
+    def _connect(self) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        where = os.environ.get("GLOO_SOCKET_IFNAME")
+        timeout = timedelta(seconds=self.timeout_s)
+        options: Any = timeout  # with that alone, torch picks the interface
+        for name in network.interfaces_between_hosts() if self._meeting.spans_hosts else ():
+            with suppress(RuntimeError):  # it has no address
+                devices = [gloo.create_device(interface=name)]
+                options, where = gloo._Options(), name
+                options._devices, options._timeout = devices, timeout
+                break
+        try:
+            return gloo(PrefixStore(self._meeting.prefix, self._store), self.rank, self.size, options)
+        except RuntimeError as error:
+            raise CheckpointError(
+                f"rank {self.rank} could not connect to its peers from {where or network.host_address()} "
+                f"({str(error).partition(chr(10))[0][:300]}). Set GLOO_SOCKET_IFNAME to an interface on which all "
+                "nodes reach each other; if there are too many open files, raise `ulimit -Hn`."
+            ) from error
 
     @classmethod
     def beside(cls, group: dist.ProcessGroup, timeout_s: float) -> GlooGroup:
         store = dist.distributed_c10d._get_default_store()
         members = xxhash.xxh3_64_hexdigest(repr(dist.get_process_group_ranks(group)).encode())
-        _connections[members] += 1
-        # A launcher's store outlives restarts, and gloo would dial the addresses of the dead.
-        key = f"relume/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{members}/{_connections[members]}"
-        try:
-            if group.rank() == 0:
-                store.set(key, os.urandom(8).hex())
-            store.wait([key], timedelta(seconds=timeout_s))
-            token = store.get(key).decode()
-        except RuntimeError as error:
-            raise CheckpointError(
-                f"rank 0 did not create its Checkpointer within {timeout_s:g} s. Every rank of the group must "
-                'create one; for one rank alone, pass group="self".'
-            ) from error
-        connected = cls(store, f"relume/{token}", group.rank(), group.size(), timeout_s)
+        network.make_room_for_sockets(group.size())
+        meeting = meet(store, f"relume/{members}", group.rank(), group.size(), timeout_s)
+        connected = cls(store, meeting, group.rank(), group.size(), timeout_s)
         connected.all_gather("connect")
-        if group.rank() == 0:
-            with suppress(RuntimeError):
-                store.delete_key(key)
         return connected
 
     def split(self) -> Group:
         self._splits += 1
-        return GlooGroup(self._store, f"{self._prefix}/{self._splits}", self.rank, self.size, self.timeout_s)
+        meeting = self._meeting._replace(prefix=f"{self._meeting.prefix}/{self._splits}")
+        return GlooGroup(self._store, meeting, self.rank, self.size, self.timeout_s)
 
     def close(self) -> None:
         self.broken = self.broken or "this Checkpointer is closed"
