@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import errno
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +23,18 @@ try:
 except ImportError as error:
     raise _missing_extra("cloud", "A URL") from error
 
-_SCHEMES = ("s3", "gs", "az")
+_SCHEMES = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
+"""Each with the prefix of its environment variables."""
+_CLIENT_SETTINGS = re.compile(
+    r"ALLOW_(HTTP|INVALID_CERTIFICATES)|(CONNECT_|POOL_IDLE_|READ_)?TIMEOUT|DEFAULT_CONTENT_TYPE|HTTP[12]_ONLY"
+    r"|HTTP2_KEEP_ALIVE_(INTERVAL|TIMEOUT|WHILE_IDLE)|POOL_MAX_IDLE_PER_HOST|PROXY_(URL|CA_CERTIFICATE|EXCLUDES)"
+    r"|RANDOMIZE_ADDRESSES|USER_AGENT"
+)
 _PART_BYTES = 8 << 20
 _MAX_PARTS = 9000  # S3 allows 10,000
+_SMALL_BYTES = 64 << 10
+_users: set[int] = set()
+"""The process that has started obstore's threads, if any has."""
 
 
 class Bucket(Storage):
@@ -30,19 +42,34 @@ class Bucket(Storage):
 
     def __init__(self, url: str, timeout_s: float) -> None:
         self.location = url.rstrip("/")
-        if url.partition("://")[0] not in _SCHEMES:
+        if self.location.partition("://")[0] not in _SCHEMES:
             raise _OptionError(f"{url!r} is not a folder, or an s3://, gs:// or az:// URL")
         # Other ranks wait while one asks, so give up well within the timeout.
-        patience = timedelta(seconds=min(timeout_s / 4, 60))
+        patience, whole = timedelta(seconds=min(timeout_s / 4, 60)), timedelta(seconds=timeout_s)
+        self._store = self._open(patience, {"timeout": whole, "read_timeout": patience})
+        self._upload_store = self._open(patience, {"timeout": whole})  # an upload reads nothing until its end
+
+    def _open(self, patience: timedelta, limits: Any) -> Any:
+        retries: Any = {"max_retries": 1000, "retry_timeout": patience, "backoff": {"max_backoff": patience / 20}}
+        # Once it is given any client option, obstore no longer takes the others from the environment.
+        prefix = _SCHEMES[self.location.partition("://")[0]]
+        for variable, value in os.environ.items():
+            start, _, setting = variable.partition("_")
+            if start == prefix and _CLIENT_SETTINGS.fullmatch(setting):
+                limits[setting.lower()] = value
         try:
-            self._store = obstore.store.from_url(
-                self.location, retry_config={"max_retries": 6, "retry_timeout": patience}
-            )
+            return obstore.store.from_url(self.location, retry_config=retries, client_options=limits)
         except (obstore.exceptions.BaseError, ValueError) as error:
-            raise _OptionError(f"cannot use {url}: {_cause(error)}") from error
+            raise _OptionError(f"cannot use {self.location}: {_cause(error)}") from error
 
     @contextmanager
     def _asking(self, name: str) -> Iterator[None]:
+        if _users - {os.getpid()}:  # a request would wait for ever for threads that were not forked
+            raise UnreachableError(
+                f"{self.location} can't be used in a process that was forked after its parent had used a bucket. "
+                'Start this process with multiprocessing.get_context("spawn").'
+            )
+        _users.add(os.getpid())
         try:
             yield
         except (FileNotFoundError, obstore.exceptions.NotFoundError) as error:
@@ -80,9 +107,10 @@ class Bucket(Storage):
         check_lease()
         with self._asking(name):
             if whole is not None:
-                obstore.put(self._store, name, whole, use_multipart=False)
+                store = self._store if size_bytes <= _SMALL_BYTES else self._upload_store
+                obstore.put(store, name, whole, use_multipart=False)
             else:
-                obstore.put(self._store, name, copies, chunk_size=part_bytes, max_concurrency=4)
+                obstore.put(self._upload_store, name, copies, chunk_size=part_bytes, max_concurrency=4)
 
     def delete(self, name: str) -> None:
         check_lease(deleting=name)

@@ -12,6 +12,7 @@ import numpy as np
 from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.cluster.topology import Topology
 from relume._engine.cluster.transfer import Request, Transfer, run_transfers
+from relume._engine.restore.downloads import share_downloads
 from relume._format.container import INDEX, DataFile
 from relume._redundancy.stripes import Stripe
 from relume._storage import Bytes, Storage, check_lease, is_damage
@@ -108,6 +109,8 @@ class Fetcher:
                 if not any(self.topology.group.all_gather("fetch", bool(transfers))):
                     break
                 run_transfers(self.topology, transfers, self._serve)
+        if self._archive is not None and self.topology.group.size > 1:
+            share_downloads(self.topology, self._archive, [self._download(read) for read in reads if not read.is_met])
         if self._archive is not None:
             self.topology.runtime.map(
                 partial(self._from_archive, self._archive), [read for read in reads if not read.is_met]
@@ -209,6 +212,10 @@ class Fetcher:
             slots = [at for at, _ in asked]
             transfers.append(Transfer([request for _, request in asked], partial(handle, cell, stripe, slot, slots)))
         return transfers
+
+    def _download(self, read: BlockRead) -> Transfer:
+        request = Request(0, read.file.name, *read.file.span(read.block))
+        return Transfer([request], lambda parts: self._offer(read, parts[0], "archive"))
 
     def _from_archive(self, archive: Storage, read: BlockRead) -> None:
         try:
