@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule, Trainer, callbacks, strategies
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from relume._frameworks.checkpointer import TrainerCheckpointer, check_options, check_tracked
+from relume._state.handlers.torch.workers import shield_all_loaders
 from relume.errors import _OptionError
 from relume.lightning._fit import OWN_NAMES, Fit
 from relume.lightning._internals import is_tuning
@@ -85,6 +86,7 @@ class CheckpointCallback(callbacks.Checkpoint):
         if stage != "fit" or getattr(trainer, "fast_dev_run", False) or is_tuning(trainer):
             return
         _check_supported(trainer, pl_module)
+        shield_all_loaders()  # the sanity check starts workers before anything is tracked
         # ckpt_path="best" asks the first checkpoint callback, which should be a ModelCheckpoint if there is one.
         vars(trainer)["callbacks"] = sorted(vars(trainer)["callbacks"], key=lambda each: each is self)
         self._fit = Fit(trainer, self._open, self._further)

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from relume._state import registry
 from relume._state.handlers.stateful import Lent, StatefulHandler, is_stateful
-from relume._state.handlers.torch.workers import shield_loader
+from relume._state.handlers.torch.workers import shield_all_loaders, shield_loader
 from relume._state.nodes import ABSENT
 
 _STEP = "_snapshot_step"
@@ -41,6 +41,7 @@ class TorchdataHandler(StatefulHandler):
         return is_torchdata_loader(value)
 
     def on_track(self, objects: Iterable[Any]) -> None:
+        shield_all_loaders()
         for loader in filter(is_torchdata_loader, objects):
             shield_loader(loader)
 

@@ -8,7 +8,9 @@ its workers, and it waits for them at exit. So a worker blocks the signal and lo
 from __future__ import annotations
 
 import contextlib
+import copy
 import ctypes
+import functools
 import multiprocessing
 import os
 import signal
@@ -66,6 +68,21 @@ def shield_loader(loader: Any) -> None:
         loader.multiprocessing_context = _ForkContext()
     elif type(context) is SpawnContext:
         loader.multiprocessing_context = _SpawnContext()
+
+
+@functools.cache
+def shield_all_loaders() -> None:
+    """From now on, shields the workers of every torch DataLoader, tracked or not, and leaves the loader as it is."""
+    from torch.utils.data import DataLoader
+
+    start = DataLoader._get_iterator
+
+    def start_shielded(loader: Any) -> Any:
+        if loader.num_workers:
+            shield_loader(loader := copy.copy(loader))
+        return start(loader)
+
+    DataLoader._get_iterator = start_shielded  # type: ignore[method-assign, assignment]
 
 
 def _can_tell_sender() -> bool:
