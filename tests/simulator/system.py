@@ -127,6 +127,12 @@ class SimulatedSystem(System):
     def _lock_key(self, descriptor):
         return descriptor[0], self._job.plan.locks == LOCAL_LOCKS and self._author[1]
 
+    def start_heartbeat(self, path):
+        return lambda: None
+
+    def heartbeat(self, path):
+        return object()  # here no lock outlasts its holder
+
     def lock_scope(self, descriptor):
         return self._author[1]
 

@@ -297,6 +297,10 @@ class Folder(Storage):
             self.unlock()
         return taken
 
+    def heartbeat(self, name: str) -> object:
+        """Something that keeps changing while the holder of that lock lives."""
+        return self._system.heartbeat(self._path(name))
+
     def free_reserve(self) -> bool:
         """Give up the spare files, or else the space that the lock has set aside. False if there is none."""
         return (self.spares is not None and self.spares.clear()) or (self.lock is not None and self.lock.free_reserve())

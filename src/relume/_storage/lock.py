@@ -2,12 +2,14 @@
 
 A lock alone proves little: the file may have been purged, or the lock may be local to one client. So a job
 that writes also signs the file, and whoever holds the lock later can tell whether that job is surely gone.
+A lock can also outlast its node, so the holder keeps touching the file, and whoever waits can tell that it lives.
 The signed file also holds a little space in reserve, for the records and notes that a full disk would refuse.
 """
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -29,6 +31,7 @@ class Lock:
         self._scope = _UNLOCKED
         self._signer: str | None = None
         self._has_reserve = False
+        self._stop_heartbeat: Callable[[], None] = lambda: None
         self.is_nameless = False
         """Whether it was taken, but a full disk kept the holder's name out of it."""
 
@@ -47,6 +50,7 @@ class Lock:
             system.lock(descriptor)  # where locks belong to the process, closing the rival has dropped ours
             return None
         self._scope = xxhash.xxh3_64_hexdigest(system.lock_scope(descriptor).encode())
+        self._stop_heartbeat = system.start_heartbeat(self._path)
         return True
 
     def sign(self, token: str) -> None:
@@ -83,6 +87,7 @@ class Lock:
                 self._system.unlock(self._descriptors[0])
             with suppress(OSError):
                 self._system.close(self._descriptors.pop())
+        self._stop_heartbeat()
 
     def _write(self, field: int, text: str) -> bool:
         with suppress(OSError):  # on a full disk the lock still holds

@@ -10,9 +10,11 @@ import os
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from queue import Empty, SimpleQueue
 
 from relume._storage import pages
 from relume._storage.base import Bytes
@@ -20,6 +22,7 @@ from relume.errors import _OptionError
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
+_HEARTBEAT_S = 1.0
 _locks: set[int] = set()
 
 
@@ -171,16 +174,40 @@ class System:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                return False
-            if error.errno in _UNSUPPORTED or error.errno == errno.ENOLCK:
-                return None
-            raise
+            # File systems refuse in many ways, some with codes that have no name.
+            return False if error.errno in (errno.EAGAIN, errno.EACCES) else None
         _locks.add(descriptor)
         return True
 
     def unlock(self, descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+    def start_heartbeat(self, path: str) -> Callable[[], None]:
+        """Keep touching a file. Returns the way to stop."""
+        stop: SimpleQueue[None] = SimpleQueue()
+
+        def beat() -> None:
+            while True:
+                with suppress(Empty):
+                    return stop.get(timeout=_HEARTBEAT_S)
+                with suppress(OSError):
+                    os.utime(path, follow_symlinks=False)
+
+        def end() -> None:
+            stop.put(None)
+            if thread.is_alive():
+                thread.join(_HEARTBEAT_S)
+
+        thread = threading.Thread(target=beat, name="relume-heartbeat", daemon=True)
+        with suppress(RuntimeError):  # the interpreter is ending
+            thread.start()
+        return end
+
+    def heartbeat(self, path: str) -> object:
+        """Something that changes while a process keeps touching that file."""
+        with suppress(OSError), open(path, "rb") as file:  # opening makes NFS look at the server
+            return os.fstat(file.fileno()).st_mtime_ns
+        return None
 
     def lock_scope(self, descriptor: int) -> str:
         """Names this boot and mount. Within them a lock is sure to be seen, even where locks are local to a client."""

@@ -1,12 +1,18 @@
 """One writer to a folder, and one run in it."""
 
+import errno
+import fcntl
+import os
+import queue
 import shutil
 import sys
+from contextlib import nullcontext
 
 import psutil
 import pytest
 
 import relume
+from relume._engine.runtime import Runtime
 from tests.support import processes
 from tests.support.faults import contents
 from tests.support.runs import train
@@ -61,3 +67,45 @@ def test_two_runs_in_one_place_are_an_error(tmp_path):
     shutil.copytree(tmp_path / "b", tmp_path / "a", dirs_exist_ok=True)
     with pytest.raises(relume.CheckpointError, match="two different runs"):
         train(tmp_path / "a", 2)
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EPERM, 524])
+def test_a_file_system_that_refuses_locks_gets_a_warning(tmp_path, monkeypatch, code):
+    def refuse(*arguments):
+        raise OSError(code, "refused")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.warns(relume.CheckpointWarning, match="has no file locks"):
+        assert train(tmp_path, 2) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("lapses_s", "is_alive", "ends_s"), [(90, False, 90), (1000, False, 100), (1000, True, 3)], ids=str
+)
+def test_the_lock_of_a_dead_node_is_waited_out_and_that_of_a_live_job_is_not(
+    tmp_path, monkeypatch, lapses_s, is_alive, ends_s
+):
+    train(tmp_path, 1)
+    clock = [0.0]
+
+    def sleep(self, duration_s):
+        clock[0] += duration_s
+        if is_alive:
+            os.utime(tmp_path / "relume.lock", (clock[0], clock[0]))
+        if clock[0] >= lapses_s:
+            held.close()
+
+    monkeypatch.setattr(Runtime, "sleep", sleep)
+    monkeypatch.setattr(Runtime, "monotonic", lambda self: clock[0])
+    with (tmp_path / "relume.lock").open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        with pytest.raises(relume.CheckpointError, match="another live") if lapses_s > 100 else nullcontext():
+            assert train(tmp_path, 2) == [2]
+    assert ends_s <= clock[0] <= ends_s + 1
+
+
+def test_a_job_shows_signs_of_life_on_its_lock(tmp_path, monkeypatch):
+    touched = queue.SimpleQueue()
+    monkeypatch.setattr(os, "utime", lambda path, **options: touched.put(path))
+    with relume.Checkpointer(tmp_path):
+        assert touched.get(timeout=60) == str(tmp_path / "relume.lock")

@@ -17,6 +17,7 @@ from relume._storage import Folder, Storage
 from relume.errors import CheckpointError
 
 _LOCK_PATIENCE_S = 3.0  # for a job that has just been killed to finish dying
+_LOCK_LEASE_S = 100.0  # NFS keeps the locks of a dead node for 90 s
 
 
 class Slot(NamedTuple):
@@ -129,7 +130,9 @@ def writing_topology(group: Group, runtime: Runtime, folder: Folder, node: str, 
 def lock(topology: Topology, token: str) -> None:
     """Keep other jobs out of every volume, until `unlock` or death."""
     folders = [storage for storage in topology.managed.values() if isinstance(storage, Folder)]
-    deadline_s = topology.runtime.monotonic() + min(_LOCK_PATIENCE_S, topology.group.timeout_s / 2)
+    start_s, most_s = topology.runtime.monotonic(), topology.group.timeout_s / 2
+    beats: dict[Folder, set[object]] = {folder: set() for folder in folders}
+    has_told = False
     while True:
         taken = [folder.try_lock(names.LOCK, token) for folder in folders]
         if None in taken:
@@ -142,13 +145,22 @@ def lock(topology: Topology, token: str) -> None:
             for folder, is_taken in zip(folders, taken, strict=True)
             if is_taken is False and folder.read(names.LOCK, 0, len(token)).tobytes() not in ours
         ]
-        if folders and topology.runtime.monotonic() > deadline_s:
-            raise CheckpointError(
-                f"another live job is using {folders[0].location}. Stop it, or give this job a folder of its own."
-            )
+        waited_s = topology.runtime.monotonic() - start_s
+        for folder in folders:
+            beats[folder].add(folder.heartbeat(names.LOCK))
+            if waited_s > min(_LOCK_PATIENCE_S if len(beats[folder]) > 1 else _LOCK_LEASE_S, most_s):
+                raise CheckpointError(
+                    f"another live job is using {folder.location}. Stop it, or give this job a folder of its own."
+                )
+            if waited_s > _LOCK_PATIENCE_S and not has_told:
+                has_told = True
+                events.say(
+                    f"{folder.location} is locked by a job that shows no sign of life; waiting up to "
+                    f"{min(_LOCK_LEASE_S, most_s):g} s for the lock to lapse"
+                )
         if not any(topology.group.all_gather("lock", bool(folders))):
             return
-        topology.runtime.sleep(0.05)
+        topology.runtime.sleep(0.05 if waited_s < _LOCK_PATIENCE_S else 0.5)
 
 
 def unlock(topology: Topology) -> None:
