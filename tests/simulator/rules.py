@@ -313,7 +313,7 @@ def _best_and_milestones(trial):
     restored = world.checkpoints.get(trial.resumed, "")
     is_rollback = trial.plan.rollback and trial.plan.marks != "first" and not _since_rollback(trial, run)
     rivals = [at for at in run.records if at <= restored] if is_rollback else list(run.records)
-    rivals = rivals if trial.plan.rollback else run.line()
+    rivals = rivals if trial.plan.rollback else [*run.line(), *filter(None, [restored])]  # which has proved sound
     for step in trial.steps("passed"):
         earlier = [world.records[at] for at in (*rivals, *trial.commits) if world.records[at]["step"] < step]
         loss = setup.metrics_of(step).get("loss")

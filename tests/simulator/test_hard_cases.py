@@ -231,3 +231,11 @@ def test_an_archive_whose_notes_could_not_be_read_says_that_it_keeps_more():
 
 def test_a_prune_just_before_the_newest_is_marked_bad_leaves_an_older_one_to_resume():
     assert run_cases(["history:5821-4212", "history:5821-7077"]).violations == []
+
+
+def test_a_resume_that_met_a_hidden_claim_can_be_tried_again():
+    assert run_cases(["history:6307-10330"]).violations == []
+
+
+def test_a_checkpoint_that_proves_sound_again_counts_as_the_best():
+    assert run_cases(["history:6307-12244", "history:6307-12350"]).violations == []

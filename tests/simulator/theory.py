@@ -126,7 +126,7 @@ class Run:
         self.tags = {tag: said[1] for tag, said in sorted(tags)}
         marks = [said for note in local.notes for said in note["marks"].items()]
         marks += [said for note in self.archive.notes for said in note["marks"].items() if said[1][1] != "damaged"]
-        self.marks = {at: said[1] for at, said in sorted(marks) if said[1] != "sound"}
+        self.marks = {at: said[1] for at, said in dict(sorted(marks)).items() if said[1] != "sound"}
         rollbacks = [[at, each["abandoned"]] for at, each in self.records.items() if "abandoned" in each]
         self.abandoned = max([["", []], *rollbacks, *(note["abandoned"] for note in notes if "abandoned" in note)])[1]
 

@@ -34,6 +34,8 @@ class Housekeeper:
         self._is_sure = True
         """False while the outcome of a write is unknown. Nothing is deleted until the folder has been read again."""
         self._is_noted = False
+        self._was_refused = False
+        """Whether the first start met a later claim. Another try is then a first start again."""
         self.is_protected = False
         """Whether the start has seen to the redundancy of all that is kept."""
 
@@ -98,7 +100,7 @@ class Housekeeper:
         self.adopt(run_reader)
         self.is_protected = False
         catalog = self.catalog
-        if is_first := not self._attempt:
+        if is_first := not self._attempt or self._was_refused:
             # A job that is saving there now keeps the folder, as it would under a lock that worked.
             for storage in topology.managed.values():
                 claims.check_unchanged(storage, catalog)
@@ -106,6 +108,7 @@ class Housekeeper:
             if self._horizon and not run_reader.history.run:  # its first record may yet land beside ours
                 catalog.run = catalog.noted_run or catalog.run
             self._attempt = max(catalog.attempt, run_reader.archived.attempt if run_reader.archived else 0) + 1
+            self._was_refused = False
         for is_retry in (False, True):
             try:
                 with topology.group.collective(SaveError, "tidying up after the start"):
@@ -119,7 +122,8 @@ class Housekeeper:
                 self.is_protected = True
                 break
             except CheckpointError as error:
-                if topology.group.broken or (is_first and isinstance(error, _FencedError)):
+                self._was_refused = is_first and isinstance(error, _FencedError)
+                if topology.group.broken or self._was_refused:
                     raise
                 if is_retry or isinstance(error, _FencedError):
                     self._reporter.warn(f"the job goes on, but {error}")
