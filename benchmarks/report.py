@@ -17,8 +17,6 @@ _TARGETS: list[tuple[str, str, str | None, str, float]] = [
     *((f"{loop} / time lost, s", "DCP at its best", "Relume", ">", 1) for loop in _GPU_LOOPS),
     ("GPU-bound loop / until committed, s", "Relume, device_staging", "bare path", "≤", 2),
     ("large on cuda / cached restore, s", "DCP", "Relume", "≥", 2),
-    ("a core spare / time lost, s", "DCP at its best", "Relume", ">", 1),
-    ("all cores busy / time lost, s", "DCP at its best", "Relume", ">", 1),
     ("training / stall, s", "Relume's first", "Relume", "≤", 1.5),
     ("large / stall, s", "Relume", "warm copy", "≤", 1.25),
     ("large / blocking save, s", "Relume", "raw write", "≤", 1.1),

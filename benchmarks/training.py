@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import shutil
 import statistics
@@ -73,7 +74,15 @@ class Job:
         return {"time lost": whole_s - (count + 1) * step_s, "stall": stall_s, "until committed": committed_s}
 
 
+def _keep_freed_memory() -> None:
+    """Or each step would fault its gradients in anew, which varies by more than a save costs."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, -1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def main(folder: Path, rounds: int, device: str) -> None:
+    _keep_freed_memory()
     os.environ["MASTER_ADDR"] = "127.0.0.1"  # for DCP's writer process
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     results, job = Results(), Job(device)
