@@ -27,6 +27,7 @@ class Trial:
         self.returns = max(job.returns, key=len)
         self.resumed = _resumed(job)
         self.before = self._run(listings, job.unreadable)
+        self.before_if_read = self._run(listings) if job.unreadable else self.before
         self.sees_all = job.plan.lagging_rank is None and not job.plan.hides_record and not job.plan.is_stale
         steps = [step for each in self.jobs for step in each.steps]
         self.commits = [world.checkpoints[step] for step in steps if step in world.checkpoints]
@@ -156,6 +157,10 @@ def _resume(trial):
         return
     owed = "" if job.unreadable else _owed(trial, run, world.debt.owed, world.archive_debt.owed)
     floor = max(owed, run.newest_recoverable())
+    if job.unreadable:  # one rank may have read the note that another could not
+        informed = copy.copy(run)
+        informed.marks, informed.abandoned = run.marks | trial.before_if_read.marks, trial.before_if_read.abandoned
+        floor = min(floor, informed.newest_recoverable())
     if trial.resumed is None:
         is_too_small = theory.shape_of(trial.setup.redundancy)[0] > len(set(job.nodes)) and "needs" in str(error)
         if (is_mixed and not world.is_unharmed) or (is_too_small and not floor):

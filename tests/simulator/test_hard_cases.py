@@ -239,3 +239,7 @@ def test_a_resume_that_met_a_hidden_claim_can_be_tried_again():
 
 def test_a_checkpoint_that_proves_sound_again_counts_as_the_best():
     assert run_cases(["history:6307-12244", "history:6307-12350"]).violations == []
+
+
+def test_a_mark_holds_though_one_rank_could_not_read_it():
+    assert run_cases(["memory:8846-781"]).violations == []
