@@ -50,7 +50,8 @@ class Bucket(Storage):
         self._upload_store = self._open(patience, {"timeout": whole})  # an upload reads nothing until its end
 
     def _open(self, patience: timedelta, limits: Any) -> Any:
-        retries: Any = {"max_retries": 1000, "retry_timeout": patience, "backoff": {"max_backoff": patience / 20}}
+        backoff = {"init_backoff": patience / 600, "max_backoff": patience / 20}  # obstore panics unless it can grow
+        retries: Any = {"max_retries": 1000, "retry_timeout": patience, "backoff": backoff}
         # Once it is given any client option, obstore no longer takes the others from the environment.
         prefix = _SCHEMES[self.location.partition("://")[0]]
         for variable, value in os.environ.items():
