@@ -3,9 +3,9 @@
 import errno
 import fcntl
 import os
-import queue
 import shutil
 import sys
+import threading
 from contextlib import nullcontext
 
 import psutil
@@ -105,7 +105,7 @@ def test_the_lock_of_a_dead_node_is_waited_out_and_that_of_a_live_job_is_not(
 
 
 def test_a_job_shows_signs_of_life_on_its_lock(tmp_path, monkeypatch):
-    touched = queue.SimpleQueue()
-    monkeypatch.setattr(os, "utime", lambda path, **options: touched.put(path))
+    touched, lock = threading.Event(), str(tmp_path / "relume.lock")  # other tests' jobs may still touch theirs
+    monkeypatch.setattr(os, "utime", lambda path, **options: path == lock and touched.set())
     with relume.Checkpointer(tmp_path):
-        assert touched.get(timeout=60) == str(tmp_path / "relume.lock")
+        assert touched.wait(60)
