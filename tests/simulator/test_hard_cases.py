@@ -243,3 +243,7 @@ def test_a_checkpoint_that_proves_sound_again_counts_as_the_best():
 
 def test_a_mark_holds_though_one_rank_could_not_read_it():
     assert run_cases(["memory:8846-781"]).violations == []
+
+
+def test_a_record_that_could_not_be_taken_back_keeps_its_files_until_a_note_says_so():
+    assert run_cases(["history:3519-1489"]).violations == []

@@ -74,13 +74,14 @@ class Housekeeper:
     def writing(self) -> Iterator[None]:
         """Around a save."""
         uncollected, self._uncollected = self._uncollected, None
+        deleted = self.catalog.notes.deleted
         try:
             with self._changing():
                 yield
         except CheckpointError as error:
             if self._horizon and not self._topology.group.broken and not isinstance(error, _FencedError):
                 self._horizon = None  # the earlier start has been told by now, and its files may be what fills the disk
-                self._collect_garbage()
+                self._collect_garbage(has_news=self.catalog.notes.deleted != deleted)
             raise
         self._uncollected, self._horizon = None if self._horizon else uncollected, None
 
@@ -237,12 +238,16 @@ class Housekeeper:
             claims.take_over(self._topology, self.catalog, self.claim)
         gc.erase(self._topology, self._token)
 
-    def _collect_garbage(self) -> None:
+    def _collect_garbage(self, *, has_news: bool = False) -> None:
+        """With `has_news`, a record that could not be taken back must be noted as deleted before its files go."""
         topology, catalog, horizon = self._topology, self.catalog, self._horizon
         with self._tolerating("removing leftovers"), self._changing():
             if catalog.claim != self.claim:  # there was no room for it, so nobody has been told to stop
                 horizon = claims.horizon(topology, catalog)
-            self._conclude(gc.collect_garbage(topology, catalog, None, horizon))
+            if has_news:
+                self._conclude(gc.remove(topology, catalog, self._token, (), None, horizon))
+            else:
+                self._conclude(gc.collect_garbage(topology, catalog, None, horizon))
 
     def _conclude(self, collected: gc.Collected) -> None:
         self._uncollected = None if collected.failure else set()
