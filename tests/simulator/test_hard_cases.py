@@ -247,3 +247,7 @@ def test_a_mark_holds_though_one_rank_could_not_read_it():
 
 def test_a_record_that_could_not_be_taken_back_keeps_its_files_until_a_note_says_so():
     assert run_cases(["history:3519-1489"]).violations == []
+
+
+def test_files_whose_only_record_is_in_the_archive_are_not_swept():
+    assert run_cases(["history:3519-8183"]).violations == []

@@ -92,7 +92,10 @@ class Housekeeper:
         self._is_noted = bool(catalog.note_names and catalog.records)
         # A second resume keeps the run that the first has settled on, since the archive has been told of it.
         catalog.run, catalog.notes = history.run or self.catalog.run or self._token, history.notes
-        catalog.add(*(history.records[each] for each in catalog.unreadable.keys() & history.records.keys()))
+        # The archive's record stands in for a lost one, even where only the files are left to tell of that loss.
+        unknown = [each.id for each in history.records.values() if not catalog.knows(each.id)]
+        lost = [*catalog.unreadable, *(each for each in unknown if not catalog.missing(history.records[each]))]
+        catalog.add(*(history.records[each] for each in lost if each in history.records))
         self.catalog, self._uncollected, self._is_sure = catalog, None, True
 
     def take(self, run_reader: RunReader, scheme: Scheme, found: Found | None, damaged: Damaged) -> None:
