@@ -93,9 +93,12 @@ class Housekeeper:
         # A second resume keeps the run that the first has settled on, since the archive has been told of it.
         catalog.run, catalog.notes = history.run or self.catalog.run or self._token, history.notes
         # The archive's record stands in for a lost one, even where only the files are left to tell of that loss.
-        unknown = [each.id for each in history.records.values() if not catalog.knows(each.id)]
-        lost = [*catalog.unreadable, *(each for each in unknown if not catalog.missing(history.records[each]))]
-        catalog.add(*(history.records[each] for each in lost if each in history.records))
+        lost = [
+            each
+            for each in history.records.values()
+            if each.id in catalog.unreadable or (not catalog.knows(each.id) and not catalog.missing(each))
+        ]
+        catalog.add(*lost)
         self.catalog, self._uncollected, self._is_sure = catalog, None, True
 
     def take(self, run_reader: RunReader, scheme: Scheme, found: Found | None, damaged: Damaged) -> None:
