@@ -31,7 +31,12 @@ test: .venv/ready minio
 test-stacks: .venv-stacks/ready
 	PATH="$(CURDIR)/.venv-stacks/bin:$$PATH" tests/run.sh -q -rs --durations=5 tests/stacks
 
-test-cluster: .venv/ready
+# Both MPIs with compilers of their own, and Debian's Slurm and file systems, which are unpacked and not installed.
+.cluster/ready: tests/cluster/install.sh
+	tests/cluster/install.sh $(CURDIR)/.cluster
+	touch $@
+
+test-cluster: .venv/ready .cluster/ready minio
 	tests/run.sh -q -rs --durations=5 tests/cluster
 
 quick: .venv/ready
