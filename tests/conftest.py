@@ -8,6 +8,8 @@ import urllib.request
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+for _name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
+    del os.environ[_name]  # the allocation that the tests may run in is none of their business
 
 
 @pytest.fixture(autouse=True)

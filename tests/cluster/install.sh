@@ -23,5 +23,5 @@ unpack_debian_packages() (
   done
 )
 unpack_debian_packages slurmctld slurmd slurm-client munge openmpi-bin iproute2 \
-  moosefs-master moosefs-chunkserver moosefs-client sshfs openssh-sftp-server socat s3fs \
-  || echo "Could not unpack Debian's packages."
+  moosefs-master moosefs-chunkserver moosefs-client sshfs openssh-sftp-server socat s3fs
+(($? == 0)) || echo "Could not unpack Debian's packages."

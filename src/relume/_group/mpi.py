@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +26,13 @@ def _alone(call: Callable[..., Any], *arguments: Any) -> Any:
     """Make an MPI call that does not block, while none of our other threads is in one."""
     with _turn:
         return call(*arguments)
+
+
+@atexit.register
+def _abort_after_an_error() -> None:
+    """MPI_Finalize would wait for ever for peers that are waiting for this rank."""
+    if getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1"):
+        set_abort_status(1)
 
 
 class MpiGroup(Group):

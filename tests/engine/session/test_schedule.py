@@ -99,6 +99,15 @@ def test_the_job_leaves_ahead_of_its_deadline(tmp_path, monkeypatch, source):
     assert (leaving.value.code, leaving.value.step, steps_in(tmp_path)) == (75, 56, [56])
 
 
+def test_a_slurm_job_whose_end_is_unknown_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("SLURM_JOB_ID", "42")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    relume.Checkpointer(tmp_path, deadline="1h").close()
+    assert "no deadline" not in capsys.readouterr().err
+    relume.Checkpointer(tmp_path).close()
+    assert "there is no deadline" in capsys.readouterr().err
+
+
 def test_a_stop_file_that_one_rank_sees_stops_all_at_one_step(tmp_path):
     def body(group):
         stop = tmp_path / f"stop{group.rank}"

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from relume._engine import hooks
+from relume._engine import events, hooks
 from relume._engine.catalog.history import Choice
 from relume._engine.options import DEFAULTS, Options
 from relume._engine.restore.matching import RestoreRequest
@@ -17,7 +16,7 @@ from relume._engine.session.session import Session
 from relume._engine.session.trigger import SaveTrigger
 from relume._group import connect
 from relume._policy import durations
-from relume._policy.deadline import deadline_in_s
+from relume._policy.deadline import Deadline
 from relume._policy.schedule import Schedule
 from relume._state import registry
 from relume._state.given import Given
@@ -42,16 +41,19 @@ class Controller:
             with control.collective(CheckpointError, "creating the Checkpointer", vote=False):
                 options = Options.of(given)
                 schedule = Schedule(given["every"], given["mtbf"], runtime.monotonic())
-                left_s = deadline_in_s(given["deadline"], runtime.now())
+                deadline = Deadline(given["deadline"], options.grace_s, runtime.now, runtime.monotonic)
                 every = {"every": [schedule.every_steps, schedule.interval_s]}
                 control.require_equal("Checkpointer", options.shared() | every)
         except BaseException:
             control.close()
             raise
         if not self._hooks.follows_clock:
-            schedule, left_s = Schedule(schedule.every_steps, given["mtbf"], 0.0), math.inf
+            schedule = Schedule(schedule.every_steps, given["mtbf"], 0.0)
+            deadline = Deadline(None, options.grace_s, runtime.now, runtime.monotonic)
+        elif control.rank == 0 and (doubt := deadline.follow_slurm()):
+            events.say(doubt)
         self.session = Session(control, runtime, options)
-        self.trigger = SaveTrigger(self.session, schedule, left_s, self._hooks)
+        self.trigger = SaveTrigger(self.session, schedule, deadline, self._hooks)
 
     def track(self, objects: Mapping[str, Any], *, is_optional: bool = False) -> None:
         """With `is_optional`, a resume only warns if its checkpoint lacks them."""

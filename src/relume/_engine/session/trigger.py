@@ -18,13 +18,14 @@ from relume._engine.session.run import SaveRequest
 from relume._engine.session.session import Session
 from relume._format.record import Metrics
 from relume._policy import durations
+from relume._policy.deadline import Deadline
 from relume._policy.schedule import Schedule
 from relume._state import registry
 from relume._state.tracked import Tracked
 from relume.errors import Preempted, SaveError, _OptionError
 
 _DUE, _BEST, _FAILED, _SIGNAL, _DEADLINE, _STOP_FILE = (1 << bit for bit in range(6))
-_REASONS = {_SIGNAL: "a signal", _DEADLINE: "the deadline", _STOP_FILE: "the stop file"}
+_REASONS = {_STOP_FILE: "the stop file", _SIGNAL: "a signal", _DEADLINE: "the deadline"}
 _LEAVE = sum(_REASONS)
 _MAX_STEPS_PUT_OFF = 64
 _HIDDEN = "DeepSpeed or FSDP2 holds unsynced gradients, which can't be saved"
@@ -49,7 +50,7 @@ def plain_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
 class SaveTrigger:
     """Owns the loop's state: the last step that has ended, its metrics, and the saves that are due."""
 
-    def __init__(self, session: Session, schedule: Schedule, deadline_in_s: float, hooks: Hooks) -> None:
+    def __init__(self, session: Session, schedule: Schedule, deadline: Deadline, hooks: Hooks) -> None:
         self.ended: int | None = None
         """The last step restored or ended; None before either."""
         self.metrics: Metrics = {}
@@ -60,10 +61,8 @@ class SaveTrigger:
         self._options = session.options
         self._schedule, self._hooks = schedule, hooks
         self._monotonic = session.runtime.monotonic
-        self._last_s = self._monotonic()
-        self._deadline_s = self._last_s + deadline_in_s
-        self._margin_s = min(self._options.grace_s, max(deadline_in_s, 0) / 10)
-        self._step_s = self._next_look_s = 0.0
+        self._deadline = deadline
+        self._next_look_s = 0.0
         self._signals = session.runtime.signals
         self._pending = PendingSaves(session.run)
         self._owed: SaveRequest | None = None
@@ -83,8 +82,8 @@ class SaveTrigger:
     def restart(self, step: int) -> None:
         """Go on from a resume."""
         self.ended, self.metrics, self._saved_metrics, self._owed = step, {}, (-1, {}), None
-        self._last_s = self._monotonic()
-        self._schedule.restart(self._last_s)
+        self._deadline.restart()
+        self._schedule.restart(self._monotonic())
         self._pending.forget()
         self._pending.report()
 
@@ -121,11 +120,8 @@ class SaveTrigger:
             flags |= _FAILED
         if self._signals.received is not None:
             flags |= _SIGNAL
-        if self._deadline_s < math.inf:
-            # The next chance is one step away, and then the save takes its time.
-            self._step_s, self._last_s = max(now_s - self._last_s, self._step_s / 2), now_s
-            if now_s + 2 * self._step_s + max(self._margin_s, 2 * self._schedule.commit_s) >= self._deadline_s:
-                flags |= _DEADLINE
+        if self._deadline.is_near(now_s, self._schedule.commit_s):
+            flags |= _DEADLINE
         if self._options.stop_file is not None and now_s >= self._next_look_s:
             flags |= _STOP_FILE if os.access(self._options.stop_file, os.F_OK) else 0
             took_s = self._monotonic() - now_s
@@ -288,7 +284,7 @@ class SaveTrigger:
     def _leave(self, step: int) -> None:
         reason = next(text for flag, text in _REASONS.items() if self._leaving & flag)
         reporter = self._session.run.reporter
-        left_s = min(self._leaving_s + self._options.grace_s, self._deadline_s) - self._monotonic()
+        left_s = min(self._leaving_s + self._options.grace_s, self._deadline.at_s) - self._monotonic()
         reporter.say(f"step {step} is saved; leaving because of {reason}")
         try:
             self._session.close(archive_patience_s=max(left_s, 0.0))
