@@ -14,12 +14,13 @@ from tests.support import processes
 
 TOOLS = processes.ROOT / ".cluster"
 ADDRESS = "198.18.0.1"
-"""On the loopback device too. MooseFS and getaddrinfo want an address besides 127.0.0.1."""
+"""On a device that leads nowhere. MooseFS, Slurm and Open MPI 4 want an address besides 127.0.0.1."""
 
 _SET_UP = f"""
 mount -t overlay overlay -o lowerdir={TOOLS}/debian/usr:/usr /usr
 mount -t overlay overlay -o lowerdir={TOOLS}/debian/etc:/etc /etc
-ip link set lo up; ip addr add {ADDRESS}/32 dev lo
+ip link set lo up; ip link add eth0 type veth peer name eth1; ip addr add {ADDRESS}/24 dev eth0
+ip link set eth0 up; ip link set eth1 up
 echo head > /proc/sys/kernel/hostname
 echo '127.0.0.1 localhost head' > $0/hosts; mount --bind $0/hosts /etc/hosts
 echo ready; cat

@@ -109,6 +109,15 @@ def send(number, targets):
             process.send_signal(number)
 
 
+def first_to_end(*jobs):
+    deadline_s = time.monotonic() + PATIENCE_S
+    while not (ended := [each for each in jobs if each.process.poll() is not None]):
+        assert time.monotonic() < deadline_s, "".join(each.output[-4000:] for each in jobs)
+        time.sleep(0.05)
+    ended[0].finish()
+    return ended[0]
+
+
 def run(command, cwd=processes.ROOT, code=0, **environment):
     """Run a job to its end, which must have that exit code; None allows any."""
     with Job(command, cwd, **environment) as job:

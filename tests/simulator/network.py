@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict, deque
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -85,11 +86,8 @@ class SimulatedGroup(Group):
         return lambda: _fill(everyone, b"".join(self._network.wait(meeting)))
 
     def _all_to_all(self, sent, sent_sizes, received, sizes):
-        data, parts = sent.tobytes(), []
-        for size_bytes in sent_sizes:
-            parts.append(data[:size_bytes])
-            data = data[size_bytes:]
-        meeting = self._meet(parts)
+        data = sent.tobytes()
+        meeting = self._meet([data[start:end] for start, end in pairwise([0, *accumulate(sent_sizes)])])
         return lambda: _fill(received, b"".join(each[self.rank] for each in self._network.wait(meeting)))
 
     def _pair(self, sender, receiver, place, part):

@@ -213,6 +213,9 @@ class SimulatedSystem(System):
         self._change(folder, {name: None})
         del self._disk.folders[path]
 
+    def touch_folder(self, path):
+        """Listings here stay out of date whatever is done."""
+
     def scan(self, path):
         self._enter("scan", path)
         if self._stale is not None and self._stale.get(path) is not _CURRENT:

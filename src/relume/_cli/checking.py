@@ -37,8 +37,10 @@ def verify(
     sees all the disks, start it with mpiexec or torchrun, one process a node.
     """
     with answering(is_json) as output, opened(output, locations, archive) as place:
-        run_reader, choice = place.look(), _choice(step, tag)
-        verifier = Verifier(run_reader, _records(run_reader, choice, output), is_deep=True, watch=output.watch)
+        choice = _choice(step, tag)
+        run_reader, verifier = place.check(
+            lambda run: Verifier(run, _records(run, choice, output), is_deep=True, watch=output.watch)
+        )
         output.document(_report(output, place, run_reader, verifier, choice))
 
 
@@ -165,7 +167,7 @@ def _report(
     """Print the findings, set the exit code, and return them for `--json`."""
     topology, history = run_reader.topology, run_reader.history
     rows = [_describe(run_reader, verdict) for verdict in verifier.verdicts]
-    unreadable = {} if choice else history.unreadable
+    unreadable = {} if choice else verifier.unreadable
     # Nothing resumes from a checkpoint that is marked bad, so its damage counts only if it is asked about.
     states = {row["state"] for row in rows if choice or not row["bad"]}
     is_lost = LOST in states or bool(unreadable) or not history.records

@@ -27,9 +27,8 @@ def ls(locations: Locations, archive: Archive = None, is_json: Json = False) -> 
     It looks at which files are there. To read them, use verify.
     """
     with answering(is_json) as output, opened(output, locations, archive) as place:
-        run_reader = place.look()
-        history, times = run_reader.history, _save_times(run_reader.topology)
-        verdicts = Verifier(run_reader, list(history.records.values()), is_deep=False).verdicts
+        run_reader, verifier = place.check(lambda run: Verifier(run, [*run.history.records.values()], is_deep=False))
+        history, times, verdicts = run_reader.history, _save_times(run_reader.topology), verifier.verdicts
         best = history.best()
         rows = [
             _describe(run_reader, each, best) | times.get(each.record.id, dict.fromkeys(_TIMES)) for each in verdicts
@@ -38,7 +37,7 @@ def ls(locations: Locations, archive: Archive = None, is_json: Json = False) -> 
         chosen = next(usable, None)
         for doubt in history.doubts:
             output.warn(doubt)
-        lost = [{"id": checkpoint, "reason": why} for checkpoint, why in history.unreadable.items()]
+        lost = [{"id": checkpoint, "reason": why} for checkpoint, why in verifier.unreadable.items()]
         resume = chosen and {"id": chosen["id"], "step": chosen["step"]}
         output.document({"run": history.run, "resume": resume, "checkpoints": rows, "unreadable": lost})
         _print(output, rows, chosen, place.runtime.now())

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from relume._cli import launch
 from relume._cli.output import Output
 from relume._engine.catalog.history import Choice
 from relume._engine.cluster.topology import Topology, local_topology, lock, reading_topology, unlock, writing_topology
+from relume._engine.repair.verify import SOUND, Verifier
 from relume._engine.restore.loader import malformed_as_damage
 from relume._engine.restore.reader import CheckpointReader
 from relume._engine.restore.run_reader import RunReader
@@ -22,6 +23,7 @@ from relume._storage import Folder, Storage, open_storage, open_storages
 from relume._text import some
 from relume.errors import CheckpointError, UnrecoverableError, _DamageError, _OptionError
 
+_MAX_CHECKS = 10
 _OURS = {names.COMMITS, names.NOTES, names.ATTEMPTS, names.LOCK, names.EVENTS}
 _IMPORTABLE = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp")
 
@@ -115,6 +117,21 @@ class RunLocation:
             if _is_absent(storage) and storage not in storages:
                 self._output.warn(f"{storage.location} does not exist, so it counts as a lost node")
         return run_reader
+
+    def check(self, verify: Callable[[RunReader], Verifier]) -> tuple[RunReader, Verifier]:
+        """Look and verify. It starts over if a live job has changed the files under it."""
+        for _ in range(_MAX_CHECKS):
+            run_reader = self.look()
+            verifier = verify(run_reader)
+            is_amiss = verifier.unreadable or any(each.state != SOUND for each in verifier.verdicts)
+            is_unsure = run_reader.catalog.is_changing or run_reader.catalog.stale
+            is_outrun = is_unsure if is_amiss else not verifier.verdicts
+            if not is_outrun or self.look().history.notes == run_reader.history.notes:
+                return run_reader, verifier
+        raise CheckpointError(
+            f"a live job replaces the checkpoints in {self.folders} faster than they can be checked. "
+            "Tag one with `relume tag`, and check that one."
+        )
 
     def run_reader(self, topology: Topology) -> RunReader:
         run_reader = RunReader(topology, self.archive)

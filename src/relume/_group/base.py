@@ -13,6 +13,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +27,7 @@ Wait: TypeAlias = Callable[[], object]
 _FRAME_BYTES = 192
 _HEAD = struct.Struct("<24sQ")
 _INLINE_BYTES = _FRAME_BYTES - _HEAD.size
+_PADDED_BYTES = 64 << 10
 _FAILED = "failed"
 
 
@@ -121,17 +123,22 @@ class Group(ABC):
         return finish
 
     def _gather_unequal(self, payload: bytes, sizes: list[int]) -> list[bytes]:
-        # In rounds, so that one large value does not cost every rank that much for every peer.
-        width = max(4096, min(max(sizes), (16 << 20) // self.size))
-        parts: list[list[bytes]] = [[] for _ in sizes]
-        everyone = np.empty((self.size, width), np.uint8)
-        for start in range(0, max(sizes), width):
-            mine = np.frombuffer(bytearray(payload[start : start + width].ljust(width)), np.uint8)
-            self._link(self._link(self._gather, mine, everyone.reshape(-1)))
-            for rank, size_bytes in enumerate(sizes):
-                if size_bytes > start:
-                    parts[rank].append(everyone[rank, : size_bytes - start].tobytes())
-        return [b"".join(part) for part in parts]
+        """Padding every value to the largest would multiply a large one by the ranks. So even them out first."""
+        ends, width = list(accumulate(sizes)), max(sizes)
+        starts = [0, *ends[:-1]]
+        if width * self.size <= max(2 * ends[-1], _PADDED_BYTES):
+            starts = list(range(0, width * self.size, width))
+            mine = np.frombuffer(bytearray(payload.ljust(width)), np.uint8)
+        else:  # rank n gets the nth part of all the values joined
+            width = -(-ends[-1] // self.size)
+            cuts = np.arange(self.size + 1) * width
+            sent_sizes = np.diff(np.clip(cuts, starts[self.rank], ends[self.rank])).tolist()
+            received_sizes = np.diff(np.clip([0, *ends], cuts[self.rank], cuts[self.rank + 1])).tolist()
+            sent, mine = np.frombuffer(bytearray(payload), np.uint8), np.zeros(width, np.uint8)
+            self._link(self._link(self._all_to_all, sent, sent_sizes, mine[: sum(received_sizes)], received_sizes))
+        everyone = np.empty(self.size * width, np.uint8)
+        self._link(self._link(self._gather, mine, everyone))
+        return [everyone[start : start + each].tobytes() for start, each in zip(starts, sizes, strict=True)]
 
     def _compare(self, purposes: list[str], parts: list[bytes]) -> None:
         if _FAILED in purposes:

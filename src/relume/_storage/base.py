@@ -82,6 +82,9 @@ class Storage(ABC):
         """A large range from a cache that has all of it, or else nothing. It does not show the state of the disk."""
         return scratch[:0]
 
+    def refresh(self, folder: str) -> None:  # noqa: B027
+        """Try to have the next listing of `folder` come from the server, and not from a cache."""
+
     def put(self, name: str, data: bytes) -> None:
         self.store(name, len(data), [np.frombuffer(data, np.uint8)])
 

@@ -163,6 +163,11 @@ class Folder(Storage):
                 found.update(self.list(name) or {f"{name}/": 0})
         return found
 
+    def refresh(self, folder: str) -> None:
+        # A network file system's client forgets the listing of a folder that it has touched itself.
+        with suppress(OSError):
+            self._system.touch_folder(self._path(folder))
+
     def read(self, name: str, offset: int, size_bytes: int, scratch: Bytes | None = None) -> Bytes:
         path = self._path(name)
         if scratch is not None and size_bytes >= _DIRECT_FROM_BYTES and _is_aligned(scratch):

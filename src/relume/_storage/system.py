@@ -157,6 +157,9 @@ class System:
     def remove_folder(self, path: str) -> None:
         os.rmdir(path)
 
+    def touch_folder(self, path: str) -> None:
+        os.utime(path)
+
     def scan(self, path: str) -> dict[str, int | None]:
         """Files with their sizes, and folders with None. Links to folders are not followed."""
         found: dict[str, int | None] = {}

@@ -223,3 +223,22 @@ def test_a_bad_mark_reaches_the_archive(tmp_path):
         ckpt.mark_bad(step=2)
     with relume.Checkpointer(tmp_path / "elsewhere", archive=tmp_path / "far") as ckpt:
         assert ckpt.resume() == 1
+
+
+@pytest.mark.parametrize("redundancy", ["partner:2", "xor:4"])
+def test_a_rotted_file_is_mended_and_then_sent(tmp_path, redundancy):
+    def rot(event):
+        if event["event"] == "save":
+            (file,) = (tmp_path / "n0" / "data").glob("*/rank00000*.safetensors")
+            flip(file, file.stat().st_size // 2)
+
+    def body(group):
+        options = {"redundancy": redundancy, "node": f"n{group.rank}", "archive": tmp_path / "far", "on_event": rot}
+        with relume.Checkpointer(tmp_path / "{node}", group=group, **options) as ckpt:
+            mine = np.full(9000, group.rank)
+            ckpt.track(rows=relume.Shard(mine, offset=(9000 * group.rank,), shape=(36_000,)))
+            ckpt.save(1)
+
+    with pytest.warns(relume.CheckpointWarning, match="the local copy is damaged"):
+        run_ranks(4, body)
+    assert np.array_equal(relume.open(tmp_path / "far")["rows"], np.repeat(range(4), 9000))

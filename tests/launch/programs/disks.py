@@ -34,9 +34,9 @@ def lose(world, folder, cases):
             world.say("outcome", scheme=scheme, lost=lost, digest=state.digest(), **outcome)
 
 
-def go_on(world, directory, total):
+def go_on(world, directory, total, options=None):
     """Names no node, and no scheme."""
-    with relume.Checkpointer(directory, every=1) as ckpt:
+    with relume.Checkpointer(directory, every=1, **options or {}) as ckpt:
         state = State(world.rank, world.size).tracked_by(ckpt)
         first = ckpt.resume()
         for _ in ckpt.steps(total):

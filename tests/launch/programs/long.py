@@ -19,6 +19,10 @@ def _steps(world, ckpt):
         if world.rank == 1 and os.path.exists("raise"):
             os.remove("raise")
             raise ZeroDivisionError("a bug on one rank")
+        if world.rank == 0 and os.path.exists("stall"):
+            os.remove("stall")
+            world.say("stalling")
+            time.sleep(5)
         if not os.path.exists("hurry"):
             time.sleep(0.02 if step < first + 41 else 0.3)
 

@@ -14,6 +14,8 @@ from relume._engine.catalog.catalog import Catalog
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import Reporter
 from relume._engine.options import Options
+from relume._engine.repair.rebuild import write_files
+from relume._engine.restore.fetch import Fetcher, is_intact, verified_chunks
 from relume._engine.restore.run_reader import RunReader
 from relume._format.notes import SOUND, Notes
 from relume._format.record import Record
@@ -44,6 +46,7 @@ class Uploader:
         self._notes = archived.notes.portable if archived.has_trace else Notes()
         """What the archive knows, or is being told."""
         self._notes_items: list[str] = []
+        self._mended: set[str] = set()
         self._serial = 0
         if run_reader.archived is not None and topology.group.rank == 0:
             with suppress(OSError, CheckpointError):  # every copy tries again, and reports it
@@ -106,6 +109,22 @@ class Uploader:
                 if slot == rank:
                     mine.append((file, topology.folder(slot), name))
         return Upload(record, mine)
+
+    def rotted(self) -> list[str]:
+        """The checkpoints whose copy has met a damaged local file, and that `mend` has not seen yet."""
+        return sorted(self._worker.rotted.keys() - self._mended)
+
+    def mend(self, catalog: Catalog, checkpoint: str) -> None:
+        """Collective. Put its damaged files right from other copies or parity, so that its copy is tried again."""
+        self._mended.add(checkpoint)
+        if (upload := self._uploads.get(checkpoint)) is None:
+            return
+        scratch = self._topology.runtime.scratch
+        orders = [(folder, name, file) for file, folder, name in upload.files]
+        broken = [each for each in orders if not is_intact(verified_chunks(*each, scratch))]
+        write_files(Fetcher(self._topology, catalog), broken)
+        del self._uploads[checkpoint]
+        self.update(catalog)
 
     def finish(self, catalog: Catalog, patience_s: float = math.inf, *, checks: bool = False) -> None:
         """Send the newest checkpoint whatever the cadence, and wait. With `checks`, look for gaps too."""

@@ -22,7 +22,7 @@ from relume._format.notes import BAD, Notes
 from relume._format.record import Record
 from relume._format.sizes import sizes
 from relume._group import Group
-from relume._storage import Bytes, Lease, Storage, check_lease
+from relume._storage import Bytes, Folder, Lease, Storage, check_lease
 from relume.errors import CheckpointError, SaveError, _DamageError, _FencedError
 
 _POLL_S = 0.2
@@ -37,7 +37,7 @@ class Upload(NamedTuple):
     """A checkpoint, and the files that this rank is to send for it, with where it has them."""
 
     record: Record
-    files: Sequence[tuple[DataFile, Storage, str]]
+    files: Sequence[tuple[DataFile, Folder, str]]
 
 
 class Backlog(NamedTuple):
@@ -70,6 +70,8 @@ class UploadWorker:
         self._failures: dict[str, str] = {}
         self._tries: Counter[str] = Counter()
         self._given_up: set[str] = set()
+        self.rotted: Mapping[str, Upload] = {}
+        """Those given up for a damaged local file. Another `Upload` of the same checkpoint is tried again."""
         self._busy: Collection[str] = ()
         """What the round under way may read."""
         self._stragglers: list[tuple[Task, Lease]] = []
@@ -156,6 +158,9 @@ class UploadWorker:
         """Try the item that has failed least. False if that failed again."""
         while True:
             backlog = self.backlog
+            mended = {key for key, each in self.rotted.items() if backlog.uploads.get(key) is not each}
+            self._given_up = self._given_up - mended
+            self.rotted = {key: each for key, each in self.rotted.items() if key not in mended}
             self._busy = pending = [each for each in self._pending(backlog) if each not in self._given_up]
             if backlog is self.backlog:  # so either we see a new backlog, or its author sees what we hold
                 break
@@ -201,6 +206,8 @@ class UploadWorker:
             self._stop_reason = str(error)
         elif is_last_try or isinstance(error, _DamageError):
             self._given_up = self._given_up | {item}
+            if isinstance(error, _DamageError) and item in backlog.uploads:
+                self.rotted = {**self.rotted, item: backlog.uploads[item]}
 
     def _settle(self, item: str, backlog: Backlog) -> None:
         # A call that has stalled may yet land. Until it has returned, nothing is known and nothing is deleted.

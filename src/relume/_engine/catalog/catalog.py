@@ -53,6 +53,8 @@ class Catalog:
     """The latest claim seen."""
     stale: str | None = None
     """Why the listings are known to be out of date."""
+    is_changing: bool = False
+    """Whether files came or went during every look, so that what seems to be missing may not be."""
     lost_notes: str | None = None
     """Why tags and marks may have been forgotten."""
     _by_file: dict[str, dict[str, RedundancySet]] = field(default_factory=dict)

@@ -67,19 +67,27 @@ def scan(topology: Topology) -> Catalog:
             )
         if lasting or not inconsistent:
             break
+        catalog.is_changing = True
         earlier = inconsistent
+        for volume, storage in _looked_at(topology).items():
+            unlisted = {name.rpartition("/")[0] for at, name in inconsistent if at == volume}
+            for folder in {names.DATA, names.COMMITS, names.NOTES, names.ATTEMPTS, *unlisted}:
+                storage.refresh(folder)
     return catalog
 
 
-def _look(topology: Topology) -> tuple[Catalog, set[tuple[int, str]]]:
-    """The catalog, and the names on which listings and reads disagree."""
-    # Several ranks look at a shared volume, since any one of them may have a stale view.
-    mine = {
+def _looked_at(topology: Topology) -> dict[int, Storage]:
+    """Several ranks look at a shared volume, since any one of them may have a stale view."""
+    return {
         volume: storage
         for volume, storage in topology.storages.items()
         if any(topology.is_mine(topology.volumes[volume][at]) for at in (0, len(topology.volumes[volume]) // 2, -1))
     }
-    looks = []
+
+
+def _look(topology: Topology) -> tuple[Catalog, set[tuple[int, str]]]:
+    """The catalog, and the names on which listings and reads disagree."""
+    mine, looks = _looked_at(topology), []
     for volume, storage in mine.items():
         last = next(logged_saves(storage), None) if isinstance(storage, Folder) else None
         looks.append((volume, last and last["checkpoint"], list_volume(storage)))

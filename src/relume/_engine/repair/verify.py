@@ -102,18 +102,22 @@ class Verifier:
             self.damaged = self._inspect(records)
             """What is wrong with each damaged copy, by volume and name."""
             self.verdicts = [self._judge(record) for record in records]
-            if any(verdict.state != SOUND for verdict in self.verdicts):
-                deleted = scan(topology).notes.deleted  # a live job may have rotated them out meanwhile
+            self.unreadable = run_reader.history.unreadable
+            """The checkpoints whose records are lost, with the reason."""
+            notes = {key: why for key, why in catalog.damaged_documents.items() if names.NOTE.fullmatch(key[1])}
+            lost_notes = catalog.lost_notes
+            if notes or lost_notes or self.unreadable or any(verdict.state != SOUND for verdict in self.verdicts):
+                later = scan(topology)  # a live job may have deleted them meanwhile
+                deleted = later.notes.deleted
+                notes = {key: why for key, why in notes.items() if key[1] in later.note_names}
+                self.unreadable = {each: why for each, why in self.unreadable.items() if each not in deleted}
                 self.verdicts = [
                     each for each in self.verdicts if each.record.id not in deleted or not self._is_local(each.record)
                 ]
-        self.faults = [
-            Fault(volume, name, problem)
-            for (volume, name), problem in sorted(catalog.damaged_documents.items())
-            if names.NOTE.fullmatch(name)
-        ]
+                lost_notes = lost_notes and later.lost_notes
+        self.faults = [Fault(volume, name, problem) for (volume, name), problem in sorted(notes.items())]
         """Damage that belongs to no one checkpoint."""
-        if catalog.lost_notes and not self.faults:
+        if lost_notes and not self.faults:
             self.faults.append(Fault(None, f"{names.NOTES}/", "it is missing"))
 
     def _is_local(self, record: Record) -> bool:

@@ -48,7 +48,7 @@ class Housekeeper:
         return names.checkpoint_id(self._attempt, self._sequence, self._token)
 
     @contextmanager
-    def _tolerating(self, doing: str) -> Iterator[None]:
+    def tolerating(self, doing: str) -> Iterator[None]:
         """For work without which every checkpoint is still safe."""
         try:
             with self._topology.group.collective(SaveError, doing):
@@ -197,7 +197,7 @@ class Housekeeper:
     def refresh(self) -> None:
         """Take in the command's notes, and after an unknown outcome all that the folder holds."""
         topology, catalog = self._topology, self.catalog
-        with self._tolerating("reading the run's notes"):
+        with self.tolerating("reading the run's notes"):
             if not self._is_sure:
                 catalog.merge(fresh := scan(topology))
                 replicate(topology, catalog)
@@ -216,7 +216,7 @@ class Housekeeper:
     def rotate(self, keep: int | None, best: str | None, pinned: Collection[str]) -> None:
         """Delete the checkpoints that are not kept and not `pinned`, and any leftovers."""
         topology, catalog = self._topology, self.catalog
-        with self._tolerating("removing old checkpoints"):
+        with self.tolerating("removing old checkpoints"):
             expired = retention.expired(catalog.records.values(), catalog.notes, keep, best) if self._is_sure else ()
             uncollected, self._uncollected = self._uncollected if self._is_sure else (), None
             claims.take_over(topology, catalog, self.claim)
@@ -247,7 +247,7 @@ class Housekeeper:
     def _collect_garbage(self, *, has_news: bool = False) -> None:
         """With `has_news`, a record that could not be taken back must be noted as deleted before its files go."""
         topology, catalog, horizon = self._topology, self.catalog, self._horizon
-        with self._tolerating("removing leftovers"), self._changing():
+        with self.tolerating("removing leftovers"), self._changing():
             if catalog.claim != self.claim:  # there was no room for it, so nobody has been told to stop
                 horizon = claims.horizon(topology, catalog)
             if has_news:

@@ -332,8 +332,15 @@ class Run:
             self._rotate()
 
     def _rotate(self) -> None:
-        pinned = self.group.all_gather("pinned", self.uploader.pinned()) if self.uploader else []
-        self.housekeeper.rotate(self.options.keep, self.options.best, set().union(*pinned))
+        pinned: set[str] = set()
+        if uploader := self.uploader:
+            everyone = self.group.all_gather("pinned", [uploader.pinned(), uploader.rotted()])
+            pinned.update(*(theirs for theirs, _ in everyone))
+            for checkpoint in sorted({each for _, rotted in everyone for each in rotted}):
+                with self.housekeeper.tolerating("mending a damaged file for the archive"):
+                    uploader.mend(self.housekeeper.catalog, checkpoint)
+                    pinned.add(checkpoint)
+        self.housekeeper.rotate(self.options.keep, self.options.best, pinned)
 
     def erase(self, *, keeps_any: bool) -> None:
         """Remove all of Relume's files. With `keeps_any`, raise instead if there is a checkpoint."""

@@ -270,6 +270,7 @@ class Session:
                 uploader.finish(run.housekeeper.catalog, archive_patience_s, checks=has_time)
                 if has_time:
                     run.rotate()  # what the copy held on to
+                    uploader.finish(run.housekeeper.catalog)  # what that has mended
                 uploader.check()
         finally:
             self._release()
