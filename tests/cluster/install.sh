@@ -9,6 +9,9 @@ for mpi in openmpi mpich; do
     || echo "Could not install $mpi with micromamba."
 done
 
+npm install --silent --ignore-scripts --prefix "$folder/azurite" azurite@3 @azure/storage-blob@12 \
+  || echo "Could not install Azurite with npm."
+
 unpack_debian_packages() (
   set -e
   mkdir -p "$folder"/{debian,apt/lists/partial,apt/cache} && cd "$folder/apt"
