@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-stacks test-cluster quick lint bench soak minio
+.PHONY: demo demo-heal test test-stacks test-cluster quick lint bench soak minio
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -24,6 +24,9 @@ minio:
 
 demo: .venv/ready
 	$(BIN)/python examples/language_model/demo.py
+
+demo-heal: .venv/ready
+	$(BIN)/python examples/language_model/demo_heal.py
 
 test: .venv/ready minio
 	tests/run.sh -q -rs -n 2 --dist worksteal -m "not soak" --durations=15
@@ -53,6 +56,7 @@ bench: .venv/ready
 
 soak: .venv/ready minio
 	$(BIN)/python -m tests.simulator --schedules 100000 --flips 10000 --seed 1 --jobs 2
+	$(BIN)/python -m tests.simulator.rollbacks
 	$(BIN)/python -m tests.launch.kills --kills 300 --seed 1
 	$(BIN)/python -m tests.launch.interrupts --jobs 200 --seed 1
 	$(BIN)/pytest -q -rs -m soak

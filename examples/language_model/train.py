@@ -86,8 +86,9 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
     loader = relume.torch.DataLoader(Passages(), options.batch_size, shuffle=True, drop_last=True, seed=options.seed)
     batches = loader.cycle()
     stats = {"tokens": 0}
+    healing = {"watchdog": options.watchdog, "guard": options.guard}
 
-    with relume.Checkpointer(options.directory, every=options.every) as ckpt:
+    with relume.Checkpointer(options.directory, every=options.every, **healing) as ckpt:
         ckpt.track(model=model, optimizer=optimizer, scheduler=scheduler, data=loader, stats=stats)
         step = ckpt.resume()
         log.info("rank %d starts after step %d with state %s", rank, step, fingerprint(model, optimizer))
@@ -108,6 +109,7 @@ def train(options: argparse.Namespace, device: torch.device) -> None:
             scheduler.step()
             network.balance()
 
+            ckpt.report(own_loss=loss * ranks)  # before the mean over ranks, so that the guard can name one
             if ranks > 1:
                 dist.all_reduce(loss)
             ckpt.report(loss=loss)
@@ -130,6 +132,8 @@ def main() -> None:
     )
     parser.add_argument("--batch-size", type=int, default=4, help="passages in each rank's batch")
     parser.add_argument("--accumulate", type=int, default=2, help="batches in a step")
+    parser.add_argument("--watchdog", help='the longest that a step may take, such as "30s" or "auto"')
+    parser.add_argument("--guard", action="store_const", const="own_loss", help="roll back a NaN or a spike")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.basicConfig(format="%(message)s")

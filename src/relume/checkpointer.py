@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
 from types import TracebackType
 from typing import Any
@@ -12,7 +13,6 @@ from typing import Any
 from relume._checkpoint import Checkpoint
 from relume._engine.runtime import Runtime
 from relume._engine.session.controller import Controller
-from relume._engine.session.trigger import plain_metrics
 from relume._policy import durations
 from relume._state.reducers import Reduce
 
@@ -25,7 +25,7 @@ class Checkpointer:
         for step in ckpt.steps(100_000):
             train_step()
 
-    Creating it is collective, like every method but `track` and `report`. A duration is a string such
+    Creating it is collective, like every method but `track`, `report` and `unwatched`. A duration is a string such
     as "90s" or "1h30min", a timedelta, or (except for `every`) a number of seconds.
 
     Args:
@@ -52,7 +52,11 @@ class Checkpointer:
         deadline: A datetime, or a duration from now, ahead of which to save and leave.
         stop_file: A path whose appearance makes the job save and leave.
         grace: How long after a signal the job may take to reach a step boundary, or to archive.
-        on_event: Called on rank 0, from any thread, with a dict for each save, restore, repair and copy.
+        on_event: Called on rank 0, from any thread, with a dict for each save, restore, repair and copy,
+            and for each hang and rollback.
+        watchdog: The longest that a step may take, or "auto" to learn that. After it, the job says which rank
+            has stopped, and exits with code 76.
+        guard: The name of a reported metric, such as "loss". A NaN, an infinity or a spike of it is rolled back.
     """
 
     _new_runtime: Callable[[], Runtime] = Runtime
@@ -81,6 +85,8 @@ class Checkpointer:
         stop_file: str | os.PathLike[str] | None = None,
         grace: str | float | timedelta = "2min",
         on_event: Callable[[dict[str, Any]], object] | None = None,
+        watchdog: str | float | timedelta | None = None,
+        guard: str | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         self._controller = Controller(self._new_runtime(), notes_start=True, **arguments)
@@ -168,7 +174,7 @@ class Checkpointer:
 
         Once `step()` has ended a step, give its metrics to `save()` instead.
         """
-        self._trigger.metrics.update(plain_metrics(metrics))
+        self._trigger.report(metrics)
 
     def steps(self, total: int) -> Iterator[int]:
         """Resume unless `resume()` has, and yield the steps that are left of 1 to `total`.
@@ -183,8 +189,8 @@ class Checkpointer:
 
     def _steps(self, done: int, total: int) -> Iterator[int]:
         self._is_stopping = False
-        self._trigger.begin_loop(total)
         try:
+            self._controller.begin_loop(done, total)
             while done < total and not self._is_stopping:
                 resumes = self._controller.resumes
                 try:
@@ -196,13 +202,22 @@ class Checkpointer:
                             "not saved. To end early with a save, call ckpt.stop() instead of break."
                         )
                     raise
-                if self._controller.resumes != resumes:  # the body rolled back
-                    done = self._trigger.ended or 0
-                    continue
-                done += 1
-                self._trigger.step(done, is_last=done == total or self._is_stopping)
+                if self._controller.resumes == resumes:  # or else the body has rolled back
+                    self._trigger.step(done + 1, is_last=done + 1 == total or self._is_stopping)
+                    self._is_stopping &= self._controller.resumes == resumes  # the guard undoes a stop() too
+                done = done + 1 if self._controller.resumes == resumes else self._trigger.ended or 0
         finally:
-            self._trigger.listen(False)
+            self._trigger.end_loop()
+
+    def unwatched(self) -> AbstractContextManager[None]:
+        """A block of work that may take any time, whatever `watchdog` says.
+
+            with ckpt.unwatched():
+                evaluate()
+
+        While any one rank is inside it, the time counts for none.
+        """
+        return self._session.unwatched()
 
     def stop(self) -> None:
         """Make this step the last of `steps()`. It is saved; after a `break` it would not be.

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.support.processes import ROOT, environment, kill_tree
 
-_MODULES = [f"tests.frameworks.{each}_jobs" for each in ("lightning", "lightning_resume", "transformers")]
+_MODULES = [f"tests.frameworks.{each}_jobs" for each in ("lightning", "lightning_resume", "transformers", "healing")]
 
 
 @dataclass

@@ -66,6 +66,8 @@ class SimulatedGroup(Group):
         key = self._channel, self._collectives
         meeting = network.meetings.get(key) or network.meetings.setdefault(key, Meeting(self.size))
         network.arrive(meeting, self.rank, part)
+        if not meeting.missing:
+            del network.meetings[key]
         return meeting
 
     def start_all_gather(self, purpose, value):

@@ -119,7 +119,8 @@ def test_after_a_ctrl_c_no_archive_thread_waits_for_one_that_has_left():
 def test_ranks_stay_in_step_when_one_cannot_read_what_it_is_to_archive(has_threads):
     world, plan = _saved(Setup(2, has_archive=True)), Plan(1, has_threads=has_threads)
     job = world.run(replace(plan, fault=plans.IO_ERROR, at=_last(world, plan, "read", "/job/data/000002")))
-    assert all("the local copy is damaged" in str(error) for error in job.errors)
+    assert any("the local copy is damaged" in each for each in job.warnings)
+    assert job.errors == [None, None] and job.events[-1]["event"] == "archive"  # it is read again, and sent
 
 
 def test_a_job_whose_files_a_later_start_has_swept_says_so():

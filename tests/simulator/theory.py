@@ -19,6 +19,7 @@ _KINDS = {
     "claim": r"attempts/\d.*",
     "lock": r"relume\.lock",
     "log": r"relume-events.*",
+    "ledger": r"relume-ledger.*",
 }
 _KIND = re.compile("|".join(f"({pattern})" for pattern in _KINDS.values()))
 _LOGGED_SAVE = re.compile(rb'^{"event": "save"[^{\n]*}$', re.MULTILINE)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import relume
-from relume._cli import checking, converting, drilling, importing, listing, pruning, showing, tagging
+from relume._cli import checking, converting, drilling, importing, listing, pruning, showing, stats, tagging
 
 app = typer.Typer(
     name="relume",
@@ -41,6 +41,7 @@ def _options(
 
 app.command("ls")(listing.ls)
 app.command("show")(showing.show)
+app.command("stats")(stats.stats)
 app.command("verify")(checking.verify)
 app.command("repair")(checking.repair)
 app.command("diff")(converting.diff)

@@ -24,7 +24,7 @@ from relume._text import some
 from relume.errors import CheckpointError, UnrecoverableError, _DamageError, _OptionError
 
 _MAX_CHECKS = 10
-_OURS = {names.COMMITS, names.NOTES, names.ATTEMPTS, names.LOCK, names.EVENTS}
+_OURS = {names.COMMITS, names.NOTES, names.ATTEMPTS, names.LOCK, names.EVENTS, names.LEDGER}
 _IMPORTABLE = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp")
 
 

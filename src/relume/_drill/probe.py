@@ -122,6 +122,7 @@ class _Probe(hooks.Hooks):
         if _plan.splits_nodes and node in (None, "", socket.gethostname()):
             arguments["node"] = f"node{_job_rank()}"
         arguments |= {name: _mirror(arguments[name], "shared") for name in ("archive", "stop_file")}
+        arguments |= {"watchdog": None, "guard": None}  # tracing slows the steps, and a fault is the script's own
         arguments["directory"] = directory if is_url(directory) else _mirror(directory, disk)
 
     @property

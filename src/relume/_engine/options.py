@@ -17,7 +17,7 @@ from relume.errors import _OptionError
 
 DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("every", "keep_every", "best", "archive", "archive_every", "group", "node")),
-    **dict.fromkeys(("deadline", "stop_file", "on_event", "staging", "device_staging")),
+    **dict.fromkeys(("deadline", "stop_file", "on_event", "staging", "device_staging", "watchdog", "guard")),
     **{"keep": 2, "redundancy": "auto", "archive_keep": "same", "background": True, "overlap": False},
     **{"timeout": "10min", "mtbf": "24h", "grace": "2min"},
 }
@@ -47,6 +47,10 @@ class Options:
     grace_s: float
     stop_file: str | None
     on_event: Callable[[dict[str, Any]], object] | None
+    has_watchdog: bool
+    watchdog_s: float | None
+    """None for "auto"."""
+    guard: str | None
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Options:
@@ -65,6 +69,10 @@ class Options:
             raise _OptionError(f"on_event must be a function of one event, not {given['on_event']!r}")
         if not isinstance(given["stop_file"], (str, os.PathLike, type(None))):
             raise _OptionError(f"stop_file must be a path, not {given['stop_file']!r}")
+        if given["guard"] is not None and not (isinstance(given["guard"], str) and given["guard"]):
+            raise _OptionError(f'guard must be the name of a reported metric, such as "loss", not {given["guard"]!r}')
+        if (given["guard"] or "").startswith(("min:", "max:")):
+            raise _OptionError('guard takes only the name of a metric for which lower is better, such as "loss"')
         retention.check_best(given["best"])
         folder = _folder(given["directory"], node)
         keep = _optional_count(given, "keep")
@@ -86,12 +94,18 @@ class Options:
             grace_s=durations.seconds(given["grace"], "grace"),
             stop_file=None if given["stop_file"] is None else os.path.abspath(given["stop_file"]),
             on_event=given["on_event"],
+            has_watchdog=given["watchdog"] is not None,
+            watchdog_s=None
+            if given["watchdog"] is None or _is_auto(given["watchdog"])
+            else durations.seconds(given["watchdog"], 'watchdog, unless it is "auto",'),
+            guard=given["guard"],
         )
 
     def shared(self) -> dict[str, Any]:
         """What all ranks must have alike."""
-        alike = ("keep", "keep_every", "best", "archive_every", "archive_keep", "background", "overlap")
-        return {"redundancy": str(self.scheme), "archive": self.archive is not None} | {
+        alike = ("keep", "keep_every", "best", "archive_every", "archive_keep", "background", "overlap", "guard")
+        watchdog = self.has_watchdog and (self.watchdog_s or "auto")
+        return {"redundancy": str(self.scheme), "archive": self.archive is not None, "watchdog": watchdog} | {
             name: getattr(self, name) for name in alike
         }
 
@@ -100,8 +114,12 @@ def _optional_count(given: dict[str, Any], name: str) -> int | None:
     return None if given[name] is None else durations.count(given[name], f"{name} (or None)")
 
 
+def _is_auto(given: Any) -> bool:
+    return isinstance(given, str) and given.strip().lower() == "auto"
+
+
 def _device_staging_bytes(given: Any) -> int:
-    if isinstance(given, str) and given.strip().lower() == "auto":
+    if _is_auto(given):
         return sys.maxsize
     return 0 if given is None else amounts.size_bytes(given, 'device_staging, unless it is "auto",')
 

@@ -9,6 +9,7 @@ from relume.errors import CheckpointError
 COMMITS, DATA, NOTES, ATTEMPTS = "commits", "data", "notes", "attempts"
 LOCK = "relume.lock"
 EVENTS = "relume-events.jsonl"
+LEDGER = "relume-ledger.jsonl"
 MAIN = "main"
 MAX_ATTEMPTS = 999_999
 

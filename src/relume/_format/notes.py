@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 from relume._format import names
 from relume._format.document import FormatError, integer, row, seal, text, typed, unseal
 from relume._format.record import TAG, Ranges, parse_ranges
+from relume._format.strikes import Strike
 
 Stamp: TypeAlias = tuple[str, int]
 """When something was said: the id of the newest checkpoint then, and a count since."""
@@ -91,6 +92,8 @@ class Notes:
     """The newest checkpoint that has left others behind, and which."""
     held: IdSet = field(default_factory=IdSet)
     """What rotation leaves alone, because it may have had a tag in notes that were lost."""
+    strikes: dict[str, Strike] = field(default_factory=dict)
+    """The guard's decisions. Each has an id from the checkpoints' sequence, and never changes."""
 
     def __or__(self, other: Notes) -> Notes:
         return Notes(
@@ -100,13 +103,14 @@ class Notes:
             _later(self.marks, other.marks),
             max(self.abandoned, other.abandoned),
             self.held | other.held,
+            self.strikes | other.strikes,
         )
 
     @property
     def portable(self) -> Notes:
         """The facts that hold in every place. The archive keeps and loses checkpoints on its own."""
         marks = {checkpoint: said for checkpoint, said in self.marks.items() if said[1] != DAMAGED}
-        return Notes(tags=self.tags, marks=marks, abandoned=self.abandoned)
+        return Notes(tags=self.tags, marks=marks, abandoned=self.abandoned, strikes=self.strikes)
 
     def mark(self, checkpoint: str) -> str:
         return self.marks[checkpoint][1] if checkpoint in self.marks else SOUND
@@ -126,6 +130,8 @@ class Notes:
             fields["abandoned"] = self.abandoned
         if self.held.runs:
             fields["held"] = self.held.runs
+        if self.strikes:
+            fields["strikes"] = {key: vars(each) for key, each in sorted(self.strikes.items())}
         return seal("note", {"run": run, "name": name, **fields, "tags": self.tags, "marks": self.marks})
 
     @classmethod
@@ -142,6 +148,10 @@ class Notes:
             _parse_latest(fields.get("marks"), names.ID, _MARK),
             (text(by, "a rollback", _TARGET), parse_ranges(ranges)),
             IdSet.parse(fields.get("held", {})),
+            {
+                text(key, "a strike's id", names.ID): Strike.parse(each)
+                for key, each in typed(fields.get("strikes", {}), dict, "strikes").items()
+            },
         )
 
 

@@ -18,6 +18,7 @@ Ranges: TypeAlias = tuple[tuple[str, str], ...]
 
 MAX_STEPS = (1 << 63) - 1
 TAG = re.compile(r"[^\x00-\x1f\x7f-\x9f]{1,200}")
+_GUARDED = ("sound_step", "spike_limit")
 BEST = re.compile(r"(min|max):(.+)")
 
 
@@ -41,6 +42,10 @@ class Record:
     """The request, such as "step=100", that this checkpoint's attempt was rolled back by."""
     abandoned: Ranges = ()
     """The earlier checkpoints that rollbacks have left off this one's line."""
+    sound_step: int | None = None
+    """In a guarded run, the last step whose metric was seen to be sound."""
+    spike_limit: float | None = None
+    """What that metric had to stay below by then."""
 
     @property
     def files(self) -> Iterator[DataFile]:
@@ -59,7 +64,7 @@ class Record:
         fields = {**vars(self), "metrics": metrics}
         if not self.abandoned:
             del fields["abandoned"]
-        return seal("record", fields)
+        return seal("record", {key: each for key, each in fields.items() if each is not None or key not in _GUARDED})
 
     @classmethod
     def parse(cls, data: bytes, name: str) -> Record:
@@ -88,6 +93,8 @@ class Record:
             milestone=typed(fields.get("milestone"), bool, "milestone"),
             rollback=optional("rollback", re.compile(".{1,300}")),
             abandoned=parse_ranges(fields.get("abandoned", [])),
+            sound_step=integer(fields["sound_step"], "sound_step", 0, MAX_STEPS) if "sound_step" in fields else None,
+            spike_limit=typed(fields["spike_limit"], float, "spike_limit") if "spike_limit" in fields else None,
         )
         if not 0 <= record.created < 1e11:
             raise FormatError("its time is out of range")

@@ -5,13 +5,14 @@ from __future__ import annotations
 import difflib
 import inspect
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from torch.nn import Module
 
 from relume._engine.events import warn
+from relume._frameworks.loaders import MapStyleLoader
 from relume._state import generators
 from relume._state.handlers.stateful import is_stateful
 from relume._state.tracked import check_trackable
@@ -80,7 +81,7 @@ class TrainerCheckpointer:
         self.checkpointer = Checkpointer(directory, **{**defaults, **options})
         self.has_surgery = any(resume.get(name) for name in ("skip", "rename", "grow", "init_only"))
         self._generators: Any = None
-        self._is_saved = False
+        self._is_saved = self._has_stepped = False
 
     def resume(
         self, objects: Mapping[str, Any], trainer: Gather, data: Gather, settings: Gather, **more: Any
@@ -99,6 +100,35 @@ class TrainerCheckpointer:
         for section in sections.values():
             section.is_live, section.restored = True, None
         return states
+
+    @property
+    def guarded(self) -> str | None:
+        """The name of the metric that `guard=` watches."""
+        return self.checkpointer._session.options.guard
+
+    def guard(self, loaders: Iterable[Any], scaler: Any, *, is_fed: bool = True) -> None:
+        """Tell the guard of what the framework holds. With `is_fed`, its values come through `observe` alone."""
+        if (guard := self.checkpointer._trigger.guard) is not None:
+            guard.is_fed, guard.scalers = is_fed, [scaler] if hasattr(scaler, "_growth_tracker") else []
+            ours = {f"data/{at}": each.loader for at, each in enumerate(loaders) if isinstance(each, MapStyleLoader)}
+            guard.take_loaders(ours, substitutes=True)
+
+    def observe(self, value: Any) -> None:
+        """Give the guard a value of the step under way."""
+        self.checkpointer._trigger.observe(value)
+
+    def unwatched(self, work: Callable[..., Any], *others: Any, **named: Any) -> Any:
+        """Do work that may take any time."""
+        with self.checkpointer.unwatched():
+            return work(*others, **named)
+
+    def end_loop(self) -> None:
+        """What follows is no step."""
+        session, guard = self.checkpointer._session, self.checkpointer._trigger.guard
+        if session.watchdog is not None:
+            session.watchdog.end_loop()
+        if guard is not None and self._has_stepped:
+            session.call(lambda: guard.review(may_wait=False, is_last=True))
 
     def track_optional(self, objects: Mapping[str, Any]) -> None:
         """Track what the checkpoints of an earlier release lack."""
@@ -136,7 +166,7 @@ class TrainerCheckpointer:
     def step(self, step: int, metrics: Mapping[str, Any], *, must_save: bool = False) -> None:
         """End a step, and save if that is due or `must_save`."""
         self.checkpointer.report(**metrics)
-        self._is_saved = self.checkpointer.step(step)
+        self._is_saved, self._has_stepped = self.checkpointer.step(step), True
         if must_save:
             self.save(step, metrics)
 

@@ -48,6 +48,8 @@ class Group(ABC):
     allows_threads = True
     broken: str | None = None
     """Why nothing more can be sent."""
+    is_waiting = False
+    """Whether a thread is inside the transport, where it may be waiting for peers."""
 
     @abstractmethod
     def split(self) -> Group:
@@ -78,6 +80,7 @@ class Group(ABC):
         if self.broken:
             raise CheckpointError(self.broken)
         try:
+            self.is_waiting = True
             return operation(*arguments)
         except Exception as error:
             cause = str(error).partition("\n")[0][:300]
@@ -89,6 +92,8 @@ class Group(ABC):
         except BaseException:
             self.broken = f"rank {self.rank} was interrupted while talking to its peers. Restart the job."
             raise
+        finally:
+            self.is_waiting = False
 
     def send(self, peer: int, data: Bytes) -> None:
         self._link(self._link(self._send, peer, data))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import functools
 import ipaddress
 import os
@@ -10,6 +11,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 
+_SIOCGIFADDR = 0x8915
 _CHANNELS = 3
 _SPARE_DESCRIPTORS = 64
 
@@ -45,6 +47,19 @@ def interfaces_between_hosts() -> list[str]:
         return []
     names = [name for _, name in socket.if_nameindex() if name != "lo"]
     return nccl_choice(setting, names) if setting else nccl_choice("ib", names) + nccl_choice("^docker,virbr", names)
+
+
+def addresses_between_hosts() -> list[str]:
+    """Those at which other hosts may reach this one, the likeliest first."""
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") + interfaces_between_hosts()
+    addresses = [*map(_address_of, chosen), host_address(), *(_address_of(name) for _, name in socket.if_nameindex())]
+    return [each for each in dict.fromkeys(addresses) if each and not ipaddress.ip_address(each).is_loopback]
+
+
+def _address_of(interface: str) -> str | None:
+    with suppress(OSError), socket.socket() as probe:
+        return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, interface.encode().ljust(40, b"\0"))[20:24])
+    return None
 
 
 @functools.cache

@@ -6,9 +6,12 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from relume._format.notes import SOUND, Notes
+from relume._format.notes import BAD, SOUND, Notes
 from relume._format.record import BEST, Record
 from relume.errors import _OptionError
+
+TRUST_STEPS = 3
+"""A finite loss can come just before poisoned weights. So a checkpoint is trusted once this many more were sound."""
 
 
 def check_best(best: object) -> None:
@@ -51,11 +54,23 @@ def special(records: Iterable[Record], notes: Notes, best: str | None) -> set[st
     return chosen
 
 
+def _fallbacks(line: list[Record]) -> set[str]:
+    """In a guarded run: the newest trusted checkpoint, and the next to become that."""
+    if (sound_step := line[-1].sound_step) is None:
+        return set()
+    trusted = sum(record.step <= sound_step - TRUST_STEPS for record in line)
+    return {record.id for record in line[max(trusted - 1, 0) : trusted + 1]}
+
+
 def expired(records: Iterable[Record], notes: Notes, keep: int | None, best: str | None) -> list[str]:
-    """What rotation removes. Bad and damaged checkpoints stay for inspection, and do not count."""
+    """What rotation removes. Bad and damaged checkpoints stay for inspection, unless the guard has condemned them."""
+    records = list(records)
     sound = usable(records, notes)
-    line = live(sound, notes)
-    if keep is None or not line:
+    if not (line := live(sound, notes)):
         return []
-    kept = special(sound, notes, best) | {record.id for record in line[-keep:]}
-    return [record.id for record in sound if record.id not in kept and record.id not in notes.held]
+    replaced = {each for key, strike in notes.strikes.items() if key < line[-1].id for each in strike.condemned}
+    condemned = sorted(record.id for record in records if record.id in replaced and notes.mark(record.id) == BAD)
+    if keep is None:
+        return condemned
+    kept = special(sound, notes, best) | {record.id for record in line[-keep:]} | _fallbacks(line)
+    return [*condemned, *(record.id for record in sound if record.id not in kept and record.id not in notes.held)]

@@ -44,6 +44,8 @@ class TypeHandler:
     """Whether a restore must put a new object in its place."""
     is_rebound = False
     """Whether each step makes a new one, and often a new container around it too."""
+    can_rewind = True
+    """Whether a loop that is using it follows a restore."""
     refusal: str | None = None
     """Why it can't be tracked or saved at all."""
 
@@ -89,6 +91,10 @@ class TypeHandler:
 
     def is_essential(self, value: Any) -> bool:
         """Whether a restore may neither drop nor replace it."""
+        return False
+
+    def has_nan(self, value: Any) -> bool:
+        """Whether something that training changes in it has become NaN."""
         return False
 
     def on_track(self, objects: Iterable[Any]) -> None:

@@ -279,8 +279,8 @@ class Folder(Storage):
         self._make(os.path.dirname(self._path(name)))
         self._system.close(self._system.open(self._path(name), os.O_WRONLY | os.O_CREAT))
 
-    def append(self, name: str, data: bytes, limit_bytes: int) -> None:
-        """Add to a log, unsynced. Past `limit_bytes` it becomes `name.1`, and a new one starts."""
+    def append(self, name: str, data: bytes, limit_bytes: int) -> bool:
+        """Add to a log, unsynced. Past `limit_bytes` it becomes `name.1`, and this returns True."""
         path = self._path(name)
         descriptor = self._system.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
         try:
@@ -293,6 +293,7 @@ class Folder(Storage):
             self._system.close(descriptor)
         if size_bytes > limit_bytes:
             self._system.rename(path, f"{path}.1")
+        return size_bytes > limit_bytes
 
     def try_lock(self, name: str, holder: str) -> bool | None:
         """Try to lock the folder until `unlock` or death. None: this file system has no locks."""

@@ -72,6 +72,8 @@ class CheckpointCallback(callbacks.Checkpoint):
         stop_file: str | os.PathLike[str] | None = None,
         grace: str | float | timedelta = "2min",
         on_event: Callable[[dict[str, Any]], object] | None = None,
+        watchdog: str | float | timedelta | None = None,
+        guard: str | None = None,
         **misspelt: NoReturn,
     ) -> None:
         options = {name: value for name, value in locals().items() if name not in _OWN_ARGUMENTS}
@@ -90,6 +92,12 @@ class CheckpointCallback(callbacks.Checkpoint):
         # ckpt_path="best" asks the first checkpoint callback, which should be a ModelCheckpoint if there is one.
         vars(trainer)["callbacks"] = sorted(vars(trainer)["callbacks"], key=lambda each: each is self)
         self._fit = Fit(trainer, self._open, self._further)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fit is not None:
+            self._fit.take_outputs(outputs)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit is not None and not trainer.sanity_checking:

@@ -24,7 +24,7 @@ class TrainingData:
     def __init__(self, trainer: Any, internals: Internals) -> None:
         self._trainer = trainer
         self._internals = internals
-        self._loaders: list[loaders.ResumableLoader] = []
+        self.loaders: list[loaders.ResumableLoader] = []
         self._seed: int = trainer.strategy.broadcast(torch.initial_seed())
 
     def load_training(self, request: Callable[[], Any]) -> Any:
@@ -37,15 +37,15 @@ class TrainingData:
             given = request()
         is_combined = isinstance(given, CombinedLoader)
         combined = given if is_combined else CombinedLoader(given, "max_size_cycle")
-        self._loaders = [self._resumable(loader, at) for at, loader in enumerate(combined.flattened)]
-        if len(self._loaders) > 1:
-            for loader in self._loaders:
+        self.loaders = [self._resumable(loader, at) for at, loader in enumerate(combined.flattened)]
+        if len(self.loaders) > 1:
+            for loader in self.loaders:
                 if not isinstance(loader, loaders.MapStyleLoader):
                     raise _OptionError("Several training loaders can be resumed only if all have map-style datasets.")
                 if cycles_shorter_loaders(combined):
-                    loader.passes = -(-max(map(len, self._loaders)) // max(len(loader), 1))
+                    loader.passes = -(-max(map(len, self.loaders)) // max(len(loader), 1))
         self.begin()
-        combined.flattened = self._loaders
+        combined.flattened = self.loaders
         return combined
 
     def load_validation(self, request: Callable[[], Any]) -> Any:
@@ -84,19 +84,19 @@ class TrainingData:
 
     def begin(self) -> None:
         """Put every loader at the start of the current epoch."""
-        for loader in self._loaders:
+        for loader in self.loaders:
             loader.begin(self._trainer.current_epoch)
 
     def gather(self) -> dict[str, Any]:
         """The state to save."""
-        return {"seed": self._seed, "loaders": [loader.position() for loader in self._loaders]}
+        return {"seed": self._seed, "loaders": [loader.position() for loader in self.loaders]}
 
     def state_after(self, counters: Mapping[str, Any], batches: int) -> dict[str, Any]:
         """What `gather` would give after `batches` batches of this epoch."""
         self._internals.restore_loader(counters)
         self.begin()
         positions = []
-        for each in self._loaders:
+        for each in self.loaders:
             left = batches
             if isinstance(each, loaders.MapStyleLoader) and each.passes > 1:
                 passes, left = divmod(batches, len(each))
@@ -107,7 +107,7 @@ class TrainingData:
     @property
     def is_in_fixed_order(self) -> bool:
         """Whether every loader reads its dataset from first to last."""
-        return all(each.position().get("order") == "sequential" for each in self._loaders)
+        return all(each.position().get("order") == "sequential" for each in self.loaders)
 
     def restore(self, state: Mapping[str, Any] | None, counters: Mapping[str, Any], batches: int) -> int:
         """Go on after `batches` batches of this epoch. Returns how many that is on this layout."""
@@ -116,17 +116,15 @@ class TrainingData:
         if state is None:
             self.begin()
             return 0
-        if len(state["loaders"]) != len(self._loaders):
+        if len(state["loaders"]) != len(self.loaders):
             raise MismatchError(
-                f"There were {len(state['loaders'])} training loader(s), and there are {len(self._loaders)} now. "
+                f"There were {len(state['loaders'])} training loader(s), and there are {len(self.loaders)} now. "
                 f"{loaders.START_OVER}"
             )
-        for loader in self._loaders:
+        for loader in self.loaders:
             if isinstance(loader, loaders.MapStyleLoader):
                 loader.most_batches = self._trainer.num_training_batches
-                loader.may_resize = len(self._loaders) == 1 or not batches  # several share one count of batches
+                loader.may_resize = len(self.loaders) == 1 or not batches  # several share one count of batches
         epoch = self._trainer.current_epoch
-        done = [
-            each.restore(saved, epoch, batches) for each, saved in zip(self._loaders, state["loaders"], strict=True)
-        ]
+        done = [each.restore(saved, epoch, batches) for each, saved in zip(self.loaders, state["loaders"], strict=True)]
         return done[0] if len(done) == 1 else batches

@@ -70,12 +70,26 @@ class Fit(Patches):
             resumption = Resumption(trainer, self._internals, self._data, self._run)
             is_finished = resumption.resume(objects, self._gather)
             self._is_reentering = resumption.is_mid_epoch
+            self._internals.wrap(self, validate=self._run.unwatched)
+            if self._run.guarded not in (None, "loss"):
+                self.wrap(trainer.lightning_module, "log", self._log)
             if is_finished:
                 self._run.say_finished(trainer.global_step)
                 self._has_stopped_mid_epoch = self._is_reentering
                 self._internals.run_closing_hooks(self._is_reentering)
             else:
                 run()
+
+    def _log(self, log: Original, name: str, value: Any, *others: Any, **named: Any) -> None:
+        log(name, value, *others, **named)
+        if name == self._run.guarded:
+            # A torchmetrics Metric keeps the last batch's value.
+            self._run.observe(getattr(value, "_forward_cache", value))
+
+    def take_outputs(self, outputs: Any) -> None:
+        """What `training_step` has returned."""
+        if self._run.guarded == "loss" and isinstance(outputs, Mapping) and outputs.get("loss") is not None:
+            self._run.observe(outputs["loss"])
 
     def _gather(self) -> dict[str, Any]:
         return {
@@ -103,10 +117,11 @@ class Fit(Patches):
                 if isinstance(callback, (ProgressBar, GradientAccumulationScheduler)):  # these keep no state
                     callback.on_train_epoch_start(trainer, trainer.lightning_module)
             self._internals.restart_fetching()
-            return
-        start_epoch()
-        if trainer.current_epoch:  # the first epoch began when its loader was made
-            self._data.begin()
+        else:
+            self._run.unwatched(start_epoch)
+            if trainer.current_epoch:  # the first epoch began when its loader was made
+                self._data.begin()
+        self._run.guard(self._data.loaders, getattr(trainer.precision_plugin, "scaler", None))
 
     def _reset_epoch(self, reset: Original) -> None:
         if not self._is_reentering:
@@ -124,7 +139,7 @@ class Fit(Patches):
             self._step(is_mid_epoch=True, must_save=self._has_stopped_mid_epoch)
 
     def _end_epoch(self, end_epoch: Original) -> None:
-        end_epoch()
+        self._run.unwatched(end_epoch)
         if not self._has_stopped_mid_epoch:
             self._step(is_mid_epoch=False)
 
@@ -141,6 +156,7 @@ class Fit(Patches):
         self._run.step(step, metrics, must_save=must_save)
 
     def _end(self, end: Original) -> None:
+        self._run.end_loop()
         if self._last_step is not None:
             self._run.save(*self._last_step)
         self._run.checkpointer.wait()

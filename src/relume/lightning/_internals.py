@@ -40,6 +40,7 @@ _HOOKS = {
     "start": "fit_loop.on_run_start",
     "start_epoch": "fit_loop.on_advance_start",
     "reset_epoch": "fit_loop.epoch_loop.reset",
+    "validate": "fit_loop.epoch_loop.val_loop.run",
     "end_batch": "fit_loop.epoch_loop.on_advance_end",
     "end_epoch": "fit_loop.on_advance_end",
     "end": "fit_loop.on_run_end",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, TypeVar
 
@@ -12,11 +12,13 @@ import torch
 import torch.distributed as dist
 from torch.utils import data
 
+from relume._format.strikes import Place
 from relume.errors import CheckpointError, CheckpointWarning, MismatchError, _OptionError
 from relume.torch._fetch import OUT_OF_ORDER, BatchFetcher, list_tasks
 from relume.torch._order import EpochOrder, OrderFactory
 from relume.torch._position import Position, fit_to_length
 from relume.torch._seeding import derive_seed
+from relume.torch._skips import Skips, own_items
 from relume.torch._split import EpochSplit
 
 _Sample = TypeVar("_Sample", covariant=True)
@@ -121,6 +123,7 @@ class DataLoader(data.DataLoader[_Sample]):
         self._moves = 0  # how often the position was set from outside
         self._order: tuple[int, EpochOrder] | None = None  # with its epoch
         self._fetcher: BatchFetcher | None = None  # kept only for its persistent workers
+        self._skips = Skips()
         self._warned = False
         self._deals_runs = self._has_drawn = False
 
@@ -204,6 +207,22 @@ class DataLoader(data.DataLoader[_Sample]):
         if differences:
             raise MismatchError(f"The loader can't go on from its saved state: {'; '.join(differences)}. {_START_OVER}")
 
+    def _relume_place(self) -> Place:
+        return self._position.epoch, self._position.offset
+
+    def _relume_skip(self, stretches: Sequence[tuple[Place, Place]], substitutes: bool) -> None:
+        self._skips = Skips(stretches, substitutes)
+
+    def _relume_samples(self, start: Place, end: Place) -> list[Any]:
+        """This rank's samples between two places."""
+        samples: list[Any] = []
+        for epoch in range(start[0], end[0] + 1):
+            is_kept = self._order is not None and self._order[0] == epoch
+            order = self._order[1] if self._order and is_kept else self._source.order(self._seed(), epoch)
+            first, last = start[1] if epoch == start[0] else 0, end[1] if epoch == end[0] else order.size
+            samples += own_items(order, self._split(order.size), first, last)
+        return samples
+
     def _identity(self) -> dict[str, Any]:
         return {
             "dataset_length": self._length(),
@@ -286,7 +305,7 @@ class DataLoader(data.DataLoader[_Sample]):
         if not self._warned:
             self._warned = True
             advice = "To end an epoch early, call loader.set_epoch(loader.epoch + 1) right after the loop."
-            warnings.warn(f"{what} {advice}", CheckpointWarning, stacklevel=4)
+            warnings.warn(f"{what} {advice}", CheckpointWarning, stacklevel=5)
 
     def _open(self) -> _EpochBatches:
         """Starts loading at the position."""
@@ -309,7 +328,9 @@ class DataLoader(data.DataLoader[_Sample]):
         fetcher = self._fetcher or BatchFetcher(self, self._whole_batches)
         self._fetcher = fetcher if self.persistent_workers else None
         key = derive_seed("batches", seed, position.epoch, split.rank)
-        batches = fetcher.start(list_tasks(order, split, position.offset, key), key)
+        batches = fetcher.start(
+            list_tasks(self._skips.applied(order, position.epoch), split, position.offset, key), key
+        )
         return _EpochBatches(batches, split, order.digest, length)
 
 
@@ -359,6 +380,13 @@ class _Iterator:
         return True
 
     def __next__(self) -> Any:
+        while True:
+            offset, batch = self._next()
+            if not self._loader._skips.drop(self._loader.epoch, offset, self._loader._position.offset):
+                return batch
+
+    def _next(self) -> tuple[int, Any]:
+        """A batch, with the offset at which it starts."""
         if self._finished:
             raise StopIteration
         loader = self._loader
@@ -384,10 +412,10 @@ class _Iterator:
             if isinstance(error, StopIteration):
                 raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
             raise
-        loader._position = stream.after(loader._position)
+        offset, loader._position = loader._position.offset, stream.after(loader._position)
         self._loop.batches += 1
         self._loop.stay = False
-        return batch
+        return offset, batch
 
     def _find_batch(self) -> _EpochBatches:
         """A stream that has a batch left. Ends the epoch if there is none."""

@@ -118,6 +118,10 @@ class Training(Patches):
         state, data = self._run.resume(
             objects, self._gather, self._loader.position, partial(_progress.callback_states, trainer)
         )
+        for name in ("evaluate", "predict", "save_model"):
+            self.wrap(trainer, name, self._run.unwatched)
+        if self._run.guarded == "loss":
+            self.wrap(trainer, "training_step", self._train_on_batch)
         if state is None:
             return 0
         if "imported" in state:
@@ -135,6 +139,12 @@ class Training(Patches):
         if is_finished or self._epoch >= trainer.state.num_train_epochs:
             self._run.say_finished(trainer.state.global_step)
         return int(trainer.state.num_train_epochs) if is_finished else self._epoch
+
+    def _train_on_batch(self, train: Original, *others: Any, **named: Any) -> Any:
+        """The logged loss won't do for the guard: it is a mean over ranks and steps, and leaves NaNs out."""
+        loss = train(*others, **named)
+        self._run.observe(loss)
+        return loss
 
     def _take_over(self, imported: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """The state and the data's position that stand for a `checkpoint-N` folder of Trainer's own."""
@@ -221,6 +231,7 @@ class Training(Patches):
         self._rewind(is_last_time=True)
         if not self._is_reentering:
             self._loader.begin(epoch)
+        self._run.guard([self._loader], trainer.accelerator.scaler, is_fed=self._run.guarded == "loss")
         self._epoch, self._has_trained, self._is_reentering = epoch, True, False
         run(self._batches - self._batches % trainer.args.gradient_accumulation_steps)
         is_stopping = trainer.control.should_training_stop
@@ -265,6 +276,7 @@ class Training(Patches):
 
     def _end(self) -> None:
         trainer, checkpointer = self._trainer, self._run.checkpointer
+        self._run.end_loop()
         if self._has_trained:
             self._run.save(self._ended_step, self._metrics())
         checkpointer.wait()

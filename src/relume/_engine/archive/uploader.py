@@ -77,7 +77,7 @@ class Uploader:
         # What a record says of itself travels with it.
         notes = catalog.notes.portable
         tags = {tag: said for tag, said in notes.tags.items() if said[0][1]}
-        if (told := self._notes | Notes(tags=tags, marks=notes.marks)) != self._notes:
+        if (told := self._notes | Notes(tags=tags, marks=notes.marks, strikes=notes.strikes)) != self._notes:
             self._serial += 1
             self._notes, self._notes_items = told, [f"{NOTES} {self._serial}"]
         if checks:

@@ -163,7 +163,7 @@ def erase(topology: Topology, token: str) -> None:
     for storage, _ in listings:
         with suppress(OSError):
             storage.put(blank, Notes().dump(token, blank))
-        for name in (f"{names.EVENTS}.1", names.EVENTS):
+        for name in (f"{names.EVENTS}.1", names.EVENTS, f"{names.LEDGER}.1", names.LEDGER):
             storage.delete(name)
         storage.sync("")
     topology.group.all_gather("erased")

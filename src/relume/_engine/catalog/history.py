@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from relume._engine.catalog.catalog import Catalog
 from relume._format.notes import BAD, DAMAGED, Notes
 from relume._format.record import TAG, Record
+from relume._format.strikes import ROLLBACKS
 from relume._policy import durations, retention
 from relume.errors import CheckpointError, UnrecoverableError, _OptionError
 
@@ -64,6 +65,14 @@ class History:
         """What `resume()` tries, in that order."""
         newest_first = reversed(self.records.values())
         return [each for each in newest_first if not self.is_bad(each.id) and not self.notes.is_abandoned(each.id)]
+
+    @property
+    def starts_over(self) -> bool:
+        """Whether the guard has sent the run back to its start, and nothing has been committed since."""
+        rollbacks = [(key, each) for key, each in sorted(self.notes.strikes.items()) if each.kind in ROLLBACKS]
+        if not rollbacks or not rollbacks[-1][1].starts_over or self.doubts or self.newest_first():
+            return False
+        return max([*self.records, *self.unreadable, self.notes.committed.newest or ""]) < rollbacks[-1][0]
 
     def tags_of(self, checkpoint: str) -> list[str]:
         return sorted(tag for tag, (_, target) in self.notes.tags.items() if target == checkpoint)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.cluster.topology import Topology
+from relume._engine.ledger import logged_events
 from relume._format import names
 from relume._format.document import MAX_DOCUMENT_BYTES, FormatError, digest
 from relume._format.notes import IdSet, Notes
@@ -21,7 +21,6 @@ Listing: TypeAlias = dict[str, int]
 
 _DOCUMENTS = (names.RECORD, names.NOTE, names.REDUNDANCY_MAP)
 _MAX_LOOKS = 4
-_MAX_LOG_BYTES = 4 << 20
 
 
 def list_volume(storage: Storage) -> Listing:
@@ -45,14 +44,9 @@ def _parse_document(name: str, data: bytes) -> Any:
 
 
 def logged_saves(storage: Storage) -> Iterator[dict[str, Any]]:
-    """The saves in the event log, the newest first. The log is neither synced nor checksummed."""
-    for name in (names.EVENTS, f"{names.EVENTS}.1"):
-        with suppress(OSError):
-            for line in reversed(storage.read(name, 0, _MAX_LOG_BYTES).tobytes().splitlines()):
-                with suppress(ValueError, TypeError, KeyError, RecursionError):
-                    event = json.loads(line)
-                    if event["event"] == "save" and names.ID.fullmatch(event["checkpoint"]):
-                        yield event
+    """The saves in the event log, the newest first."""
+    saves = (event for event in logged_events(storage) if event["event"] == "save")
+    return (event for event in saves if names.ID.fullmatch(str(event.get("checkpoint"))))
 
 
 def scan(topology: Topology) -> Catalog:

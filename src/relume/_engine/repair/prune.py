@@ -112,7 +112,9 @@ def _by_rule(
     # As in a job, nothing goes before its successor is protected.
     newest = next((each.id for each in history.newest_first() if states.get(each.id) == SOUND), "")
     reasons = {
-        each: "left by a rollback" if history.notes.is_abandoned(each) else f"not among the newest {keep}"
+        each: "left by a rollback"
+        if history.notes.is_abandoned(each) or history.is_bad(each)
+        else f"not among the newest {keep}"
         for each in expired
         if each != newest
     }

@@ -14,6 +14,7 @@ from relume._engine.runtime import Runtime, without_collection
 from relume._engine.session.run import Resumed, SaveRequest
 from relume._engine.session.session import Session
 from relume._engine.session.trigger import SaveTrigger
+from relume._format.record import Record
 from relume._group import connect
 from relume._policy import durations
 from relume._policy.deadline import Deadline
@@ -35,6 +36,9 @@ class Controller:
         self._notes_start = notes_start
         given, runtime = DEFAULTS | arguments, runtime or Runtime()
         self.resumes = 0
+        self._reduce: Reduce | None = None
+        self._changed_from = ""
+        """The checkpoint that a resume has altered. A plain restore of it, or of an earlier one, would undo that."""
         self._hooks = hooks.installed(self, given)
         control = connect(given["group"], durations.seconds(given["timeout"], "timeout"))
         try:
@@ -110,12 +114,32 @@ class Controller:
                 found = session.run.resume(request, choice, init_from, bool(required))
             self.resumes += 1
             session.given.is_first_restore = False
-            self.trigger.restart(found.step if found else 0)
+            self.trigger.restart(found.step if found else 0, found.record if found and found.is_continued else None)
+            is_plain = not (surgery.skip or surgery.rename or surgery.grow) and settings == "saved"
+            if found and not is_plain and found.record.run == session.run.housekeeper.catalog.run:
+                self._changed_from = found.record.id
+            self._reduce = reduce
             session.refusal = None
             self._hooks.on_resume(found.step if found and found.is_continued else None)
             return found
 
         return session.call(resume)
+
+    def begin_loop(self, done: int, total: int) -> None:
+        """A loop over `steps(total)` begins, inside which the guard can roll back."""
+        self.trigger.begin_loop(total)
+        if (guard := self.trigger.guard) is None or not guard.can_rewind or done >= total:
+            return
+        guard.roll_back = self._roll_back
+        self.session.call(self.session.wait_for_save)
+        if not (line := self.session.run.line) or line[-1].id <= self._changed_from or line[-1].step != done:
+            self.trigger.save_base(done)
+
+    def _roll_back(self, target: Record) -> bool:
+        if target.id <= self._changed_from:
+            return False
+        self.resume(reduce=self._reduce)
+        return True
 
     def _given(self) -> Given | None:
         """The objects as the script has set them up, which is how a first resume finds them."""
@@ -191,7 +215,9 @@ class Controller:
         if error is None:
             self.session.close()
         else:
-            self.session.end_quietly(is_failing=not (isinstance(error, SystemExit) and not error.code))
+            if is_failing := not (isinstance(error, SystemExit) and not error.code):
+                self.session.note_failure(error, None if self.trigger.ended is None else self.trigger.ended + 1)
+            self.session.end_quietly(is_failing=is_failing)
 
     def __enter__(self) -> Controller:
         return self

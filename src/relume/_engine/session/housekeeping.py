@@ -16,6 +16,7 @@ from relume._engine.restore.run_reader import Found, RunReader
 from relume._format import names
 from relume._format.notes import DAMAGED, SOUND, IdSet, Notes
 from relume._format.redundancy import Scheme
+from relume._format.strikes import Strike
 from relume._policy import retention
 from relume.errors import CheckpointError, SaveError, _DamageError, _FencedError, _FullError
 
@@ -189,10 +190,10 @@ class Housekeeper:
     def _marks(self, marks: dict[str, str]) -> Notes:
         return self.catalog.notes.stamped(names.checkpoint_id(self._attempt, self._sequence, self._token), marks=marks)
 
-    def mark(self, marks: dict[str, str]) -> None:
-        """Give checkpoints these marks, and write the notes."""
-        self.catalog.notes |= self._marks(marks)
-        write_notes(self._topology, self.catalog, self._token, copies=2 if marks else 1)
+    def mark(self, marks: dict[str, str], strike: Strike | None = None) -> None:
+        """Give checkpoints these marks, and write the notes. A `strike` goes into the same note."""
+        self.catalog.notes |= self._marks(marks) | Notes(strikes={self.next_id(): strike} if strike else {})
+        write_notes(self._topology, self.catalog, self._token, copies=2 if marks or strike else 1)
 
     def refresh(self) -> None:
         """Take in the command's notes, and after an unknown outcome all that the folder holds."""

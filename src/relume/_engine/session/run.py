@@ -27,6 +27,7 @@ from relume._format.notes import BAD, Notes
 from relume._format.record import Metrics, Ranges, Record
 from relume._format.redundancy import Scheme
 from relume._format.sizes import sizes
+from relume._format.strikes import Strike
 from relume._group import Group
 from relume._policy import retention
 from relume._redundancy import schemes
@@ -43,6 +44,8 @@ class SaveRequest:
     metrics: Metrics
     tag: str | None = None
     milestone: bool = False
+    sound_step: int | None = None
+    spike_limit: float | None = None
 
 
 class Resumed(NamedTuple):
@@ -65,7 +68,7 @@ class Run:
         self.group = group
         self.runtime = runtime
         self.options = options
-        self.reporter = Reporter(group.rank == 0, options.folder, runtime, options.on_event)
+        self.reporter = Reporter(group.rank == 0, runtime, options.on_event)
         self.uploader: Uploader | None = None
         self.line: list[Record] = []
         """The usable checkpoints that the next one will follow on from. Any thread may read it."""
@@ -76,7 +79,9 @@ class Run:
         with group.collective(SaveError, f"opening {options.folder.location} for writing"):
             token: str = group.all_gather("token", runtime.token())[0]
             self.topology = writing_topology(group, runtime, options.folder, options.node, token)
+            last_alive = options.folder.heartbeat(names.LOCK) if self.topology.managed else None
             lock(self.topology, token)
+            self.reporter.open_log(group, options.folder, bool(self.topology.managed), options.node, last_alive)
             options.folder.keep_spares(lambda: names.spare(runtime.token()), sizes.recycled_from_bytes)
         self.housekeeper = Housekeeper(self.topology, token, self.reporter)
 
@@ -118,8 +123,13 @@ class Run:
             start_s = self.runtime.monotonic()
             own = source = self._look()
             scheme = self._scheme(own)
-            if not own.history.has_trace and init_from is not None:
+            starts_over = own.history.starts_over and not own.archive_failure and not choice.text
+            if (starts_over or not own.history.has_trace) and init_from is not None:
                 source = self._open_other(init_from)
+            elif starts_over:
+                self.reporter.say("the guard has found a fault before any trusted checkpoint: starting from step 0")
+                self._start(own, scheme, None)
+                return None
             elif not own.history.has_trace:
                 if is_required or choice.text:
                     raise UnrecoverableError(
@@ -142,6 +152,8 @@ class Run:
             )
             for doubt in doubts:
                 self.reporter.warn(doubt)
+            if source is not own:
+                self.reporter.log("afresh", step=record.step, checkpoint=record.id)
             damaged = self._announce(found, source, choice, self.runtime.monotonic() - start_s, request.is_training)
             if not self.has_begun:  # a requeued script repeats only its first call
                 self._rollback = choice.text
@@ -234,6 +246,8 @@ class Run:
             self.reporter.say(f"redundancy: {schemes.describe(scheme)}")
         elif self._writer is None and asked is None and self.group.size > 1:
             self.reporter.say("redundancy: none, as all ranks share the folder; it survives what that storage does")
+        if self._writer is None and previous is None:
+            self.reporter.log("afresh", step=0)
         housekeeper = self.housekeeper
         self._abandoned = _abandoned(run_reader, previous if is_rollback else None)
         housekeeper.take(run_reader, scheme, found, damaged)
@@ -269,6 +283,26 @@ class Run:
             self.reporter.say(f"marked step {record.step} bad")
             self._update()
 
+    @property
+    def strikes(self) -> list[Strike]:
+        """The guard's decisions so far, in order. Not collective."""
+        return [strike for _, strike in sorted(self.housekeeper.catalog.notes.strikes.items())]
+
+    def newest_first(self) -> list[Record]:
+        """What a resume would try now, in the folder or the archive."""
+        with self.group.collective(CheckpointError, f"reading {self.topology.location}"):
+            return self._look().history.newest_first()
+
+    def strike(self, strike: Strike) -> None:
+        """Write down a decision of the guard, and with it mark bad the checkpoints that it condemns."""
+        if not self.has_begun:
+            self.begin()
+        with self.group.collective(CheckpointError, f"noting the fault in step {strike.step}"):
+            self.housekeeper.renew_claim()
+            self.housekeeper.refresh()
+            self.housekeeper.mark(dict.fromkeys(strike.condemned, BAD), strike)
+            self._update()
+
     def save(
         self, snapshot: Snapshot, request: SaveRequest, handover: Handover, timing: Callable[[], dict[str, Any]]
     ) -> Record:
@@ -294,6 +328,8 @@ class Run:
             milestone=request.milestone,
             rollback=self._rollback,
             abandoned=self._abandoned,
+            sound_step=request.sound_step,
+            spike_limit=request.spike_limit,
         )
         try:
             with housekeeper.writing():
@@ -350,6 +386,7 @@ class Run:
                     f"nothing was removed from {self.topology.location}, since this job did not load the checkpoints "
                     "there. If they are not needed, delete them by hand."
                 )
+            self.reporter.close_log()
             self.housekeeper.erase()
             self._writer = None
 

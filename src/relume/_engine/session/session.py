@@ -5,13 +5,15 @@ from __future__ import annotations
 import atexit
 import math
 import os
+import re
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from relume._engine import events
+from relume._engine.ledger import PEER_LOST
 from relume._engine.options import Options
 from relume._engine.runtime import Runtime, without_collection
 from relume._engine.save.staged import Handover
@@ -19,6 +21,7 @@ from relume._engine.save.staging import Staging
 from relume._engine.session.run import Run, SaveRequest
 from relume._engine.session.votes import Votes
 from relume._engine.tasks import Task
+from relume._engine.watchdog.monitor import Watchdog
 from relume._group import Group, torch_rank
 from relume._state.capture import Capture
 from relume._state.generators import encode_globals
@@ -30,12 +33,15 @@ from relume._state.tracked import dropped
 from relume.errors import CheckpointError, Preempted, SaveError
 
 _T = TypeVar("_T")
+_PEER_LOST = re.compile("(closed|reset) by (remote )?peer|lost contact with a peer|remote process exit")
 os.register_at_fork(after_in_child=Runtime.sessions.clear)
 
 
 def _end_all() -> None:
     for session in list(Runtime.sessions.values()):
-        session.end_quietly(is_failing=getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1"))
+        if error := None if hasattr(sys, "ps1") else getattr(sys, "last_value", None):
+            session.note_failure(error)
+        session.end_quietly(is_failing=error is not None)
 
 
 class Session:
@@ -51,7 +57,7 @@ class Session:
         self.optional: set[str] = set()
         """The tracked names that a checkpoint of an earlier release may lack."""
         self.given = Given()
-        self._is_rehearsed = False
+        self.is_rehearsed = False
         self.votes = Votes(control, runtime.monotonic)
         self.failure: CheckpointError | None = None
         """A background save's, until a call raises it."""
@@ -59,6 +65,10 @@ class Session:
         self.on_commit: Callable[[float, float], object] = lambda stall_s, commit_s: None
         self.on_end: Callable[[], object] = lambda: None
         self.is_closed = False
+        self.open_calls = 0
+        self.watchdog: Watchdog | None = None
+        self.ending: str | None = None
+        """Why the job leaves before its work is done."""
         self._staging = Staging(runtime, options, control.rank)
         self._saving: Task | None = None
         self._dropped: set[str] = set()
@@ -77,6 +87,11 @@ class Session:
             runtime.start()
             self.run = Run(self._background, runtime, options)
             self._closers += [self.run.close, lambda: runtime.signals.unsubscribe(self)]
+            if options.has_watchdog:
+                with control.collective(CheckpointError, "starting the watchdog"):
+                    nodes = self.run.topology.nodes
+                    self.watchdog = Watchdog(self, self.run.reporter, nodes, options.watchdog_s, options.grace_s)
+                    self._closers.append(self.watchdog.close)
             runtime.sessions[self._key] = self
         except BaseException:
             self._release()
@@ -92,8 +107,6 @@ class Session:
 
     def call(self, action: Callable[[], _T], *, waits: bool = True) -> _T:
         """Run a collective call. A first Ctrl-C waits for its end, which keeps the ranks in step."""
-        if waits and self.control.size == 1:  # with no peers, a wait can be broken off at no cost
-            self._wait_for_workers()
 
         def guarded() -> _T:
             try:
@@ -106,11 +119,47 @@ class Session:
                 raise
 
         try:
-            return self.runtime.signals.uninterrupted(guarded)
+            with self._in_relume():
+                if waits and self.control.size == 1:  # with no peers, a wait can be broken off at no cost
+                    self._wait_for_workers()
+                return self.runtime.signals.uninterrupted(guarded)
         except KeyboardInterrupt as interrupt:
             if isinstance(interrupt.__context__, CheckpointError):  # the program will see only the interrupt
                 events.logger.error("%s", interrupt.__context__)
             raise
+
+    @contextmanager
+    def _in_relume(self) -> Iterator[None]:
+        open_calls = self.open_calls
+        try:
+            self.open_calls += 1
+            yield
+        finally:
+            self.open_calls = open_calls
+
+    def has_committed(self, timeout_s: float) -> bool:
+        """On the watchdog's thread: wait for the save in flight, for at most that long."""
+        saving, end_s = self._saving, self.runtime.monotonic() + timeout_s
+        while saving is not None and not saving.is_done and self.runtime.monotonic() < end_s:
+            self.runtime.sleep(0.05)
+        return saving is None or saving.is_done
+
+    def unwatched(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.watchdog is None or self.is_closed else self.watchdog.paused()
+
+    def note_failure(self, error: BaseException, step: int | None = None) -> None:
+        """Log the error that ends the job."""
+        if self.is_closed:
+            return
+        if isinstance(error, (KeyboardInterrupt, Preempted)):
+            self.run.reporter.log("end", reason=self.ending)
+        elif _PEER_LOST.search(str(error)):
+            self.run.reporter.log("failure", step=step, cause=PEER_LOST)
+        else:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0][:120]
+            self.run.reporter.log(
+                "failure", step=step, cause=cause, ranks=[self.control.rank], nodes=[self.options.node]
+            )
 
     @contextmanager
     def calling(self, kind: type[CheckpointError], doing: str) -> Iterator[None]:
@@ -152,7 +201,7 @@ class Session:
     def prepare(self) -> None:
         """Get ready for a background save."""
         if self._has_background:
-            with without_collection():
+            with self._in_relume(), without_collection():
                 self._staging.prepare(self.objects)
 
     def capture(self) -> Snapshot:
@@ -167,9 +216,9 @@ class Session:
         try:
             capture = Capture(self.objects, self.control.rank, self.ranks_by_torch_rank)
             snapshot = capture.run()
-            if not self._is_rehearsed and (warning := rehearse(capture.tracked, snapshot.trees, self.given)):
+            if not self.is_rehearsed and (warning := rehearse(capture.tracked, snapshot.trees, self.given)):
                 events.warn(warning)
-            self._is_rehearsed = True
+            self.is_rehearsed = True
             if self.given.is_reliable:
                 snapshot.trees[GIVEN] = self.given.record(capture)
             take_shares(snapshot.arrays)
@@ -264,6 +313,7 @@ class Session:
             self._release()
             raise
         try:
+            run.reporter.log("end", reason=self.ending)
             run.refresh()
             self.on_end()
             if uploader := run.uploader:
@@ -284,6 +334,8 @@ class Session:
 
     def _end(self, is_failing: bool) -> None:
         run = self.run
+        if self.watchdog is not None:
+            self.watchdog.end_loop()
         try:
             if is_failing:
                 self.control.broken = self.control.broken or "the job is ending with an error"
@@ -292,6 +344,7 @@ class Session:
             except CheckpointError as error:
                 events.logger.error("%s", error)
             if not self.control.broken:
+                run.reporter.log("end", reason=None)
                 if self.control.size == 1:
                     run.refresh()
                 self.on_end()

@@ -7,16 +7,18 @@ import math
 import numbers
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
 from relume._engine.catalog.history import check_tag
 from relume._engine.hooks import Hooks
 from relume._engine.runtime import without_collection
+from relume._engine.session.guard import Guard
 from relume._engine.session.pending import PendingSaves
 from relume._engine.session.run import SaveRequest
 from relume._engine.session.session import Session
-from relume._format.record import Metrics
+from relume._format.record import Metrics, Record
 from relume._policy import durations
 from relume._policy.deadline import Deadline
 from relume._policy.schedule import Schedule
@@ -24,11 +26,20 @@ from relume._state import registry
 from relume._state.tracked import Tracked
 from relume.errors import Preempted, SaveError, _OptionError
 
-_DUE, _BEST, _FAILED, _SIGNAL, _DEADLINE, _STOP_FILE = (1 << bit for bit in range(6))
+_DUE, _BEST, _FAILED, _SIGNAL, _DEADLINE, _STOP_FILE, _FAULT = (1 << bit for bit in range(7))
 _REASONS = {_STOP_FILE: "the stop file", _SIGNAL: "a signal", _DEADLINE: "the deadline"}
 _LEAVE = sum(_REASONS)
 _MAX_STEPS_PUT_OFF = 64
 _HIDDEN = "DeepSpeed or FSDP2 holds unsynced gradients, which can't be saved"
+
+
+def kept_on_device(value: Any) -> Any:
+    """A scalar that is on a device, in a form that can be read later. None for any other value."""
+    if math.prod(getattr(value, "shape", (0,))) != 1:
+        return None
+    if hasattr(value, "block_until_ready"):  # JAX's, which never changes
+        return value
+    return None if getattr(value, "is_cpu", True) else value.detach().clone()
 
 
 def plain_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
@@ -73,14 +84,39 @@ class SaveTrigger:
         self._is_listening = False
         self._total = math.inf
         self._steps_seen = 0
+        self.guard = Guard(session, session.options.guard) if session.options.guard else None
         session.on_commit, session.on_end = self._measured, self._report
 
     def _measured(self, stall_s: float, commit_s: float) -> None:
         if choice := self._schedule.measured(stall_s, commit_s):
             self._session.run.reporter.say(choice)
 
-    def restart(self, step: int) -> None:
+    def report(self, metrics: Mapping[str, Any]) -> None:
+        """Under a guard every step reports, so values stay on their device until they are needed."""
+        if (guard := self.guard) is None:
+            self.metrics.update(plain_metrics(metrics))
+            return
+        later = {name: kept for name, each in metrics.items() if (kept := kept_on_device(each)) is not None}
+        given = plain_metrics({name: each for name, each in metrics.items() if name not in later}) | later
+        self.metrics.update(given)
+        if guard.metric in given and not guard.is_fed:
+            self.observe(given[guard.metric])
+
+    def observe(self, value: Any) -> None:
+        """Give the guard a value of the step under way."""
+        if self.guard is None:
+            return
+        if isinstance(value, str):
+            raise _OptionError(f"the guarded metric {self.guard.metric!r} must be a number, not {value!r}")
+        kept = kept_on_device(value)
+        self.guard.observe(
+            float(plain_metrics({self.guard.metric: value})[self.guard.metric]) if kept is None else kept
+        )
+
+    def restart(self, step: int, record: Record | None = None) -> None:
         """Go on from a resume."""
+        if self.guard is not None:
+            self.guard.restart(step, record)
         self.ended, self.metrics, self._saved_metrics, self._owed = step, {}, (-1, {}), None
         self._deadline.restart()
         self._schedule.restart(self._monotonic())
@@ -95,7 +131,28 @@ class SaveTrigger:
         self.metrics, self._saved_metrics = {}, (-1 if is_final else step, metrics)
         if is_final or self.ended is not None:  # after a save alone, steps() still resumes
             self.ended = step
-        return metrics
+        if self.guard is not None:
+            self.guard.end_step(step)
+        best = (self._options.best or "").partition(":")[2]
+        return plain_metrics(metrics) if self.guard is not None and best in metrics else metrics
+
+    def save_base(self, step: int) -> None:
+        """Before a guarded loop: a checkpoint to go back to. Without one, a rollback takes a restart."""
+        session = self._session
+
+        def save() -> None:
+            with suppress(SaveError):  # lazy modules, for one, can't be saved yet; a real fault meets the next save
+                self._save(self._request(step, {}), self._monotonic(), wait=False)
+            session.is_rehearsed, self._owed = False, None
+
+        session.call(save)
+
+    def end_loop(self) -> None:
+        self.listen(False)
+        if self._session.watchdog is not None and not self._session.is_closed:
+            self._session.watchdog.end_loop()
+        if self.guard is not None:
+            self.guard.roll_back = None
 
     def begin_loop(self, total: int) -> None:
         """A loop over `steps(total)` begins."""
@@ -118,6 +175,8 @@ class SaveTrigger:
             flags |= _BEST
         if self._session.failure is not None:
             flags |= _FAILED
+        if self.guard is not None and self.guard.has_fault:
+            flags |= _FAULT
         if self._signals.received is not None:
             flags |= _SIGNAL
         if self._deadline.is_near(now_s, self._schedule.commit_s):
@@ -144,6 +203,8 @@ class SaveTrigger:
             self.listen()
         if type(step) is not int or step < 0:
             step = durations.count(step, "step", 0)
+        if session.watchdog is not None:
+            session.watchdog.end_step(step)
         metrics = self._end_step(step, is_final=True)
         if options.best:
             self._pending.observe(metrics)
@@ -168,6 +229,13 @@ class SaveTrigger:
         is_milestone = options.keep_every is not None and step > 0 and step % options.keep_every == 0
         is_fixed = is_last or is_milestone or (every is not None and step % every == 0) or self._hooks.should_save(step)
         is_wanted = bool(flags & _DUE or is_fixed or self._owed or self._leaving)
+        guard, urgency = self.guard, {"may_wait": not (is_last or self._leaving), "is_last": is_last}
+        needs_review = guard and (is_wanted or flags & (_BEST | _FAULT) or guard.is_review_due)
+        if guard and needs_review and not session.call(partial(guard.review, **urgency), waits=False):
+            if is_wanted and guard.is_review_due:  # not rolled back, but put off until the verdict
+                self._owed = self._owed or self._request(step, metrics)
+                self._pending.make(self._request(step, metrics))
+            return False
         if not is_wanted and not flags & (_BEST | _FAILED):
             return False
         start_s, request = self._monotonic(), self._request(step, metrics)
@@ -199,7 +267,14 @@ class SaveTrigger:
                 number, given = durations.count(step, "step", 0), plain_metrics(metrics)
                 name = None if tag == "latest" else tag
                 session.control.require_equal("save", {"step": number, "tag": name, "wait": bool(wait)})
-            request = self._request(number, self._end_step(number, is_final=False) | given, name)
+            if (guard := self.guard) and guard.metric in given and not guard.is_fed:
+                self.observe(given[guard.metric])
+            reported = self._end_step(number, is_final=False)
+            if guard and not guard.review(may_wait=False, may_act=guard.roll_back is None):
+                session.run.reporter.say(f"the save of step {number} is put off, as {guard.metric!r} is in doubt")
+                self._owed = self._request(number, reported | given, name)
+                return
+            request = self._request(number, reported | given, name)
             self._pending.observe(request.metrics)
             self._save(request, start_s, wait=bool(wait), is_explicit=True)
 
@@ -207,7 +282,12 @@ class SaveTrigger:
 
     def _request(self, step: int, metrics: Metrics, tag: str | None = None) -> SaveRequest:
         every = self._options.keep_every
-        return SaveRequest(step, metrics, tag, milestone=bool(every and step and step % every == 0))
+        request = SaveRequest(step, metrics, tag, milestone=bool(every and step and step % every == 0))
+        if (guard := self.guard) is None:
+            return request
+        return dataclasses.replace(
+            request, metrics=plain_metrics(metrics), sound_step=guard.sound_step, spike_limit=guard.limit
+        )
 
     def _wait_for_save(self, is_kept: bool) -> SaveError | None:
         """Wait for the save in flight. Its failure is raised, or with `is_kept` returned."""
@@ -286,6 +366,7 @@ class SaveTrigger:
         reporter = self._session.run.reporter
         left_s = min(self._leaving_s + self._options.grace_s, self._deadline.at_s) - self._monotonic()
         reporter.say(f"step {step} is saved; leaving because of {reason}")
+        self._session.ending = reason
         try:
             self._session.close(archive_patience_s=max(left_s, 0.0))
         except SaveError as error:

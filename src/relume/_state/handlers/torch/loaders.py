@@ -36,6 +36,7 @@ class TorchdataHandler(StatefulHandler):
     """torchdata's `StatefulDataLoader`."""
 
     names = ()
+    can_rewind = False  # the program holds an iterator of its own
 
     def matches(self, value: Any) -> bool:
         return is_torchdata_loader(value)

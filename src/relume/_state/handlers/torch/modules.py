@@ -54,6 +54,11 @@ class ModuleHandler(registry.TypeHandler):
     def is_essential(self, value: Any) -> bool:
         return True
 
+    def has_nan(self, value: Any) -> bool:
+        trained = (getattr(each, "_local_tensor", each) for each in value.parameters() if each.requires_grad)
+        plain = (each for each in trained if type(each) in (torch.Tensor, torch.nn.Parameter) and not each.is_meta)
+        return any(bool(each.detach().isnan().any()) for each in plain)
+
     def paths(self, value: Any, path: str) -> Iterator[str]:
         tree = ModuleTree(value)
         buffers = [prefix + name for prefix, owner in tree.owners.items() for name in owner._buffers.keys()]  # noqa: SIM118

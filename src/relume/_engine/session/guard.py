@@ -1,0 +1,310 @@
+"""`guard=`: finding a NaN or a spike on any rank, and going back to before it.
+
+The ranks review their readings together before every save, so no checkpoint is made after a fault.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from relume._engine.session.readings import Fault, Readings
+from relume._engine.session.session import Session
+from relume._format.record import Record
+from relume._format.strikes import ACCEPT, GLITCH, REPLAY, SKIP, STOP, Place, Strike
+from relume._policy import healing
+from relume._state import registry
+from relume._state.nodes import join
+from relume._state.tracked import Tracked
+from relume._text import some
+from relume.errors import CheckpointError, SaveError
+
+_MAX_PLACES, _MAX_STEPS_UNDECIDED, _MAX_NAMED, _MAX_SAMPLES = 4096, 64, 16, 1024
+
+
+class _Opinion(NamedTuple):
+    """What one rank brings to a review."""
+
+    sound_step: int | None
+    """None if it has had no value."""
+    limit: float | None
+    fault: Fault | None
+    is_shift: bool | None
+    is_repeatable: bool
+
+
+class Guard:
+    """Only `review` is collective."""
+
+    def __init__(self, session: Session, metric: str) -> None:
+        self.metric = metric
+        self.roll_back: Callable[[Record], bool] | None = None
+        """Restores the newest checkpoint, which is this one, if that can be done inside the loop."""
+        self.is_fed = False
+        """Whether a framework gives it the values, in place of `report`."""
+        self.can_rewind = True
+        """Whether all that is tracked can be restored under a running loop."""
+        self.scalers: list[Any] = []
+        self.sound_step = 0
+        self.limit: float | None = None
+        """These two are for the next record, and the same on all ranks."""
+        self._session = session
+        self._loaders: Mapping[str, Any] = {}
+        self._has_started = self._has_warned = self._has_values = False
+        self._step = self._start_step = 0
+        self._places: deque[tuple[int, dict[str, Place]]] = deque(maxlen=_MAX_PLACES)
+        self._readings = Readings(0, None, self._known_limit)
+        self._earlier_values: dict[int, float] = {}
+        self._strikes: list[Strike] = []
+        self._limits: dict[int, float] = {}
+        self._review_step = math.inf
+
+    def restart(self, step: int, record: Record | None) -> None:
+        """Go on from a resume."""
+        self._step = self._start_step = step
+        self._has_started, self._earlier_values = True, dict(self._readings.values)
+        self.sound_step, self.limit = step, record.spike_limit if record else None
+        if record and record.sound_step is not None:
+            self.sound_step = record.sound_step
+        self._readings = Readings(self.sound_step, self.limit, self._known_limit)
+        self._places.clear()
+        self._take_strikes()
+        found = Tracked(self._session.objects).found
+        self.can_rewind = all(registry.handler_of(each).can_rewind for _, _, each in found)
+        self.scalers = [each for _, _, each in found if hasattr(each, "_growth_tracker")]
+        loaders = ((path, key, each) for path, key, each in found if hasattr(each, "_relume_skip"))
+        self.take_loaders({key if path is None else join(path, key): each for path, key, each in loaders})
+
+    def take_loaders(self, loaders: Mapping[str, Any], *, substitutes: bool = False) -> None:
+        """With `substitutes`, other samples take a skipped batch's place, since a framework counts the batches."""
+        self._loaders = loaders
+        for path, loader in loaders.items():
+            loader._relume_skip(healing.skipped(self._strikes, path), substitutes)
+        self._note_places()
+
+    def _take_strikes(self) -> None:
+        self._strikes = self._session.run.strikes
+        trials, rank = healing.on_trial(self._strikes), self._session.control.rank
+        ours = (each for each in trials.values() if rank in each.ranks or not each.ranks)
+        self._limits = {each.step: each.limit for each in ours if each.limit is not None}
+        self._limits |= {each.step: math.inf for each in self._strikes if each.kind == ACCEPT}
+        replays = (step for step, each in trials.items() if healing.is_glitch(self._strikes, each))
+        self._review_step = min(replays, default=math.inf)
+
+    def _known_limit(self, step: int) -> float | None:
+        return self._limits.get(step)
+
+    def _note_places(self) -> None:
+        if self._loaders:
+            self._places.append((self._step, {path: each._relume_place() for path, each in self._loaders.items()}))
+
+    def observe(self, value: Any) -> None:
+        """A value of the metric, which stays on its device."""
+        self._has_values = True
+        self._readings.observe(value)
+
+    def end_step(self, step: int) -> None:
+        if not self._has_started:  # a loop that has not called resume()
+            readings = self._readings
+            self.restart(max(step - 1, 0), None)
+            self._readings = readings
+        self._step = step
+        self._note_places()
+        trackers = (each._growth_tracker for each in self.scalers)
+        self._readings.end_step(step, [each.clone() for each in trackers if each is not None])
+
+    @property
+    def has_fault(self) -> bool:
+        return self._readings.fault is not None
+
+    @property
+    def is_review_due(self) -> bool:
+        """The same on all ranks."""
+        return self._step >= self._review_step
+
+    def review(self, *, may_wait: bool, may_act: bool = True, is_last: bool = False) -> bool:
+        """Whether the state may be saved. If not, it has been rolled back, or the verdict has to wait.
+
+        `may_wait` allows a few more steps, to tell a spike from a shift. Without `may_act`, the next review acts.
+        """
+        session = self._session
+        while True:
+            with session.control.collective(CheckpointError, f"checking {self.metric!r}", vote=False):
+                if is_last or self._step == self._review_step:
+                    self._inspect_weights()
+                session.votes.settle()
+                opinions = [_Opinion(*each) for each in session.control.all_gather("guard", self._opinion(may_wait))]
+            faults = {rank: Fault(*each.fault) for rank, each in enumerate(opinions) if each.fault}
+            step = min((each.step for each in faults.values()), default=self._step + 1)
+            sound_steps = [each.sound_step for each in opinions if each.sound_step is not None]
+            self.sound_step = min(min(sound_steps, default=self.sound_step), step - 1)
+            self.limit = max((each.limit for each in opinions if each.limit is not None), default=None)
+            self._name_glitches(all(each.is_repeatable for each in opinions))
+            if not faults:
+                self._warn_if_unreported(bool(sound_steps))
+                return True
+            faults = {rank: each for rank, each in faults.items() if each.step == step}
+            # DDP spreads a NaN to the weights of every rank.
+            faults = {rank: each for rank, each in faults.items() if each.what is None} or faults
+            shifts = [opinions[rank].is_shift for rank in faults]
+            self._review_step = 0
+            if not may_act or (None in shifts and healing.tries(self._strikes, step)):
+                return False
+            if not self._act(step, faults, all(shifts)):
+                return False
+
+    def _inspect_weights(self) -> None:
+        """After the last step, no later value can show that its update has poisoned the weights."""
+        self._readings.read()
+        found = (each for _, _, each in Tracked(self._session.objects).found)
+        if not self.has_fault and any(registry.handler_of(each).has_nan(each) for each in found):
+            self._readings.fault = Fault(self._step, math.nan, None, "a weight")
+
+    def _opinion(self, may_wait: bool) -> _Opinion:
+        readings = self._readings
+        readings.read()
+        may_wait = may_wait and readings.fault is not None and self._step < readings.fault.step + _MAX_STEPS_UNDECIDED
+        step, value = next(iter(readings.values), (0, 0.0))
+        sound_step = readings.sound_step if self._has_values else None
+        is_repeatable = self._earlier_values.get(step, value) == value
+        return _Opinion(sound_step, readings.spread.limit(), readings.fault, readings.is_shift(may_wait), is_repeatable)
+
+    def _warn_if_unreported(self, has_values: bool) -> None:
+        if not has_values and not self._has_warned:
+            self._has_warned = True
+            self._session.run.reporter.warn(
+                f'guard="{self.metric}" has had nothing to watch so far. Call ckpt.report({self.metric}=...) in '
+                "every step."
+            )
+
+    def _where(self, strike: Strike) -> str:
+        if not strike.ranks:
+            return "on all ranks"
+        return f"on rank {some([*map(str, strike.ranks)])} of node {some(strike.nodes)}"
+
+    def _event(self, kind: str, text: str, strike: Strike, cause: str, **fields: Any) -> None:
+        where = {"step": strike.step, "ranks": [*strike.ranks], "nodes": [*strike.nodes]}
+        self._session.run.reporter.event(kind, f"guard: {text}", **where, cause=cause, **fields)
+
+    def _write(self, strike: Strike) -> None:
+        self._wait_for_save()
+        self._session.run.strike(strike)
+        self._take_strikes()
+
+    def _wait_for_save(self) -> None:
+        try:
+            self._session.wait_for_save()
+        except SaveError as error:  # it must not keep the fault from being seen to
+            if self._session.control.broken:
+                raise
+            self._session.run.reporter.warn(str(error))
+
+    def _name_glitches(self, is_repeatable: bool) -> None:
+        for step, replay in healing.on_trial(self._strikes).items():
+            if step > self.sound_step or not healing.is_glitch(self._strikes, replay):
+                continue
+            glitch = Strike(GLITCH, step, *((replay.ranks, replay.nodes) if is_repeatable else ((), ())))
+            before = {node for each in self._strikes if each.kind == GLITCH for node in each.nodes}
+            self._write(glitch)
+            if not is_repeatable:
+                cause = "the replay was not exact"
+                verdict = (
+                    "but the steps before it gave other values too, so the machine may not be to blame. Some state or "
+                    "data is not tracked, or the kernels are not deterministic; `relume drill` tells which"
+                )
+            else:
+                cause, verdict = "the machine", f"so its fault was a glitch {self._where(glitch)}"
+                verdict += "" if glitch.ranks else ". To have the rank named, report each rank's own value"
+            self._event("glitch", f"step {step} is sound when it is run again, {verdict}", glitch, cause)
+            for node in before.intersection(glitch.nodes):
+                steps = [str(each.step) for each in self._strikes if each.kind == GLITCH and node in each.nodes]
+                self._session.run.reporter.warn(
+                    f"NODE {node} HAS FAILED AGAIN: it has had glitches in steps {some(steps)}. Its hardware is "
+                    "probably faulty, and may also make errors that no guard can see. Take it out of the job."
+                )
+
+    def _act(self, step: int, faults: dict[int, Fault], is_shift: bool) -> bool:
+        """True if the fault is accepted. Otherwise it rolls back, or raises."""
+        session, limits = self._session, [each.limit for each in faults.values()]
+        ranks = tuple(faults)[:_MAX_NAMED] if len(faults) < session.control.size or len(faults) == 1 else ()
+        nodes = tuple(sorted({session.run.topology.nodes[rank] for rank in ranks}))
+        limit = None if None in limits else min(each for each in limits if each is not None)
+        suspect_after = self.sound_step + 1 - healing.tries(self._strikes, step)
+        skipped = self._batches_since(suspect_after, step)
+        kind, why = healing.decide(
+            self._strikes, step, is_spike=limit is not None, is_shift=is_shift, can_skip=bool(skipped)
+        )
+        strike = Strike(kind, step, ranks, nodes, limit, skipped=skipped if kind == SKIP else ())
+        worst = next(each for each in faults.values() if (each.limit is None) == (limit is None))
+        cause = f"{worst.what or self.metric} is {worst.value:.6g}" + (
+            "" if limit is None else f", a spike above {limit:.3g}"
+        )
+        finding = f"in step {step} {self._where(strike)}, {cause}"
+        if kind == ACCEPT:
+            self._write(strike)
+            self._event("accept", f"{finding}, but {why}. Going on with it", strike, cause)
+            if self._readings.fault and self._readings.fault.step == step:
+                self._readings.fault = None
+            return True
+        self._wait_for_save()
+        newest_first = session.run.newest_first()
+        target = healing.target(newest_first, self.sound_step, step)
+        if kind == SKIP and self._start_step > max(suspect_after, target.step if target else 0):
+            # A restart has come between, so this job has not seen all the batches that are to be skipped.
+            kind, strike = REPLAY, dataclasses.replace(strike, kind=REPLAY, skipped=())
+        samples = self._samples(strike, faults)
+        condemned = tuple(each.id for each in newest_first if target is None or each.id > target.id)
+        self._write(dataclasses.replace(strike, condemned=condemned, starts_over=target is None))
+        if kind == SKIP:
+            held = "; ".join(f"{path}: {some([*map(str, each)], 64)}" for path, each in samples.items())
+            text = (
+                f"the fault in step {step} has come back, so skipping the data that led to it. Its samples are {held}"
+            )
+            self._event("skip", text, strike, "the data", samples=samples)
+        to = f"step {target.step}" if target else "the start"
+        doing = {REPLAY: "to run it again", SKIP: "to go on without them", STOP: "and stopping"}[kind]
+        more = {"to_step": target.step if target else 0, "gives_up": kind == STOP}
+        self._event("rollback", f"{finding}. Going back to {to} {doing}", strike, cause, **more)
+        if kind != STOP and target and self.roll_back and self.can_rewind and self.roll_back(target):
+            return False
+        self._leave()
+        if kind == STOP:
+            raise CheckpointError(
+                f"the guard has given up: {finding}, and {why}. The run now ends at {to}, which is from before the "
+                "fault. Mend the cause, such as the data, the learning rate or the time step, and start the job again."
+            )
+        raise CheckpointError(
+            f"{finding}. This loop can't be rolled back while it runs, so start the job again, as a launcher does by "
+            f"itself: it will go on from {to}."
+        )
+
+    def _leave(self) -> None:
+        """The next start may be on other nodes, and must know of the strike there too."""
+        session, run = self._session, self._session.run
+        session.refusal = f"the state comes from after a faulty {self.metric!r}, and must not be saved."
+        if run.uploader is not None:
+            run.uploader.finish(run.housekeeper.catalog, session.options.grace_s)
+
+    def _batches_since(self, after: int, step: int) -> tuple[tuple[str, Place, Place], ...]:
+        """What the loaders have handed out after the one step, and up to the other."""
+        known = [(at, places) for at, places in self._places if at <= step]
+        if not known:
+            return ()
+        start, end = next((places for at, places in reversed(known) if at <= after), known[0][1]), known[-1][1]
+        return tuple((path, start[path], place) for path, place in end.items() if start.get(path, place) < place)
+
+    def _samples(self, strike: Strike, faults: Mapping[int, Fault]) -> dict[str, list[Any]]:
+        """The dataset's indices in what is to be skipped, as the faulty ranks had them."""
+        control = self._session.control
+        with control.collective(CheckpointError, "listing the skipped samples", vote=False):
+            ours = strike.skipped if control.rank in faults else ()
+            everyone = control.all_gather(
+                "samples", {path: self._loaders[path]._relume_samples(start, end) for path, start, end in ours}
+            )
+        return {
+            path: [each for theirs in everyone for each in theirs.get(path, ())][:_MAX_SAMPLES]
+            for path, _, _ in strike.skipped
+        }

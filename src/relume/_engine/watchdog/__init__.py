@@ -1,0 +1,1 @@
+"""Noticing a step that never ends, telling which rank has stopped, and ending the job."""

@@ -1,0 +1,85 @@
+"""Telling the rank that has stopped from those that only wait for it."""
+
+from __future__ import annotations
+
+import re
+import sys
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from relume._text import some
+
+# mpi4py has no Python frames, so only the calling line shows that a rank is inside MPI.
+_MPI_CALL = re.compile(
+    r"\.(all)?(reduce|gather|scatter|toall|barrier|bcast|s?send|recv|sendrecv|probe|wait(all|any|some)|scan|fence)"
+    r"(v|w|_replace|_scatter)?\(|\.Wait\(",
+    re.IGNORECASE,
+)
+_MAX_FRAMES = 60
+
+
+class Report(NamedTuple):
+    """Where one rank is."""
+
+    stack: str
+    is_waiting: bool
+    """Whether it is inside a call that waits for other ranks."""
+    collectives: int | None
+    """How many it has entered on torch's default group."""
+
+
+def report_on(thread: int, is_in_vote: bool) -> Report:
+    """On a thread of this process."""
+    frame = sys._current_frames().get(thread)
+    frames = traceback.extract_stack(frame, _MAX_FRAMES) if frame else traceback.StackSummary()
+    is_in_collective = any("distributed_c10d" in each.filename for each in frames[-3:]) or (
+        "mpi4py.MPI" in sys.modules and any(_MPI_CALL.search(each.line or "") for each in frames[-1:])
+    )
+    return Report("".join(frames.format()), is_in_vote or is_in_collective, _collectives())
+
+
+def _collectives() -> int | None:
+    distributed: Any = sys.modules.get("torch.distributed")
+    with suppress(AttributeError, RuntimeError):
+        return int(distributed.group.WORLD._get_sequence_number_for_group())
+    return None
+
+
+def find_culprits(reports: Mapping[int, Report], silent: Sequence[int]) -> tuple[list[int], str]:
+    """The ranks that have stopped, and how that shows. With none, why that can't be told."""
+    if silent:
+        return sorted(silent), "it does not answer: it is frozen, dead, cut off, or stuck with the GIL held"
+    if len(reports) == 1:
+        return list(reports), "its step has not ended"
+    counts = {rank: each.collectives for rank, each in reports.items() if each.collectives is not None}
+    if len(counts) == len(reports) and len(set(counts.values())) > 1:
+        fewest = min(counts.values())
+        behind = [rank for rank, count in counts.items() if count == fewest]
+        working = [rank for rank in behind if not reports[rank].is_waiting]
+        return working or behind, "it has not entered a collective that others have"
+    working = [rank for rank, each in reports.items() if not each.is_waiting]
+    if 0 < len(working) < len(reports):
+        return working, "the others are waiting in a collective or for a message, and it is not"
+    (usual, count), *_ = Counter(each.stack for each in reports.values()).most_common()
+    if len(reports) / 2 < count < len(reports):
+        return [rank for rank in reports if reports[rank].stack != usual], "its stack differs from that of most ranks"
+    return [], "all are waiting for one another, or for the network" if not working else "none is waiting for another"
+
+
+def describe(culprits: Sequence[int], why: str, nodes: Sequence[str]) -> str:
+    """The verdict, as a sentence."""
+    if not culprits:
+        return f"Which rank has stopped can't be told: {why}."
+    names = some([f"rank {rank} on node {nodes[rank]}" for rank in culprits], 8)
+    return f"What has stopped is {names} ({why})."
+
+
+def stacks(reports: Mapping[int, Report], culprits: Sequence[int]) -> str:
+    """Each different stack once, the culprits' first."""
+    ranks: defaultdict[str, list[str]] = defaultdict(list)
+    for rank in sorted(reports, key=lambda rank: (rank not in culprits, rank)):
+        ranks[reports[rank].stack].append(f"rank {rank}")
+    return "".join(f"\nThe stack of {some(each, 16)}:\n{stack.rstrip()}" for stack, each in ranks.items())

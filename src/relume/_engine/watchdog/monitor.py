@@ -1,0 +1,261 @@
+"""The thread on each rank that watches the steps. Rank 0 hears from all and decides; the others watch rank 0.
+
+Time is counted in ticks of this thread, so a job that is suspended as a whole, or a clock that jumps, adds one at most.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from relume._engine import events
+from relume._engine.watchdog import blame, sentinel
+from relume._engine.watchdog.limit import Limit
+from relume._group import Group
+from relume._group.star import arrivals, connect_star
+
+EXIT_CODE = 76
+UNWATCHED, IN_RELUME, IN_VOTE, STEPPING = "unwatched", "in Relume", "in a vote", "stepping"
+_WARM_UP_STEPS = 2  # DDP and torch.compile do their work again in the second
+_LONGEST_TICK_S, _ANSWER_S, _LOG_S, _LINGER_S = 1.0, 1.5, 3.0, 0.5
+_MAX_UNSENT_BYTES = 1 << 16
+_STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+
+
+class Watched(Protocol):
+    """What the watchdog needs of a session."""
+
+    control: Group
+    open_calls: int
+
+    def has_committed(self, timeout_s: float) -> bool: ...
+
+
+@dataclass
+class _Rank:
+    """What is known of a rank."""
+
+    state: str = UNWATCHED
+    boundaries: int = 0
+    stalled_s: float = 0.0
+    silent_s: float = 0.0
+    report: blame.Report | None = None
+
+
+class Watchdog:
+    """Creating it is collective. Nothing else is."""
+
+    def __init__(
+        self, session: Watched, reporter: events.Reporter, nodes: tuple[str, ...], given_s: float | None, grace_s: float
+    ) -> None:
+        self._session, self._reporter, self._nodes, self._grace_s = session, reporter, nodes, grace_s
+        self._rank = session.control.rank
+        self._limit, self._limit_s = Limit(given_s, reporter.ledger), given_s or math.inf
+        self._tick_s = min((given_s or math.inf) / 10, _LONGEST_TICK_S)
+        self._thread = threading.get_ident()
+        self._step = self._boundaries = self._steps_in_loop = self._pauses = 0
+        self._is_closed = False
+        self._turn = threading.Lock()
+        self._links = connect_star(session.control)
+        self._ranks = {rank: _Rank() for rank in (self._rank, *self._links)}
+        self._dead: list[int] = []
+        if self._rank == 0 and (unlinked := len(nodes) - len(self._ranks)):
+            events.warn(
+                f"{unlinked} of the ranks can't open a TCP connection to rank 0 on {nodes[0]}. Each still ends itself "
+                "if its step hangs, but the watchdog can't tell who waits for whom. Check the firewall."
+            )
+        faulthandler.register(_STACK_SIGNAL, 2)
+        sockets = [link.socket.fileno() for link in self._links.values()]
+        command = [sys.executable, "-I", "-S", sentinel.__file__, *map(str, (os.getpid(), +_STACK_SIGNAL, *sockets))]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "bufsize": 0}
+        self._sentinel = subprocess.Popen(command, pass_fds=sockets, **pipes)
+        threading.Thread(target=self._watch, name="relume-watchdog", daemon=True).start()
+
+    def end_step(self, step: int) -> None:
+        self._thread, self._step = threading.get_ident(), step + 1
+        self._boundaries += 1
+        self._steps_in_loop += 1
+        if self._steps_in_loop == _WARM_UP_STEPS:
+            self._announce()
+
+    def end_loop(self) -> None:
+        """Nothing is watched until another loop has warmed up."""
+        self._steps_in_loop = 0
+        self._announce()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No rank's step gets older while any rank is in this block."""
+        self._pauses += 1
+        try:
+            self._announce()  # now, since the work may keep the GIL from our thread
+            yield
+        finally:
+            self._pauses -= 1
+            self._announce()
+
+    def close(self) -> None:
+        with self._turn:
+            self._is_closed = True
+            for link in self._links.values():
+                link.send({"kind": "leaving"})
+            self._sentinel.kill()
+            self._sentinel.communicate()
+
+    def _state(self) -> str:
+        if self._pauses or self._steps_in_loop < _WARM_UP_STEPS:
+            return UNWATCHED
+        if not self._session.open_calls:
+            return STEPPING
+        return IN_VOTE if self._session.control.is_waiting else IN_RELUME
+
+    def _announce(self) -> None:
+        """Give a sign of life to the peers and the sentinel."""
+        with self._turn:
+            state, self._limit_s = self._state(), self._limit.at(self._step, self._boundaries - _WARM_UP_STEPS)
+            status = {"state": state, "boundaries": self._boundaries, "longest_s": self._limit.longest_s}
+            for link in self._links.values():
+                if len(link.unsent) < _MAX_UNSENT_BYTES:
+                    link.send({"kind": "status", **status})
+            self._allow_silence(math.inf if state == UNWATCHED else self._limit_s + self._tick_s)
+
+    def _allow_silence(self, duration_s: float) -> None:
+        with suppress(OSError, ValueError, AttributeError):  # it has been ended
+            self._sentinel.stdin.write(b"%f\n" % duration_s)  # type: ignore[union-attr]
+
+    @staticmethod
+    def _hear(rank: _Rank, state: str, boundaries: int) -> None:
+        rank.stalled_s = rank.stalled_s if boundaries == rank.boundaries else 0.0
+        rank.state, rank.boundaries, rank.silent_s = state, boundaries, 0.0
+
+    def _listen(self, duration_s: float, is_enough: Callable[[], bool] = bool) -> None:
+        end_s = time.monotonic() + duration_s
+        while (left_s := end_s - time.monotonic()) > 0 and not is_enough():
+            for rank, link in arrivals(self._links, left_s):
+                for message in link.receive():
+                    self._handle(rank, message)
+                if not link.is_open and rank in self._ranks and not self._is_closed:
+                    self._forget(rank)
+                    self._dead.append(rank)
+                    self._reporter.log(
+                        "failure", step=self._step, cause="killed", ranks=[rank], nodes=[self._nodes[rank]]
+                    )
+
+    def _forget(self, rank: int) -> None:
+        with self._turn:
+            self._ranks.pop(rank, None)
+
+    def _handle(self, rank: int, message: dict[str, Any]) -> None:
+        kind = message.pop("kind")
+        if rank not in self._ranks or self._is_closed:
+            return
+        if kind == "status":
+            self._hear(self._ranks[rank], message["state"], message["boundaries"])
+            self._limit.longest_s = max(self._limit.longest_s, message["longest_s"])
+        elif kind == "leaving":
+            self._forget(rank)
+        elif kind == "question":
+            with self._turn:
+                self._links[rank].send({"kind": "report", "report": self._report()})
+        elif kind == "report":
+            self._ranks[rank].report = blame.Report(*message["report"])
+        elif kind == "verdict":
+            self._within(_LOG_S, lambda: self._reporter.log("hang", **message["event"]))
+            self._exit(message["may_commit"])
+
+    def _watch(self) -> None:
+        own, step_s = self._ranks[self._rank], 0.0
+        while not self._is_closed:
+            start_s, start_cpu_s, boundaries = time.monotonic(), time.process_time(), self._boundaries
+            self._announce()
+            self._listen(self._tick_s)
+            gap_s = time.monotonic() - start_s
+            if not self._is_excused() and STEPPING in (own.state, self._state()):
+                # A long gap was a step if the process was at work in it, and else a suspension.
+                step_s += min(gap_s, max(2 * self._tick_s, time.process_time() - start_cpu_s))
+            if boundaries != self._boundaries:
+                self._limit.longest_s, step_s = max(self._limit.longest_s, step_s), 0.0
+            self._reporter.longest_step_s = self._limit.longest_s
+            self._hear(own, self._state(), self._boundaries)
+            if (stalled_s := self._count(min(gap_s, 2 * self._tick_s))) > self._limit_s + 2 * self._tick_s:
+                self._fire(stalled_s)
+        for link in self._links.values():
+            link.close()
+
+    def _is_excused(self) -> bool:
+        """Whether some rank is at work that the others may have to wait for."""
+        return any(each.state in (UNWATCHED, IN_RELUME) for each in self._ranks.values())
+
+    def _count(self, passed_s: float) -> float:
+        """Add to each rank's clocks. Returns the longest that is this rank's to judge."""
+        if self._is_closed:
+            return 0.0
+        ranks, is_excused = self._ranks.values(), self._is_excused()
+        for each in ranks:
+            each.silent_s += passed_s if each.state != UNWATCHED else 0.0
+            each.stalled_s += passed_s if each.state == STEPPING and not is_excused else 0.0
+        if self._rank and 0 in self._ranks:
+            return self._ranks[0].silent_s
+        return max(max(each.stalled_s, each.silent_s) for each in ranks)
+
+    def _report(self) -> blame.Report:
+        return blame.report_on(self._thread, self._state() == IN_VOTE)
+
+    def _tell_all(self, message: dict[str, Any]) -> None:
+        with self._turn:
+            for link in self._links.values() if self._rank == 0 else ():
+                link.send(message)
+
+    def _fire(self, stalled_s: float) -> None:
+        self._allow_silence(self._limit_s + _ANSWER_S + _LOG_S)
+        self._ranks[self._rank].report = self._report()
+        self._tell_all({"kind": "question"})
+        if self._rank == 0:
+            self._listen(_ANSWER_S, lambda: all(each.report for each in self._ranks.values()))
+        reports = {rank: each.report for rank, each in self._ranks.items() if each.report}
+        silent = [*self._dead, *(self._ranks.keys() - reports.keys())]
+        culprits, why = blame.find_culprits(reports, silent)
+        if not silent and len(reports) < len(self._nodes):
+            culprits, why = [], "not all ranks are in reach"
+        event = {"step": self._step, "stall_s": stalled_s, "limit_s": self._limit_s, "ranks": culprits}
+        event["nodes"] = sorted({self._nodes[rank] for rank in culprits})
+        text = (
+            f"watchdog: step {self._step} has taken over {self._limit_s:g} s. "
+            f"{blame.describe(culprits, why, self._nodes)}{blame.stacks(reports, culprits)}\n"
+            f"Exiting with code {EXIT_CODE}, so that the job is restarted. If it was only slow, raise watchdog=, or "
+            "put the slow part in `with ckpt.unwatched():`."
+        )
+
+        def tell() -> None:
+            events.logger.error("%s", text)
+            self._reporter.event("hang", None, **event)
+
+        self._within(_LOG_S, tell)
+        self._tell_all({"kind": "verdict", "event": event, "may_commit": not silent})
+        self._exit(may_commit=not silent)
+
+    def _exit(self, may_commit: bool) -> None:
+        """A save in flight needs every rank, so with a silent one there is nothing to wait for."""
+        self._allow_silence(self._grace_s + 3 * _LOG_S)
+        if may_commit:
+            self._session.has_committed(self._grace_s)
+        self._within(_LOG_S, lambda: sys.stdout.flush())
+        time.sleep(_LINGER_S)  # the launcher kills the rest as soon as one rank has gone
+        os._exit(EXIT_CODE)
+
+    @staticmethod
+    def _within(timeout_s: float, action: Callable[[], object]) -> None:
+        """For what may hang too: the stuck thread may hold a lock, or the disk may be what is stuck."""
+        thread = threading.Thread(target=action, name="relume-watchdog", daemon=True)
+        thread.start()
+        thread.join(timeout_s)

@@ -1,0 +1,68 @@
+"""What to do about a faulty step, given the strikes so far. All of it is pure, so every rank and restart agrees."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from relume._format.record import Record
+from relume._format.strikes import ACCEPT, GLITCH, REPLAY, ROLLBACKS, SKIP, STOP, Place, Strike
+from relume._policy.retention import TRUST_STEPS
+
+MAX_FAULTS, WITHIN_STEPS = 20, 1000
+_MAX_GLITCHES = 4
+
+
+def tries(strikes: Sequence[Strike], step: int) -> int:
+    """How many remedies that step has had since it was last found sound. All replays count as one."""
+    kinds = [*takewhile(GLITCH.__ne__, (each.kind for each in reversed(strikes) if each.step == step))]
+    return len(kinds) - max(kinds.count(REPLAY) - 1, 0)
+
+
+def decide(strikes: Sequence[Strike], step: int, *, is_spike: bool, is_shift: bool, can_skip: bool) -> tuple[str, str]:
+    """The kind of the next strike, and for one that gives up, the reason."""
+    if not (count := tries(strikes, step)):
+        recent = {each.step for each in strikes if step - WITHIN_STEPS < each.step < step}
+        if len(recent) >= MAX_FAULTS:
+            return STOP, f"{len(recent)} other steps of the last {WITHIN_STEPS} were faulty too"
+        if sum(each.step == step for each in strikes) >= 2 * _MAX_GLITCHES:
+            return STOP, f"that step has been faulty and then sound {_MAX_GLITCHES} times"
+        return REPLAY, ""
+    if is_spike and is_shift:
+        return ACCEPT, "it has stayed there, so its level has shifted"
+    if not can_skip:
+        why = "there is no batch of a tracked relume.torch.DataLoader to skip"
+    elif count > TRUST_STEPS:
+        why = "skipping batches does not help"
+    else:
+        return SKIP, ""
+    return ACCEPT if is_spike else STOP, f"it comes back when the step is run again, and {why}"
+
+
+def on_trial(strikes: Sequence[Strike]) -> dict[int, Strike]:
+    """By step, the rollbacks that no verdict has followed."""
+    latest = {each.step: each for each in strikes}
+    return {step: each for step, each in latest.items() if each.kind in ROLLBACKS}
+
+
+def is_glitch(strikes: Sequence[Strike], strike: Strike) -> bool:
+    """For a replayed step that is sound now: whether it has had the same data as before."""
+    later = strikes[strikes.index(strike) + 1 :]
+    return strike.kind == REPLAY and not any(each.kind == SKIP and each.step <= strike.step for each in later)
+
+
+def skipped(strikes: Sequence[Strike], path: str) -> list[tuple[Place, Place]]:
+    """What that loader leaves out. Skips that were followed by a stop did not help, and are withdrawn."""
+    stopped = {each.step for each in strikes if each.kind == STOP}
+    kept = (each for each in strikes if each.step not in stopped)
+    return [(start, end) for each in kept for name, start, end in each.skipped if name == path]
+
+
+def target(newest_first: Sequence[Record], sound_step: int, faulty_step: int) -> Record | None:
+    """The checkpoint to go back to; None for the start of the run."""
+    earlier = [each for each in newest_first if each.step < faulty_step]
+    if trusted := next((each for each in earlier if each.step <= max(sound_step - TRUST_STEPS, 0)), None):
+        return trusted
+    # Only the first checkpoint of a guarded run has nothing before it but the script's own start.
+    is_first = not earlier or (earlier[-1].parent is None and earlier[-1].sound_step is not None)
+    return None if is_first else earlier[-1]

@@ -1,0 +1,47 @@
+"""The integrations roll back by a restart."""
+
+import re
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+BOTH = pytest.mark.parametrize("job", ["healing_jobs.fit", "healing_jobs.train"])
+GUARD = {"guard": "loss"}
+
+
+def restarted(launch, job, folder, ranks=1, **arguments):
+    """As under a launcher. Returns the results, the number of restarts, and all the output."""
+    output = ""
+    for restarts in range(6):
+        outcome = launch(job, folder, ranks, **arguments)
+        output += outcome.output
+        if not any(outcome.codes):
+            return outcome.finished, restarts, output
+    raise AssertionError(output)
+
+
+@BOTH
+def test_glitches_leave_no_trace(launch, tmp_path, job):
+    clean = launch(job, tmp_path / "clean").finished
+    for fault in ("nan 2", "nan 6", "spike 20", "nan 40"):
+        results, restarts, output = restarted(launch, job, tmp_path / fault, fault=fault, options=GUARD)
+        assert (results, restarts) == (clean, 1), output
+        assert f"step {fault.split()[1]} is sound when it is run again" in output
+
+
+@BOTH
+def test_a_poisoned_sample_is_named_and_left_out(launch, tmp_path, job):
+    options = {"guard": "train_loss"} if job.endswith("fit") else GUARD
+    results, restarts, output = restarted(launch, job, tmp_path / "run", 2, fault="poison", options=options)
+    assert results[0] == results[1] and results[0][0] != "not finite" and results[0][1] == 40
+    named = re.findall(r"Its samples are data/0: (\d+), (\d+)\n", output)
+    assert restarts == 4 and len(named) == 2 and all("5" in each for each in named), output
+
+
+@BOTH
+def test_a_hang_is_ended_and_an_evaluation_is_not(launch, tmp_path, job):
+    arguments = {"fault": "hang 15", "options": {"watchdog": 2}, "evaluation_s": 3}
+    results, restarts, output = restarted(launch, job, tmp_path / "run", **arguments)
+    assert (results, restarts) == (launch(job, tmp_path / "clean").finished, 1), output
+    assert "watchdog: step 15 has taken over 2 s" in output
