@@ -12,6 +12,7 @@ from configparser import ConfigParser
 from dataclasses import dataclass
 from typing import Any
 
+from relume._redundancy.schemes import parse_scheme
 from relume.errors import CheckpointError
 
 MAX_SIZE_BYTES = 1 << 20
@@ -24,17 +25,21 @@ _COMMENT_AFTER_SPACE = re.compile(r"\s[#;]")
 _INVISIBLE = re.compile("[\ufeff\u200b]")
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
 _LEAST = {"partner_group_size": 2, "xor_group_size": 3, "cp_history": 1}
+_PATHS = ("cp_path", "archive")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CombConfig:
-    """The five settings, under their names in the file."""
+    """partner-xor's five settings and two of Relume's, under their names in the file."""
 
     partner_group_size: int = 2
     xor_group_size: int = 4
     cp_path: str
     cp_history: int = 2
     consider_ranks_per_node: bool = True
+    redundancy: str | None = None
+    """If set, it takes the place of the two group sizes."""
+    archive: str | None = None
 
 
 _KEYS = list(CombConfig.__annotations__)
@@ -97,7 +102,7 @@ def _unwrap(key: str, raw: str) -> str:
     text = raw.strip()
     if text[:1] not in _QUOTES:
         # A path may hold # and ;, so there a comment needs a space before it.
-        comment = _COMMENT_AFTER_SPACE if key == "cp_path" else _COMMENT
+        comment = _COMMENT_AFTER_SPACE if key in _PATHS else _COMMENT
         return comment.split(raw, maxsplit=1)[0].strip()
     inside, closing, rest = text[1:].partition(_QUOTES[text[0]])
     if not closing:
@@ -112,11 +117,21 @@ def _convert(key: str, text: str) -> object:
         if not re.fullmatch(r"\+?[0-9]{1,9}", text.strip()) or int(text) < _LEAST[key]:
             raise ValueError(f"{key} must be a whole number from {_LEAST[key]} to 999999999, not {_show(text)}.")
         return int(text)
-    if key == "cp_path":
+    if key == "redundancy":
+        try:
+            return str(parse_scheme(text) or "auto")
+        except CheckpointError as error:
+            raise ValueError(error) from None
+    is_on = ConfigParser.BOOLEAN_STATES.get(text.strip().lower())
+    if key == "archive" and is_on:
+        raise ValueError(f"archive must be a folder or a URL, or none, not {_show(text)}.")
+    if key == "archive" and (is_on is False or text.strip().lower() == "none"):
+        return None
+    if key in _PATHS:
         if re.search(r"[\x00-\x1f]", text):
             raise ValueError(f"{key} holds a control character: {_show(text)}. Remove it.")
         return text
-    if (is_on := ConfigParser.BOOLEAN_STATES.get(text.strip().lower())) is None:
+    if is_on is None:
         raise ValueError(f"{key} must be 1, true, yes, 0, false or no, not {_show(text)}.")
     return is_on
 

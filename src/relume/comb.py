@@ -53,6 +53,8 @@ class _State:
         self.has_recovered = False
         self.is_in_doubt = False
         """Whether the folder may hold checkpoints that this program has failed to load."""
+        self.refusal: str | None = None
+        """Why no checkpoint may be made."""
 
 
 _state: _State | None = None
@@ -83,11 +85,13 @@ def _with_status(call: _typing.Callable[_P, None]) -> _typing.Callable[_P, int]:
 
 @_with_status
 def COMB_Init(comm: _typing.Any, config_path: str | _os.PathLike[str]) -> None:
-    """Read the INI file, and set up partner and XOR groups among the ranks of `comm`."""
+    """Read the INI file, and set up redundancy among the ranks of `comm`."""
     global _state
     if _state is not None:
         raise _Error("it was called already; call COMB_Finalize first")
     with _closing(_connect(comm, 600.0)) as group, group.collective(_Error, f"reading {config_path}"):
+        if not config_path:
+            raise _Error("it needs the path of an INI file")
         path = _os.path.abspath(config_path)
         data = _Folder(_os.path.dirname(path)).read(_os.path.basename(path), 0, _ini.MAX_SIZE_BYTES + 1)
         config = _ini.parse(data.tobytes(), _os.fspath(config_path))
@@ -98,7 +102,8 @@ def COMB_Init(comm: _typing.Any, config_path: str | _os.PathLike[str]) -> None:
     controller = _Controller(
         directory=directory,
         keep=config.cp_history,
-        redundancy=f"partner:{config.partner_group_size}+xor:{config.xor_group_size}",
+        redundancy=config.redundancy or f"partner:{config.partner_group_size}+xor:{config.xor_group_size}",
+        archive=config.archive,
         background=False,
         group=comm,
         node=node if config.consider_ranks_per_node else f"rank{group.rank}",
@@ -109,11 +114,12 @@ def COMB_Init(comm: _typing.Any, config_path: str | _os.PathLike[str]) -> None:
         controller.close()
         if not isinstance(error, _OptionError):
             raise
+        sizes = f"partner_group_size {config.partner_group_size} and xor_group_size {config.xor_group_size} need"
+        scheme = controller.session.options.scheme
         raise _Error(
-            f"partner_group_size {config.partner_group_size} and xor_group_size {config.xor_group_size} need "
-            f"{config.partner_group_size * config.xor_group_size} nodes, and this job has "
-            f"{controller.node_count}. Use more nodes or smaller groups; with consider_ranks_per_node = 0, "
-            "each rank counts as a node."
+            f"{f'redundancy {scheme} needs' if config.redundancy else sizes} {scheme and scheme.width} nodes, and this "
+            f"job has {controller.node_count}. Use more nodes, smaller groups or redundancy = auto; with "
+            "consider_ranks_per_node = 0, each rank counts as a node."
         ) from error
     _state = _State(controller)
 
@@ -166,13 +172,15 @@ def COMB_Checkpoint() -> None:
     """Save the next version, and return once it is committed and protected."""
     state = _current()
     state.is_in_doubt |= not state.has_recovered and not state.version
+    if state.refusal:
+        state.controller.session.refusal = state.refusal  # which fails the save on every rank
     state.controller.trigger.save(state.version + 1, None, None, wait=True)
     state.version, state.is_in_doubt = state.version + 1, False
 
 
 @_with_status
 def COMB_Finalize(cleanup: bool | int) -> None:
-    """Let go of the folder. With `cleanup`, first remove Relume's files from it, and no others.
+    """Let go of the folder. If every rank sets `cleanup`, first remove Relume's files from it and from the archive.
 
     After a failed `COMB_Recover` it removes nothing, and fails.
     """

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import relume
-from relume._cli import checking, converting, drilling, importing, listing, pruning, showing, tagging
+from relume._cli import checking, converting, drilling, importing, installing, listing, pruning, showing, tagging
 
 app = typer.Typer(
     name="relume",
@@ -50,6 +50,7 @@ app.command("prune")(pruning.prune)
 app.command("tag")(tagging.tag)
 app.command("mark-bad")(tagging.mark_bad)
 app.command("drill")(drilling.drill)
+app.command("comb-install")(installing.comb_install)
 
 
 def main() -> None:

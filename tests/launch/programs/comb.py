@@ -208,8 +208,8 @@ def cleanup_removes_only_our_files(world, folder):
     for path in foreign:
         path.write_text("not Relume's")
     _start(world, config)
-    with _printing("disagree on cleanup"):
-        assert COMB_Finalize(world.rank == 0) == COMB_FAILED
+    with _printing(*["files are kept, since rank 1"] * (world.rank == 0)):
+        assert COMB_Finalize(world.rank == 0) == COMB_SUCCESS
     _start(world, config)
     assert COMB_Recover() == (COMB_SUCCESS, 1)
     assert COMB_Finalize(1) == COMB_SUCCESS

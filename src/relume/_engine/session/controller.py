@@ -8,9 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from relume._engine import hooks
+from relume._engine.catalog import claims, gc
 from relume._engine.catalog.history import Choice
+from relume._engine.cluster.topology import local_topology
 from relume._engine.options import DEFAULTS, Options
 from relume._engine.restore.matching import RestoreRequest
+from relume._engine.restore.run_reader import RunReader
 from relume._engine.runtime import Runtime, without_collection
 from relume._engine.session.run import Resumed, SaveRequest
 from relume._engine.session.session import Session
@@ -180,9 +183,26 @@ class Controller:
 
     def erase(self, call: str, is_wanted: bool, *, keeps_any: bool) -> None:
         """Remove all of Relume's files if every rank wants that. With `keeps_any`, raise if there is a checkpoint."""
-        self._agree(call, "finalizing", lambda: {"cleanup": is_wanted})
-        if is_wanted:
-            self.session.run.erase(keeps_any=keeps_any)
+        session, run = self.session, self.session.run
+        with session.calling(CheckpointError, "finalizing"):
+            wishes = session.control.all_gather(call, is_wanted)
+        if not all(wishes):
+            if any(wishes):
+                run.reporter.say(f"the files are kept, since rank {wishes.index(False)} did not ask for cleanup")
+            return
+        # The archive goes first: left alone, it would make the next start a restart.
+        if (archive := session.options.archive) is not None and not keeps_any:
+            with run.group.collective(CheckpointError, f"cleaning up {archive.location}"):
+                self.finish_saves(with_archive=True)
+                run.close()
+                run.uploader = None
+                if failure := RunReader(run.topology, archive).archive_failure:  # it raises for another run's archive
+                    raise CheckpointError(f"nothing was removed, since the archive can't be reached: {failure}")
+                if run.group.rank == 0:
+                    if run.has_begun:
+                        claims.check_claim(archive, run.housekeeper.claim)
+                    gc.erase(local_topology(session.runtime, [archive]), session.runtime.token())
+        run.erase(keeps_any=keeps_any)
 
     def close(self, error: BaseException | None = None) -> None:
         """With the `error` that ends the job, it makes no call that the peers would have to match."""

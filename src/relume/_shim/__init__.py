@@ -1,0 +1,1 @@
+"""libcombined.so: its sources, how it is built, and the Python that it calls."""
