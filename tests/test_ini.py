@@ -63,6 +63,20 @@ def test_paths_keep_their_characters(typed, path):
 
 
 @pytest.mark.parametrize(
+    ("lines", "redundancy", "archive"),
+    [
+        ("redundancy: RS: 5 + 3;wide\narchive: s3://bucket/a#1 # far", "rs:5+3", "s3://bucket/a#1"),
+        ('redundancy = "Auto"\narchive = "/shared/my run"', "auto", "/shared/my run"),
+        ("redundancy = none\narchive = None", "none", None),
+        ("archive = off", None, None),
+    ],
+)
+def test_redundancy_and_archive(lines, redundancy, archive):
+    config = parse(f"{TEXT}{lines}".encode(), "a.ini")
+    assert (config.redundancy, config.archive) == (redundancy, archive)
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
         ("xor_groupsize = 4", "unknown key 'xor_groupsize'. Did you mean xor_group_size"),
@@ -75,6 +89,10 @@ def test_paths_keep_their_characters(typed, path):
         pytest.param("cp_history = " + "9" * 5000, "whole number", id="huge"),
         ("cp_history = # none", "no value"),
         ("consider_ranks_per_node = 2", "true, yes"),
+        ("redundancy = raid5", "like .partner:2"),
+        ("redundancy = rs:1+3", "K ≥ 2"),
+        ("archive = yes", "a folder or a URL"),
+        ("archive =", "no value"),
         ("cp_history 3", "expected 'key = value'"),
         ("[open", "expected 'key = value'"),
         ("cp_path = /other", "'/other' here but '/a' on line 1"),

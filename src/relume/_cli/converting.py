@@ -83,9 +83,7 @@ def export(
     locations: Locations,
     destination: Annotated[
         str,
-        Option(
-            "-o", "--output", metavar="PATH", help="A .safetensors file, or a folder for Hugging Face's sharded layout."
-        ),
+        Option("-o", "--output", metavar="PATH", help="A .safetensors, .h5 or .npz file, or a Hugging Face folder."),
     ],
     only: Only = None,
     skip: Skip = None,
@@ -101,7 +99,7 @@ def export(
     archive: Archive = None,
     is_json: Json = False,
 ) -> None:
-    """Write a checkpoint's arrays as safetensors, with shards joined, in bounded memory.
+    """Write a checkpoint's arrays as safetensors, HDF5 or .npz, with shards joined, in bounded memory.
 
     With one --only, tensors are named as in that object's state_dict. For a PEFT model, a folder gets its adapter.
     """

@@ -1,20 +1,23 @@
-"""A checkpoint's arrays as safetensors, with shards joined, in bounded memory."""
+"""A checkpoint's arrays as safetensors, HDF5 or .npz, with shards joined, in bounded memory."""
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from math import prod
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from relume._convert import adapters, safetensors
+from relume._convert import adapters, datasets, safetensors, scratch
+from relume._convert.datasets import FLOATS, Dataset
 from relume._convert.leaves import Leaf, Paths, Watch, leaves_of, modules_of, path_within, read_arrays, select
 from relume._engine.repair.verify import Advance
 from relume._engine.restore.reader import CheckpointReader
@@ -26,7 +29,6 @@ from relume._storage import Bytes, Folder, Storage, open_storage
 from relume._text import count, some
 from relume.errors import _OptionError
 
-_FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _UNITS = {"": 1, "B": 1} | {
     f"{letter}{kind}B": base**power
     for power, letter in enumerate("KMGT", 1)
@@ -34,7 +36,8 @@ _UNITS = {"": 1, "B": 1} | {
 }
 _WEIGHTS = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors(\.index\.json)?")
 CONFIG = "config.json"
-_ELEMENTS_AT_ONCE = 1 << 20
+_WRITERS = {".h5": "hdf5", ".hdf5": "hdf5", ".npz": "npz"}
+"""The modules of the formats that hold NumPy's arrays."""
 
 
 class _Tensor(NamedTuple):
@@ -49,16 +52,20 @@ class _Tensor(NamedTuple):
 
 
 class Exporter:
-    """Writes one .safetensors file, or a folder in Hugging Face's layout or PEFT's. Making it checks the options."""
+    """Writes one file, or a folder in Hugging Face's layout or PEFT's. Making it checks the options."""
 
     def __init__(self, destination: str, dtype: str | None, shard_size: str, config: str | None, force: bool) -> None:
-        if dtype is not None and dtype not in (*_FLOATS, *_FLOATS.values()):
-            raise _OptionError(f"--dtype must be one of {', '.join(_FLOATS.values())}, not {dtype!r}")
-        self.dtype = dtype and _FLOATS.get(dtype, dtype)
+        if dtype is not None and dtype not in (*FLOATS, *FLOATS.values()):
+            raise _OptionError(f"--dtype must be one of {', '.join(FLOATS.values())}, not {dtype!r}")
+        self.dtype = dtype and FLOATS.get(dtype, dtype)
         self._destination, self._shard_bytes, self._force = destination, _parse_size(shard_size), force
         self._storage, self._lone_name = _open_destination(destination)
         if config is not None and self._lone_name:
             raise _OptionError("--config goes with a folder, and -o names a file")
+        self._format = _WRITERS.get(_suffix(self._lone_name or ""))
+        self._writer = importlib.import_module(f"relume._convert.{self._format}") if self._format else None
+        if self._format and self.dtype == "bfloat16":
+            raise _OptionError(f"{self._lone_name} can't hold bfloat16. Use --dtype float16, or a .safetensors file.")
         self._config = None if config is None else _read_config(config, self.dtype)
         self._overflowed: set[str] = set()
         self.lacks_config = False
@@ -79,7 +86,12 @@ class Exporter:
             found = adapters.Adapters()
             if not self._lone_name and self._config is None:
                 found = adapters.find_adapters(modules_of(reader, rank), leaves, bool(only))
-            if found.chosen:
+            files: Mapping[str, Sequence[_Tensor | Dataset]]
+            if self._writer and self._lone_name:
+                written, left_out = self._export_datasets(reader, self._writer, self._lone_name, leaves, only, watch)
+                files = {self._lone_name: written}
+                found.warnings.extend(_stand_ins(written))
+            elif found.chosen:
                 files, left_out = self._export_adapters(reader, found.chosen, watch), []
             else:
                 files = self._export_arrays(reader, leaves, only or (), watch)
@@ -127,6 +139,22 @@ class Exporter:
             self.lacks_config = self._config is None and CONFIG not in present
         return files
 
+    def _export_datasets(
+        self, reader: CheckpointReader, writer: ModuleType, name: str, leaves: Sequence[Leaf], only: Paths, watch: Watch
+    ) -> tuple[list[Dataset], list[str]]:
+        """Returns what was written, and the paths of the rest."""
+        self._check_room(self._storage, [name] if self._storage.exists(name) else [])
+        _check_alike(leaf for leaf in leaves if leaf.is_array)
+        separator = "/" if self._format == "hdf5" else "."
+        found = [datasets.dataset_of(_name(leaf.path, only or (), separator), leaf, self.dtype) for leaf in leaves]
+        written = [each for each in found if each is not None]
+        _check_names([each.name for each in written])
+        writer.check_names(dict.fromkeys(each.name for each in written))
+        size_bytes = sum(each.size_bytes for each in written)
+        with watch("exporting", size_bytes) as advance, scratch.becoming(self._storage, name) as path:
+            writer.write(path, datasets.contents(reader, written, advance, self._overflowed), reader.record.step)
+        return written, [*dict.fromkeys(leaf.path for leaf, each in zip(leaves, found, strict=True) if each is None)]
+
     def _export_adapters(
         self, reader: CheckpointReader, chosen: Sequence[adapters.Adapter], watch: Watch
     ) -> dict[str, list[_Tensor]]:
@@ -169,13 +197,8 @@ class Exporter:
             yield data
             return
         values = data.view(numpy_dtype(tensor.node["dtype"]))
-        for start in range(0, len(values), _ELEMENTS_AT_ONCE):
-            before = values[start : start + _ELEMENTS_AT_ONCE]
-            with np.errstate(all="ignore"):
-                after = before.astype(numpy_dtype(tensor.dtype))
-                if (infinite := np.isinf(after)).any() and np.isfinite(before[infinite]).any():
-                    self._overflowed.add(tensor.name)
-            yield after.view(np.uint8)
+        for part in datasets.converted(values, tensor.name, numpy_dtype(tensor.dtype), self._overflowed):
+            yield part.view(np.uint8)
 
 
 def _parse_size(text: str) -> int:
@@ -185,15 +208,22 @@ def _parse_size(text: str) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
 def _open_destination(destination: str) -> tuple[Storage, str | None]:
     """The folder to write in, and the file's name if there is to be just one."""
-    if destination.endswith(".safetensors") and not os.path.isdir(destination):
+    is_numpy = _suffix(destination) in _WRITERS
+    if is_numpy and os.path.isdir(destination):
+        raise _OptionError(f"{destination} is a folder. Remove it to get a file, or add a slash to write into it.")
+    if is_numpy or (destination.endswith(".safetensors") and not os.path.isdir(destination)):
         folder, name = os.path.split(destination)
         return open_storage(folder or "."), name
     if os.path.isfile(destination) or (
         destination.endswith((".pt", ".pth", ".bin")) and not os.path.isdir(destination)
     ):
-        raise _OptionError(f"-o must be a .safetensors file or a folder, not {destination!r}")
+        raise _OptionError(f"-o must be a .safetensors file, an .h5 or .npz file, or a folder, not {destination!r}")
     return open_storage(destination), None
 
 
@@ -208,9 +238,9 @@ def _read_config(path: str, dtype: str | None) -> bytes:
     return json.dumps(settings, indent=2).encode()
 
 
-def _name(path: str, only: Sequence[str]) -> str:
+def _name(path: str, only: Sequence[str], separator: str = ".") -> str:
     path = path_within(path, only[0]) if len(only) == 1 else path
-    return re.sub(r"(^|/)\[([0-9]+)\](?=/|$)", r"\1\2", path).replace("/", ".")
+    return re.sub(r"(^|/)\[([0-9]+)\](?=/|$)", r"\1\2", path).replace("/", separator)
 
 
 def _tensor(name: str, leaf: Leaf, floats: str | None) -> _Tensor:
@@ -219,23 +249,42 @@ def _tensor(name: str, leaf: Leaf, floats: str | None) -> _Tensor:
         dtype = numpy_dtype(dtype).name  # without its byte order
     if dtype not in SAFETENSORS_DTYPES:
         raise _OptionError(f"{leaf.path} has dtype {dtype[:60]}, which safetensors lacks. Leave it out with --skip.")
-    dtype = floats if floats and dtype in _FLOATS.values() else dtype
+    dtype = floats if floats and dtype in FLOATS.values() else dtype
     item_bytes = SAFETENSORS_DTYPES[dtype][1]
     return _Tensor(name, dtype, shape, item_bytes, prod(shape) * item_bytes, leaf.node)
 
 
 def _tensors(arrays: Sequence[tuple[str, Leaf]], dtype: str | None) -> list[_Tensor]:
-    if not arrays:
-        raise _OptionError("there is no array to export; `relume show` lists what the checkpoint has")
-    if own := [*dict.fromkeys(leaf.path for _, leaf in arrays if leaf.ranks)]:
+    _check_alike(leaf for _, leaf in arrays)
+    tensors = [_tensor(name, leaf, dtype) for name, leaf in arrays]
+    _check_names([each.name for each in tensors], safetensors.METADATA)
+    return tensors
+
+
+def _check_alike(arrays: Iterable[Leaf]) -> None:
+    if own := [*dict.fromkeys(leaf.path for leaf in arrays if leaf.ranks)]:
         raise _OptionError(
             f"the ranks saved different values of {some(own, 4)}. Choose one with --rank, or use --skip."
         )
-    tensors = [_tensor(name, leaf, dtype) for name, leaf in arrays]
-    [(name, uses)] = Counter([safetensors.METADATA, *(each.name for each in tensors)]).most_common(1)
+
+
+def _check_names(names: Sequence[str], *reserved: str) -> None:
+    if not names:
+        raise _OptionError("there is no array to export; `relume show` lists what the checkpoint has")
+    [(name, uses)] = Counter([*reserved, *names]).most_common(1)
     if uses > 1:
         raise _OptionError(f"two values would both be named {name!r} in the file. Leave one out with --skip.")
-    return tensors
+
+
+def _stand_ins(written: Sequence[Dataset]) -> Iterator[str]:
+    names: dict[str, list[str]] = {}
+    for each in written:
+        if each.lacking:
+            what = "its bits" if each.dtype == each.source_dtype else "the same values"
+            names.setdefault(f"this format has no {each.lacking[:60]}, so {each.dtype} holds {what}", []).append(
+                each.name
+            )
+    return (f"{text} in {some(alike, 4)}" for text, alike in names.items())
 
 
 def _cut(tensors: Sequence[_Tensor], most_bytes: int) -> dict[str, list[_Tensor]]:

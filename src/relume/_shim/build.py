@@ -10,6 +10,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -133,7 +134,7 @@ def _libpython() -> str:
 def _search_path() -> list[str]:
     """Where this process finds its packages, which may be through PYTHONPATH or the user's own folder."""
     folders = sys.path if sys.flags.isolated or getattr(sys.flags, "safe_path", False) else sys.path[1:]
-    return list(dict.fromkeys(map(os.path.abspath, [*folders, _SOURCES.parents[1]])))
+    return list(dict.fromkeys(map(os.path.abspath, [*folders, str(_SOURCES.parents[1])])))
 
 
 def _settings(c: list[str]) -> str:
@@ -176,7 +177,7 @@ def _try(c: list[str], scratch: str) -> None:
         raise CheckpointError(f"nothing was installed, since the library does not start: {crash}{cause}")
 
 
-def _output(command: list[str | Path], scratch: str, environment: dict[str, str] | None = None) -> tuple[int, str]:
+def _output(command: Sequence[str | Path], scratch: str, environment: dict[str, str] | None = None) -> tuple[int, str]:
     done = subprocess.run(
         command,
         cwd=scratch,
@@ -188,7 +189,7 @@ def _output(command: list[str | Path], scratch: str, environment: dict[str, str]
     return done.returncode, done.stdout.decode(errors="replace").strip()[-1500:]
 
 
-def _run(command: list[str | Path], scratch: str, purpose: str) -> None:
+def _run(command: Sequence[str | Path], scratch: str, purpose: str) -> None:
     code, output = _output(command, scratch)
     if code:
         raise CheckpointError(

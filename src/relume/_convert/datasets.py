@@ -1,0 +1,116 @@
+"""Saved values as NumPy sees them, for the formats that are written from NumPy's arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from relume._convert.leaves import Leaf, read_arrays
+from relume._engine.repair.verify import Advance
+from relume._engine.restore.reader import CheckpointReader
+from relume._format.document import FormatError
+from relume._state.arrays import numpy_dtype
+from relume._state.nodes import Node, UnsupportedError, type_of
+from relume._state.tree import describe
+
+FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_ELEMENTS_AT_ONCE = 1 << 20
+_PLAIN = (None, "int", "float", "complex", "scalar", "list", "tuple", "deque")
+_WIDER = {"uint": "uint8", "int": "int8", "complex": "complex64"}
+
+
+class Dataset(NamedTuple):
+    """An array as it will be exported, and where it comes from."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    source: Node | np.ndarray
+    source_dtype: np.dtype
+    lacking: str | None = None
+    """The saved dtype, if another must stand in for it."""
+
+    @property
+    def size_bytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+Contents = Iterator[tuple[Dataset, Iterator[np.ndarray]]]
+"""Each dataset with its elements in C order, as flat parts. All parts must be taken before the next dataset."""
+
+
+def dataset_of(name: str, leaf: Leaf, floats: str | None) -> Dataset | None:
+    """None for a value that no array holds exactly."""
+    if leaf.is_array:
+        source, shape, saved = leaf.node, tuple(leaf.node["shape"]), leaf.node["dtype"]
+        try:
+            dtype = numpy_dtype(saved)
+        except UnsupportedError:  # one of torch's, so its bits are all that NumPy can hold
+            size_bytes = leaf.node["item_bytes"]
+            bits = np.dtype(f"u{size_bytes}" if size_bytes in (1, 2, 4, 8) else f"V{size_bytes}")
+            return Dataset(name, bits, shape, source, bits, saved)
+        if dtype.itemsize != leaf.node["item_bytes"]:
+            raise FormatError(f"{leaf.path} has a dtype and an item size that do not match")
+        if floats and dtype.name in FLOATS.values():
+            return Dataset(name, np.dtype(floats), shape, source, dtype)
+    elif not leaf.ranks and (source := _plain(leaf.node)) is not None:
+        shape, dtype = source.shape, source.dtype
+    else:
+        return None
+    if not dtype.type.__module__.startswith("ml_dtypes"):
+        return Dataset(name, dtype, shape, source, dtype)
+    # Each of these holds every value of the narrow ones.
+    wide = next((each for kind, each in _WIDER.items() if kind in dtype.name), "float32")
+    return Dataset(name, np.dtype(wide), shape, source, dtype, dtype.name)
+
+
+def _plain(node: Node) -> np.ndarray | None:
+    """A number, a string or a list of them."""
+    value: Any = describe(node) if type_of(node) in _PLAIN else None
+    if value is None:
+        return None
+    array = np.asarray(value)
+    if array.dtype.hasobject:
+        return None
+    # NumPy would make strings of [1, "a"], and round [2**60 + 1, 0.5].
+    items = list(value) if array.ndim else value
+    return array if type_of(node) in ("scalar", "float", "complex") or array.tolist() == items else None
+
+
+def contents(reader: CheckpointReader, datasets: Sequence[Dataset], advance: Advance, overflowed: set[str]) -> Contents:
+    """Streams `datasets`, and adds to `overflowed` those in which a number became infinite."""
+    nodes = [each.source for each in datasets if not isinstance(each.source, np.ndarray)]
+    stream = read_arrays(reader, nodes, [node["item_bytes"] for node in nodes])
+
+    def saved_parts(dataset: Dataset) -> Iterator[np.ndarray]:
+        if isinstance(dataset.source, np.ndarray):
+            yield dataset.source.reshape(-1)
+            return
+        left = prod(dataset.shape) if dataset.size_bytes else 0
+        while left:
+            values = next(stream)[1].view(dataset.source_dtype)
+            left -= len(values)
+            yield values
+
+    def parts(dataset: Dataset) -> Iterator[np.ndarray]:
+        for values in saved_parts(dataset):
+            is_same = values.dtype == dataset.dtype
+            for part in [values] if is_same else converted(values, dataset.name, dataset.dtype, overflowed):
+                yield part
+                advance(part.nbytes)
+
+    return ((dataset, parts(dataset)) for dataset in datasets)
+
+
+def converted(values: np.ndarray, name: str, dtype: np.dtype, overflowed: set[str]) -> Iterator[np.ndarray]:
+    """Numbers as another dtype, in small parts. `name` is added to `overflowed` if one becomes infinite."""
+    for start in range(0, len(values), _ELEMENTS_AT_ONCE):
+        before = values[start : start + _ELEMENTS_AT_ONCE]
+        with np.errstate(all="ignore"):
+            after = before.astype(dtype)
+            if (infinite := np.isinf(after)).any() and np.isfinite(before[infinite]).any():
+                overflowed.add(name)
+        yield after

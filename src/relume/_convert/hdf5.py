@@ -1,0 +1,89 @@
+"""Writing an HDF5 file."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from relume._convert.datasets import Contents, Dataset
+from relume._plan.boxes import boxes_of_range
+from relume._state.arrays import dtype_name
+from relume.errors import _missing_extra, _OptionError
+
+try:
+    import h5py
+except ImportError as error:
+    raise _missing_extra("hdf5", "Writing HDF5") from error
+
+
+def check_names(names: Collection[str]) -> None:
+    """Refuse what can't be laid out as groups."""
+    for name in names:
+        parts = name.split("/")
+        if {"", "."} & set(parts) or not name.isprintable():
+            raise _OptionError(f"HDF5 has no room for the name {name!a}. Leave it out with --skip, or export to .npz.")
+        if group := next(filter(names.__contains__, ("/".join(parts[:at]) for at in range(1, len(parts)))), None):
+            raise _OptionError(f"{group!r} would be both a dataset and the group of {name!r}. Use --skip on one.")
+
+
+def write(path: str, contents: Contents, step: int) -> None:
+    # Through a Python file it takes no lock, which many cluster file systems lack, and a full disk is an OSError.
+    with open(path, "w+b") as stream:
+        file = h5py.File(stream, "w")
+        try:
+            file.attrs["step"] = step
+            for dataset, parts in contents:
+                _write_dataset(file, dataset, parts)
+        except BaseException:
+            with suppress(Exception):  # it would hide the cause
+                file.close()
+            raise
+        file.close()
+
+
+def _write_dataset(file: Any, dataset: Dataset, parts: Iterator[np.ndarray]) -> None:
+    dtype = _stored_dtype(dataset.dtype)
+    try:
+        target = file.create_dataset(dataset.name, dataset.shape, dtype)
+    except (TypeError, ValueError) as error:
+        raise _OptionError(
+            f"HDF5 can't hold {dataset.name} ({error}). Leave it out with --skip, or export to .npz."
+        ) from None
+    if dataset.lacking or dtype != dataset.dtype:
+        target.attrs["saved_dtype"] = dataset.lacking or dtype_name(dataset.dtype)
+    start = 0
+    for part in parts:
+        values = part if dtype == part.dtype else _stored(part, dtype)
+        for offset, shape in boxes_of_range(dataset.shape, start, start + len(values)):
+            box = tuple(slice(at, at + length) for at, length in zip(offset, shape, strict=True))
+            target[box], values = values[: prod(shape)].reshape(shape), values[prod(shape) :]
+        start += len(part)
+
+
+def _stored_dtype(dtype: np.dtype) -> np.dtype:
+    """HDF5 has neither times nor UTF-32."""
+    if dtype.subdtype:
+        return np.dtype((_stored_dtype(dtype.base), dtype.shape))
+    if dtype.names:
+        fields = [(name, _stored_dtype(dtype[name])) for name in dtype.names]
+        return dtype if all(dtype[name] == each for name, each in fields) else np.dtype(fields)
+    if dtype.kind == "U":
+        text: np.dtype = h5py.string_dtype("utf-8", max(dtype.itemsize, 1))
+        return text
+    return np.dtype(np.int64) if dtype.kind in "mM" else dtype
+
+
+def _stored(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    stored = np.empty(values.shape, dtype)
+    if dtype.names:
+        for name in dtype.names:
+            stored[name] = _stored(values[name], dtype[name].base)
+    elif values.dtype.kind == "U":
+        stored[...] = np.char.encode(values, "utf-8", "surrogatepass")
+    else:
+        stored[...] = values.astype(dtype, copy=False)
+    return stored
