@@ -103,9 +103,12 @@ static int call_python(const char *module_name, const char *name, const char *fo
     return answer;
 }
 
+/* A program's own Python may end before its MPI does. */
+static bool is_running(void) { return is_ready && py.Py_IsInitialized(); }
+
 #define CALL(name, format, ...) \
-    (is_ready ? call_python("relume._shim.calls", "call", "(s" format ")", name, ##__VA_ARGS__) \
-              : fail(name, "COMB_Init has not succeeded yet"))
+    (is_running() ? call_python("relume._shim.calls", "call", "(s" format ")", name, ##__VA_ARGS__) \
+                  : fail(name, "COMB_Init has not succeeded yet"))
 
 static int status_of(int answer) { return answer < 0 ? COMB_FAILED : COMB_SUCCESS; }
 
@@ -168,8 +171,7 @@ int relume_comb_start(void) {
         sigfillset(&all);
         pthread_sigmask(SIG_BLOCK, &all, NULL); /* for a moment, Python has a handler for SIGINT */
         if (start_python() == COMB_SUCCESS) {
-            unsigned long long world = (uintptr_t)MPI_COMM_WORLD;
-            int answer = call_python("relume._shim.start", "start", "(iiKy)", INTERFACE, owns_python, world, MPICC);
+            int answer = call_python("relume._shim.start", "start", "(iiy)", INTERFACE, owns_python, MPICC);
             if (answer == RAISED) fail("COMB_Init", "Relume can't be imported by %s. " REINSTALL, PYTHON);
             is_ready = answer == COMB_SUCCESS;
         }
@@ -199,7 +201,7 @@ static int check_mpi(void) {
 
 static int on_finalize(MPI_Comm comm, int key, void *value, void *extra) {
     (void)comm, (void)key, (void)value, (void)extra;
-    CALL("MPI_Finalize", "");
+    if (is_running()) CALL("MPI_Finalize", "");
     return MPI_SUCCESS;
 }
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import importlib
+import ctypes
+import importlib.util
 import os
 import shlex
 import signal
 import sys
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 from relume.errors import CheckpointError, _missing_extra
 
@@ -16,15 +19,17 @@ INTERFACE = 1
 """Raise this when the C source and this package no longer fit their earlier versions."""
 
 
-def start(interface: int, owns_python: int, world_handle: int, mpicc: bytes) -> int:
+def start(interface: int, owns_python: int, mpicc: bytes) -> int:
     """Import the engine. Returns 0, or prints the cause and returns -1."""
     try:
         if owns_python:
             _keep_to_ourselves()
         if interface != INTERFACE:
             raise CheckpointError("libcombined.so is from another version of Relume. Run `relume comb-install` again.")
-        _check_mpi4py(world_handle, os.fsdecode(mpicc))
-        _import_engine()
+        _check_mpi4py(os.fsdecode(mpicc))
+        # NumPy's OpenBLAS would start a thread for each core in each rank, and the engine has no use for one.
+        with _setting("OPENBLAS_NUM_THREADS", "1") if owns_python else nullcontext():
+            importlib.import_module("relume._shim.calls")
     except CheckpointError as error:
         sys.stderr.write(f"relume: COMB_Init failed: {error}\n")
         return -1
@@ -46,22 +51,19 @@ def _block_signals(*event: object) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
 
 
-def _check_mpi4py(world_handle: int, mpicc: str) -> None:
+def _check_mpi4py(mpicc: str) -> None:
     try:
         import mpi4py
     except ImportError:
         raise _missing_extra("mpi", f"libcombined.so, in {sys.executable},") from None
     if "mpi4py.MPI" not in sys.modules:
-        # By default it would change the program's error handlers, and crash in doing so on another MPI.
+        # By default it would start and end MPI, and change the program's error handlers.
         mpi4py.rc(initialize=False, finalize=False, errors="default")
     try:
-        from mpi4py import MPI
-
-        # Each MPI has its own kind of handle, and Open MPI's is an address in the very library.
-        if MPI.COMM_WORLD.handle == world_handle:
-            return
-        fault = f"it was made for {MPI.get_vendor()[0]}"
-    except (ImportError, RuntimeError, AttributeError) as error:
+        _check_linked_mpi()
+        importlib.import_module("mpi4py.MPI")
+        return
+    except (ImportError, OSError, RuntimeError) as error:
         fault = str(error).partition("\n")[0]
     if variable := next((name for name in ("MPI4PY_MPIABI", "MPI4PY_LIBMPI") if name in os.environ), None):
         fault += f"; {variable} is set, so first try without that"
@@ -72,12 +74,21 @@ def _check_mpi4py(world_handle: int, mpicc: str) -> None:
     )
 
 
-def _import_engine() -> None:
-    # NumPy's OpenBLAS would start a thread for each core in each rank, and the engine has no use for one.
-    name = "OPENBLAS_NUM_THREADS"
-    before, os.environ[name] = os.environ.get(name), "1"
+def _check_linked_mpi() -> None:
+    """Importing an mpi4py for another MPI crashes. Only loading its file does not."""
+    if (found := importlib.util.find_spec("mpi4py.MPI")) is None:
+        raise ImportError("it has no build for it")
+    starts = (getattr(ctypes.CDLL(path), "PMPI_Init", None) for path in (found.origin, None))
+    theirs, ours = (ctypes.cast(each, ctypes.c_void_p).value if each else None for each in starts)
+    if theirs and theirs != ours:
+        raise ImportError(f"{os.path.basename(found.origin or '')} is linked to another")
+
+
+@contextmanager
+def _setting(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
     try:
-        importlib.import_module("relume._shim.calls")
+        yield
     finally:
         if before is None:
             del os.environ[name]

@@ -1,0 +1,85 @@
+"""A checkpoint from C against one from Python, and what libcombined.so costs at the start: python -m benchmarks.shim"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+_BIN = Path(sys.executable).parent
+_SIZES = {"128 MiB": 128 << 20, "1 KiB": 1 << 10}
+_CHECKPOINTS, _WARM_UP = 15, 3  # by then, checkpoints are being rotated
+
+_PYTHON = """
+import sys
+import numpy as np
+from mpi4py import MPI
+from relume import comb
+
+world, data = MPI.COMM_WORLD, np.frombuffer(bytearray(int(sys.argv[2])), np.uint8)
+assert not comb.COMB_Init(world, sys.argv[1]) and not comb.COMB_Protect(data)
+for number in range(int(sys.argv[3])):
+    data[:] = 2 * number + world.rank
+    world.Barrier()
+    start = MPI.Wtime()
+    assert not comb.COMB_Checkpoint()
+    if world.rank == 0:
+        print("checkpoint, ms:", 1000 * (MPI.Wtime() - start))
+assert not comb.COMB_Finalize(True)
+"""
+
+
+def _run(*command: object) -> str:
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stdout + done.stderr)
+    return done.stdout
+
+
+def _launch(*command: object) -> dict[str, float]:
+    """The median of each figure that the program prints."""
+    samples = defaultdict(list)
+    for line in _run(*command).splitlines():
+        name, _, value = line.rpartition(": ")
+        samples[name].append(float(value))
+    del samples["checkpoint, ms"][:_WARM_UP]
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def _spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--folder", default="/dev/shm", help="where to save, with 2 GB free; by default in RAM")
+    parser.add_argument("--mpi", type=Path, default=_BIN, help="the folder of mpicc and mpiexec")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as prefix, tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        mpicc, config = options.mpi / "mpicc", Path(prefix, "config.ini")
+        _run(sys.executable, "-m", "relume", "comb-install", "--prefix", prefix, "--mpicc", mpicc, "--mpifort", "none")
+        flags = f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lcombined"
+        _run(mpicc, "-O2", Path(__file__).with_suffix(".c"), "-o", f"{prefix}/shim", *flags)
+        config.write_text(f"cp_path = {folder}\nredundancy = partner:2\nconsider_ranks_per_node = 0\n")
+        programs = {"C": [f"{prefix}/shim"], "Python": [sys.executable, "-c", _PYTHON]}
+        for label, size_bytes in _SIZES.items():
+            figures = defaultdict(list)
+            for number in range(options.rounds):
+                for language in sorted(programs, reverse=bool(number % 2)):
+                    command = options.mpi / "mpiexec", "-n", 2, *programs[language], config, size_bytes, _CHECKPOINTS
+                    for name, value in _launch(*command).items():
+                        figures[f"{language}: {name}"].append(value)
+                ratio = figures["C: checkpoint, ms"][-1] / figures["Python: checkpoint, ms"][-1]
+                figures["checkpoint, C over Python"].append(ratio)
+            print(f"2 ranks of {label}, partner:2; the median and range of {options.rounds} launches")
+            for name, values in figures.items():
+                print(f"  {name:<48}{_spread(values)}")
+
+
+if __name__ == "__main__":
+    main()
