@@ -11,8 +11,9 @@ from collections import defaultdict
 from pathlib import Path
 
 _BIN = Path(sys.executable).parent
-_SIZES = {"128 MiB": 128 << 20, "1 KiB": 1 << 10}
-_CHECKPOINTS, _WARM_UP = 15, 3  # by then, checkpoints are being rotated
+_CASES = {"128 MiB": (128 << 20, 15), "1 KiB": (1 << 10, 200)}
+"""A rank's bytes, and the checkpoints of one launch."""
+_WARM_UP = 3  # by then, checkpoints are being rotated
 
 _PYTHON = """
 import sys
@@ -67,11 +68,11 @@ def main() -> None:
         _run(mpicc, "-O2", Path(__file__).with_suffix(".c"), "-o", f"{prefix}/shim", *flags)
         config.write_text(f"cp_path = {folder}\nredundancy = partner:2\nconsider_ranks_per_node = 0\n")
         programs = {"C": [f"{prefix}/shim"], "Python": [sys.executable, "-c", _PYTHON]}
-        for label, size_bytes in _SIZES.items():
+        for label, arguments in _CASES.items():
             figures = defaultdict(list)
             for number in range(options.rounds):
                 for language in sorted(programs, reverse=bool(number % 2)):
-                    command = options.mpi / "mpiexec", "-n", 2, *programs[language], config, size_bytes, _CHECKPOINTS
+                    command = options.mpi / "mpiexec", "-n", 2, *programs[language], config, *arguments
                     for name, value in _launch(*command).items():
                         figures[f"{language}: {name}"].append(value)
                 ratio = figures["C: checkpoint, ms"][-1] / figures["Python: checkpoint, ms"][-1]

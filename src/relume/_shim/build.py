@@ -114,7 +114,11 @@ def _python_includes() -> list[str]:
             f"{sys.executable} has no Python.h in {next(iter(folders))}. Install its development package, such as "
             "python3-dev or python3-devel."
         )
-    return [f"-I{folder}" for folder in folders]
+    flags = [f"-I{folder}" for folder in folders]
+    # Debian's pyconfig.h includes one from the system's folder, where conda's compiler does not look.
+    home = Path(sysconfig.get_path("include"))
+    is_split = (home.parent / (sysconfig.get_config_var("MULTIARCH") or "-") / home.name).is_dir()
+    return [*flags, "-idirafter", str(home.parent)] if is_split else flags
 
 
 def _libpython() -> str:
