@@ -11,7 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 
 _BIN = Path(sys.executable).parent
-_CASES = {"128 MiB": (128 << 20, 15), "1 KiB": (1 << 10, 200)}
+_CASES = {"128 MiB": (128 << 20, 15), "1 KiB": (1 << 10, 100)}
 """A rank's bytes, and the checkpoints of one launch."""
 _WARM_UP = 3  # by then, checkpoints are being rotated
 
@@ -24,7 +24,7 @@ from relume import comb
 world, data = MPI.COMM_WORLD, np.frombuffer(bytearray(int(sys.argv[2])), np.uint8)
 assert not comb.COMB_Init(world, sys.argv[1]) and not comb.COMB_Protect(data)
 for number in range(int(sys.argv[3])):
-    data[:] = 2 * number + world.rank
+    data[:] = (2 * number + world.rank) % 256
     world.Barrier()
     start = MPI.Wtime()
     assert not comb.COMB_Checkpoint()
@@ -67,7 +67,10 @@ def main() -> None:
         flags = f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lcombined"
         _run(mpicc, "-O2", Path(__file__).with_suffix(".c"), "-o", f"{prefix}/shim", *flags)
         config.write_text(f"cp_path = {folder}\nredundancy = partner:2\nconsider_ranks_per_node = 0\n")
-        programs = {"C": [f"{prefix}/shim"], "Python": [sys.executable, "-c", _PYTHON]}
+        # mpi4py asks for MPI_THREAD_MULTIPLE, and the level changes how fast MPI itself is.
+        python = sys.executable, "-c", _PYTHON
+        peers = {"Python": python, "Python with plain MPI_Init": ("env", "MPI4PY_RC_THREADS=0", *python)}
+        programs = {"C": [f"{prefix}/shim"], **peers}
         for label, arguments in _CASES.items():
             figures = defaultdict(list)
             for number in range(options.rounds):
@@ -75,8 +78,9 @@ def main() -> None:
                     command = options.mpi / "mpiexec", "-n", 2, *programs[language], config, *arguments
                     for name, value in _launch(*command).items():
                         figures[f"{language}: {name}"].append(value)
-                ratio = figures["C: checkpoint, ms"][-1] / figures["Python: checkpoint, ms"][-1]
-                figures["checkpoint, C over Python"].append(ratio)
+                for peer in peers:
+                    ratio = figures["C: checkpoint, ms"][-1] / figures[f"{peer}: checkpoint, ms"][-1]
+                    figures[f"checkpoint, C over {peer}"].append(ratio)
             print(f"2 ranks of {label}, partner:2; the median and range of {options.rounds} launches")
             for name, values in figures.items():
                 print(f"  {name:<48}{_spread(values)}")

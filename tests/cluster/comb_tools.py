@@ -25,6 +25,15 @@ _SETTINGS = {
 }
 
 
+def find_mpi(name):
+    home = ROOT / ".cluster" / name
+    if not (home / "bin/mpicc").exists():
+        pytest.skip(f"there is no {name} in .cluster; `make test-cluster` installs it")
+    if not shutil.which("pkg-config", path=os.defpath):
+        pytest.skip("there is no pkg-config")
+    return home
+
+
 def install_wheel(folder):
     """Returns the new environment's Python."""
     processes.run([sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT])
@@ -39,12 +48,8 @@ def install_wheel(folder):
 class Toolchain:
     """One MPI with libcombined.so installed for it. Its commands see nothing of the test's environment."""
 
-    def __init__(self, mpi, python, folder):
-        self.home, self.python, self.folder = ROOT / ".cluster" / mpi, python, folder
-        if not (self.home / "bin/mpicc").exists():
-            pytest.skip(f"there is no {mpi} in .cluster; `make test-cluster` installs it")
-        if not shutil.which("pkg-config", path=os.defpath):
-            pytest.skip("there is no pkg-config")
+    def __init__(self, home, python, folder):
+        self.home, self.python, self.folder = home, python, folder
         self.prefix = folder / "my prefix"
         self.relume("comb-install", "--prefix", self.prefix)
         found = self.run("pkg-config", "--cflags", "--libs", "combined", PKG_CONFIG_PATH=self.prefix / "lib/pkgconfig")

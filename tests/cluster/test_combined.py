@@ -13,15 +13,15 @@ import pytest
 import relume
 from relume._shim import build
 from relume._storage import open_storage
-from tests.cluster.comb_tools import HERE, MPIS, Toolchain, configure, install_wheel
+from tests.cluster.comb_tools import HERE, MPIS, Toolchain, configure, find_mpi, install_wheel
 from tests.launch.test_examples import HEAT, SIZE, serial_plate
 from tests.support.command import contents, relume_
 
 
 @pytest.fixture(scope="module")
 def toolchain(tmp_path_factory):
-    python = install_wheel(tmp_path_factory.mktemp("wheel"))
-    return functools.cache(lambda mpi: Toolchain(mpi, python, tmp_path_factory.mktemp(mpi)))
+    python = functools.cache(lambda: install_wheel(tmp_path_factory.mktemp("wheel")))
+    return functools.cache(lambda mpi: Toolchain(find_mpi(mpi), python(), tmp_path_factory.mktemp(mpi)))
 
 
 @pytest.fixture(params=MPIS)
