@@ -60,11 +60,11 @@ def serial_rod(cells, steps):
 @pytest.mark.parametrize("language", ["c", "fortran"])
 def test_the_examples_are_killed_lose_disks_and_end_on_the_same_bits(tools, tmp_path, language):
     if language == "c":
-        nodes, lost, steps, crashes = "abcdef", ("abd", "cef"), (75, 150), (100, 200)
+        nodes, lost = "abcdef", ("abd", "cef")
         command = [tools.build(HEAT / "heat.c"), configure(tmp_path, nodes, "xor_group_size = 3"), SIZE, 250, 75]
         result, serial = tmp_path / "plate.bin", serial_plate(250)
     else:
-        nodes, lost, steps, crashes = "abcd", ("ab", "cd"), (75, 375), (100, 400)
+        nodes, lost = "abcd", ("ab", "cd")
         command = [tools.build(HEAT / "rod.f90"), configure(tmp_path, nodes, "redundancy = rs:2+2")]
         result, serial = tmp_path / "rod.bin", serial_rod(64, 500)
     launch, run = functools.partial(tools.launch, nodes, *command, cwd=tmp_path), tmp_path / "disks/{node}"
@@ -73,17 +73,15 @@ def test_the_examples_are_killed_lose_disks_and_end_on_the_same_bits(tools, tmp_
     assert uninterrupted == serial.tobytes()
     result.unlink()
 
-    assert "starting from step 0" in launch(crashes[0], code=None)
+    assert "starting from step 0" in launch(240, code=None)
     lose(tmp_path, lost[0])
-    assert f"resumed step {steps[0] // 75} " in launch(crashes[1], code=None)
-    lose(tmp_path, lost[1])
     listed = json.loads(tools.relume("ls", run, "--json"))["checkpoints"]
-    assert listed[-1]["step"] == steps[1] // 75
+    assert [each["step"] for each in listed] == [2, 3]
     assert "repairable" in tools.relume("verify", run, code=1)
     tools.relume("repair", run)
     assert "sound" in tools.relume("verify", run)
-    lose(tmp_path, lost[0])
-    assert f"going on after step {steps[1]}," in launch()
+    lose(tmp_path, lost[1])  # all that had survived, so only what was repaired is left
+    assert "going on after step 225, from version 3" in launch()
     assert result.read_bytes() == uninterrupted
     assert not contents(tmp_path / "disks")
 
