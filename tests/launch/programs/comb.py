@@ -208,13 +208,33 @@ def cleanup_removes_only_our_files(world, folder):
     for path in foreign:
         path.write_text("not Relume's")
     _start(world, config)
-    with _printing("disagree on cleanup"):
-        assert COMB_Finalize(world.rank == 0) == COMB_FAILED
+    with _printing(*["files are kept, since rank 1"] * (world.rank == 0)):
+        assert COMB_Finalize(world.rank == 0) == COMB_SUCCESS
     _start(world, config)
     assert COMB_Recover() == (COMB_SUCCESS, 1)
     assert COMB_Finalize(1) == COMB_SUCCESS
     assert set(disk.rglob("*")) == foreign | {disk / "data", checkpoint}
     _write_versions(world, config, 1, 1)
+
+
+def cleanup_takes_the_archive_too_but_only_its_own(world, folder):
+    archive = folder / "shared" / "archive"
+    config, disk = _configure(world, folder, f"archive = {archive}", "redundancy = xor:6")
+    _write_versions(world, config, 1, 1)
+    _start(world, config)
+    assert COMB_Recover() == (COMB_SUCCESS, 1)
+    assert [COMB_Checkpoint(), COMB_Finalize(True)] == [COMB_SUCCESS] * 2  # while the copy is under way
+    assert not [*archive.iterdir(), *disk.iterdir()]
+    _write_versions(world, config, 1, 1)
+    _start(world, config)
+    if world.rank == 0:
+        shutil.rmtree(archive)
+        with relume.Checkpointer(archive, group="self") as other:
+            other.track(value=np.ones(1))
+            other.save(9)
+    with _printing("COMB_Finalize failed", "another run"):
+        assert COMB_Finalize(True) == COMB_FAILED
+    assert (_versions(folder), relume.open(archive).step) == ([1], 9)
 
 
 CHECKS = [
@@ -228,6 +248,7 @@ CHECKS = [
     a_loss_beyond_repair_fails_and_harms_nothing,
     a_buffer_of_another_size_fails,
     cleanup_removes_only_our_files,
+    cleanup_takes_the_archive_too_but_only_its_own,
 ]
 
 

@@ -206,9 +206,13 @@ class Controller:
 
     def erase(self, call: str, is_wanted: bool, *, keeps_any: bool) -> None:
         """Remove all of Relume's files if every rank wants that. With `keeps_any`, raise if there is a checkpoint."""
-        self._agree(call, "finalizing", lambda: {"cleanup": is_wanted})
-        if is_wanted:
-            self.session.run.erase(keeps_any=keeps_any)
+        session = self.session
+        with session.calling(CheckpointError, "finalizing"):
+            wishes = session.control.all_gather(call, is_wanted)
+        if all(wishes):
+            session.run.erase(keeps_any=keeps_any)
+        elif any(wishes):
+            session.run.reporter.say(f"the files are kept, since rank {wishes.index(False)} did not ask for cleanup")
 
     def close(self, error: BaseException | None = None) -> None:
         """With the `error` that ends the job, it makes no call that the peers would have to match."""

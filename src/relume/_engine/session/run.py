@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from relume._engine import hooks
 from relume._engine.archive.uploader import Uploader
+from relume._engine.catalog import claims, gc
 from relume._engine.catalog.history import Choice
-from relume._engine.cluster.topology import lock, reading_topology, writing_topology
+from relume._engine.cluster.topology import local_topology, lock, reading_topology, writing_topology
 from relume._engine.events import Reporter, size_text
 from relume._engine.options import Options
 from relume._engine.repair.rebuild import Damaged
@@ -33,6 +34,7 @@ from relume._policy import retention
 from relume._redundancy import schemes
 from relume._state.paths import Patterns
 from relume._state.snapshot import Snapshot
+from relume._storage import Storage
 from relume.errors import CheckpointError, SaveError, UnrecoverableError, _FullError, _OptionError
 
 
@@ -386,9 +388,25 @@ class Run:
                     f"nothing was removed from {self.topology.location}, since this job did not load the checkpoints "
                     "there. If they are not needed, delete them by hand."
                 )
+            if self.options.archive is not None and not keeps_any:
+                self._erase_archive(self.options.archive)
             self.reporter.close_log()
             self.housekeeper.erase()
             self._writer = None
+
+    def _erase_archive(self, archive: Storage) -> None:
+        """It goes before the folder: left alone, it would make the next start a restart."""
+        if self.uploader is not None:
+            self.uploader.finish(self.housekeeper.catalog)
+            self.uploader.close()
+            self.uploader = None
+        if failure := RunReader(self.topology, archive).archive_failure:  # it raises for another run's archive
+            raise CheckpointError(f"nothing was removed, since the archive can't be reached: {failure}")
+        if self.group.rank == 0:
+            if self.has_begun:
+                claims.check_claim(archive, self.housekeeper.claim)
+            gc.erase(local_topology(self.runtime, [archive]), self.runtime.token())
+        self.group.all_gather("erased")
 
     def close(self) -> None:
         """Let go of everything. Not collective."""
