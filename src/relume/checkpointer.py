@@ -137,6 +137,7 @@ class Checkpointer:
             grow: Paths whose live array may be larger. The saved values go to its start.
             reduce: For values that differed between ranks, when the layout changes: a path such as
                 "stats/steps" to `max`, `min`, `sum`, "mean", "first", or a function of all ranks' values.
+                "split" deals the rows of all ranks' arrays out evenly, as particles need.
         """
         found = self._controller.resume(**{name: value for name, value in locals().items() if name != "self"})
         self._restored = Checkpoint._restored_from(found.source, found.record, reduce) if found else None

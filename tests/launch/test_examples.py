@@ -1,4 +1,4 @@
-"""examples/heat under a real mpiexec."""
+"""examples/heat and examples/mesh under a real mpiexec."""
 
 import shutil
 import sys
@@ -48,3 +48,16 @@ def test_heat_through_a_checkpointer_loses_disks_and_changes_size(tmp_path):
     shutil.rmtree(tmp_path / "runs" / "heat" / "d")
     assert "resumed step 6 " in jobs.run(on_nodes("aacc", arguments), tmp_path).output
     assert np.load(tmp_path / "plate.npy").tobytes() == serial_plate(15).tobytes()
+
+
+def test_the_mesh_and_its_particles_go_from_four_ranks_to_three_with_a_disk_lost(tmp_path):
+    script, whole, cut = ROOT / "examples" / "mesh" / "simulate.py", tmp_path / "whole", tmp_path / "cut"
+    for folder in (whole, cut):
+        folder.mkdir()
+    jobs.run(on_nodes("a", [script]), whole)
+    assert jobs.run(on_nodes("abcd", [script, "--crash-at", 25]), cut, code=None).process.returncode != 0
+    shutil.rmtree(cut / "runs" / "mesh" / "b")
+    assert "resumed step 20 " in jobs.run(on_nodes("dca", [script]), cut).output
+    expected, found = (np.load(each / "mesh.npz") for each in (whole, cut))
+    assert len(found["particles"]) > 300
+    assert [found[name].tobytes() for name in found] == [expected[name].tobytes() for name in expected]

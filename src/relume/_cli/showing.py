@@ -16,6 +16,7 @@ from relume._convert.leaves import Leaf, leaves_of, select
 from relume._engine.catalog.history import Choice
 from relume._engine.events import size_text
 from relume._engine.restore.reader import CheckpointReader
+from relume._format.manifest import ALL_RANKS
 from relume._text import count, some
 
 
@@ -52,7 +53,9 @@ def _describe(reader: CheckpointReader, leaves: Sequence[Leaf]) -> list[dict[str
     pieces: defaultdict[tuple[str, int], list[dict[str, Any]]] = defaultdict(list)
     for rank, manifest in sorted(reader.manifests.items()):
         for key, owner, offset, shape, *_ in manifest.pieces:
-            pieces[key, owner].append({"rank": rank, "offset": offset, "shape": shape})
+            is_by_ids = key in manifest.by_ids
+            piece = {"rank": rank, "offset": None if is_by_ids else offset, "shape": shape}
+            pieces[key, ALL_RANKS if is_by_ids else owner].append(piece)
     rows, first_paths = [], dict[tuple[str, int], str]()
     for leaf in leaves:
         row: dict[str, Any] = {"path": leaf.path, "ranks": list(leaf.ranks) or None}
@@ -78,6 +81,8 @@ def _sharding(row: dict[str, Any]) -> str:
     if not row.get("sharded"):
         return ""
     pieces, shape = row["pieces"], row["shape"]
+    if any(each["offset"] is None for each in pieces):
+        return f"{count(len(pieces), 'piece')} by id"
     axes = [str(axis) for axis, length in enumerate(shape) if any(each["shape"][axis] != length for each in pieces)]
     return count(len(pieces), "piece") + (f" along axis {', '.join(axes)}" if axes else "")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, repeat
@@ -11,13 +12,27 @@ from typing import Any, NamedTuple
 
 from relume._format import names
 from relume._format.container import DataFile
-from relume._format.document import FormatError, dumps, parse, row, typed
+from relume._format.document import FormatError, dumps, integer, parse, row, text, typed
 
+_ID_DTYPE = re.compile("u?int(8|16|32|64)|>[iu][248]")
 MAX_AXES = 32
 MAX_DEPTH = 100
 MAX_ARRAY_BYTES = 1 << 56
 ALL_RANKS = -1
 """The owner of a `Shard`. Any other array's owner is the lowest of the ranks that jointly hold it."""
+IDS = "(ids)/"
+"""What the key of an array of ids starts with."""
+
+
+class RowsById(NamedTuple):
+    """A rank's part of an array that is split by ids. Both are pieces with that rank as their owner."""
+
+    ids_key: str
+    dtype: str
+    """Of the ids."""
+    length: int
+    shape: list[int]
+    """Of the whole array."""
 
 
 class Piece(NamedTuple):
@@ -43,11 +58,15 @@ class Manifest:
     """The blocks, as [offset, shape], that this rank held of each array that it did not hold whole."""
     spread: list[str]
     """Names whose state is complete only with that of the other ranks."""
+    by_ids: dict[str, RowsById]
 
 
-def dump_manifest(trees: dict[str, Any], pieces: str, held: dict[str, Any], spread: list[str]) -> bytes:
+def dump_manifest(
+    trees: dict[str, Any], pieces: str, held: dict[str, Any], spread: list[str], by_ids: dict[str, RowsById]
+) -> bytes:
     """`pieces` is JSON already: for each file label, (key, owner, offset, shape, item size) in the file's order."""
-    return f'{{"skeletons":{dumps(trees)},"pieces":{pieces},"held":{dumps(held)},"spread":{dumps(spread)}}}'.encode()
+    layout = f'"held":{dumps(held)},"spread":{dumps(spread)}' + (f',"by_ids":{dumps(by_ids)}' if by_ids else "")
+    return f'{{"skeletons":{dumps(trees)},"pieces":{pieces},{layout}}}'.encode()
 
 
 def check_extent(*extents: Any) -> None:
@@ -89,4 +108,17 @@ def parse_manifest(data: bytes, files: Sequence[DataFile]) -> Manifest:
     blocks = (block for each in held.values() for block in typed(each, list, "held"))
     check_extent(*(extent for block in blocks for extent in row(block, "a block", 2)))
     spread = [typed(name, str, "a name") for name in typed(fields.get("spread"), list, "spread")]
-    return Manifest(typed(fields.get("skeletons"), dict, "skeletons"), pieces, held, spread)
+    listed, stored_bytes = typed(fields.get("by_ids", {}), dict, "by_ids"), sum(file.size_bytes for file in files)
+    by_ids = {key: _parse_rows(each, stored_bytes) for key, each in listed.items()}
+    return Manifest(typed(fields.get("skeletons"), dict, "skeletons"), pieces, held, spread, by_ids)
+
+
+def _parse_rows(value: Any, stored_bytes: int) -> RowsById:
+    key, dtype, length, shape = row(value, "rows by id", 4)
+    check_extent(shape)
+    if not shape:
+        raise FormatError("an array with ids has no rows")
+    length = integer(length, "the number of ids", 0, stored_bytes)
+    return RowsById(
+        typed(key, str, "a key"), text(dtype, "the ids' dtype", _ID_DTYPE) if length else "int64", length, shape
+    )

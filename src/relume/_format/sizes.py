@@ -14,6 +14,8 @@ class Sizes:
     block_bytes: int = 4 << 20
     page_bytes: int = 4096
     max_cell_bytes: int = 1 << 20
+    trip_bytes: int = 4 << 20
+    """The rows by id that a rank sends at once."""
     shareable_from_bytes: int = 4 << 20
     """A file this large is worth sharing between checkpoints."""
     split_from_bytes: int = 1 << 20

@@ -160,23 +160,33 @@ class Group(ABC):
     def all_to_all(self, purpose: str, values: dict[int, Any]) -> dict[int, Any]:
         """Give each rank named in `values` its value, and get those meant for this one, by sender."""
         parts = {rank: _encode(value).encode() for rank, value in values.items()}
-        sent_sizes = [len(parts.get(rank, b"")) for rank in range(self.size)]
         sent = np.frombuffer(bytearray().join(parts[rank] for rank in sorted(parts)), np.uint8)
         if not any(self.all_gather(purpose, bool(parts))):
             return {}
-        counts = np.empty(self.size, np.int64)
-        each = [counts.itemsize] * self.size
-        mine = np.array(sent_sizes, np.int64).view(np.uint8)
-        self._link(self._link(self._all_to_all, mine, each, counts.view(np.uint8), each))
-        sizes = counts.tolist()
-        received = np.empty(sum(sizes), np.uint8)
-        self._link(self._link(self._all_to_all, sent, sent_sizes, received, sizes))
-        ends = np.cumsum(counts).tolist()
+        received, sizes = self._exchange(sent, [len(parts.get(rank, b"")) for rank in range(self.size)], None)
+        ends = list(accumulate(sizes))
         return {
             rank: json.loads(received[end - size_bytes : end].tobytes())
             for rank, (size_bytes, end) in enumerate(zip(sizes, ends, strict=True))
             if size_bytes
         }
+
+    def exchange(
+        self, purpose: str, items: np.ndarray, counts: list[int], arriving: list[int] | None = None
+    ) -> tuple[np.ndarray, list[int]]:
+        """Give each rank in turn so many of `items`. Returns those that arrive, and how many from each rank."""
+        self.all_gather(purpose)
+        return self._exchange(items, counts, arriving)
+
+    def _exchange(
+        self, items: np.ndarray, counts: list[int], arriving: list[int] | None
+    ) -> tuple[np.ndarray, list[int]]:
+        if arriving is None:
+            arriving = self._exchange(np.array(counts, np.int64), [1] * self.size, [1] * self.size)[0].tolist()
+        received = np.empty(sum(arriving), items.dtype)
+        sent_sizes, sizes = ([count * items.itemsize for count in each] for each in (counts, arriving))
+        self._link(self._link(self._all_to_all, items.view(np.uint8), sent_sizes, received.view(np.uint8), sizes))
+        return received, arriving
 
     def require_equal(self, call: str, arguments: dict[str, Any]) -> None:
         """Raise on all ranks unless all are in `call` with equal `arguments`."""

@@ -27,14 +27,15 @@ def my_rows(blocks: Sequence[tuple[int, int]], turn: int, holders: int) -> list[
     return ranges
 
 
-def file_labels(pieces: Sequence[tuple[int, bool]]) -> list[str]:
+def file_labels(pieces: Sequence[tuple[int, bool]], has_ids: bool = False) -> list[str]:
     """The file for each piece (size in bytes, whether it is frozen).
 
     Only whole files are shared between checkpoints, so what is likely to stay the same is kept apart:
-    frozen parameters, and any piece that is a large part of the whole.
+    frozen parameters and ids, and any piece that is a large part of the whole.
     """
     large_bytes = max(sizes.shareable_from_bytes, sum(size_bytes for size_bytes, _ in pieces) // 8 + 1)
-    has_frozen = sum(size_bytes for size_bytes, frozen in pieces if frozen) >= sizes.shareable_from_bytes
+    least_bytes = sizes.shareable_from_bytes // (256 if has_ids else 1)
+    has_frozen = sum(size_bytes for size_bytes, frozen in pieces if frozen) >= least_bytes
     labels = []
     large = 0
     for size_bytes, frozen in pieces:

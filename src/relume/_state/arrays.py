@@ -6,7 +6,7 @@ import functools
 import json
 from collections.abc import Hashable, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class ArrayInfo:
         "dtype",
         "facts",
         "identity",
+        "ids",
         "is_fillable",
         "is_job_wide",
         "item_bytes",
@@ -49,9 +50,29 @@ class ArrayInfo:
         """What else it takes to allocate its like."""
         self.mesh: tuple[list[int], list[int]] | None = None
         """If it is spread over ranks: those that hold it, and those that hold the same blocks as this one."""
+        self.ids: ArrayInfo | None = None
+        """If it is rows by their global numbers: those. Its one block then has the offset 0."""
         self.is_fillable = True
         self.is_job_wide = False
         """Whether the blocks of all ranks together make up the array, each element once."""
+
+
+class Ids(NamedTuple):
+    """The global numbers of some rows."""
+
+    memory: Memory
+    dtype: str
+
+    def numbers(self, total: int) -> np.ndarray:
+        """As they are now. Each must be below `total`."""
+        if not (size_bytes := self.memory.size_bytes):
+            return np.empty(0, np.int64)
+        ids = self.memory.view(0, size_bytes, np.empty(size_bytes, np.uint8)).view(self.dtype)
+        if (lowest := int(ids.min())) < 0 or (highest := int(ids.max())) >= total:
+            raise UnsupportedError(
+                f"has the id {lowest if lowest < 0 else highest}, and its shape allows only 0 to {total - 1}"
+            )
+        return ids.astype(np.int64, copy=False)
 
 
 class Form:

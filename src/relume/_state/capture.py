@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from relume._format.manifest import ALL_RANKS, MAX_DEPTH
+from relume._format.manifest import ALL_RANKS, IDS, MAX_DEPTH
 from relume._state import registry, values
 from relume._state.arrays import ArrayInfo, Plain, array_node
 from relume._state.memory import finish_device_work
@@ -28,6 +28,7 @@ class Capture:
         self._ranks = ranks_by_torch_rank
         self.arrays: dict[Hashable, tuple[Array, Any]] = {}
         """Each distinct array and its live value, by its memory."""
+        self._ids: dict[Hashable, Array] = {}
         self._keys: set[str] = set()
         self._groups: dict[tuple[int, ...], list[int] | None] = {}
         self._depth = 0
@@ -118,7 +119,9 @@ class Capture:
             path += "'"
         node["key"] = path
         array = Array(path, self.name, live.blocks, node)
-        if "sharded" in live.facts:
+        if live.ids is not None:
+            array.ids = self._ids_of(live.ids, path)
+        elif "sharded" in live.facts:
             array.held = [(offset, memory.shape) for offset, memory in live.blocks]
         if isinstance(value, Shard):
             self.tracked.declare(value)
@@ -135,6 +138,15 @@ class Capture:
             else:
                 replicas = None
         return self._add(array, live.identity, value, replicas)
+
+    def _ids_of(self, ids: ArrayInfo, path: str) -> Array:
+        """An array that no tree refers to. It counts as frozen, so checkpoints share it while it is unchanged."""
+        if ids.identity not in self._ids:
+            node = array_node(f"{IDS}{path}", "numpy", ids.dtype, ids.item_bytes, ids.shape)
+            array = self._ids[ids.identity] = Array(node["key"], IDS, ids.blocks, node)
+            array.is_frozen = True
+            self.snapshot.arrays.append(array)
+        return self._ids[ids.identity]
 
     def _add(self, array: Array, identity: Hashable, value: Any, replicas: list[int] | None) -> Array:
         if replicas:

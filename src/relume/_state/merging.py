@@ -11,7 +11,8 @@ from typing import Any
 
 from relume._format.document import dumps
 from relume._state.nodes import Node, join, type_of
-from relume._state.reducers import Reducers
+from relume._state.reducers import Reducers, split
+from relume._state.splitting import is_splittable
 from relume._state.tree import arrays_in, describe
 
 Variant = tuple[list[int], Any]
@@ -37,8 +38,9 @@ def merge(variants: list[Variant], prefer: int | None, name: str, rules: Reducer
     """`prefer` is a rank whose own version settles any difference."""
     for ranks, node in variants:
         _name_owner(node, prefer if prefer in ranks else ranks[0])
-    if prefer is None and rules.gathering and sum(len(ranks) for ranks, _ in variants) > 1:
-        variants = [(ranks, _set_apart(node, ranks, name, rules)) for ranks, node in variants]
+    is_gathering = bool(rules.gathering) and sum(len(ranks) for ranks, _ in variants) > 1
+    if prefer is None and (is_gathering or rules.has_split):
+        variants = [(ranks, _set_apart(node, ranks, name, rules, is_gathering)) for ranks, node in variants]
     return _merge(sorted(variants, key=lambda variant: (prefer not in variant[0], variant[0][0])), prefer)
 
 
@@ -47,22 +49,31 @@ def _name_owner(node: Any, rank: int) -> None:
         array.setdefault("domain", rank)
 
 
-def _set_apart(node: Any, ranks: list[int], path: str, rules: Reducers) -> Any:
+def _set_apart(node: Any, ranks: list[int], path: str, rules: Reducers, is_gathering: bool) -> Any:
     """Make "each" nodes of the values that a reducer must see even if the ranks happen to agree."""
-    kind = type_of(node)
+    kind, is_split = type_of(node), rules.has_split and rules.find(path) is split
+
+    def inner(child: Node, where: str) -> Node:
+        return _set_apart(child, ranks, where, rules, is_gathering)
 
     def table(children: Node) -> Node:
-        return {name: _set_apart(child, ranks, f"{path}/{name}", rules) for name, child in children.items()}
+        return {name: inner(child, f"{path}/{name}") for name, child in children.items()}
 
     if kind == "dict":
         pairs = zip(node["keys"], node["values"], strict=True)
-        return node | {"values": [_set_apart(child, ranks, join(path, describe(key)), rules) for key, child in pairs]}
+        return node | {"values": [inner(child, join(path, describe(key))) for key, child in pairs]}
     if kind in ("stateful", "registered"):
-        return node | {"state": _set_apart(node["state"], ranks, path, rules)}
-    if kind in ("fields", "module", "optimizer"):
+        return node | {"state": inner(node["state"], path)}
+    if kind in ("fields", "module", "optimizer") or (kind == "parts" and is_split):
         return node | {part: table(node[part]) for part in ("fields", "state", "buffers") if part in node}
-    if kind not in ("graded", "generator") and not _is_job_wide(node) and rules.gathers(path):
+    is_gathered = (
+        is_gathering and kind not in ("graded", "generator") and not _is_job_wide(node) and rules.gathers(path)
+    )
+    if is_splittable(node) if is_split else is_gathered:
         return {"type": "each", "ranks": [ranks], "values": [node]}
+    if kind in ("list", "tuple") and rules.has_split:
+        items = [inner(child, join(path, at)) for at, child in enumerate(node if type(node) is list else node["items"])]
+        return items if type(node) is list else node | {"items": items}
     return node
 
 

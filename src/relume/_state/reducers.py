@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
@@ -23,6 +24,13 @@ def first(values: list[Any]) -> Any:
     return values[0]
 
 
+def split(values: list[Any]) -> Any:
+    """All ranks' rows, end to end. A job reads only its share of them, and does not come here."""
+    if hasattr(values[0], "__array_namespace__") or isinstance(values[0], np.ndarray):
+        return getattr(values[0], "__array_namespace__", lambda: np)().concatenate(values)
+    return sys.modules["torch"].cat(values)
+
+
 def _extreme(name: str, plain: Any, values: list[Any]) -> Any:
     if hasattr(values[0], name):  # a tensor
         return functools.reduce(lambda one, other: getattr(one, name)(other), values)
@@ -31,6 +39,7 @@ def _extreme(name: str, plain: Any, values: list[Any]) -> Any:
 
 _NAMED: dict[str, Reducer] = {
     "first": first,
+    "split": split,
     "max": functools.partial(_extreme, "maximum", max),
     "min": functools.partial(_extreme, "minimum", min),
     "sum": lambda values: functools.reduce(operator.add, values),
@@ -52,6 +61,7 @@ class Reducers:
 
     def __init__(self, reduce: Reduce | None) -> None:
         self._rules: list[tuple[str, Reducer]] = []
+        self.has_split = False
         self.gathering: list[str] = []
         """The paths whose reducers may make something else even of equal values, as a sum does."""
         if reduce is not None and not isinstance(reduce, Mapping):
@@ -61,8 +71,11 @@ class Reducers:
             reducer = _NAMED.get(name) if isinstance(name, str) else name
             if not isinstance(pattern, str) or not callable(reducer):
                 raise _OptionError(f"reduce[{pattern!r}] must be a function of a list, or one of {', '.join(_NAMED)}")
-            self._rules.append((_glob(pattern), first if reducer is first else functools.partial(_apply, reducer)))
-            if name not in ("first", "max", "min", "mean"):
+            self._rules.append(
+                (_glob(pattern), reducer if reducer in (first, split) else functools.partial(_apply, reducer))
+            )
+            self.has_split |= reducer is split
+            if name not in ("first", "max", "min", "mean", "split"):
                 self.gathering.append(_glob(pattern))
         self._rules.sort(key=lambda rule: -len(rule[0]))
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from relume._format.document import FormatError
 from relume._format.manifest import MAX_DEPTH
-from relume._state import reducers, registry, values
+from relume._state import reducers, registry, splitting, values
 from relume._state.arrays import check_array
 from relume._state.changes import Changes
 from relume._state.given import REPLACED, signature, spelt
@@ -22,7 +22,7 @@ from relume._state.memory import finish_device_work
 from relume._state.nodes import ABSENT, ArrayNode, EachNode, LargerError, Node, UnsupportedError, join
 from relume._state.shard import Shard
 from relume._state.surgery import Surgery
-from relume._state.targets import Layout, Targets, grown
+from relume._state.targets import ArrayRead, Layout, Targets, grown
 from relume._state.tracked import Tracked
 from relume._state.tree import arrays_in
 
@@ -281,7 +281,7 @@ class RestorePlan:
         if place == COPY and not is_grown and not registry.handler_of(live).is_essential(live):
             return self.targets.copy(node, new)
         value = self.targets.bind(node, live, path, place == DIRECT or is_grown, new)
-        if value is not live and place == CONTAINER:
+        if value is not live and place == CONTAINER and self._rules.find(path) is not reducers.split:
             self._check_swap(node, live, path)
         if isinstance(value, Shard):
             self.tracked.declare(value)
@@ -363,12 +363,15 @@ class RestorePlan:
             return self.bind(variants[mine] | {"own": True}, live, path, place)
         if rule is reducers.first:
             return self.bind(variants[by_rank[0][1]], live, path, place)
+        if rule is reducers.split:
+            return self._split(node, live, path, place)
         if rule is None:
             ranks = " and ".join(str(ranks[0]) for ranks in node["ranks"][:2])
             raise UnsupportedError(
                 f"differs between the saved ranks ({ranks}), so there is no one value for another layout. Settle it "
                 f'with reduce={{"{path}": max}} (or min, sum, "mean", "first", or a function of the list of all '
-                "ranks' values), wrap it in relume.Shard if it is a part of one array, or leave it out with skip="
+                'ranks\' values), or with "split" if its rows are to be dealt out. Or wrap it in relume.Shard if it '
+                "is a part of one array, or leave it out with skip="
             )
         found = [self.detach(each, path) for each in variants]
         if self.early.reads:
@@ -377,6 +380,35 @@ class RestorePlan:
             made = self.new_array(variants[0])  # fresh optimizer state is split as its parameter is
             live = ABSENT if made is None else made
         return self.assign(rule([found[at] for _, at in by_rank]), live)
+
+    def _split(self, node: EachNode, live: Any, path: str, place: int) -> Any:
+        whole, parts = splitting.parts_of(node)
+        handler, layout = registry.array_handler(whole), self.layout
+        shares = splitting.share_of(parts, *((0, 1) if self.is_detached else (layout.rank, layout.size)))
+        shape = [sum(count for _, _, count in shares), *whole["shape"][1:]]
+        if self.is_detached or handler.is_immutable:
+            found = [self.detach(part, path) for part, _, _ in shares] or [self.detach(node["values"][0], path)]
+            if self.early.reads:
+                return live
+            cuts = [(first, count) for _, first, count in shares] or [(0, 0)]
+            return reducers.split(
+                [each[first : first + count] for each, (first, count) in zip(found, cuts, strict=True)]
+            )
+        value = live if place == DIRECT else handler.allocate(whole, shape, live, self.tracked)
+        target = self.targets.describe(value, True)
+        if target is None or (target.shape, target.dtype) != (shape, whole["dtype"]) or not target.is_fillable:
+            raise UnsupportedError(
+                f"gets {whole['dtype']}{shape} here, which does not fit into the live array. Keep arrays whose length "
+                f'changes in a dict, and track that: ckpt.track({path}={{"rows": array}})'
+            )
+        done, rest = 0, [0] * len(shape[1:])
+        for part, first, count in shares:
+            memory = target.blocks[0][1].part(([done, *rest], [count, *shape[1:]]))
+            self.targets.reads += (
+                [ArrayRead(part["key"], part["domain"], [first, *rest], memory)] if memory.size_bytes else []
+            )
+            done += count
+        return value
 
     def assign(self, value: Any, live: Any) -> Any:
         """Put a value that is already in memory in the place of `live`. Returns whichever is to be used."""

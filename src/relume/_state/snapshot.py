@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from relume._format.manifest import RowsById
 from relume._plan.writes import my_rows
 from relume._state.memory import Memory
 from relume._state.nodes import ArrayNode, Node
@@ -15,7 +16,7 @@ from relume._state.steady import Steady
 class Array:
     """One array of a snapshot, however many names it has."""
 
-    __slots__ = ("blocks", "held", "is_frozen", "key", "name", "nodes", "owner", "steady", "turn")
+    __slots__ = ("blocks", "held", "ids", "is_frozen", "key", "name", "nodes", "owner", "steady", "turn")
 
     def __init__(self, key: str, name: str, blocks: list[tuple[list[int], Memory]], node: ArrayNode) -> None:
         self.key = key
@@ -24,6 +25,8 @@ class Array:
         """What this rank is to write: at first all that it holds, in live memory."""
         self.held: list[Any] | None = None
         """If it is sharded: the offset and shape of each block that this rank holds."""
+        self.ids: Array | None = None
+        """If it is rows by their global numbers: those."""
         self.nodes = [node]
         self.owner: int | None = None
         """Which of the job's arrays of this key it is; None while it counts as this rank's own."""
@@ -47,6 +50,13 @@ class Snapshot:
 
     def held(self) -> dict[str, Any]:
         return {array.key: array.held for array in self.arrays if array.held is not None}
+
+    def by_ids(self) -> dict[str, RowsById]:
+        found = ((array, array.ids) for array in self.arrays if array.ids is not None)
+        return {
+            array.key: RowsById(ids.key, ids.nodes[0]["dtype"], ids.nodes[0]["shape"][0], array.nodes[0]["shape"])
+            for array, ids in found
+        }
 
     def pieces(self) -> list[Block]:
         """All that this rank is to write."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from relume._format.document import FormatError
 from relume._plan.boxes import intersect
 from relume._state import registry
-from relume._state.arrays import ArrayInfo, check_array
+from relume._state.arrays import ArrayInfo, Ids, check_array
 from relume._state.memory import Memory
 from relume._state.nodes import ArrayNode, LargerError, UnsupportedError
 from relume._state.shard import Shard
@@ -23,13 +24,28 @@ _Source = tuple[str, int]
 """A saved array's key and owner."""
 
 
+class WantedRows(NamedTuple):
+    """Rows by their global numbers."""
+
+    ids: Ids
+    total: int
+    """How many the live array has."""
+    shape: list[int]
+    """Of the saved array."""
+    may_move: bool
+
+    def numbers(self) -> np.ndarray:
+        return self.ids.numbers(self.total)
+
+
 class ArrayRead(NamedTuple):
-    """A block of a saved array, and the memory to fill with it."""
+    """A block of a saved array, or some of its rows, and the memory to fill with it."""
 
     key: str
     owner: int
     offset: list[int]
     memory: Memory
+    rows: WantedRows | None = None
 
 
 class Filled(NamedTuple):
@@ -179,6 +195,13 @@ class Targets:
 
     def _add_reads(self, target: ArrayInfo, node: ArrayNode, source: _Source) -> None:
         within = node.get("within")
+        if target.ids is not None:
+            ids, (offset, memory) = Ids(target.ids.blocks[0][1], target.ids.dtype), target.blocks[0]
+            rows = WantedRows(ids, target.shape[0], within or target.shape, self._layout.may_reshard or bool(within))
+            if len(rows.numbers()) and prod(rows.shape) * target.item_bytes:  # which checks them
+                part = memory.part((offset, [memory.shape[0], *rows.shape[1:]]))
+                self.reads.append(ArrayRead(*source, offset, part, rows))
+            return
         if not self._layout.may_reshard and within is None:
             blocks = [[offset, list(memory.shape)] for offset, memory in target.blocks]
             before = self._layout.held.get(source[0], [[[0] * len(target.shape), target.shape]])

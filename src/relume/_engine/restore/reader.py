@@ -12,6 +12,7 @@ import numpy as np
 
 from relume._engine.pinning import pinned_blocks
 from relume._engine.restore.fetch import BlockRead, Fetcher
+from relume._engine.restore.rows import RowReader
 from relume._format.document import FormatError, digest, dumps
 from relume._format.manifest import Manifest, Piece, parse_manifest
 from relume._format.record import Record
@@ -62,6 +63,7 @@ class CheckpointReader:
         }
         self._pieces = Pieces(piece for manifest in self.manifests.values() for piece in manifest.pieces)
         self._directory: Pieces | None = None
+        self._rows: RowReader | None = None
 
     def check_size(self, node: Node) -> None:
         if prod(node["shape"]) * node["item_bytes"] > self._size_bytes:
@@ -103,6 +105,17 @@ class CheckpointReader:
         return variants
 
     def fill(self, reads: Sequence[ArrayRead]) -> None:
+        """Give each read's memory its values."""
+        if self._rows is None:
+            is_same_size = len(self.record.ranks) == self._group.size
+            self._rows = RowReader(self._group, self.manifests, is_same_size, self._fill_boxes)
+        by_ids = [*filter(self._rows.concerns, reads)]
+        for key in {read.key for read in by_ids} & self._rows.shapes.keys():
+            self.check_size({"key": key, "shape": self._rows.shapes[key], "item_bytes": 1})
+        self._fill_boxes([read for read in reads if not self._rows.concerns(read)] if by_ids else reads)
+        self._rows.fill(by_ids)  # last, since the ids themselves may be among what is restored
+
+    def _fill_boxes(self, reads: Sequence[ArrayRead]) -> None:
         """Read only the blocks that overlap `reads`, straight into their memory."""
         segments: defaultdict[str, list[Segment]] = defaultdict(list)
         others = []

@@ -9,7 +9,7 @@ from relume._engine.cluster.topology import Topology
 from relume._engine.save.copies import batched
 from relume._format.container import checksum
 from relume._format.document import digest, dumps
-from relume._format.manifest import ALL_RANKS
+from relume._format.manifest import ALL_RANKS, IDS
 from relume._format.sizes import sizes
 from relume._plan.directory import layout_faults, route
 from relume._state.memory import Memory
@@ -71,7 +71,7 @@ class CopyCheck:
         doubled = [arrays[key] for key in sorted(self._doubled)]
         parts = (
             (array.key, array.owner, dumps([_boxes(array), content]) if _boxes(array) else "")
-            for array, content in zip(doubled, _digests(topology, doubled), strict=True)
+            for array, content in zip(doubled, digests(topology, doubled), strict=True)
         )
         mail = group.all_to_all("copies", route(parts, group.size))
         wholes: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
@@ -92,9 +92,9 @@ def share_equal_arrays(topology: Topology, snapshot: Snapshot) -> None:
     """Checksum each rank's own arrays, and write those that prove equal once, each holder taking a share."""
     if topology.group.size == 1:
         return
-    own = [array for array in snapshot.arrays if array.owner is None]
+    own = [array for array in snapshot.arrays if array.owner is None and not array.ids and array.name != IDS]
     bundles: defaultdict[str, list[tuple[str, str, Array]]] = defaultdict(list)
-    for array, content in zip(own, _digests(topology, own), strict=True):
+    for array, content in zip(own, digests(topology, own), strict=True):
         first = array.nodes[0]
         for node in array.nodes:
             if not node.get("lead"):
@@ -116,7 +116,8 @@ def share_equal_arrays(topology: Topology, snapshot: Snapshot) -> None:
             take_shares(array for _, _, array in rows)
 
 
-def _digests(topology: Topology, arrays: list[Array]) -> list[str]:
+def digests(topology: Topology, arrays: list[Array]) -> list[str]:
+    """A checksum of what this rank is to write of each."""
     parts = [
         [(memory, start) for _, memory in array.blocks for start in range(0, memory.size_bytes, sizes.block_bytes)]
         for array in arrays

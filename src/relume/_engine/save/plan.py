@@ -11,6 +11,7 @@ from math import prod
 from relume._format import names
 from relume._format.container import Header
 from relume._format.document import dumps
+from relume._format.manifest import IDS
 from relume._plan.boxes import Extent
 from relume._plan.writes import file_labels
 from relume._state.memory import word_bytes
@@ -65,7 +66,9 @@ class SavePlan:
         if len({spec[7] for spec in specs}) > 1:  # wide words come first, so that none straddles two blocks
             order = sorted(order, key=lambda number: -word_bytes(specs[number][7]))
         members: defaultdict[str, list[int]] = defaultdict(list, {names.MAIN: []})
-        for number, label in zip(order, file_labels([(sizes[each], specs[each][2]) for each in order]), strict=True):
+        has_ids = any(spec[2] and spec[0].startswith(IDS) for spec in specs)
+        labels = file_labels([(sizes[each], specs[each][2]) for each in order], has_ids)
+        for number, label in zip(order, labels, strict=True):
             members[label].append(number)
         self.files = {label: FilePlan(label, numbers, specs, sizes) for label, numbers in members.items()}
         self.size_bytes = sum(sizes)

@@ -15,8 +15,9 @@ from relume._engine.pinning import pinned_blocks
 from relume._engine.repair.encode import PlacedSet, lay_out, protect, read_whole, register_copies
 from relume._engine.repair.rebuild import intact_sets
 from relume._engine.restore.fetch import is_intact, read_or_nothing, verified_chunks
-from relume._engine.save.dedup import CopyCheck, LayoutCheck, share_equal_arrays
+from relume._engine.save.dedup import CopyCheck, LayoutCheck, digests, share_equal_arrays
 from relume._engine.save.file_builder import FileBuilder
+from relume._engine.save.row_check import RowCheck
 from relume._engine.save.staged import Handover
 from relume._format import names
 from relume._format.container import INDEX, MAX_MANIFEST_BYTES, DataFile
@@ -63,6 +64,7 @@ class CheckpointWriter:
         self._folder = topology.folder(topology.group.rank)
         self._layout = LayoutCheck()
         self._copies = CopyCheck()
+        self._rows = RowCheck()
         self._count = 0
 
     def save(self, snapshot: Snapshot, draft: Record, handover: Handover) -> Record:
@@ -95,6 +97,7 @@ class CheckpointWriter:
 
     def _builders(self, snapshot: Snapshot, checkpoint: str, handover: Handover) -> list[FileBuilder]:
         topology, rank = self._topology, self._topology.group.rank
+        self._rows.run(topology.group, snapshot, partial(digests, topology))
         self._layout.run(topology, snapshot)
         self._copies.run(topology, snapshot)
         share_equal_arrays(topology, snapshot)
@@ -102,7 +105,7 @@ class CheckpointWriter:
         plan, memories = handover.planner.plan(pieces), [memory for _, _, memory in pieces]
         if plan is not handover.plan:
             handover.plan = None
-        manifest = dump_manifest(snapshot.trees, plan.listing, snapshot.held(), snapshot.spread)
+        manifest = dump_manifest(snapshot.trees, plan.listing, snapshot.held(), snapshot.spread, snapshot.by_ids())
         builders = [
             FileBuilder(
                 topology.runtime,
@@ -123,7 +126,7 @@ class CheckpointWriter:
         """Whether one of this rank's `previous` files will do, with no writing."""
         topology, label = self._topology, names.label(builder.file.name)
         earlier = next((file for file in previous if names.label(file.name) == label), None)
-        if earlier is None or label == names.MAIN or builder.file.body_bytes < sizes.shareable_from_bytes:
+        if earlier is None or label == names.MAIN:
             return False
         index = read_or_nothing(self._folder, earlier.name, *earlier.span(INDEX), topology.runtime.scratch).tobytes()
         if not builder.adopt(earlier, index):

@@ -155,6 +155,8 @@ class Session:
             self.run.reporter.log("end", reason=self.ending)
         elif _PEER_LOST.search(str(error)):
             self.run.reporter.log("failure", step=step, cause=PEER_LOST)
+            if self.watchdog is not None:
+                self.watchdog.await_news()
         else:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0][:120]
             self.run.reporter.log(

@@ -65,7 +65,7 @@ class Watchdog:
         self._thread = threading.get_ident()
         self._step = self._boundaries = self._steps_in_loop = self._pauses = 0
         self._is_closed = False
-        self._turn = threading.Lock()
+        self._turn, self._has_news = threading.Lock(), threading.Event()
         self._links = connect_star(session.control)
         self._ranks = {rank: _Rank() for rank in (self._rank, *self._links)}
         self._dead: list[int] = []
@@ -103,6 +103,10 @@ class Watchdog:
         finally:
             self._pauses -= 1
             self._announce()
+
+    def await_news(self) -> None:
+        """A peer has been lost. Give our thread a moment to see which, and to log that."""
+        self._has_news.wait(_ANSWER_S if self._rank == 0 else 0)
 
     def close(self) -> None:
         with self._turn:
@@ -150,6 +154,7 @@ class Watchdog:
                     self._reporter.log(
                         "failure", step=self._step, cause="killed", ranks=[rank], nodes=[self._nodes[rank]]
                     )
+                    self._has_news.set()
 
     def _forget(self, rank: int) -> None:
         with self._turn:

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from relume._format.document import FormatError
+from relume._format.manifest import ALL_RANKS
 from relume._state import registry
 from relume._state.arrays import ArrayInfo, describe_numpy, numpy_dtype
 from relume._state.generators import GeneratorHandler
 from relume._state.handlers import numpy_parts
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
-from relume._state.shard import Shard, _misfit
+from relume._state.shard import Shard, _id_array, _misfit
 
 _FAMILIES = ("Generator", "RandomState", "BitGenerator")
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -79,17 +80,24 @@ class ShardHandler(registry.ArrayHandler):
         if info is None or info.mesh or info.library == "buffer" or registry.handler_of(value.local).is_immutable:
             raise UnsupportedError("is a Shard whose local block is not a plain NumPy array or tensor")
         info.shape = [int(length) for length in value.shape]
+        info.facts = {"sharded": "shard", "device": info.facts.get("device", "cpu")}
+        if value.ids is not None:
+            value.ids = _id_array(value.ids) if not hasattr(value.ids, "dtype") else value.ids
+            info.ids, info.facts["domain"] = registry.describe(value.ids), ALL_RANKS
+            info.blocks = [([0] * len(info.shape), info.blocks[0][1])]
+            info.identity = info.identity, info.ids and info.ids.identity, tuple(value.shape)
+            return info
         info.blocks = [([int(start) for start in value.offset], info.blocks[0][1])]
         info.identity = info.identity, tuple(value.offset), tuple(value.shape)
-        info.facts = {"sharded": "shard", "device": info.facts.get("device", "cpu")}
         info.is_job_wide = True
         return info
 
     def assign(self, plan: Any, value: Any, live: Any) -> Any:
         if tuple(getattr(value, "shape", ())) != tuple(live.shape):
             raise UnsupportedError(f"is sharded here, so its reducer must give an array of shape {list(live.shape)}")
-        box = tuple(slice(at, at + length) for at, length in zip(live.offset, live.local.shape, strict=True))
-        plan.assign(value[box], live.local)
+        lengths = zip(live.offset or (), live.local.shape, strict=False)
+        box = tuple(slice(at, at + length) for at, length in lengths)
+        plan.assign(value[box if live.ids is None else live.ids], live.local)
         return live
 
 

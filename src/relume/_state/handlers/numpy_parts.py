@@ -87,7 +87,7 @@ class MaskedHandler(PartsHandler):
         parts = {"data": array.data, "mask": None if array._mask is np.ma.nomask else array._mask}
         if array is not value:  # every rank must give a block of the mask
             blocks = {"data": array.data, "mask": np.ma.getmaskarray(array)}
-            parts = {name: Shard(each, offset=value.offset, shape=value.shape) for name, each in blocks.items()}
+            parts = {name: value._like(each) for name, each in blocks.items()}
         # The property would work out a default, which may not fit the dtype.
         fill = array._fill_value
         return parts | {"fill_value": None if fill is None else np.asarray(fill)[()], "hard_mask": array.hardmask}
@@ -101,7 +101,7 @@ class MaskedHandler(PartsHandler):
         data = parts["data"]
         made: Any = np.ma.MaskedArray(data.local if type(data) is Shard else data)
         self.refill(made, parts)
-        return Shard(made, offset=data.offset, shape=data.shape) if type(data) is Shard else made
+        return data._like(made) if type(data) is Shard else made
 
     def refill(self, live: Any, parts: Parts) -> None:
         array, mask, fill = getattr(live, "local", live), parts["mask"], parts["fill_value"]

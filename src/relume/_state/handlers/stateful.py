@@ -98,7 +98,8 @@ class StatefulHandler(registry.TypeHandler):
 
 
 def _fingerprint(reads: list[ArrayRead]) -> list[bytes]:
-    return [checksum(data.data) for *_, memory in reads for data in read_blocks(memory.view, memory.size_bytes)]
+    memories = (read.memory for read in reads)
+    return [checksum(data.data) for memory in memories for data in read_blocks(memory.view, memory.size_bytes)]
 
 
 def _identities(value: Any) -> list[Any]:

@@ -59,9 +59,7 @@ def as_shard(shard: Shard, value: Any) -> Any:
     """`value`, declared with the layout of its parameter's `shard` if it has that layout."""
     if type(value) is not torch.Tensor or value.is_sparse or not follows(shard, value.shape, shard.local.shape):
         return value
-    if value.shape == shard.local.shape:
-        return Shard(value, offset=shard.offset, shape=shard.shape)
-    return Shard(value, offset=(shard.offset[0], 0)[: value.ndim], shape=(shard.shape[0], 1)[: value.ndim])
+    return shard._like(value, None if value.shape == shard.local.shape else (shard.shape[0], 1)[: value.ndim])
 
 
 def declared(shard: Shard | None, state: Any) -> Any:
