@@ -41,7 +41,8 @@ def cost():
     for at, what in enumerate(("between steps", "of processor time") if MPI.COMM_WORLD.rank == 0 else ()):
         off_s, on_s = (median(each[at] for each in figures[name]) / STEPS for name in figures)
         print(
-            f"{off_s * 1e6:.0f} µs {what} without them, {on_s * 1e6:.0f} µs with: {(on_s - off_s) / STEP_S:.2%} of a step"
+            f"{off_s * 1e6:.0f} µs {what} without them, and {on_s * 1e6:.0f} µs with: "
+            f"{(on_s - off_s) / STEP_S:.2%} of a step"
         )
 
 

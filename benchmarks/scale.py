@@ -126,6 +126,7 @@ def on_mpi(size):
 def simulated(size):
     import greenlet
 
+    from tests.simulator import scheduler
     from tests.simulator.job import Job
     from tests.simulator.network import SimulatedGroup
     from tests.simulator.plans import Plan, Setup
@@ -154,6 +155,7 @@ def simulated(size):
 
     process, meter, world = psutil.Process(), Meter(levels), World(Setup(size // RANKS_PER_NODE))
     meter.count_messages(SimulatedGroup)
+    scheduler._MOST_TURNS *= size
     switched_s = time.thread_time()
     greenlet.settrace(charge)
     for ranks, lost, names in lives(size):
@@ -161,7 +163,8 @@ def simulated(size):
         world.placement = [node_of(rank, ranks, size) for rank in range(ranks)]
         job = ScaleJob(world, Plan(seed=len(meter.phases)))
         job.network.is_framed = True
-        job.run()
+        if job.run().scheduler.hang:
+            raise SystemExit(job.scheduler.hang)
         if len(names) > 1:
             newest = max(world.records)
             files = sum(newest in name for disk in world.disks.values() for name in disk.files())

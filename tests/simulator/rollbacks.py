@@ -26,6 +26,7 @@ SETUPS = {
     "archive": Setup(2, is_shared=True, has_archive=True),
 }
 FAULTS = (plans.KILL, plans.POWER_CUT, plans.RANK_DEATH)
+MOMENTS = ("create", "rename", "unlink", "sync folder")
 STORIES = {"glitch": [*range(1, 11)], "data": [1, 2, 3, 4, 5, 9, 10, 11, 12, 13]}
 """The batches that a run must end up with. Batch 6 shows only in the next step, so two skips take three batches."""
 
@@ -62,7 +63,7 @@ class GuardedJob(Job):
     def __init__(self, world, plan, story, glitches):
         super().__init__(world, plan)
         self.story, self.glitches = story, glitches
-        self.resumed, self.results = [], {}
+        self.resumed, self.results, self.first_hit = [], {}, None
 
     def _main(self, rank):
         try:
@@ -94,7 +95,7 @@ class GuardedJob(Job):
                 taken[step - 1] = batches.take()
                 is_hit = taken[step - 1] == POISONED and rank == len(self.nodes) - 1
                 if is_hit and (self.story == "data" or (self.glitches and self.glitches.pop())):
-                    taken[step - 1] = math.nan
+                    taken[step - 1], self.first_hit = math.nan, self.first_hit or len(self.calls)
         self.results[rank] = taken.tolist()
 
 
@@ -108,8 +109,11 @@ def cases():
         for story in STORIES:
             for has_threads in (False, True):
                 plan = Plan(seed=1, has_threads=has_threads)
-                calls = len(first_job(setup, story, plan)[2].calls)
-                yield from ((setup, story, replace(plan, fault=each, at=at)) for at in range(calls) for each in FAULTS)
+                job = first_job(setup, story, plan)[2]
+                # Between two changes of the disks, every moment is the same to a restart.
+                moments = [at for at, (call, _) in enumerate(job.calls) if call in MOMENTS and at >= job.first_hit]
+                for fault in FAULTS[: 2 + (len(job.nodes) > 1)]:
+                    yield from ((setup, story, replace(plan, fault=fault, at=at)) for at in moments)
 
 
 def check(setup, story, plan):

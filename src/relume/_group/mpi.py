@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import os
 import sys
 import threading
 import time
@@ -14,6 +15,8 @@ from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
 from relume._group.base import Bytes, Group, Wait
+
+_SLOW_BYTES_PER_S = 100e6
 
 # MPI may still write to the buffers of a request that we gave up on.
 _abandoned: list[object] = []
@@ -48,7 +51,7 @@ class MpiGroup(Group):
         self._link(self._waiter(request))
         self._comm.Set_errhandler(MPI.ERRORS_RETURN)
 
-    def _waiter(self, request: MPI.Request, *buffers: Bytes) -> Wait:
+    def _waiter(self, request: MPI.Request, *buffers: Bytes, eager_s: float = 0.0) -> Wait:
         self._open[id(request)] = request, buffers
 
         def wait() -> None:
@@ -60,7 +63,10 @@ class MpiGroup(Group):
                     # At exit, MPI_Finalize would wait for the silent peer for ever.
                     set_abort_status(1)
                     raise TimeoutError("MPI timed out")
-                time.sleep(min(waited_s / 8, 0.001))
+                if waited_s < eager_s:
+                    os.sched_yield()
+                else:
+                    time.sleep(min(waited_s / 8, 0.001))
             del self._open[id(request)]
 
         return wait
@@ -103,7 +109,8 @@ class MpiGroup(Group):
         request = _alone(
             self._comm.Ialltoallv, (sent, layout(sent_sizes), MPI.BYTE), (received, layout(sizes), MPI.BYTE)
         )
-        return self._waiter(request, sent, received)
+        # All ranks have just met, and through shared memory each test moves only some kilobytes.
+        return self._waiter(request, sent, received, eager_s=(len(sent) + len(received)) / _SLOW_BYTES_PER_S)
 
     def _send(self, peer: int, data: Bytes) -> Wait:
         return self._waiter(_alone(self._comm.Isend, data, peer), data)
