@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from relume._cli.arguments import Archive, Json, Locations, Step, Tag
-from relume._cli.output import DATA_LOST, NEEDS_ATTENTION, Output, answering
-from relume._cli.places import RunLocation, choose, opened, volume_name
+from relume._cli.findings import report_findings
+from relume._cli.output import DATA_LOST, Output, answering
+from relume._cli.places import RunLocation, choose, opened
 from relume._engine.catalog.history import Choice
 from relume._engine.cluster.topology import Topology
-from relume._engine.events import size_text
 from relume._engine.repair import offline
-from relume._engine.repair.verify import LOST, REPAIRABLE, SOUND, Fault, Verdict, Verifier, fitted, leftovers
+from relume._engine.repair.verify import Verifier, fitted
 from relume._engine.restore.run_reader import RunReader
-from relume._format.record import Record
 from relume._format.redundancy import Scheme
 from relume._redundancy import schemes
 from relume._storage import Folder, is_url
-from relume._text import count, some
+from relume._text import some
 from relume.errors import UnrecoverableError, _OptionError
-
-_MAX_FAULTS = 10
-_EXIT_CODES = {SOUND: 0, REPAIRABLE: NEEDS_ATTENTION, LOST: DATA_LOST}
 
 
 def verify(
@@ -38,10 +33,8 @@ def verify(
     """
     with answering(is_json) as output, opened(output, locations, archive) as place:
         choice = _choice(step, tag)
-        run_reader, verifier = place.check(
-            lambda run: Verifier(run, _records(run, choice, output), is_deep=True, watch=output.watch)
-        )
-        output.document(_report(output, place, run_reader, verifier, choice))
+        run_reader, verifier = place.check(lambda run: _read_all(run, choice, output))
+        output.document(report_findings(output, place, run_reader, verifier, choice))
 
 
 def repair(
@@ -74,7 +67,7 @@ def repair(
             run_reader.check_fresh()
             if scheme == schemes.NONE and run_reader.catalog.maps:
                 raise _OptionError("repair does not take redundancy away. For a copy without it, use --to FOLDER.")
-            verifier = Verifier(run_reader, _records(run_reader, choice, output), is_deep=True, watch=output.watch)
+            verifier = _read_all(run_reader, choice, output)
             repaired = offline.repair(run_reader, verifier, scheme, place.token, output.watch)
             for verdict in verifier.verdicts:
                 now = scheme or fitted(topology, verdict.scheme)
@@ -82,10 +75,10 @@ def repair(
                     output.line(f"Repaired step {verdict.record.step}; its redundancy is {schemes.describe(now)}.")
             if repaired or verifier.faults:
                 run_reader = place.run_reader(topology)
-                verifier = Verifier(run_reader, _records(run_reader, choice, output), is_deep=True, watch=output.watch)
+                verifier = _read_all(run_reader, choice, output)
             else:
                 output.line("Nothing was changed.")
-            report = _report(output, place, run_reader, verifier, choice)
+            report = report_findings(output, place, run_reader, verifier, choice)
             output.document(report | {"repaired": [record.step for record in repaired]})
 
 
@@ -93,8 +86,10 @@ def _choice(step: int | None, tag: str | None) -> Choice | None:
     return None if step is None and tag is None else Choice.of(step, tag)
 
 
-def _records(run_reader: RunReader, choice: Choice | None, output: Output) -> list[Record]:
-    return list(run_reader.history.records.values()) if choice is None else [choose(run_reader, choice, output)]
+def _read_all(run_reader: RunReader, choice: Choice | None, output: Output) -> Verifier:
+    """Read every block of the chosen checkpoint, or with no choice, of all."""
+    records = list(run_reader.history.records.values()) if choice is None else [choose(run_reader, choice, output)]
+    return Verifier(run_reader, records, is_deep=True, watch=output.watch)
 
 
 def _scheme(topology: Topology, text: str | None) -> Scheme | None:
@@ -116,7 +111,7 @@ def _repair_into(
     sources = [*source.storages, *filter(None, [source.archive])]
     if os.path.realpath(target.storages[0].location) in (os.path.realpath(each.location) for each in sources):
         raise _OptionError(f"--to {to} is a part of the run itself. To repair in place, leave --to out.")
-    verifier = Verifier(run_reader, _records(run_reader, choice, output), is_deep=True, watch=output.watch)
+    verifier = _read_all(run_reader, choice, output)
     whole = [verdict.record for verdict in verifier.verdicts if not verdict.loss]
     lost = {f"step {verdict.record.step}": verdict.loss for verdict in verifier.verdicts if verdict.loss}
     lost |= {} if choice else run_reader.history.unreadable
@@ -131,115 +126,10 @@ def _repair_into(
         offline.repair(copied, Verifier(copied, whole, is_deep=False), scheme, target.token, output.watch)
         output.line(f"Wrote step {some([str(record.step) for record in whole], 20)} to {to}.")
         copied = RunReader(topology)
-        report = _report(output, target, copied, Verifier(copied, whole, is_deep=True, watch=output.watch), None)
+        report = report_findings(
+            output, target, copied, Verifier(copied, whole, is_deep=True, watch=output.watch), None
+        )
     for name, why in lost.items():
         output.line(f"Left behind, since it is lost: {name}: {why}")
         output.exit_code = DATA_LOST
     output.document(report | {"repaired": [record.step for record in whole], "left_behind": lost})
-
-
-def _faults(topology: Topology, faults: Sequence[Fault]) -> list[dict[str, Any]]:
-    return [
-        {"where": None if volume is None else volume_name(topology, volume), "file": name, "problem": problem}
-        for volume, name, problem in faults
-    ]
-
-
-def _describe(run_reader: RunReader, verdict: Verdict) -> dict[str, Any]:
-    record = verdict.record
-    return {
-        "id": record.id,
-        "step": record.step,
-        "state": verdict.state,
-        "bad": run_reader.history.is_bad(record.id),
-        "size_bytes": record.size_bytes,
-        "redundancy": str(verdict.scheme),
-        "spare_nodes": None if verdict.loss else verdict.spare_nodes,
-        "archived": run_reader.archived is not None and record.id in run_reader.archived.records,
-        "loss": verdict.loss,
-        "faults": _faults(run_reader.topology, verdict.faults),
-    }
-
-
-def _report(
-    output: Output, place: RunLocation, run_reader: RunReader, verifier: Verifier, choice: Choice | None
-) -> dict[str, Any]:
-    """Print the findings, set the exit code, and return them for `--json`."""
-    topology, history = run_reader.topology, run_reader.history
-    rows = [_describe(run_reader, verdict) for verdict in verifier.verdicts]
-    unreadable = {} if choice else verifier.unreadable
-    # Nothing resumes from a checkpoint that is marked bad, so its damage counts only if it is asked about.
-    states = {row["state"] for row in rows if choice or not row["bad"]}
-    is_lost = LOST in states or bool(unreadable) or not history.records
-    state = LOST if is_lost else REPAIRABLE if REPAIRABLE in states or verifier.faults else SOUND
-    commands = []
-    if REPAIRABLE in states or (verifier.faults and history.records):
-        in_bucket = not isinstance(place.storages[0], Folder)
-        commands.append(f"relume repair {place.arguments}{' --to NEW_FOLDER' if in_bucket else ''}")
-    if is_lost and states - {LOST}:
-        commands.append(f"relume prune {place.folders} --damaged")
-    report = {
-        "state": state,
-        "checkpoints": rows,
-        "unreadable": [{"id": checkpoint, "reason": why} for checkpoint, why in unreadable.items()],
-        "faults": _faults(topology, verifier.faults),
-        "leftovers": [
-            {"where": volume_name(topology, volume), "file": name, "size_bytes": size_bytes}
-            for volume, name, size_bytes in leftovers(topology, run_reader.catalog)
-        ],
-        "commands": commands,
-    }
-    output.exit_code = _EXIT_CODES[state]
-    _print_findings(output, report)
-    _print_advice(output, place, report)
-    return report
-
-
-def _print_findings(output: Output, report: dict[str, Any]) -> None:
-    def print_faults(faults: list[dict[str, Any]]) -> None:
-        for fault in faults[:_MAX_FAULTS]:
-            output.line(f"  {fault['file']}{' in ' + fault['where'] if fault['where'] else ''}: {fault['problem']}")
-        if len(faults) > _MAX_FAULTS:
-            output.line(f"  and {len(faults) - _MAX_FAULTS} more; --json lists them all")
-
-    output.table(
-        ["step", "state", "size", "redundancy", "more nodes that may be lost", ""],
-        (
-            [
-                *(row[key] for key in ("step", "state")),
-                size_text(row["size_bytes"]),
-                *(row[key] for key in ("redundancy", "spare_nodes")),
-                ", ".join(text for key, text in (("archived", "in the archive"), ("bad", "marked bad")) if row[key]),
-            ]
-            for row in report["checkpoints"]
-        ),
-    )
-    for row in report["checkpoints"]:
-        if row["state"] != SOUND:
-            output.line(f"Step {row['step']} is {row['state']}: {row['loss'] or ''}".rstrip())
-            print_faults(row["faults"])
-    for each in report["unreadable"]:
-        output.line(f"Checkpoint {each['id']} is lost: {each['reason']}")
-    if report["faults"]:
-        output.line("The notes of tags and marks are damaged:")
-        print_faults(report["faults"])
-
-
-def _print_advice(output: Output, place: RunLocation, report: dict[str, Any]) -> None:
-    if stray := report["leftovers"]:
-        output.line(
-            f"Harmless: {count(len(stray), 'file')} ({size_text(sum(each['size_bytes'] for each in stray))}) left by "
-            f"unfinished saves or deletions. With the job gone, this removes them: relume prune {place.folders}"
-        )
-    usable = [row["step"] for row in report["checkpoints"] if row["state"] != LOST and not row["bad"]]
-    if report["state"] == LOST:
-        output.line(f"Data is lost. {f'Step {usable[-1]} can' if usable else 'None of these can'} be restored.")
-        output.line(
-            "If the run has other nodes or an archive, name them too: every folder, a {node} pattern, or --archive."
-        )
-    else:
-        output.line("No damage." if report["state"] == SOUND else "No data is lost.")
-    launcher = ", under the same launcher" if place.group.size > 1 else ""
-    for command in report["commands"]:
-        purpose = "To mend it" if command.startswith("relume repair") else "To remove what is lost for good"
-        output.line(f"{purpose}{launcher}: {command}")

@@ -9,7 +9,7 @@ from typing import Any
 
 from relume._cli.arguments import Archive, Json, Locations
 from relume._cli.output import Output, answering
-from relume._cli.places import opened, volume_name
+from relume._cli.places import is_archived, opened, volume_name
 from relume._engine.catalog.scan import logged_saves
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import size_text
@@ -80,7 +80,7 @@ def _describe(run_reader: RunReader, verdict: Verdict, best: Record | None) -> d
         "mark": history.notes.mark(record.id),
         "redundancy": str(verdict.scheme),
         "copies": dict(sorted(copies.items())),
-        "archived": run_reader.archived is not None and record.id in run_reader.archived.records,
+        "archived": is_archived(run_reader, record),
     }
 
 

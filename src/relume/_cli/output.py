@@ -18,7 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from relume._engine.events import size_text
-from relume._engine.repair.verify import Advance
+from relume._engine.repair.progress import Advance
 from relume._text import printable
 from relume.errors import CheckpointError, UnrecoverableError
 

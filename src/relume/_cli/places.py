@@ -6,12 +6,13 @@ import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from relume._cli import launch
 from relume._cli.output import Output
 from relume._engine.catalog.history import Choice
 from relume._engine.cluster.topology import Topology, local_topology, lock, reading_topology, unlock, writing_topology
-from relume._engine.repair.verify import SOUND, Verifier
+from relume._engine.repair.verify import SOUND, Leftover, Verifier
 from relume._engine.restore.loader import malformed_as_damage
 from relume._engine.restore.reader import CheckpointReader
 from relume._engine.restore.run_reader import RunReader
@@ -141,7 +142,7 @@ class RunLocation:
 
     @contextmanager
     def writing(self, *, is_locked: bool) -> Iterator[Topology]:
-        """The job that writes here. The lock keeps a training job out, and is refused while one lives."""
+        """The topology for writing here. The lock keeps a training job out, and is refused while one lives."""
         storage = self.storages[0]
         if self.group.size == 1:
             topology = local_topology(self.runtime, self.storages)
@@ -168,6 +169,19 @@ def opened(output: Output, locations: Sequence[str], archive: str | None) -> Ite
 def volume_name(topology: Topology, volume: int) -> str:
     """A folder's path, or under a launcher its node."""
     return topology.nodes[topology.volumes[volume][0]]
+
+
+def describe_leftovers(topology: Topology, files: Sequence[Leftover]) -> list[dict[str, Any]]:
+    """As `--json` lists them."""
+    return [
+        {"where": volume_name(topology, volume), "file": name, "size_bytes": size_bytes}
+        for volume, name, size_bytes in files
+    ]
+
+
+def is_archived(run_reader: RunReader, record: Record) -> bool:
+    """Whether the archive has that checkpoint's record."""
+    return run_reader.archived is not None and record.id in run_reader.archived.records
 
 
 def choose(run_reader: RunReader, choice: Choice, output: Output) -> Record:

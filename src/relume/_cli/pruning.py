@@ -9,7 +9,7 @@ import typer
 
 from relume._cli.arguments import Json, Locations
 from relume._cli.output import answering
-from relume._cli.places import choose, opened, volume_name
+from relume._cli.places import choose, describe_leftovers, opened
 from relume._engine.catalog.history import Choice
 from relume._engine.events import size_text
 from relume._engine.repair import prune as pruning
@@ -49,9 +49,7 @@ def prune(
             for each, why in sorted(reasons.items())
         ]
         size_bytes = sum(file.size_bytes for file in files)
-        listed = [
-            {"where": volume_name(topology, volume), "file": name, "size_bytes": size} for volume, name, size in files
-        ]
+        listed = describe_leftovers(topology, files)
         output.document({"dry_run": is_dry, "checkpoints": rows, "files": listed, "size_bytes": size_bytes})
         output.table(["step", "checkpoint", "why"], ([row["step"], row["id"], row["reason"]] for row in rows))
         output.line(

@@ -18,8 +18,8 @@ import numpy as np
 
 from relume._convert import adapters, datasets, safetensors, scratch
 from relume._convert.datasets import FLOATS, Dataset
-from relume._convert.leaves import Leaf, Paths, Watch, leaves_of, modules_of, path_within, read_arrays, select
-from relume._engine.repair.verify import Advance
+from relume._convert.leaves import Leaf, Paths, leaves_of, modules_of, path_within, read_arrays, select
+from relume._engine.repair.progress import Advance, Watch
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.container import SAFETENSORS_DTYPES, export_header
 from relume._format.document import FormatError, parse

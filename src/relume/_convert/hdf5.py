@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from relume._convert.datasets import Contents, Dataset
-from relume._plan.boxes import boxes_of_range
+from relume._plan.boxes import boxes_of_range, slices
 from relume._state.arrays import dtype_name
 from relume.errors import _missing_extra, _OptionError
 
@@ -59,7 +59,7 @@ def _write_dataset(file: Any, dataset: Dataset, parts: Iterator[np.ndarray]) -> 
     for part in parts:
         values = part if dtype == part.dtype else _stored(part, dtype)
         for offset, shape in boxes_of_range(dataset.shape, start, start + len(values)):
-            box = tuple(slice(at, at + length) for at, length in zip(offset, shape, strict=True))
+            box = slices((offset, shape), [0] * len(shape))
             target[box], values = values[: prod(shape)].reshape(shape), values[prod(shape) :]
         start += len(part)
 

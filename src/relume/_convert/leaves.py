@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from relume._engine.repair.verify import Advance
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.document import FormatError
 from relume._format.manifest import MAX_DEPTH
@@ -28,8 +26,6 @@ from relume.errors import _OptionError
 WINDOW_BYTES = 32 << 20
 
 Paths = Sequence[str] | None
-Watch = Callable[[str, int], AbstractContextManager[Advance]]
-"""Shows the progress of a named task of so many bytes."""
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80

@@ -16,6 +16,8 @@ MAX_RANKS = 1 << 20
 MAX_FILE_BYTES = 1 << 42
 
 _HEAD = re.compile(rb'\{"checksum":"([0-9a-f]{32})",')
+_KIND_NAMES = {"guard": "redundancy map"}
+"""What messages call a kind of document, where that is not its stored name."""
 _T = TypeVar("_T")
 
 dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
@@ -51,7 +53,7 @@ def unseal(kind: str, data: bytes, name: str) -> dict[str, Any]:
             "Upgrade Relume. Nothing was changed."
         )
     if fields.get("relume") != kind:
-        raise FormatError(f"it is not a {kind}")
+        raise FormatError(f"it is not a {_KIND_NAMES.get(kind, kind)}")
     return fields
 
 

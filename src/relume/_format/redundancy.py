@@ -1,4 +1,4 @@
-"""The map record: how one checkpoint's files are protected. It can be replaced without touching them."""
+"""The redundancy map: how one checkpoint's files are protected. It can be replaced without touching them."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class RedundancySet:
 
     @classmethod
     def parse(cls, value: Any) -> RedundancySet:
-        name, numbers, cell_bytes, files = row(value, "a community", 4)
+        name, numbers, cell_bytes, files = row(value, "a redundancy set", 4)
         copies, data, parity = row(numbers, "a scheme", 3)
         scheme = Scheme(
             integer(copies, "copies", 1, MAX_COPIES),
@@ -83,14 +83,14 @@ class RedundancySet:
             most_bytes = min(2 * MAX_FILE_BYTES, cell_bytes << 26)
             return text(file_name, "a file name", names.DATA_FILE), integer(size_bytes, "a size", 0, most_bytes)
 
-        members = tuple(map(member, row(files, "a community's files", scheme.width)))
+        members = tuple(map(member, row(files, "a redundancy set's files", scheme.width)))
         if cell_bytes % 64 or not any(members):
-            raise FormatError("a community is malformed")
-        return cls(text(name, "a community's name", names.PARITY_SET), scheme, cell_bytes, members)
+            raise FormatError("a redundancy set is malformed")
+        return cls(text(name, "a redundancy set's name", names.PARITY_SET), scheme, cell_bytes, members)
 
 
 def dump_map(checkpoint: str, sets: list[RedundancySet]) -> bytes:
-    """A checkpoint's redundancy map as bytes."""
+    """A checkpoint's redundancy map as bytes. The format calls a map "guard", and its sets "communities"."""
     return seal("guard", {"checkpoint": checkpoint, "communities": [each.dump() for each in sets]})
 
 
@@ -98,5 +98,5 @@ def parse_map(data: bytes, name: str) -> list[RedundancySet]:
     """The reverse of `dump_map`."""
     fields = unseal("guard", data, name)
     if fields.get("checkpoint") != names.checkpoint_of(name):
-        raise FormatError("it is the guard of another checkpoint")
-    return [RedundancySet.parse(each) for each in typed(fields.get("communities"), list, "communities")]
+        raise FormatError("it is the redundancy map of another checkpoint")
+    return [RedundancySet.parse(each) for each in typed(fields.get("communities"), list, "its list of redundancy sets")]

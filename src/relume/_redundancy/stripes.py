@@ -45,6 +45,10 @@ def parity_cell_bytes(redundancy_set: RedundancySet) -> int:
     return redundancy_set.cell_bytes + (redundancy_set.scheme.data + 1) * CHECKSUM_BYTES
 
 
+def _parity_name(redundancy_set: RedundancySet, position: int) -> str:
+    return f"{redundancy_set.name}-{position}.bin"
+
+
 def parity_file(redundancy_set: RedundancySet, position: int) -> tuple[str, int] | None:
     """The name and size of the parity that a position computes."""
     scheme = redundancy_set.scheme
@@ -53,7 +57,7 @@ def parity_file(redundancy_set: RedundancySet, position: int) -> tuple[str, int]
     )
     rows = -(-largest // (scheme.data * redundancy_set.cell_bytes))
     size_bytes = rows * scheme.parity * parity_cell_bytes(redundancy_set)
-    return (f"{redundancy_set.name}-{position}.bin", size_bytes) if size_bytes else None
+    return (_parity_name(redundancy_set, position), size_bytes) if size_bytes else None
 
 
 def holdings(redundancy_set: RedundancySet, position: int) -> Iterator[tuple[str, int, int]]:
@@ -70,7 +74,7 @@ class Stripe:
     """Data cells on different nodes, and the parity cells that cover them."""
 
     def __init__(self, redundancy_set: RedundancySet, lane: int, row: int, number: int) -> None:
-        self._community = redundancy_set
+        self._set = redundancy_set
         self._lane, self._row, self._number = lane, row, number
 
     @classmethod
@@ -91,7 +95,7 @@ class Stripe:
 
     def cells(self) -> list[Cell]:
         """The data cells, then the parity cells."""
-        redundancy_set, scheme = self._community, self._community.scheme
+        redundancy_set, scheme = self._set, self._set.scheme
         cells = []
         for slot in range(scheme.members):
             position = (self._number + scheme.parity + slot) % scheme.members * scheme.copies + self._lane
@@ -102,22 +106,22 @@ class Stripe:
             else:
                 size_bytes = parity_cell_bytes(redundancy_set)
                 offset = (self._row * scheme.parity + slot - scheme.data) * size_bytes
-                cells.append(Cell(position, f"{redundancy_set.name}-{position}.bin", offset, size_bytes))
+                cells.append(Cell(position, _parity_name(redundancy_set, position), offset, size_bytes))
         return cells
 
     def _padded(self, data: Bytes) -> Bytes:
-        short = self._community.cell_bytes - len(data)
+        short = self._set.cell_bytes - len(data)
         return np.concatenate([data, np.zeros(short, np.uint8)]) if short else data
 
     def _own_checksum(self, number: int, cell: Bytes) -> bytes:
         # Seeded with its place, so that a swapped or misplaced cell does not pass.
-        place = f"{self._community.name} {self._lane} {self._row} {self._number} {number}"
+        place = f"{self._set.name} {self._lane} {self._row} {self._number} {number}"
         return checksum(cell[:-CHECKSUM_BYTES].data, seed=xxhash.xxh3_64_intdigest(place.encode()))
 
     def seal(self, data: Sequence[Bytes], outs: Sequence[Bytes]) -> None:
         """Fill `outs` with the stripe's parity cells, checksums included."""
-        size_bytes = self._community.cell_bytes
-        codes.encode(self._community.scheme, [self._padded(cell) for cell in data], [out[:size_bytes] for out in outs])
+        size_bytes = self._set.cell_bytes
+        codes.encode(self._set.scheme, [self._padded(cell) for cell in data], [out[:size_bytes] for out in outs])
         checksums = np.frombuffer(b"".join(checksum(cell.data) for cell in data), np.uint8)
         for number, out in enumerate(outs):
             out[size_bytes:-CHECKSUM_BYTES] = checksums
@@ -129,7 +133,7 @@ class Stripe:
 
     def rebuild(self, found: Mapping[int, Iterable[Bytes]], slot: int) -> Bytes | None:
         """A data cell, from whatever copies of the stripe's cells were `found`, sound or not."""
-        scheme, size_bytes = self._community.scheme, self._community.cell_bytes
+        scheme, size_bytes = self._set.scheme, self._set.cell_bytes
         known: dict[int, Bytes] = {}
         checksums = b""
         for number in range(scheme.parity):

@@ -8,8 +8,8 @@ from relume._checkpoint import checkpoints
 from relume._convert.importers import formats
 from relume._convert.importers.objects import ImportOptions, ImportPlan, plan_import, size_of
 from relume._convert.importers.snapshot import snapshot_of
-from relume._convert.leaves import Watch
 from relume._engine.catalog.history import check_tag
+from relume._engine.repair.progress import Watch
 from relume._engine.session.controller import Controller
 from relume._engine.session.run import SaveRequest
 from relume._group import Solo

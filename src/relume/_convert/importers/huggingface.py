@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from relume._convert import safetensors
@@ -33,6 +34,15 @@ def weight_files(files: Collection[str]) -> list[str]:
     return [min(found)[-1]] if found else sorted(filter(_DCP_SHARD.fullmatch, files))
 
 
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """Says which of the folder's files is damaged."""
+    try:
+        yield
+    except FormatError as error:
+        raise FormatError(f"{name}: {error}") from None
+
+
 class _Reader:
     """Reads one folder, and remembers which of its files it has not."""
 
@@ -44,10 +54,8 @@ class _Reader:
     def json(self, name: str) -> dict[str, Any]:
         if name not in self._files:
             return {}
-        try:
+        with _naming(name):
             return parse(self._folder.read(name, 0, 1 << 40).tobytes())
-        except FormatError as error:
-            raise FormatError(f"{name}: {error}") from None
 
     def load(self, *names: str, path: str) -> Any:
         """What the first of these files that is there holds, or None."""
@@ -55,10 +63,8 @@ class _Reader:
         if name is None:
             return None
         self.unread.discard(name)
-        try:
+        with _naming(name):
             return read_file(os.path.join(self._folder.location, name), self.notes, path)
-        except FormatError as error:
-            raise FormatError(f"{name}: {error}") from None
 
     def weights(self, names: list[str]) -> dict[str, Any]:
         self.unread -= {*names}

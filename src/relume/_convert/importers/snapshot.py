@@ -11,7 +11,7 @@ import xxhash
 from relume._convert.importers.objects import ImportPlan
 from relume._convert.importers.source import MODULE, OPTIMIZER, STATEFUL, Weights
 from relume._convert.lazy import LazyTensor, Read
-from relume._engine.repair.verify import Advance
+from relume._engine.repair.progress import Advance
 from relume._format.container import read_blocks
 from relume._state import registry
 from relume._state.arrays import ArrayInfo

@@ -1,4 +1,4 @@
-"""Deleting checkpoints and leftovers. Each function that takes a job is collective."""
+"""Deleting checkpoints and leftovers. Each function that takes a topology is collective."""
 
 from __future__ import annotations
 

@@ -11,7 +11,8 @@ from relume._engine.catalog import claims, gc
 from relume._engine.catalog.notes import absorb_notes
 from relume._engine.catalog.scan import logged_saves
 from relume._engine.cluster.topology import Topology
-from relume._engine.repair.verify import LOST, SOUND, Leftover, Verifier, Watch, leftovers, unwatched
+from relume._engine.repair.progress import Watch, unwatched
+from relume._engine.repair.verify import LOST, SOUND, Leftover, Verifier, leftovers
 from relume._engine.restore.run_reader import RunReader
 from relume._format import names
 from relume._format.notes import IdSet

@@ -7,13 +7,14 @@ kill at any point leaves at least what there was.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
 from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.cluster.topology import Topology
 from relume._engine.repair.encode import lay_out, protect, read_whole, register_copies
+from relume._engine.repair.progress import Advance
 from relume._engine.restore.fetch import BlockRead, Fetcher, is_intact, verified_chunks
 from relume._format import names
 from relume._format.container import INDEX, DataFile
@@ -100,7 +101,7 @@ def rebuild(
         map_name, sets = names.redundancy_map(record.id, map_id), kept + [each[0] for each in planned]
         for storage in topology.managed.values():
             storage.put(map_name, dump_map(record.id, sets))
-        topology.group.all_gather("guarded")
+        topology.group.all_gather("mapped")
         rewritten = {
             (topology.slots[slot].volume, name)
             for redundancy_set, slots in planned
@@ -142,9 +143,7 @@ def _choose_homes(
     return homes
 
 
-def write_files(
-    fetcher: Fetcher, orders: Sequence[tuple[Folder, str, DataFile]], advance: Callable[[int], object] = int
-) -> None:
+def write_files(fetcher: Fetcher, orders: Sequence[tuple[Folder, str, DataFile]], advance: Advance = int) -> None:
     """Collective. Write each file in that folder and under that name, from whatever blocks pass their checksums."""
     group = fetcher.topology.group
 

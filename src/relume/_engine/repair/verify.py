@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from relume._engine.catalog import gc
 from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.catalog.scan import list_volume, scan
 from relume._engine.cluster.topology import Topology
+from relume._engine.repair.progress import Advance, Watch, unwatched
 from relume._engine.repair.rebuild import intact_sets
 from relume._engine.restore.fetch import BlockRead, read_or_nothing, verified_chunks
 from relume._engine.restore.run_reader import RunReader
@@ -26,16 +26,6 @@ from relume._storage import Storage
 from relume.errors import CheckpointError, _DamageError
 
 SOUND, REPAIRABLE, LOST = "sound", "repairable", "lost"
-
-Advance: TypeAlias = Callable[[int], object]
-Watch: TypeAlias = Callable[[str, int], AbstractContextManager[Advance]]
-"""Follows a task, given its name and its size in bytes."""
-
-
-@contextmanager
-def unwatched(task: str, size_bytes: int) -> Iterator[Advance]:
-    """A `Watch` that shows nothing."""
-    yield lambda done_bytes: None
 
 
 class Fault(NamedTuple):
