@@ -18,6 +18,7 @@ from relume._state.handlers.torch.workers import shield_loader
 from relume.errors import MismatchError, _OptionError
 from relume.torch import DataLoader
 from relume.torch._fetch import OUT_OF_ORDER, WORKER_OPTIONS
+from relume.torch._loader import START_OVER as PLAIN_START_OVER
 from relume.torch._seeding import derive_seed, forked_generators
 
 _CARRIED_OVER = (*WORKER_OPTIONS, "collate_fn", "worker_init_fn", "prefetch_factor", "persistent_workers", "in_order")
@@ -25,7 +26,7 @@ START_OVER = 'To start the epoch\'s data over, pass resume={"skip": ["data"]}.'
 
 
 class ResumableLoader(ABC):
-    """What a framework iterates. It is no DataLoader, so that the framework leaves it is."""
+    """What a framework iterates. It is no DataLoader, so that the framework leaves it as it is."""
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -114,7 +115,7 @@ class MapStyleLoader(ResumableLoader):
         try:
             loader.load_state_dict(position)
         except MismatchError as error:
-            raise MismatchError(f"{str(error).partition(' To start')[0]} {START_OVER}") from None
+            raise MismatchError(str(error).replace(PLAIN_START_OVER, START_OVER)) from None
         self._epoch = epoch
         if not batches:
             return 0

@@ -70,7 +70,8 @@ class Ids(NamedTuple):
         ids = self.memory.view(0, size_bytes, np.empty(size_bytes, np.uint8)).view(self.dtype)
         if (lowest := int(ids.min())) < 0 or (highest := int(ids.max())) >= total:
             raise UnsupportedError(
-                f"has the id {lowest if lowest < 0 else highest}, and its shape allows only 0 to {total - 1}"
+                f"has the id {lowest if lowest < 0 else highest}, and its shape allows only 0 to {total - 1}; "
+                "correct the Shard's ids or its shape"
             )
         return ids.astype(np.int64, copy=False)
 
@@ -169,7 +170,9 @@ def numpy_dtype(name: str) -> np.dtype:
 
             dtype = np.dtype(name)
     except (TypeError, ValueError, IndexError, KeyError, SyntaxError, RecursionError):
-        raise UnsupportedError(f"has dtype {name[:60]}, which NumPy does not know") from None
+        raise UnsupportedError(
+            f"has dtype {name[:60]}, which NumPy does not know; upgrade NumPy and ml_dtypes"
+        ) from None
     if dtype.hasobject or dtype.subdtype:  # filling one from a file would forge pointers
         raise FormatError("an array has a dtype of Python objects")
     return dtype

@@ -39,8 +39,11 @@ class GeneratorHandler(registry.TypeHandler):
         """The library's global generators, by name: those in use, and those `wanted`."""
         raise NotImplementedError
 
+    def node_of(self, generator: Any) -> Node:
+        return {"type": "generator", "kind": self.kind_of(generator), **self.encode(generator)}
+
     def capture(self, capture: Any, value: Any, path: str) -> Node:
-        return capture.tied({"type": "generator", "kind": self.kind_of(value), **self.encode(value)}, value, path)
+        return capture.tied(self.node_of(value), value, path)
 
     def plan_restore(self, plan: Any, node: Node, live: Any, path: str, place: int) -> Any:
         layout = plan.layout
@@ -63,7 +66,7 @@ def _globals(wanted: Collection[str] = ()) -> Iterator[tuple[str, GeneratorHandl
 
 def encode_globals() -> dict[str, Node]:
     """The state of the global generators."""
-    return {name: {"type": "generator", "kind": by.kind_of(each), **by.encode(each)} for name, by, each in _globals()}
+    return {name: handler.node_of(generator) for name, handler, generator in _globals()}
 
 
 def restore_globals(saved: dict[str, Node]) -> None:

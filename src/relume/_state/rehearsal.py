@@ -40,7 +40,7 @@ class _Rehearsal(RestorePlan):
                 raise UnsupportedError(f"is {then} at the start, and has become {now}")
         is_filled = place == DIRECT and not registry.handler_of(live).is_essential(live)
         if is_filled and (info := registry.describe(live)) and not info.is_fillable:
-            raise UnsupportedError("is read-only, and can't be filled")
+            raise UnsupportedError("is read-only, and can't be filled; make it writable, or keep it in a dict")
         return live
 
 

@@ -30,7 +30,10 @@ def rename(trees: dict[str, Node], moves: Mapping[str, str]) -> dict[str, Node]:
     after = list(paths_in(root, ""))
     for old, new in moves.items():
         if any(is_under(each[1:], old) for each in before) and not any(is_under(each[1:], new) for each in after):
-            raise _OptionError(f"{old} can't be renamed to {new}: only names and string keys can move")
+            raise _OptionError(
+                f"{old} can't be renamed to {new}: only names and string keys can move. Rename the container that "
+                "holds it, or leave it out with skip=."
+            )
     for node in _nodes(root):
         if "tie" in node:
             node["tie"] = renamed(node["tie"], moves)

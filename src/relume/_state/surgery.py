@@ -39,7 +39,7 @@ class Surgery:
             )
         moves = {old.strip("/"): new.strip("/") for old, new in rename.items()}
         if len({dotted(each) for each in moves.values()}) < len(moves):
-            raise _OptionError(f"rename gives two saved paths the same new name: {rename!r}")
+            raise _OptionError(f"rename gives two saved paths the same new name: {rename!r}. Give each its own.")
         made = cls(Patterns(skip, "skip"), moves, Patterns(grow, "grow"), Patterns(only, "init_only"))
         if only is not None and not made.only:
             raise _OptionError('init_only is empty, so nothing would be loaded. Name what to take, as in ["model"].')

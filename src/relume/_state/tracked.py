@@ -74,7 +74,7 @@ def check_trackable(name: str, value: Any) -> None:
     """Refuse what could never be restored in place."""
     handler = registry.handler_of(value)
     if name in RESERVED:
-        raise _OptionError(f"the name {name!r} is reserved")
+        raise _OptionError(f"the name {name!r} is reserved for Relume's own state. Track the object under another.")
     if handler.refusal:
         raise _OptionError(f"{name} {handler.refusal}")
     if handler.is_immutable and isinstance(value, tuple) and value:

@@ -111,7 +111,7 @@ def decode(node: Any, live: Any = ABSENT) -> Any:
     if kind == "enum":
         members = find_class(node, live, enum.Enum, lambda found: True).__members__  # type: ignore[attr-defined]
         if node["text"] not in members:
-            raise UnsupportedError(f"was {node['class'][1]}.{node['text']}, which no longer exists")
+            raise UnsupportedError(f"was {node['class'][1]}.{node['text']}, which no longer exists; define it again")
         return members[node["text"]]
     raise FormatError(f"a value has the unknown type {kind[:40]!r}")
 

@@ -1,4 +1,12 @@
-"""For Lightning: a callback that saves `Trainer.fit` and resumes it exactly."""
+"""For Lightning: a callback that saves `Trainer.fit` and resumes it exactly.
+
+    from relume.lightning import CheckpointCallback
+
+    trainer = lightning.Trainer(max_epochs=3, callbacks=[CheckpointCallback("runs/gpt", every="10min")])
+    trainer.fit(model, loader)
+
+Run the same script again, and it goes on at the next batch.
+"""
 
 from relume.errors import _missing_extra
 

@@ -84,7 +84,10 @@ class CheckpointCallback(callbacks.Checkpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not isinstance(trainer, Trainer):
-            raise _OptionError("CheckpointCallback needs the Trainer of `lightning`, not that of `pytorch_lightning`.")
+            raise _OptionError(
+                "CheckpointCallback needs the Trainer of `lightning`, not that of `pytorch_lightning`. Import the "
+                "Trainer and the LightningModule from lightning.pytorch."
+            )
         if stage != "fit" or getattr(trainer, "fast_dev_run", False) or is_tuning(trainer):
             return
         _check_supported(trainer, pl_module)

@@ -41,7 +41,10 @@ class TrainingData:
         if len(self.loaders) > 1:
             for loader in self.loaders:
                 if not isinstance(loader, loaders.MapStyleLoader):
-                    raise _OptionError("Several training loaders can be resumed only if all have map-style datasets.")
+                    raise _OptionError(
+                        "Several training loaders can be resumed only if all have map-style datasets. Join the "
+                        "streams in one IterableDataset, under one loader."
+                    )
                 if cycles_shorter_loaders(combined):
                     loader.passes = -(-max(map(len, self.loaders)) // max(len(loader), 1))
         self.begin()

@@ -15,7 +15,18 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from relume._state.handlers.torch.optimizers import settings_of
+from relume._state.handlers.torch.steps import parameters_of, replace_parameters
 from relume.errors import MismatchError
+
+
+def state_owners(trainer: Any) -> dict[str, list[Any]]:
+    """The optimizers and schedulers, under the keys that their states have in a .ckpt file."""
+    return {
+        # ZeroRedundancyOptimizer has no state_dict until it is consolidated.
+        "optimizer_states": [getattr(each, "optim", each) for each in trainer.optimizers],
+        "lr_schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
+    }
 
 
 class LoadHooks:
@@ -23,11 +34,7 @@ class LoadHooks:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
-        # ZeroRedundancyOptimizer has no state_dict until it is consolidated.
-        self._owners = {
-            "optimizer_states": [getattr(each, "optim", each) for each in trainer.optimizers],
-            "lr_schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
-        }
+        self._owners = state_owners(trainer)
         self._has_own = is_overridden("on_load_checkpoint", self._module)
         self._has_any = self._has_own or any(
             is_overridden("on_load_checkpoint", each, Callback) for each in trainer.callbacks
@@ -50,8 +57,7 @@ class LoadHooks:
         """Have the hooks work on this saved state, which the restore has left out since it did not fit."""
         names = [name for each in optimizers for group in each["param_groups"] for name in group["params"]]
         live = {id(each): f"model/{name}" for name, each in self._module.named_parameters()}
-        groups = [group for each in self._trainer.optimizers for group in each.param_groups]
-        present = [live.get(id(each)) for group in groups for each in group["params"]]
+        present = [live.get(id(each)) for optimizer in self._trainer.optimizers for each in parameters_of(optimizer)]
         for saved, here in zip(names, present, strict=False) if len(names) == len(present) else ():
             if saved != here and saved in live.values():
                 raise MismatchError(f"an optimizer has {here} where it had {saved}")
@@ -114,22 +120,22 @@ class LoadHooks:
         try:
             self._module.load_state_dict(state, strict=self._module.strict_loading)
         except RuntimeError as error:
-            raise MismatchError(f"The state_dict that on_load_checkpoint leaves does not fit. {error}") from error
+            raise MismatchError(
+                f"The state_dict that on_load_checkpoint leaves does not fit. Have the hook make it match the module. "
+                f"torch says: {error}"
+            ) from error
 
     def _follow(self, before: Mapping[str, Any]) -> None:
         """Lightning makes its optimizers after the hook, so they have the parameters that it has replaced."""
         now = dict(self._module.named_parameters())
         successors = {id(old): now[name] for name, old in before.items() if now.get(name, old) is not old}
-        if successors and self._trainer.strategy.model is not self._module:
+        if not successors:
+            return
+        if self._trainer.strategy.model is not self._module:
             raise MismatchError("on_load_checkpoint replaces parameters that DDP already syncs. Do that in setup().")
-        if successors:
-            self._module.to(self._trainer.strategy.root_device)
-        for optimizer in self._trainer.optimizers if successors else ():
-            for group in optimizer.param_groups:
-                for at, old in enumerate(group["params"]):
-                    group["params"][at] = successors.get(id(old), old)
-                    if old in optimizer.state:
-                        optimizer.state[group["params"][at]] = optimizer.state.pop(old)
+        self._module.to(self._trainer.strategy.root_device)
+        for optimizer in self._trainer.optimizers:
+            replace_parameters(optimizer, successors)
 
     def finish(self, checkpoint: Mapping[str, Any]) -> None:
         """Load what any hook has changed of the optimizers and schedulers. One that it has dropped starts anew."""
@@ -145,10 +151,13 @@ class LoadHooks:
         try:
             owner.load_state_dict(state)
         except ValueError as error:
-            raise MismatchError(f"The {name} that on_load_checkpoint leaves do not fit: {error}") from error
+            raise MismatchError(
+                f"The {name} that on_load_checkpoint leaves do not fit: {error}. Have the hook make them match, or "
+                "drop them to start anew."
+            ) from error
         if name == "optimizer_states" and (outer := self._trainer.optimizers[at]) is not owner:
             for group, own in zip(outer.param_groups, owner.param_groups, strict=True):  # ZeRO hands these down
-                group.update({key: each for key, each in own.items() if key not in ("params", "param_names")})
+                group.update(settings_of(own))
 
 
 def _numbered(optimizer: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torchmetrics import Metric
 
 from relume.errors import CheckpointWarning
 from relume.lightning._internals import set_update_count
-from relume.lightning._load_hooks import LoadHooks
+from relume.lightning._load_hooks import LoadHooks, state_owners
 
 _OLD_SCALERS = ("MixedPrecisionPlugin", "NativeMixedPrecisionPlugin", "native_amp_scaling_state")
 """Where earlier releases of Lightning kept the loss scale."""
@@ -62,7 +62,12 @@ def restore(trainer: Any, checkpoint: dict[str, Any], hooks: LoadHooks) -> None:
         if saved.get(key):
             callback.load_state_dict(_with_best_files(trainer, callback, saved[key]))
     if gone := sorted(map(str, saved.keys() - {*keys})):
-        warnings.warn(f"The Trainer no longer has the saved callbacks {gone}.", CheckpointWarning, stacklevel=2)
+        warnings.warn(
+            f"The Trainer no longer has the saved callbacks {gone}. Their state is dropped; to keep it, give the "
+            "Trainer those callbacks again.",
+            CheckpointWarning,
+            stacklevel=2,
+        )
     if scaling := next(filter(None, map(checkpoint.get, (type(precision).__qualname__, *_OLD_SCALERS))), None):
         precision.load_state_dict(scaling)
     hooks.finish(checkpoint)
@@ -94,9 +99,7 @@ def _standard_entries(trainer: Any) -> dict[str, Any]:
     module = trainer.lightning_module
     return {
         "state_dict": module.state_dict(),
-        # ZeroRedundancyOptimizer has no state_dict until it is consolidated.
-        "optimizer_states": [getattr(each, "optim", each).state_dict() for each in trainer.optimizers],
-        "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+        **{name: [each.state_dict() for each in owners] for name, owners in state_owners(trainer).items()},
         "hyper_parameters": dict(module.hparams),
     }
 

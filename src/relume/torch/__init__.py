@@ -1,4 +1,14 @@
-"""For PyTorch: a loader that resumes mid-epoch, and a plain pair of save and load functions."""
+"""For PyTorch: a loader that resumes mid-epoch, and a plain pair of save and load functions.
+
+    loader = relume.torch.DataLoader(dataset, batch_size=32, shuffle=True)
+    ckpt = relume.Checkpointer("runs/gpt", every="10min")
+    ckpt.track(model=model, optimizer=optimizer, data=loader)
+    batches = loader.cycle()
+    for step in ckpt.steps(100_000):
+        train(next(batches))
+
+`save_checkpoint` and `load_checkpoint` are for a script that decides by itself when to save and to load.
+"""
 
 from relume.errors import _missing_extra
 

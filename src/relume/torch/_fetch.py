@@ -17,7 +17,7 @@ from relume.torch._seeding import derive_seed, forked_generators, seed_generator
 from relume.torch._split import EpochSplit
 
 WORKER_OPTIONS = ("num_workers", "pin_memory", "pin_memory_device", "timeout", "multiprocessing_context")
-OUT_OF_ORDER = "in_order=False makes the order depend on timing, so it can't be resumed."
+OUT_OF_ORDER = "in_order=False makes the order depend on timing, so it can't be resumed. Leave it at True."
 
 _LOOKUP_ITEMS = 16384  # how many places of the order are looked up at once
 

@@ -48,13 +48,17 @@ def save_checkpoint(
 
         path = save_checkpoint("ckpt", model, optimizer, scheduler, step, epoch, loss)
 
+    `optimizer` and `scheduler` may be None. `load_balancer_states` are state dicts, by layer.
+
     The path is a folder: a run of one checkpoint, which appears at its first commit and is replaced
     safely by later ones. A file in its place is renamed to `<name>.old`. The call acts for this
     process alone unless `group` is given (None: the whole job), which sharded state needs.
     """
     hooks.installed.on_plain_call("save_checkpoint")
     if not str(tag) or "/" in str(tag) or "\0" in str(tag):
-        raise _OptionError(f"tag becomes part of a file name, so it can't be {tag!r}")
+        raise _OptionError(
+            f"tag becomes part of a file name, so it can't be {tag!r}. Use a plain name, such as 'best'."
+        )
     path = Path(checkpoint_dir) / f"checkpoint_{tag}.pt"
     progress: dict[str, Any] = {"global_step": global_step, "epoch": epoch, "loss": loss, "best_loss": best_loss}
     progress = {name: value.item() if isinstance(value, torch.Tensor) else value for name, value in progress.items()}
@@ -124,6 +128,8 @@ def load_checkpoint(
     The result holds `global_step`, `epoch`, `loss` and `best_loss`. It reads `model_state_dict`,
     `optimizer_state_dict`, `scheduler_state_dict`, `load_balancer_states` (all on `map_location`)
     and `rng` only when asked, so ask before saving over the path.
+
+    `load_balancers` are objects with a `load_state_dict`, by layer. `group` is as for `save_checkpoint`.
     """
     hooks.installed.on_plain_call("load_checkpoint")
     path = Path(checkpoint_path)
@@ -143,7 +149,8 @@ def load_checkpoint(
             if load_balancers and set(load_balancers) != set(saved["load_balancers"]):
                 raise MismatchError(
                     f"the checkpoint has load balancers for layers {sorted(saved['load_balancers'])}, and "
-                    f"load_balancers has {sorted(load_balancers)}. Nothing has been changed."
+                    f"load_balancers has {sorted(load_balancers)}. Nothing has been changed. Pass those of the same "
+                    f"layers as were saved to {path}, or none."
                 )
             restore(reader, RestoreRequest(given, ignores_others=True, torch_ranks=everyone))
             small.update(saved)
@@ -174,7 +181,7 @@ def _open(ranks: Group, runtime: Runtime, path: Path) -> RunReader:
     is_between = not os.path.lexists(path) and os.path.lexists(f"{path}.old") and _unfinished(path).is_dir()
     folder = _unfinished(path) if is_between else path
     if not any(ranks.all_gather("exists", folder.exists())):
-        raise FileNotFoundError(f"there is no checkpoint at {path}")
+        raise FileNotFoundError(f"there is no checkpoint at {path}. Pass the path that save_checkpoint returned.")
     with ranks.collective(CheckpointError, f"opening {path}"):
         if folder.is_file():
             raise CheckpointError(
@@ -183,7 +190,9 @@ def _open(ranks: Group, runtime: Runtime, path: Path) -> RunReader:
             )
         run_reader = RunReader(reading_topology(ranks, runtime, [Folder(folder)], ""))
         if not run_reader.history.has_trace:
-            raise CheckpointError(f"{path} holds no checkpoint")
+            raise CheckpointError(
+                f"{path} holds no checkpoint. Pass the path that save_checkpoint returned, checkpoint_<tag>.pt."
+            )
     return run_reader
 
 

@@ -24,7 +24,7 @@ from relume.torch._split import EpochSplit
 _Sample = TypeVar("_Sample", covariant=True)
 
 _STATE_VERSION = 1
-_START_OVER = "To start the data over, leave the loader out with resume(skip=[its name])."
+START_OVER = "To start the data over, leave the loader out with resume(skip=[its name])."
 
 
 @dataclass
@@ -43,10 +43,12 @@ class DataLoader(data.DataLoader[_Sample]):
 
         loader = relume.torch.DataLoader(dataset, batch_size=32, shuffle=True, num_workers=4)
         ckpt.track(model=model, data=loader)
-        ckpt.resume()
+        step = ckpt.resume()
         for epoch in range(loader.epoch, 10):
             for batch in loader:
-                ...
+                train(batch)
+                step += 1
+                ckpt.step(step)
 
     `seed` decides the order and the random augmentation, and must be the same on all ranks. `group`
     holds the ranks that share the data: a `ProcessGroup`, `"self"` for no split, or `None` for the
@@ -129,16 +131,34 @@ class DataLoader(data.DataLoader[_Sample]):
 
     @property
     def epoch(self) -> int:
-        """The epoch under way, from 0. It goes up when a loop over the loader runs out."""
+        """The epoch under way, from 0.
+
+            for epoch in range(loader.epoch, 10):  # after a resume, only those that are left
+                for batch in loader:
+                    train(batch)
+
+        It goes up when a loop over the loader runs out.
+        """
         return self._position.epoch
 
     @property
     def batch_index(self) -> int:
-        """How many batches of this epoch have been handed out: the index of the next one."""
+        """How many batches of this epoch have been handed out: the index of the next one.
+
+            for index, batch in enumerate(loader, loader.batch_index):
+                print(f"batch {index} of {len(loader)}")
+
+        A resume restores it, so such a count goes on where it was.
+        """
         return self._position.batch_index
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next loop run `epoch`: the rest of it if it is under way, or else all of it."""
+        """Make the next loop run `epoch`: the rest of it if it is under way, or else all of it.
+
+            loader.set_epoch(loader.epoch + 1)  # after a `break`, to drop the rest of this epoch
+
+        A loop that runs out needs no such call, since the loader counts its epochs by itself.
+        """
         epoch = _whole_number("epoch", epoch)
         if epoch < 0:
             raise _OptionError(f"epoch must be 0 or more, not {epoch}.")
@@ -148,10 +168,18 @@ class DataLoader(data.DataLoader[_Sample]):
             self._loop.stay = True
 
     def cycle(self) -> Iterator[Any]:
-        """Batches without end, epoch after epoch. It may be made before or after a resume."""
+        """Batches without end, epoch after epoch.
+
+            batches = loader.cycle()
+            for step in ckpt.steps(100_000):
+                train(next(batches))
+
+        It may be made before or after a resume.
+        """
         return _Iterator(self, endless=True)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        """The batches that are left of the epoch under way."""
         return _Iterator(self, endless=False)
 
     def __len__(self) -> int:
@@ -159,14 +187,25 @@ class DataLoader(data.DataLoader[_Sample]):
         return len(self._split(len(self._source)))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out; the same on all ranks."""
+        """The position after the last batch handed out; the same on all ranks.
+
+            state = loader.state_dict()
+
+        A `Checkpointer` that tracks the loader calls this and `load_state_dict` by itself.
+        """
         position, (epoch, order) = self._position, self._order or (None, None)
         is_under_way = epoch == position.epoch and position.offset and not position.is_spent
         changes = self._source.changes(order if is_under_way else None)
         return {"version": _STATE_VERSION, **self._identity(), "seed": self._seed(), **asdict(position), **changes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from `state`, with its seed, on any number of ranks and samples. Live iterators follow."""
+        """Go on from what `state_dict` gave, with its seed, on any number of ranks and samples.
+
+            loader.load_state_dict(state)
+            batch = next(loader.cycle())  # the one after the last that was handed out
+
+        Live iterators follow. A state with another kind of order raises `MismatchError`.
+        """
         self._relume_check(state)
         self.seed = state["seed"]
         self._move(Position.saved_in(state))
@@ -195,7 +234,7 @@ class DataLoader(data.DataLoader[_Sample]):
             and all(type(state.get(name)) is int and state[name] >= 0 for name in counts)
             and all(state.get(name) is None or (type(state[name]) is int and state[name] >= 0) for name in sizes)
         ):
-            raise MismatchError(f"The saved state is not from this version of relume.torch.DataLoader. {_START_OVER}")
+            raise MismatchError(f"The saved state is not from this version of relume.torch.DataLoader. {START_OVER}")
         lengths = {state["dataset_length"], identity["dataset_length"]}
         if len(lengths) > 1 and None not in lengths:
             del identity["dataset_length"]
@@ -205,7 +244,7 @@ class DataLoader(data.DataLoader[_Sample]):
             f"{name} was {state[name]!r} and is {value!r}" for name, value in identity.items() if state[name] != value
         ]
         if differences:
-            raise MismatchError(f"The loader can't go on from its saved state: {'; '.join(differences)}. {_START_OVER}")
+            raise MismatchError(f"The loader can't go on from its saved state: {'; '.join(differences)}. {START_OVER}")
 
     def _relume_place(self) -> Place:
         return self._position.epoch, self._position.offset
@@ -319,7 +358,7 @@ class DataLoader(data.DataLoader[_Sample]):
         if position.offset and order.digest != position.digest:
             raise MismatchError(
                 f"The sampler gives another order for epoch {position.epoch} than it did before the save. "
-                "Build it the same way in every run, or drop the rest of that epoch with "
+                "Build it the same way in every job, or drop the rest of that epoch with "
                 "loader.set_epoch(loader.epoch + 1)."
             )
         split = self._split(order.size)
@@ -373,7 +412,7 @@ class _Iterator:
 
     def __len__(self) -> int:
         if self._endless:
-            raise TypeError("cycle() has no length.")
+            raise TypeError("cycle() has no length, since it never ends. For an epoch's, use len(loader).")
         return len(self._loader)
 
     def __bool__(self) -> bool:
@@ -410,7 +449,10 @@ class _Iterator:
             if isinstance(error, Exception):
                 self._past_failure = stream.after(loader._position)
             if isinstance(error, StopIteration):
-                raise RuntimeError("The dataset or collate_fn raised StopIteration.") from error
+                raise RuntimeError(
+                    "The dataset or collate_fn raised StopIteration, which would pass for the end of the epoch. "
+                    "Have it raise another error."
+                ) from error
             raise
         offset, loader._position = loader._position.offset, stream.after(loader._position)
         self._loop.batches += 1

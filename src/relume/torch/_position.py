@@ -18,13 +18,13 @@ class Position:
     offset: int = 0  # items of the epoch's order that all ranks together have been given
     batch_index: int = 0
     digest: str | None = None  # of that order
-    size: int | None = None  # of that order; the first release did not save it
+    size: int | None = None  # of that order; a state of format 1 has none
     is_spent: bool = False  # the epoch's last batch has been handed out
     known_length: int | None = None  # of the dataset that this position fits
 
     @classmethod
     def saved_in(cls, state: Mapping[str, Any]) -> Position:
-        """The position in a loader's state, of this release or an earlier one."""
+        """The position in a loader's state. One of format 1 lacks some of the fields."""
         saved = {field.name: state[field.name] for field in fields(cls) if field.name in state}
         if saved.get("known_length") is None and state["offset"]:
             saved["known_length"] = state["dataset_length"]

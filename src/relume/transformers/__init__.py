@@ -1,4 +1,11 @@
-"""For Transformers: one call that has a `Trainer` save through Relume and resume exactly."""
+"""For Transformers: one call that has a `Trainer` save through Relume and resume exactly.
+
+    trainer = transformers.Trainer(model, args, train_dataset=dataset)
+    relume.transformers.attach(trainer, every="10min")
+    trainer.train()
+
+Run the same script again, and it goes on at the next batch.
+"""
 
 from relume.errors import _missing_extra
 

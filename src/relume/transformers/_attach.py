@@ -17,7 +17,7 @@ from relume.transformers._training import OWN_NAMES, Training
 
 _DISTRIBUTIONS = ("NO", "MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED")
 _REFUSED_ARGUMENTS = {
-    "auto_find_batch_size": "would restart training inside one run. Set the batch size",
+    "auto_find_batch_size": "would restart training inside one job. Set the batch size",
     "enable_jit_checkpoint": "would answer SIGTERM as well as Relume. Turn it off",
     "ignore_data_skip": "would repeat data, and Relume goes to the next batch without it. Turn it off",
     "save_only_model": "leaves nothing to resume from. Turn it off; export=True writes folders of the weights alone",
@@ -58,7 +58,10 @@ def attach(
 
     def train_and_save(resume_from_checkpoint: Any = None, trial: Any = None, *others: Any, **named: Any) -> Any:
         if trial is not None:
-            raise _OptionError("Relume does not support hyperparameter_search, whose trials would share one folder.")
+            raise _OptionError(
+                "Relume does not support hyperparameter_search, whose trials would share one folder. Search with a "
+                "Trainer that is not attached."
+            )
         if resume_from_checkpoint not in (None, False, True):
             raise _OptionError(
                 f"Relume resumes by itself, and can't read resume_from_checkpoint={resume_from_checkpoint!r}. To go on "

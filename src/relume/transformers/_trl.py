@@ -72,4 +72,7 @@ def restore(trainer: Any, state: Mapping[str, Any]) -> None:
         args = trainer.args
         trainer._step = trainer.state.global_step * args.gradient_accumulation_steps
         if trainer._step % (getattr(args, "steps_per_generation", 1) * getattr(args, "num_iterations", 1)):
-            warn("the checkpoint has no rollouts for this layout, so those that were under way are generated anew")
+            warn(
+                "the checkpoint has no rollouts for this layout, so those that were under way are generated anew. "
+                "To keep them, resume with the number of ranks, batch size and steps_per_generation that saved it."
+            )

@@ -242,7 +242,10 @@ class PytreeHandler(registry.TypeHandler):
             raise misfit(live, f"a {node['class'][1]}, which only the script can make,")
         present, structure = _one_level(live)
         if (static := repr(_static(structure.node_data()[1]))) != node["static"]:
-            plan.warnings.append(f"{path} keeps its static fields {static}, where the checkpoint had {node['static']}")
+            plan.warnings.append(
+                f"{path} keeps its static fields {static}, where the checkpoint had {node['static']}. "
+                "To go on as before, put the old ones back in the script."
+            )
         return plan.build(_bind_leaves(plan, node, present, path), structure.unflatten)
 
 
@@ -300,7 +303,10 @@ class NnxHandler(registry.TypeHandler):
             raise misfit(live, "an NNX object")
         for name, now in _numbers(live).items():
             if (before := node["static"].get(name, now)) != now and not plan.surgery.leaves(join(path, name)):
-                plan.warnings.append(f"{path}/{name} is no NNX variable, so it stays {now}, though it was {before}")
+                plan.warnings.append(
+                    f"{path}/{name} is no NNX variable, so it stays {now}, though it was {before}. "
+                    "To have it restored, keep it in an nnx.Variable."
+                )
         plan.actions.append(partial(_update, live, _bind_leaves(plan, node, _variables(live), path)))
         return live
 

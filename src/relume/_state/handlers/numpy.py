@@ -78,7 +78,10 @@ class ShardHandler(registry.ArrayHandler):
             raise UnsupportedError(f"is a Shard, and {fault}")
         info = registry.describe(value.local)
         if info is None or info.mesh or info.library == "buffer" or registry.handler_of(value.local).is_immutable:
-            raise UnsupportedError("is a Shard whose local block is not a plain NumPy array or tensor")
+            raise UnsupportedError(
+                "is a Shard whose local block is not a plain NumPy array or tensor; give it one, or track the block "
+                "without a Shard"
+            )
         info.shape = [int(length) for length in value.shape]
         info.facts = {"sharded": "shard", "device": info.facts.get("device", "cpu")}
         if value.ids is not None:
@@ -112,7 +115,9 @@ class NumpyGeneratorHandler(GeneratorHandler):
     def kind_of(self, generator: Any) -> str:
         variety = type(_bits(generator)).__name__
         if variety not in _BIT_GENERATORS:
-            raise UnsupportedError(f"uses {variety}; track a dict that holds its state instead")
+            raise UnsupportedError(
+                f"uses {variety}, a bit generator that is not NumPy's own; track a dict that holds its state instead"
+            )
         return f"{next(each for each in _FAMILIES if isinstance(generator, getattr(np.random, each)))}:{variety}"
 
     def encode(self, generator: Any) -> Node:
@@ -138,8 +143,7 @@ class NumpyGeneratorHandler(GeneratorHandler):
             generator.set_state(state)
             return
         if "seeds" in node and np.lib.NumpyVersion(np.__version__) >= "2.0.0":
-            if node["seeds"]["pool_size"] > 1024:
-                raise FormatError("a generator's pool size is out of range")
+            numpy_parts.check_seeds(node["seeds"])
             _bits(generator).__setstate__((state, np.random.SeedSequence(**node["seeds"])))
         _bits(generator).state = state
 

@@ -184,9 +184,14 @@ class SeedSequenceHandler(PartsHandler):
         return made
 
     def refill(self, live: Any, parts: Parts) -> None:
-        if parts["pool_size"] > 1024:
-            raise FormatError("a generator's pool size is out of range")
+        check_seeds(parts)
         live.__init__(**parts)
+
+
+def check_seeds(state: Parts) -> None:
+    """Refuse a `SeedSequence`'s state that can't be trusted to size its pool."""
+    if state["pool_size"] > 1024:
+        raise FormatError("a generator's pool size is out of range")
 
 
 MASKED, OBJECTS = MaskedHandler("masked"), ObjectArrayHandler("objects")

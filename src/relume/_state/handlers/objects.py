@@ -138,7 +138,10 @@ class FieldsHandler(registry.TypeHandler):
         # After a first restore they are the run's own, and a rollback takes them away.
         if new and not has_fields(kind) and (plan.changes is None or plan.changes.given.is_first_restore):
             items |= {name: present[name] for name in new}
-            plan.warnings.append(f"{path} keeps the attributes that the checkpoint lacks: {', '.join(new)}")
+            plan.warnings.append(
+                f"{path} keeps the attributes that the checkpoint lacks: {', '.join(new)}. "
+                "They have the values that the script gave, so check that those suit this step."
+            )
         if not plan.refills(live, kind, place):
             return plan.build(items, functools.partial(_new, kind))
         plan.then(items, functools.partial(set_attributes, live))

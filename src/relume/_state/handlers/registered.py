@@ -45,7 +45,10 @@ def register(
             from_state=lambda state, current: uuid.UUID(bytes=state),
         )
 
+    Call it before `resume`, in every program that saves or loads such objects.
+
     Args:
+        kind: The class. Each subclass needs a call of its own.
         to_state: Gives anything that can be tracked, or a plain value.
         from_state: Gives the object for a saved state, whose arrays are its own to keep. `current` is the live
             object in that place, or None. One that is tracked by name must be changed in place, and returned.
@@ -57,7 +60,7 @@ def register(
         raise _OptionError(f"{kind.__name__} can't be registered, since states are made of it. Register a subclass.")
     name = kind.__qualname__ if name is None else name
     if not isinstance(name, str) or not name or not name.isprintable():
-        raise _OptionError(f"name must be a printable string, not {name!r}")
+        raise _OptionError(f"register's name must be a printable string, not {name!r}")
     other = _by_name[name].kind if name in _by_name else kind
     # A notebook's cell that is run again defines its class anew.
     is_redefined = values.class_name(other) == values.class_name(kind) and (
@@ -94,7 +97,9 @@ class RegisteredHandler(registry.TypeHandler):
         try:
             state = found.to_state(value)
         except Exception as error:
-            raise UnsupportedError(f"is a {found.name}, whose to_state raised {error!r}") from error
+            raise UnsupportedError(
+                f"is a {found.name}, whose to_state raised {error!r}; mend that function in relume.register()"
+            ) from error
         node = {"type": "registered", "name": found.name, "state": capture.untied(capture.encode, state, path)}
         return capture.tied(node, value, path)
 

@@ -154,9 +154,9 @@ def restore_ddp(ddp: Any, node: Node, parameters: dict[str, Any], is_collective:
     needs_order = _order_matters(ddp) and (order is not None or getattr(ddp, "_has_rebuilt_buckets", True))
     needs_views = ddp.gradient_as_bucket_view and "views" in node
     needs_uses = ddp.find_unused_parameters and not ddp.static_graph and not node["syncs_buffers"]
-    if ddp.static_graph:
-        return f"DDP's bucket order can't be restored with static_graph=True: {_INEXACT}" if needs_order else None
-    if not (needs_order or needs_views or needs_uses):
+    if ddp.static_graph and needs_order:
+        return f"DDP's bucket order can't be restored with static_graph=True: {_INEXACT}. To avoid that, turn it off."
+    if ddp.static_graph or not (needs_order or needs_views or needs_uses):
         return None
     try:
         live, sparse = _parameters(ddp)
@@ -176,7 +176,8 @@ def restore_ddp(ddp: Any, node: Node, parameters: dict[str, Any], is_collective:
             warning = f"DDP syncs other parameters than it did: {_INEXACT}"
         elif not hooks.can_stand_in:
             warning = (
-                f"DDP's buckets can't be restored past a communication hook whose state can't be copied: {_INEXACT}"
+                f"DDP's buckets can't be restored past a communication hook whose state can't be copied: {_INEXACT}. "
+                "To avoid that, keep the hook's state in a dict or a plain object."
             )
         else:
             views = {id(parameters.get(name)) for name in node["views"]} if needs_views else set()

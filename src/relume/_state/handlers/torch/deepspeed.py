@@ -13,7 +13,7 @@ import torch
 from relume._state.capture import Capture
 from relume._state.given import Given
 from relume._state.handlers.torch import settings
-from relume._state.handlers.torch.optimizers import settings_of
+from relume._state.handlers.torch.optimizers import counts_on_device, settings_of
 from relume._state.handlers.torch.partitions import FlatShard, is_partitioned, partition_of
 from relume._state.handlers.torch.tensors import DTYPES
 from relume._state.handlers.torch.views import ModuleView, TorchIndex
@@ -160,11 +160,13 @@ def note_start(given: Given, engine: Any, path: str) -> None:
 
 
 def _members(found: Engine, view: ModuleView) -> Iterator[tuple[str, Any, _Partition]]:
-    names = {id(each): name for name, each in reversed(view.parameters.items())}
+    names = view.names_by_id()
     for partition in found.partitions:
         for each in partition.parameters:
             if id(each) not in names:
-                raise UnsupportedError("is a DeepSpeed engine that trains a parameter outside its module")
+                raise UnsupportedError(
+                    "is a DeepSpeed engine that trains a parameter outside its module; register it in the module"
+                )
             yield names[id(each)], each, partition
 
 
@@ -220,7 +222,10 @@ class EnginePlan:
             return
         saved, kind = _table(node), type(found.inner).__name__
         if (before := saved.pop("class", kind)) != kind:
-            plan.warnings.append(f"{path} has a {kind} here, and had a {before}")
+            plan.warnings.append(
+                f"{path} has a {kind} here, and had a {before}. It takes the saved state as it is; to start it anew, "
+                f"pass skip=[{path!r}]."
+            )
         plan.actions.append(found.drop_gradients)
         self._bind_parameters(_table(saved.pop("parameters")))
         for name, live in _others(found, plan.tracked.index(TorchIndex)).items():
@@ -271,7 +276,7 @@ class EnginePlan:
             saved = rest.get(f"(group {partition.group})", {})
             group.update({key: each for key, each in saved.items() if key not in settings.IMPLEMENTATION})
             moments = self._moments[id(partition)]
-            device = partition.flat.device if group.get("fused") or group.get("capturable") else "cpu"
+            device = partition.flat.device if counts_on_device(group) else "cpu"
             counts = {
                 key: each.to(device, copy=True) if isinstance(each, torch.Tensor) else each
                 for key, each in rest.get(f"(counts {partition.group})", {}).items()

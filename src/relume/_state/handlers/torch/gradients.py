@@ -54,12 +54,17 @@ def _is_zero(gradient: Any) -> bool:
     return not local.any() and not local.signbit().any()
 
 
+def mark_trained(node: Node, tensor: Any) -> None:
+    """Note in a tensor's node whether it gathers gradients, so that a new one does too."""
+    if tensor.requires_grad and tensor.is_leaf:
+        node["trains"] = "parameter" if isinstance(tensor, torch.nn.Parameter) else "tensor"
+
+
 def capture_tensor(capture: Capture, tensor: Any, path: str, node: Node | None = None) -> Node:
     """The node of a tensor, with its gradient if that is part of the state."""
     if node is None:
         node = _capture_sparse(capture, tensor, path) if tensor.is_sparse else capture.array(tensor, path)[0]
-        if tensor.requires_grad and tensor.is_leaf:
-            node["trains"] = "parameter" if isinstance(tensor, torch.nn.Parameter) else "tensor"
+        mark_trained(node, tensor)
     gradient = tensor.grad if tensor.is_leaf else None
     if gradient is None:
         return node

@@ -218,7 +218,7 @@ class TorchGeneratorHandler(GeneratorHandler):
 
     def create(self, kind: str) -> Any:
         if (device := devices.available(kind[6:])).type != kind[6:]:
-            raise UnsupportedError(f"is a generator of {kind[6:26]}, which this machine does not have")
+            raise UnsupportedError(f"is a generator of {kind[6:26]}, and this node has no such device")
         return torch.Generator(device)
 
     def restore(self, generator: Any, node: Node) -> None:

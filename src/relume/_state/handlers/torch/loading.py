@@ -11,6 +11,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from relume._state.handlers.torch.partitions import is_partitioned
+from relume._state.handlers.torch.steps import replace_parameters
 from relume._state.handlers.torch.views import ModuleTree, ModuleView, TorchIndex
 from relume._state.restore_plan import RestorePlan, resolved
 from relume._state.shard import Shard
@@ -47,13 +48,19 @@ class Loading:
             (getattr(result, "unexpected_keys", ()), "dropped"),
         ):
             if names:
-                self._warnings.append(f"{path}: the module's own load_state_dict has {what}: {some(list(names))}")
+                self._warnings.append(
+                    f"{path}: the module's own load_state_dict has {what}: {some(list(names))}. "
+                    "If the names have changed, map them with rename=."
+                )
         after = ModuleTree(view.module).parameters
         loaded = {name: each for name, each in after.items() if name in values}
         if unmade := [name for name, each in loaded.items() if each.is_meta]:
             raise MismatchError(f"{path} has {some(unmade)} on the meta device; call to_empty() first")
         if cast := [name for name, each in loaded.items() if getattr(values[name], "dtype", each.dtype) != each.dtype]:
-            self._warnings.append(f"{path} has another dtype here than in the checkpoint for {some(cast)}")
+            self._warnings.append(
+                f"{path} has another dtype here than in the checkpoint for {some(cast)}, so its loading code has "
+                "cast them. To keep their bits, make the module in the saved dtype."
+            )
         for name, old in view.parameters.items() if self._is_training else ():
             if name in after and after[name] is not old and not old.requires_grad:
                 after[name].requires_grad_(False)  # a new Parameter is trainable by default, not by choice
@@ -97,9 +104,5 @@ class Loading:
                 "the module before wrapping it."
             )
         for optimizer in (*self._optimizers, *(each for each in gc.get_objects() if issubclass(type(each), Optimizer))):
-            for group in vars(optimizer).get("param_groups", ()):
-                for at, old in enumerate(group["params"]):
-                    if id(old) in successors:
-                        group["params"][at] = successors[id(old)]
-                        if old in optimizer.state:
-                            optimizer.state[successors[id(old)]] = optimizer.state.pop(old)
+            if "param_groups" in vars(optimizer):  # a wrapper has none of its own
+                replace_parameters(optimizer, successors)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from relume._state.handlers.torch.views import ModuleView
+from relume._state.handlers.torch.wrappers import is_instance
 from relume._state.nodes import ABSENT, ModuleNode, Node, type_of
 from relume._state.restore_plan import COPY, RestorePlan
 
@@ -18,15 +19,11 @@ _OF_WRAPPERS = ("_num_vals_seen", "min_val", "max_val")
 _JOINS = {"dim_zero_sum": torch.add, "dim_zero_max": torch.maximum, "dim_zero_min": torch.minimum}
 
 
-def _is(module: Any, name: str) -> bool:
-    return isinstance(module, getattr(sys.modules.get("torchmetrics"), name, ()))
-
-
 def states(view: ModuleView) -> dict[str, tuple[Any, str]]:
     """Each state's metric and attribute, by its name in the module."""
     if "torchmetrics" not in sys.modules:
         return {}
-    found = [(prefix, each) for prefix, each in view.owners.items() if _is(each, "Metric")]
+    found = [(prefix, each) for prefix, each in view.owners.items() if is_instance(each, "torchmetrics", "Metric")]
     return {
         prefix + key: (each, key)
         for prefix, each in found
@@ -37,7 +34,7 @@ def states(view: ModuleView) -> dict[str, tuple[Any, str]]:
 def gather(view: ModuleView) -> dict[str, Any]:
     """The states that the module's `state_dict` lacks."""
     for each in view.owners.values() if "torchmetrics" in sys.modules else ():
-        if _is(each, "MetricCollection"):
+        if is_instance(each, "torchmetrics", "MetricCollection"):
             each.values(copy_state=False)  # brings the members that share a state up to date
     found = {name: getattr(*place) for name, place in states(view).items() if name not in view.raw_names}
     return {name: _mapped(torch.Tensor.detach, each) for name, each in found.items()}
@@ -55,7 +52,7 @@ def _mapped(function: Any, state: Any) -> Any:
 
 def plan_restore(plan: RestorePlan, view: ModuleView, node: ModuleNode, path: str) -> None:
     """On another number of ranks, each takes over what some of the saved ones had gathered."""
-    is_asked_for = _is(view.module, "Metric") or _is(view.module, "MetricCollection")
+    is_asked_for = any(is_instance(view.module, "torchmetrics", name) for name in ("Metric", "MetricCollection"))
     layout = plan.layout
     for name, (metric, key) in states(view).items() if plan.is_training or is_asked_for else ():
         where, saved = f"{path}/{name}", node["buffers"].get(name, ABSENT)
@@ -73,7 +70,10 @@ def plan_restore(plan: RestorePlan, view: ModuleView, node: ModuleNode, path: st
             versions = [_version(saved, rank) for rank in mine]
         join = _join(metric, key)
         if join is None and len(ranks) != layout.size and not is_same_layout and not plan.has_reducer(where):
-            plan.warnings.append(f"{where} can't be shared out over other ranks, so some ranks' part of it is lost")
+            plan.warnings.append(
+                f"{where} can't be shared out over other ranks, so some ranks' part of it is lost. "
+                "To keep it, resume on the layout that saved it."
+            )
         found = [plan.bind(each, ABSENT, where, COPY) for each in (versions if join else versions[:1])]
         plan.then(found, functools.partial(_put, metric, key, join))
 

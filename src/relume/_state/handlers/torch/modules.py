@@ -140,7 +140,7 @@ def _capture(capture: Capture, view: ModuleView, path: str) -> ModuleNode:
             node["lead"] = True
         return capture_tensor(capture, own, where, node)
 
-    names = {id(each): name for name, each in reversed(view.parameters.items())} if view.wrappers else {}
+    names = view.names_by_id() if view.wrappers else {}
     gathered = {name: capture.encode(each, f"{path}/{name}") for name, each in metrics.gather(view).items()}
     module: ModuleNode = {
         "type": "module",
@@ -155,7 +155,7 @@ def _capture(capture: Capture, view: ModuleView, path: str) -> ModuleNode:
 
 
 def _with_names(node: Any, names: dict[str, str]) -> Any:
-    """A module's node of format 1, with today's names."""
+    """A module's node of format 1, with the names that `ModuleTree` gives."""
     tables = {part: {names.get(name, name): each for name, each in node[part].items()} for part in _NAMED}
     for prefix, wrapper in tables["ddp"].items():
         lists = {key: each for key, each in wrapper.items() if type(each) is list}
@@ -302,7 +302,7 @@ class _ModulePlan:
     def _restore_ddp(self, wrapper: Any, node: Node, hooks: ddp.HookStates) -> None:
         is_collective = self._plan.terms.torch_ranks.issuperset(ddp.ranks_of(wrapper))
         if warning := ddp.restore_ddp(wrapper, node, self._view.parameters, is_collective, hooks):
-            self._plan.warnings.append(warning)
+            self._plan.warnings.append(f"{self._path}: {warning}")
 
 
 def _is_trained(parameter: Any) -> bool:

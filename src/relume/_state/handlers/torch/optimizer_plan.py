@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from math import prod
 from typing import Any
@@ -13,10 +14,12 @@ from torch.optim import ASGD, Optimizer
 
 from relume._state.handlers.torch.optimizers import (
     as_shard,
+    counts_on_device,
     declared,
     follows,
     inner_of,
     names_of,
+    saved_members,
     settings_of,
 )
 from relume._state.handlers.torch.settings import GROUPS, IMPLEMENTATION, apply_changes
@@ -35,8 +38,11 @@ from relume.errors import MismatchError
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
-def _counts_on_device(group: Any) -> bool:
-    return isinstance(group, dict) and bool(group.get("fused") or group.get("capturable"))
+def _respelt(node: Node, name_for: Callable[[str], str]) -> Node:
+    """An optimizer's node, with other names for its parameters."""
+    return node | {
+        part: {name_for(name): each for name, each in node[part].items()} for part in ("parameters", "state")
+    }
 
 
 def _new_state(
@@ -48,8 +54,8 @@ def _new_state(
         return None
     is_counter = node["key"].endswith(("/step", "/mu_product"))
     # torch counts on the host, but for these settings and in ASGD. Other optimizers keep the habit that was saved.
-    was_on_host = node.get("device", "cpu") == "cpu" or _counts_on_device(saved_group)
-    is_on_host = is_counter and was_on_host and not (_counts_on_device(group) or isinstance(optimizer, ASGD))
+    was_on_host = node.get("device", "cpu") == "cpu" or counts_on_device(saved_group)
+    is_on_host = is_counter and was_on_host and not (counts_on_device(group) or isinstance(optimizer, ASGD))
     device = "cpu" if is_on_host else parameter.device
     if shard is not None and follows(shard, shape, shard.shape):
         local = shard.local.shape if tuple(shape) == tuple(shard.shape) else (shard.local.shape[0], 1)[: len(shape)]
@@ -78,16 +84,10 @@ class _OptimizerPlan:
         if not plan.layout.may_reshard:  # ZeRO's node comes merged with those of the other pipeline stages
             node = node | {"parameters": node.get("own parameters", node["parameters"])}
         if former := self._index.former_paths():
-            node = node | {
-                part: {former.get(name, name): each for name, each in node[part].items()}
-                for part in ("parameters", "state")
-            }
+            node = _respelt(node, lambda name: former.get(name, name))
         if plan.surgery.rename:  # which can't know where a module's own names begin
             spelt = {dotted(each): each for each in (*self._index.parameter_names().values(), *names.values())}
-            node = node | {
-                part: {spelt.get(dotted(name), name): each for name, each in node[part].items()}
-                for part in ("parameters", "state")
-            }
+            node = _respelt(node, lambda name: spelt.get(dotted(name), name))
         self._node = node
         self._shapes: dict[str, list[int]] = {}
         """The saved shapes that a module's own code has yet to give its parameters."""
@@ -95,7 +95,10 @@ class _OptimizerPlan:
     def make(self) -> None:
         plan, node, path, optimizer = self._plan, self._node, self._path, self._optimizer
         if node["class"] not in (None, type(self._inner).__name__, f"Fabric{type(self._inner).__name__}"):
-            plan.warnings.append(f"{path} is a {type(self._inner).__name__} here, and was a {node['class']}")
+            plan.warnings.append(
+                f"{path} is a {type(self._inner).__name__} here, and was a {node['class']}. It takes the saved state "
+                f"as it is; to start it anew, pass skip=[{path!r}]."
+            )
         problems = len(plan.problems)
         groups = optimizer.param_groups[: self._groups_to_keep()]
         added = self._added_groups()
@@ -148,8 +151,7 @@ class _OptimizerPlan:
         known = {name: each for each, name in self._index.named_parameters()}
         added = []
         for at in range(count, len(node["groups"])):
-            names = [name for name, saved in node["parameters"].items() if type(saved) is list and saved[0] == at]
-            names = [name for name in names if not self._leaves(name, ABSENT)]
+            names = [name for name in saved_members(node, at) if not self._leaves(name, ABSENT)]
             is_scripts = at < changes.before.get(f"{self._path}/{GROUPS}", 0)  # and the script has dropped it
             can_be_had = all(name in known or name.startswith(self._self_loading) for name in names)
             if is_scripts or not names or not can_be_had or not set(names).isdisjoint(self._names.values()):
@@ -237,14 +239,18 @@ class _OptimizerPlan:
         for name, shape in self._shapes.items():
             if shape is not None and name in now and self._shape(now[name]) != shape:
                 raise MismatchError(
-                    f"{self._path} had {name} with shape {shape}, and it is {self._shape(now[name])} here"
+                    f"{self._path} had {name} with shape {shape}, and it is {self._shape(now[name])} here, once its "
+                    f"module has loaded. Make them match, or pass skip=[{self._path!r}]."
                 )
         settings = [*map(resolved, settings)]
         if inner is optimizer:
             del optimizer.param_groups[kept:]
         for new, saved in zip(added, settings[kept:], strict=True):
             if lacking := [name for name, each in new.items() if now.get(name, each) is None]:
-                raise MismatchError(f"{self._path} had {some(lacking)}, which no tracked module has here")
+                raise MismatchError(
+                    f"{self._path} had {some(lacking)}, which no tracked module has here. Make them before resume(), "
+                    f"or pass skip=[{self._path!r}]."
+                )
             labels = self._node.get("param_names", {})
             named = [(labels.get(name, name), now.get(name, each)) for name, each in new.items()]
             has_names = "param_names" in optimizer.param_groups[0]

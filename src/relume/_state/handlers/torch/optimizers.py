@@ -24,7 +24,9 @@ def inner_of(optimizer: Any) -> Any:
     if not any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
         return optimizer
     if not isinstance(getattr(optimizer, "optim", None), Optimizer):
-        raise UnsupportedError("is a ZeroRedundancyOptimizer with overlap_with_ddp=True, which is not supported")
+        raise UnsupportedError(
+            "is a ZeroRedundancyOptimizer with overlap_with_ddp=True, which is not supported; turn that off"
+        )
     return optimizer.optim
 
 
@@ -37,6 +39,16 @@ def names_of(tracked: Tracked, optimizer: Any) -> dict[int, str]:
 def settings_of(group: dict[str, Any]) -> dict[str, Any]:
     """A parameter group without its parameters."""
     return {key: value for key, value in group.items() if key not in NOT_SETTINGS}
+
+
+def counts_on_device(group: Any) -> bool:
+    """Whether torch keeps the step counts of this group on its parameters' device, and not on the host."""
+    return isinstance(group, dict) and bool(group.get("fused") or group.get("capturable"))
+
+
+def saved_members(node: Node, at: int) -> list[str]:
+    """The names of the parameters that all saved ranks had in that group."""
+    return [name for name, saved in node["parameters"].items() if type(saved) is list and saved[0] == at]
 
 
 def _is_standard(state: Any, optimizer: Any) -> bool:
@@ -119,8 +131,7 @@ def capture_optimizer(capture: Capture, optimizer: Any, path: str) -> Node:
 def detach_optimizer(plan: RestorePlan, node: Node, path: str) -> dict[str, Any]:
     """As torch's `state_dict`, with names in place of numbers."""
     groups = [
-        plan.detach(group, f"{path}/(group {at})")
-        | {"params": [name for name, saved in node["parameters"].items() if type(saved) is list and saved[0] == at]}
+        plan.detach(group, f"{path}/(group {at})") | {"params": saved_members(node, at)}
         for at, group in enumerate(node["groups"])
     ]
     state = {name: plan.detach(entry, f"{path}/{name}") for name, entry in node["state"].items()}

@@ -58,9 +58,14 @@ def partition_of(parameter: Any, flat: Any = None, position: int = 0) -> FlatSha
     """This rank's part of a partitioned parameter, or of what lies like it at `position` in `flat`."""
     own, group = parameter.ds_tensor, parameter.ds_process_group
     if own.numel() != own.ds_numel or hasattr(own, "ds_quant_scale"):
-        raise UnsupportedError("has parameters that DeepSpeed has quantized or moved to NVMe, which is not supported")
+        raise UnsupportedError(
+            "has parameters that DeepSpeed has quantized or moved to NVMe, which is not supported; use ZeRO 3 "
+            "without that"
+        )
     if torch.distributed.get_world_size(group) != torch.distributed.get_world_size():
-        raise UnsupportedError("has parameters that DeepSpeed has split over only some ranks, which is not supported")
+        raise UnsupportedError(
+            "has parameters that DeepSpeed has split over only some ranks, which is not supported; split them over all"
+        )
     start = min(torch.distributed.get_rank(group) * own.numel(), parameter.ds_numel)
     count = min(own.numel(), parameter.ds_numel - start)
     shard = FlatShard(own if flat is None else flat, position, start, count, parameter.ds_shape)

@@ -242,7 +242,8 @@ def _replay(
                     scheduler.step(scheduler.last_epoch + fraction)
     except Exception as error:
         raise MismatchError(
-            f"the new schedule of {path} does not reach the step that the run is at: {error}"
+            f"the new schedule of {path} does not reach the step that the run is at: {error}. Make it longer, or "
+            'resume without settings="new".'
         ) from error
     finally:
         optimizer.param_groups = groups

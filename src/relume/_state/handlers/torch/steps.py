@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,16 @@ _histories: Any = WeakIdKeyDictionary()
 def parameters_of(optimizer: Any) -> Iterator[Any]:
     """An optimizer's parameters, in order."""
     return (each for group in optimizer.param_groups for each in group["params"])
+
+
+def replace_parameters(optimizer: Any, successors: Mapping[int, Any]) -> None:
+    """Have an optimizer drive each parameter's successor, which goes by its `id`, with the state that it had."""
+    for group in optimizer.param_groups:
+        for at, old in enumerate(group["params"]):
+            if id(old) in successors:
+                group["params"][at] = successors[id(old)]
+                if old in optimizer.state:
+                    optimizer.state[successors[id(old)]] = optimizer.state.pop(old)
 
 
 def _breaks_graph(optimizer: Any) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from relume._state import registry, values
 from relume._state.capture import Capture
-from relume._state.handlers.torch.gradients import capture_tensor
+from relume._state.handlers.torch.gradients import capture_tensor, mark_trained
 from relume._state.handlers.torch.tensors import DTYPES, allocate, is_dtensor, is_wrapper, local_of, spread_like
 from relume._state.nodes import ABSENT, Node, UnsupportedError, join, type_of
 from relume._state.restore_plan import COPY, DIRECT, STATE, RestorePlan, misfit, resolved
@@ -86,8 +86,7 @@ class SubclassHandler(registry.TypeHandler):
             "stride": list(local.stride()),
             "fields": fields | {_CONTEXT: capture.untied(capture.encode, context, join(path, _CONTEXT))},
         }
-        if value.requires_grad and value.is_leaf:
-            node["trains"] = "parameter" if isinstance(value, torch.nn.Parameter) else "tensor"
+        mark_trained(node, value)
         return capture_tensor(capture, value, path, node)
 
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
@@ -103,7 +102,10 @@ class SubclassHandler(registry.TypeHandler):
         )
         shape = list(local_of(like).shape) if like is not None else node["shape"]
         if like is None and node["local"] != shape and plan.layout.size > 1:
-            raise UnsupportedError("is sharded in the checkpoint, and there is no shard of that shape to fill here")
+            raise UnsupportedError(
+                "is sharded in the checkpoint, and there is no shard of that shape to fill here. Allocate this rank's "
+                "part before resume()"
+            )
         present, context = _parts(live) if is_alike else ({}, ABSENT)
         outer = plan.new_array
         parts = {}
@@ -138,7 +140,10 @@ class SubclassHandler(registry.TypeHandler):
                     live.grad = None
                 return live
             if stays:
-                raise MismatchError(f"{path} is {live.dtype} here, and {made.dtype} in the checkpoint")
+                raise MismatchError(
+                    f"{path} is {live.dtype} here, and {made.dtype} in the checkpoint. Make it in the saved dtype, or "
+                    f"pass skip=[{path!r}]."
+                )
             made = made if like is None else spread_like(like, made)
             return (
                 torch.nn.Parameter(made) if node.get("trains") == "parameter" else made.requires_grad_("trains" in node)

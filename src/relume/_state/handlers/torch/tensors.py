@@ -101,7 +101,7 @@ def describe(tensor: torch.Tensor) -> ArrayInfo:
             "torch", dtype, nothing, (tensor.untyped_storage()._cdata, tensor.storage_offset(), shape, dtype)
         )
     if not address:
-        raise UnsupportedError("has had its storage freed")
+        raise UnsupportedError("has had its storage freed; allocate it again first, or stop tracking it")
     memory: Memory
     if not is_on_host:
         memory = devices.DeviceMemory.of_tensor(tensor)
@@ -126,7 +126,7 @@ def describe(tensor: torch.Tensor) -> ArrayInfo:
 
 def _dtype(name: str) -> torch.dtype:
     if name not in DTYPES or name.startswith("q"):
-        raise UnsupportedError(f"has dtype {name[:60]}, which this torch does not know")
+        raise UnsupportedError(f"has dtype {name[:60]}, which this torch does not know; upgrade torch")
     return DTYPES[name]
 
 

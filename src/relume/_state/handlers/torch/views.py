@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -31,7 +31,7 @@ _HARMLESS = (
     "torch._dynamo.",
     "bitsandbytes.nn.",
 )
-"""Where the loading code lies that changes nothing of a state in today's form."""
+"""Where the loading code lies that changes nothing of a state in the present form."""
 
 
 class ModuleTree:
@@ -61,6 +61,10 @@ class ModuleTree:
             for name, each in owner._parameters.items()
             if each is not None
         }
+
+    def names_by_id(self) -> dict[int, str]:
+        """The name of each parameter. A tied one goes by its first."""
+        return {id(each): name for name, each in reversed(self.parameters.items())}
 
     def _walk(self, module: Any, raw: str, ours: str, former: str, is_hidden: bool = False) -> None:
         """`is_hidden` says that wrappers add nothing to the names in `state_dict`."""
@@ -103,17 +107,12 @@ class ModuleTree:
         return {former: ours for former, ours in found.items() if former not in self.parameters}
 
     def our_name(self, raw: str) -> str:
-        cut = raw.rfind(".") + 1
-        while raw[:cut] not in self._prefixes:
-            cut = raw.rfind(".", 0, cut - 1) + 1
-        return self._prefixes[raw[:cut]] + raw[cut:]
+        prefix = _longest_prefix(raw, self._prefixes)
+        return self._prefixes[prefix] + raw[len(prefix) :]
 
     def prefix_of(self, name: str) -> str:
         """The prefix of the submodule that an entry belongs to."""
-        cut = name.rfind(".") + 1
-        while name[:cut] not in self.owners:
-            cut = name.rfind(".", 0, cut - 1) + 1
-        return name[:cut]
+        return _longest_prefix(name, self.owners)
 
     def raw_name(self, name: str) -> str:
         prefix = self.prefix_of(name)
@@ -126,6 +125,14 @@ class ModuleTree:
         if not _is_harmless(root.load_state_dict):  # torch calls no submodule's
             return ("",)
         return tuple(prefix for prefix, each in self.all if not all(map(_is_harmless, _loading_code(each))))
+
+
+def _longest_prefix(name: str, known: Container[str]) -> str:
+    """Each of `known` ends in a dot, but for the empty one, which must be among them."""
+    cut = name.rfind(".") + 1
+    while name[:cut] not in known:
+        cut = name.rfind(".", 0, cut - 1) + 1
+    return name[:cut]
 
 
 def _loading_code(module: Any) -> list[Any]:
@@ -241,7 +248,7 @@ class TorchIndex:
         return {id(each): path for each, path in reversed(list(self.named_parameters()))}
 
     def former_paths(self) -> dict[str, str]:
-        """From the paths that format 1 gave parameters to today's, where the two differ."""
+        """From the paths that format 1 gave parameters to ours, where the two differ."""
         names = ((path, self.view(module).former_names()) for path, module in self.modules.items())
         return {f"{path}/{former}": f"{path}/{ours}" for path, each in names for former, ours in each.items()}
 

@@ -6,27 +6,27 @@ import sys
 from typing import Any
 
 _AROUND_OPTIMIZERS = ("AcceleratedOptimizer", "DeepSpeedOptimizerWrapper")
+_FABRIC_MODULES = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
 
 
-def _is(value: Any, module: str, name: str) -> bool:
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` for a class of a module that the program may not have imported."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def is_fabric_module(value: Any) -> bool:
     """Whether it is what `Fabric.setup` gives for a module."""
-    return _is(value, "lightning.fabric.wrappers", "_FabricModule") or _is(
-        value, "lightning_fabric.wrappers", "_FabricModule"
-    )
+    return any(is_instance(value, each, "_FabricModule") for each in _FABRIC_MODULES)
 
 
 def is_engine(value: Any) -> bool:
     """Whether it is what `deepspeed.initialize` gives for a module."""
-    return _is(value, "deepspeed.runtime.engine", "DeepSpeedEngine")
+    return is_instance(value, "deepspeed.runtime.engine", "DeepSpeedEngine")
 
 
 def is_engine_optimizer(value: Any) -> bool:
     """Whether it is one of DeepSpeed's wrappers around an optimizer."""
-    return _is(value, "deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer")
+    return is_instance(value, "deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer")
 
 
 def unwrapped(optimizer: Any) -> Any:
