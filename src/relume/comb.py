@@ -1,21 +1,32 @@
 """The five calls of the partner-xor C library, so that its programs port line by line.
 
-    COMB_Init(MPI.COMM_WORLD, "config.ini")
+    import numpy as np
+    from mpi4py import MPI
+    from relume.comb import *
+
+    grid = np.zeros(1000)
+    if COMB_Init(MPI.COMM_WORLD, "config.ini") != COMB_SUCCESS:
+        raise SystemExit(1)
     COMB_Protect(grid)
     status, version = COMB_Recover()
-    ...
-    COMB_Checkpoint()
-    COMB_Finalize(True)
+    if status != COMB_SUCCESS:
+        raise SystemExit(1)
+    for _ in range(version, 100):
+        grid += 1
+        COMB_Checkpoint()
+    COMB_Finalize(False)
 
-Each returns `COMB_SUCCESS` or `COMB_FAILED`, and prints the cause of a failure. All but
-`COMB_Protect` are collective.
+Each call returns `COMB_SUCCESS` (0) or `COMB_FAILED` (-1), and prints the cause of a failure. All but
+`COMB_Protect` are collective: every rank makes them, and they fail on all ranks or on none.
 """
 
 from __future__ import annotations
 
 import functools as _functools
+import inspect as _inspect
 import numbers as _numbers
 import os as _os
+import re as _re
 import typing as _typing
 from contextlib import closing as _closing
 
@@ -62,7 +73,7 @@ _state: _State | None = None
 
 def _current() -> _State:
     if _state is None:
-        raise _Error("COMB_Init has not succeeded yet")
+        raise _Error("COMB_Init has not succeeded yet. Call it first, and check its status.")
     return _state
 
 
@@ -80,18 +91,35 @@ def _with_status(call: _typing.Callable[_P, None]) -> _typing.Callable[_P, int]:
             return _failed(call.__name__, error)
         return COMB_SUCCESS
 
+    # Else help() would show the None that `call` returns.
+    vars(reporting)["__signature__"] = _inspect.signature(call).replace(return_annotation="int")
     return reporting
 
 
 @_with_status
 def COMB_Init(comm: _typing.Any, config_path: str | _os.PathLike[str]) -> None:
-    """Read the INI file, and set up redundancy among the ranks of `comm`."""
+    """Read the INI file, and set up redundancy among the ranks of `comm`.
+
+        if COMB_Init(MPI.COMM_WORLD, "config.ini") != COMB_SUCCESS:
+            raise SystemExit(1)  # the cause has been printed
+
+    The file needs only `cp_path`. The other values here are the defaults:
+
+        cp_path = /scratch/run       # the folder, which must exist on every node; {node} may be in it
+        partner_group_size = 2
+        xor_group_size = 4           # the job needs partner_group_size * xor_group_size nodes
+        cp_history = 2               # how many checkpoints are kept
+        consider_ranks_per_node = 1  # with 0, each rank counts as a node
+
+    `redundancy = auto`, or a scheme such as `xor:4`, takes the place of the two group sizes.
+    `archive = FOLDER` or `archive = URL` gives the run an archive.
+    """
     global _state
     if _state is not None:
         raise _Error("it was called already; call COMB_Finalize first")
     with _closing(_connect(comm, 600.0)) as group, group.collective(_Error, f"reading {config_path}"):
         if not config_path:
-            raise _Error("it needs the path of an INI file")
+            raise _Error("it needs the path of an INI file, and got none. Pass that as its second argument.")
         path = _os.path.abspath(config_path)
         data = _Folder(_os.path.dirname(path)).read(_os.path.basename(path), 0, _ini.MAX_SIZE_BYTES + 1)
         config = _ini.parse(data.tobytes(), _os.fspath(config_path))
@@ -126,7 +154,16 @@ def COMB_Init(comm: _typing.Any, config_path: str | _os.PathLike[str]) -> None:
 
 @_with_status
 def COMB_Protect(data: _typing.Any, size: int | None = None) -> None:
-    """Add a writable buffer, or its first `size` bytes, to what is saved. Order matters."""
+    """Add a writable buffer, or its first `size` bytes, to what is saved.
+
+        grid, done = np.zeros((100, 100)), np.zeros(1, np.int64)
+        COMB_Protect(grid)
+        COMB_Protect(done)  # a number goes in an array of one element
+
+    Call it between `COMB_Init` and `COMB_Recover`, in the same order at every start: buffers are matched by
+    their order. A buffer must be contiguous. It is the memory that is saved, and not the variable, so change it
+    in place: `grid[:] = new`, and never `grid = new`.
+    """
     state = _current()
     if state.has_recovered:
         raise _Error("it comes after COMB_Recover, so this buffer would not be restored. Protect everything first.")
@@ -150,13 +187,23 @@ def _as_bytes(data: _typing.Any) -> memoryview:
     if isinstance(data, np.ndarray) and data.flags.forc and not data.dtype.hasobject:
         data = data.ravel(order="K").view(np.uint8)  # any dtype, and Fortran's order too
     view = memoryview(data)
-    if view.readonly or "O" in view.format:
+    if view.readonly or "O" in _re.sub(":[^:]*:", "", view.format):  # a struct's field names stand between colons
         raise TypeError("it is read-only, or holds Python objects")
     return view.cast("B") if view.nbytes else memoryview(bytearray())
 
 
 def COMB_Recover() -> tuple[int, int]:
-    """Fill the buffers from the newest checkpoint. Returns the status and its version: 0 if there never was one."""
+    """Fill the buffers from the newest checkpoint, and return the status and that checkpoint's version.
+
+        status, version = COMB_Recover()
+        if status != COMB_SUCCESS:
+            raise SystemExit(1)
+        if version == 0:  # there never was a checkpoint, and the buffers are as they were
+            grid[:] = 20.0
+
+    Call it at every start, after the last `COMB_Protect`. What a lost node held is rebuilt from the others. It
+    fails if too much is lost for that, or if the number of ranks or the size of a buffer has changed.
+    """
     try:
         state = _current()
         state.is_in_doubt = True
@@ -169,7 +216,15 @@ def COMB_Recover() -> tuple[int, int]:
 
 @_with_status
 def COMB_Checkpoint() -> None:
-    """Save the next version, and return once it is committed and protected."""
+    """Save the buffers as the next version, and return once that is committed and protected.
+
+        done[0] = step
+        if step % 100 == 0 and COMB_Checkpoint() != COMB_SUCCESS:
+            raise SystemExit(1)
+
+    Versions count from 1, or on from the one that was recovered. The newest `cp_history` are kept, and a save that
+    fails leaves them as they are. In a folder that holds checkpoints, it fails unless `COMB_Recover` has succeeded.
+    """
     state = _current()
     state.is_in_doubt |= not state.has_recovered and not state.version
     if state.refusal:
@@ -180,9 +235,12 @@ def COMB_Checkpoint() -> None:
 
 @_with_status
 def COMB_Finalize(cleanup: bool | int) -> None:
-    """Let go of the folder. If every rank sets `cleanup`, first remove Relume's files from it and from the archive.
+    """Let go of the folder, and with `cleanup`, first remove the run's checkpoints.
 
-    After a failed `COMB_Recover` it removes nothing, and fails.
+        COMB_Finalize(cleanup=done[0] == steps)  # keeps the checkpoints unless the work is finished
+
+    Only Relume's files are removed, from the folder and from the archive, and only if every rank sets `cleanup`.
+    After a failed `COMB_Recover`, a cleanup removes nothing, and fails.
     """
     global _state
     state, _state = _current(), None
