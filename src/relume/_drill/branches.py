@@ -145,19 +145,19 @@ class Coverage:
     def _condition(self, path: str, node: ast.If, wanted: bool) -> Condition:
         return Condition(node.test, wanted, self._readings.get((path, node.test.lineno), {}))
 
-    def _missed(self, path: str, block: Sequence[ast.stmt], guard: ast.stmt | None, is_taken: bool) -> Iterator[Branch]:
-        """`block` never ran. It lies in `guard`'s body if `is_taken`, and else in its `else` or after it."""
+    def _missed(self, path: str, block: Sequence[ast.stmt], owner: ast.stmt | None, is_taken: bool) -> Iterator[Branch]:
+        """`block` never ran. It lies in `owner`'s body if `is_taken`, and else in its `else` or after it."""
         if all(map(self._is_idle, block)):
             return
         outlook, relation = Outlook(), "under" if is_taken else "past"
-        if isinstance(guard, ast.If):
-            if all(isinstance(each, ast.Call) and _called(each) in _SET_UP for each in conditions.operands(guard.test)):
+        if isinstance(owner, ast.If):
+            if all(isinstance(each, ast.Call) and _called(each) in _SET_UP for each in conditions.operands(owner.test)):
                 return
-            is_in_main_loop = any(own == path and guard.lineno in _span(loop) for own, loop in self._outermost)
-            condition = self._condition(path, guard, is_taken)
+            is_in_main_loop = any(own == path and owner.lineno in _span(loop) for own, loop in self._outermost)
+            condition = self._condition(path, owner, is_taken)
             outlook = condition.outlook(partial(self._is_fixed, is_in_main_loop), self._steps, self._total)
         if outlook.is_possible:
-            yield Branch(_where(path, block) + (f", {relation} {_header(guard)}" if guard else ""), outlook.step)
+            yield Branch(_where(path, block) + (f", {relation} {_header(owner)}" if owner else ""), outlook.step)
 
     def _walk(self, path: str, block: Sequence[ast.stmt], owner: ast.stmt, is_body: bool = True) -> Iterator[Branch]:
         if isinstance(owner, ast.If) and is_body and block[0].lineno == owner.test.end_lineno:
@@ -176,8 +176,8 @@ class Coverage:
             for case in getattr(node, "cases", ()):
                 yield from self._walk(path, case.body, node)
         last = block[ran[-1]]
-        is_guard = isinstance(last, ast.If) and isinstance(last.body[-1], (ast.Return, ast.Continue))
-        yield from self._missed(path, block[ran[-1] + 1 :], last if is_guard else None, False)
+        is_early_exit = isinstance(last, ast.If) and isinstance(last.body[-1], (ast.Return, ast.Continue))
+        yield from self._missed(path, block[ran[-1] + 1 :], last if is_early_exit else None, False)
 
     def _later_loops(self, path: str, loop: ast.stmt) -> Iterator[Branch]:
         """Those after `loop` in its function that seem to end steps too, as a second phase of training does."""

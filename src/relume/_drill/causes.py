@@ -201,13 +201,16 @@ def of_nondeterminism(reference: Reference, differences: list[Difference]) -> li
         return [Cause("clock", each.path, text.format(each.path)) for each in differences[:_MAX_CAUSES]]
     names = [each.path for each in differences if each.expected.startswith("generator #")]
     names += [each.name for each in reference.unsteady.values() if each.kind == "generator" and each.name not in names]
-    causes = [Cause("seed", name, f"the random generator `{name}` is not seeded.") for name in names]
+    causes = [
+        Cause("seed", name, f"the random generator `{name}` is not seeded. Give it a fixed seed.") for name in names
+    ]
     for path in sorted(filter(reference.moves, reference.unseeded)):
-        causes.append(Cause("seed", path, f"the script draws from the global generator {path}, which is not seeded."))
+        text = f"the script draws from the global generator {path}, which is not seeded. Give it a fixed seed."
+        causes.append(Cause("seed", path, text))
     unseeded = listed(sorted(reference.unseeded))
     idle = f"a draw during set-up from {unseeded} (not seeded), " if unseeded else ""
     text = (
         f"look for {idle}the clock, the order of a set of strings (set PYTHONHASHSEED), a file that an earlier "
-        "run left, or kernels that need torch.use_deterministic_algorithms(True)."
+        "job left, or kernels that need torch.use_deterministic_algorithms(True)."
     )
     return causes[:_MAX_CAUSES] or [Cause("unknown", "", text)]

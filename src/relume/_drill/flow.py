@@ -12,10 +12,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType
 
 from relume._drill.trace import Variable
-from relume._drill.variables import is_users
+from relume._drill.variables import is_users, running_frames
 
 CARRIED = "carried"
 """The loop acts on the value before it overwrites it."""
@@ -34,11 +34,9 @@ _PART = re.compile(r"""\.(\w+)|\[['"](.*?)['"]\]""")
 def running_lines() -> Lines:
     """Where each of the script's running functions is, innermost first."""
     lines: Lines = {}
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame in running_frames():
         if is_users(str(frame.f_globals.get("__name__"))):
             lines.setdefault(frame.f_code, frame.f_lineno)
-        frame = frame.f_back
     return lines
 
 
@@ -83,28 +81,28 @@ class _Flow:
     def _held(self, key: str | None) -> set[str]:
         return set() if key is None else self._locals.get(key, self.sources.get(key, {key}))
 
-    def read(self, node: ast.AST, guard: set[str], *, is_logged: bool = False, is_whole: bool = True) -> set[str]:
-        """The first values that an expression depends on. `guard` has those that decide whether it runs."""
+    def read(self, node: ast.AST, deciders: set[str], *, is_logged: bool = False, is_whole: bool = True) -> set[str]:
+        """The first values that an expression depends on. `deciders` has those that decide whether it runs."""
         key = _key(node)
         found = self._held(key).union(*map(self._held, self._items[key] if is_whole else ()))
         for child in ast.iter_child_nodes(node):
             is_base = key is not None and child is getattr(node, "value", None)
             if isinstance(node, ast.Call) and child is node.func and isinstance(child, ast.Attribute):
                 child = child.value  # a method may read all of its object
-            found |= self.read(child, guard, is_logged=is_logged, is_whole=not is_base)
+            found |= self.read(child, deciders, is_logged=is_logged, is_whole=not is_base)
         if isinstance(node, ast.Call):
             name = (_key(node.func) or "").lstrip(".")
-            if self._call(name, guard, found) or not (is_logged or PURE.fullmatch(name)):
-                self.used |= found | guard
+            if self._call(name, deciders, found) or not (is_logged or PURE.fullmatch(name)):
+                self.used |= found | deciders
         return found
 
-    def _call(self, name: str, guard: set[str], given: set[str]) -> bool:
+    def _call(self, name: str, deciders: set[str], given: set[str]) -> bool:
         """Runs the script's functions of that name. Returns whether it has any."""
         for function in self._functions[name]:
-            self.enter(function, guard, given)
+            self.enter(function, deciders, given)
         return bool(self._functions[name])
 
-    def enter(self, function: ast.FunctionDef, guard: set[str], given: set[str]) -> None:
+    def enter(self, function: ast.FunctionDef, deciders: set[str], given: set[str]) -> None:
         """Runs one of the script's functions on arguments that hold `given`, unless it has run before."""
         if function not in self.unread:
             return
@@ -114,7 +112,7 @@ class _Flow:
         own |= {each.arg for each in nodes if isinstance(each, ast.arg)}
         shared = {name for each in nodes if isinstance(each, (ast.Global, ast.Nonlocal)) for name in each.names}
         outer, self._locals = self._locals, dict.fromkeys(own - shared, given)
-        self.run(function.body, guard)
+        self.run(function.body, deciders)
         self._locals = outer
 
     def _write(self, target: ast.AST, values: set[str], *, is_update: bool = False) -> None:
@@ -134,41 +132,43 @@ class _Flow:
         self.written.add(key)
         self.sources[key] = values | self._held(key) if is_update else values
 
-    def run(self, nodes: Iterable[ast.AST], guard: set[str]) -> None:
+    def run(self, nodes: Iterable[ast.AST], deciders: set[str]) -> None:
         """Runs statements. Every loop among them runs once."""
         for node in nodes:
             match node:
                 case ast.Assign(targets=targets, value=value):
-                    values = self.read(value, guard) | guard
+                    values = self.read(value, deciders) | deciders
                     for target in targets:
                         self._write(target, values)
                 case ast.AnnAssign(target=target, value=ast.expr() as value):
-                    self._write(target, self.read(value, guard) | guard)
+                    self._write(target, self.read(value, deciders) | deciders)
                 case ast.AugAssign(target=target, value=value) | ast.Expr(
                     ast.Call(func=ast.Attribute(value=target, attr="append"), args=[value])
                 ):
-                    self._write(target, self.read(value, guard) | guard, is_update=True)
+                    self._write(target, self.read(value, deciders) | deciders, is_update=True)
                 case ast.Expr(ast.Call(func=name, args=args, keywords=named)) if _LOGGING.search(ast.unparse(name)):
-                    given = set[str]().union(*(self.read(each, guard, is_logged=True) for each in (*args, *named)))
-                    self._call(ast.unparse(name).rpartition(".")[2], guard, given)  # it may do more than its name says
+                    given = set[str]().union(*(self.read(each, deciders, is_logged=True) for each in (*args, *named)))
+                    self._call(
+                        ast.unparse(name).rpartition(".")[2], deciders, given
+                    )  # it may do more than its name says
                 case ast.If(test=test, body=body, orelse=orelse):
-                    inner, before = guard | self.read(test, guard), dict(self.sources)
+                    inner, before = deciders | self.read(test, deciders), dict(self.sources)
                     self.run(body, inner)
                     taken, self.sources = self.sources, before
                     self.run(orelse, inner)
                     self.sources = {key: taken.get(key, {key}) | self._held(key) for key in taken | self.sources}
                 case ast.For(target=target, iter=items, body=body):
-                    self.used |= self.read(items, guard)
-                    self._write(target, set(guard))
-                    self.run(body, guard)
+                    self.used |= self.read(items, deciders)
+                    self._write(target, set(deciders))
+                    self.run(body, deciders)
                 case ast.Break() | ast.Continue() | ast.Return():
-                    self.used |= guard | self.read(node, guard)
+                    self.used |= deciders | self.read(node, deciders)
                 case ast.expr():
-                    self.used |= self.read(node, guard)
+                    self.used |= self.read(node, deciders)
                 case ast.FunctionDef() | ast.ClassDef() | ast.Assert():
                     pass
                 case _:
-                    self.run(ast.iter_child_nodes(node), guard)
+                    self.run(ast.iter_child_nodes(node), deciders)
 
 
 def script_files() -> list[str]:

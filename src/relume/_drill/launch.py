@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from relume._drill.trace import GUARD, PLAN_VARIABLE, Plan, RankTrace, Trace
+from relume._drill.trace import PLAN_VARIABLE, TRIPWIRE, Plan, RankTrace, Trace
 
 _CODE = Path(__file__).parent
 _POLL_S = 0.03
@@ -42,7 +42,11 @@ class Launch:
 def why_unsupported(words: list[str]) -> str | None:
     """Why this command is not to be started at all."""
     if shutil.which(words[0]) is None:
-        hint = f" To run a script, put python before it: -- python {words[0]}" if words[0].endswith(".py") else ""
+        hint = (
+            f" To run a script, put python before it: -- python {words[0]}"
+            if words[0].endswith(".py")
+            else " Check its name and PATH."
+        )
         return f"{words[0]} is not a program that can be run.{hint}"
     for source, text in {"the command": " ".join(words), **{word: _shell_text(word) for word in words}}.items():
         if flag := re.search(r"\bpython[\d.]*(?: +-[bBdOPqRsuvx]+| +-[WX] *\S+)* +(-[bBdOPqRsuvx]*[IES])", text):
@@ -110,7 +114,7 @@ class Launcher:
         with log.open("rb") as file:
             file.seek(max(log.stat().st_size - _MAX_TEXT_BYTES, 0))
             text = file.read().decode(errors="replace")
-        unreached = f"the script runs without the drill's PYTHONPATH, {_UNREACHED}" if GUARD in text else None
+        unreached = f"the script runs without the drill's PYTHONPATH, {_UNREACHED}" if TRIPWIRE in text else None
         return Launch(trace.ranks, trace.refusal or unreached, failure, _error_excerpt(text))
 
     def _environment(self, plan: Plan) -> dict[str, str]:
@@ -119,7 +123,7 @@ class Launcher:
             "PYTHONUNBUFFERED": "1",
             **os.environ,
             "PYTHONPATH": os.pathsep.join(paths),
-            "RELUME_NODE": GUARD,
+            "RELUME_NODE": TRIPWIRE,
             PLAN_VARIABLE: plan.encode(),
         }
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from relume._drill import conditions, flow
 from relume._drill.trace import StepLines
-from relume._drill.variables import is_users
+from relume._drill.variables import is_users, running_frames
 
 _REWRITTEN = ("__compiled_fn", "__resume_at")
 """Names in the code that torch.compile runs in a function's place, whose lines say nothing of what it computes."""
@@ -44,10 +44,8 @@ class LineWatch:
         if not self._is_on:
             return
         self._deadline_s = time.monotonic() + self._patience_s
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
+        for frame in running_frames():
             frame.f_trace = self._on_call(frame, "call", None)
-            frame = frame.f_back
         sys.settrace(self._on_call)
 
     def end_step(self) -> StepLines | None:

@@ -8,14 +8,13 @@ from __future__ import annotations
 import inspect
 import math
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from relume._drill.trace import Milestone
-from relume._drill.variables import is_users
+from relume._drill.variables import is_users, running_frames
 from relume._state.nodes import join
 from relume._state.tracked import Tracked
 
@@ -101,14 +100,12 @@ _TRAINERS: dict[str, tuple[Callable[[Any], Iterator[Milestone]], Callable[[Any],
 
 
 def _running_trainer() -> tuple[Any, str] | None:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame in running_frames():
         for package in _TRAINERS:
             if package in str(frame.f_globals.get("__package__")) and _is(
                 frame.f_locals.get("self"), package, "Trainer"
             ):
                 return frame.f_locals["self"], package
-        frame = frame.f_back
     return None
 
 

@@ -116,7 +116,7 @@ class _Probe(hooks.Hooks):
         self.saved_step: int | None = None
         self.total: int | None = None
         _follower.probes.append(self)
-        if arguments["node"] == trace.GUARD:  # read from the environment before the guard was lifted
+        if arguments["node"] == trace.TRIPWIRE:  # read from the environment before the tripwire was lifted
             arguments["node"] = _plan.real_node
         node = arguments["node"] or os.environ.get("RELUME_NODE")
         if _plan.splits_nodes and node in (None, "", socket.gethostname()):
@@ -180,6 +180,6 @@ def _await_kill() -> NoReturn:
 
 
 def install() -> None:
-    """Called once the engine is loaded. A launcher that only imports Relume must still pass the guard on."""
-    trace.lift_guard()
+    """Called once the engine is loaded. A launcher that only imports Relume must still pass the tripwire on."""
+    trace.lift_tripwire()
     hooks.installed = _Probe

@@ -159,7 +159,8 @@ class Drill:
 
     def _check_resumed(self, launch: Launch, killed: Launch, saved: int) -> None:
         after = f"after a kill with step {saved} saved" + (f" and {self._erased[-1]} erased" if self._erased else "")
-        unprotected = Cause("redundancy", "redundancy", "no other node and no archive has what the erased node held.")
+        text = "no other node and no archive has what the erased node held. Set redundancy= or archive=."
+        unprotected = Cause("redundancy", "redundancy", text)
         if not launch.ranks:
             summary = launch.refusal or f"{after}, the script {launch.failure or 'ended with no further step'}."
             is_lost = self._erased and any("UnrecoverableError" in line for line in launch.output)
@@ -169,7 +170,7 @@ class Drill:
                 continue
             before = killed.ranks.get(number, rank).directory
             if rank.directory != before:
-                text = f"the directory was {before}, and then {rank.directory}. Use the same one at every start."
+                text = f"the run's folder was {before}, and then {rank.directory}. Use the same one at every start."
                 cause = Cause("directory", "directory", text)
             elif not rank.has_called_resume:
                 text = "resume() was not called. Call it at every start, whether or not the folder exists."
@@ -177,7 +178,10 @@ class Drill:
             elif self._erased:
                 cause = unprotected
             else:
-                cause = Cause("loop", "resume()", "resume() names a step or a tag, or the checkpoint was marked bad.")
+                text = (
+                    "resume() names a step or a tag, or the checkpoint was marked bad. Drill it with a plain resume()."
+                )
+                cause = Cause("loop", "resume()", text)
             how = "started afresh" if rank.restored is None else f"resumed from step {rank.restored.step}"
             raise Report("not resumed", f"{after}, the script {how}.", causes=[cause])
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 PLAN_VARIABLE = "RELUME_DRILL_PLAN"
-GUARD = "relume drill/could not reach this process"
+TRIPWIRE = "relume drill/could not reach this process"
 """The job's $RELUME_NODE until the probe is in. No node may have that name, so a Checkpointer that the
 probe has missed fails before it opens the real folder."""
 
@@ -37,9 +37,9 @@ class Plan:
         return cls(**json.loads(os.environ[PLAN_VARIABLE]))
 
 
-def lift_guard() -> None:
+def lift_tripwire() -> None:
     """Give $RELUME_NODE its real value back."""
-    if os.environ.get("RELUME_NODE") == GUARD:
+    if os.environ.get("RELUME_NODE") == TRIPWIRE:
         del os.environ["RELUME_NODE"]
         if (node := Plan.current().real_node) is not None:
             os.environ["RELUME_NODE"] = node

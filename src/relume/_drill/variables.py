@@ -49,17 +49,22 @@ def is_users(module_name: str) -> bool:
     return not path.startswith(_STANDARD) and "site-packages" not in path and "dist-packages" not in path
 
 
+def running_frames() -> list[FrameType]:
+    """The caller's frame and those that have led to it, innermost first."""
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
 def _scopes() -> Iterator[tuple[str, dict[str, Any]]]:
     """The script's running functions, outermost first, and then its modules."""
-    frames = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame in reversed(running_frames()):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package not in _LIBRARIES and frame.f_code.co_name != "<module>":
-            frames.append(frame)
-        frame = frame.f_back
-    for frame in reversed(frames):
-        yield f"{frame.f_code.co_name}() in {os.path.basename(frame.f_code.co_filename)}", frame.f_locals
+            yield f"{frame.f_code.co_name}() in {os.path.basename(frame.f_code.co_filename)}", frame.f_locals
     for name, module in list(sys.modules.items()):
         if isinstance(module, ModuleType) and is_users(name):
             yield os.path.basename(vars(module).get("__file__") or name), vars(module)
