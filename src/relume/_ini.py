@@ -48,7 +48,10 @@ _KEYS = list(CombConfig.__annotations__)
 def parse(data: bytes, name: str) -> CombConfig:
     """Reads the bytes of the file called `name`, or raises a `CheckpointError` that gives the line."""
     if len(data) > MAX_SIZE_BYTES:
-        raise CheckpointError(f"{name} is over {MAX_SIZE_BYTES} bytes. Is it the configuration file?")
+        raise CheckpointError(
+            f"{name} is over {MAX_SIZE_BYTES} bytes. Is it the configuration file? Give COMB_Init the path of the INI "
+            "file."
+        )
     values: dict[str, Any] = {}
     first_lines: dict[str, int] = {}
     for number, raw in enumerate(_LINE_END.split(_decode(data, name)), start=1):
@@ -93,7 +96,7 @@ def _read_setting(line: str) -> tuple[str, object]:
         raise ValueError(f"unknown key {_show(typed_key)}. {hint}")
     text = _unwrap(key, match[2])
     if not text.strip():
-        raise ValueError(f"{key} has no value.")
+        raise ValueError(f"{key} has no value. Give it one, or remove the line.")
     return key, _convert(key, text)
 
 
@@ -106,7 +109,7 @@ def _unwrap(key: str, raw: str) -> str:
         return comment.split(raw, maxsplit=1)[0].strip()
     inside, closing, rest = text[1:].partition(_QUOTES[text[0]])
     if not closing:
-        raise ValueError(f"the value of {key} has no closing quote.")
+        raise ValueError(f"the value of {key} has no closing quote. Add one.")
     if rest.strip()[:1] not in ("", "#", ";"):
         raise ValueError(f"{_show(rest.strip())} follows the quoted value of {key}. Remove it.")
     return inside

@@ -28,7 +28,7 @@ def verify(
 ) -> None:
     """Read every block of every copy, and say what to do about any damage.
 
-    Exits 0 if all is sound, 1 if repairable, 2 on wrong usage and 3 if data is lost. Where no machine
+    Exits 0 if all is sound, 1 if repairable, 2 on wrong usage and 3 if data is lost. Where no node
     sees all the disks, start it with mpiexec or torchrun, one process a node.
     """
     with answering(is_json) as output, opened(output, locations, archive) as place:
@@ -52,7 +52,7 @@ def repair(
 ) -> None:
     """Rebuild missing and damaged files from redundancy or the archive, then verify.
 
-    The job must be gone. Exits as verify would afterwards. Where no machine sees all the disks,
+    The job must be gone. Exits as verify would afterwards. Where no node sees all the disks,
     start it with mpiexec or torchrun, one process a node.
     """
     with answering(is_json) as output, opened(output, locations, archive) as place:
@@ -61,7 +61,9 @@ def repair(
             _repair_into(output, place, run_reader, to, redundancy, choice)
             return
         if not all(isinstance(each, Folder) for each in place.storages):
-            raise _OptionError("files can't be rebuilt in a bucket. Add --to FOLDER, and upload that.")
+            raise _OptionError(
+                f"files can't be rebuilt in a bucket, and {place.folders} is one. Add --to FOLDER, and upload that."
+            )
         with place.writing(is_locked=True) as topology:
             run_reader, scheme = place.run_reader(topology), _scheme(topology, redundancy)
             run_reader.check_fresh()
@@ -106,7 +108,9 @@ def _repair_into(
     output: Output, source: RunLocation, run_reader: RunReader, to: str, redundancy: str | None, choice: Choice | None
 ) -> None:
     if is_url(to) or ("{node}" in to and source.group.size == 1):
-        raise _OptionError('--to takes one folder; "{node}" may be in it only under a launcher')
+        raise _OptionError(
+            f"--to takes one folder, not {to}. It can't be a URL, and {{node}} may be in it only under a launcher."
+        )
     target = RunLocation(source.group, source.runtime, output, [to])
     sources = [*source.storages, *filter(None, [source.archive])]
     if os.path.realpath(target.storages[0].location) in (os.path.realpath(each.location) for each in sources):
@@ -116,7 +120,11 @@ def _repair_into(
     lost = {f"step {verdict.record.step}": verdict.loss for verdict in verifier.verdicts if verdict.loss}
     lost |= {} if choice else run_reader.history.unreadable
     if not whole:
-        raise UnrecoverableError(f"no checkpoint can be made whole. {'; '.join(map(str, lost.values()))[:2000]}")
+        reasons = "; ".join(map(str, lost.values()))[:2000]
+        raise UnrecoverableError(
+            f"no checkpoint can be made whole from {source.folders}. If the run has other nodes or an archive, name "
+            f"them too. {reasons}"
+        )
     with target.writing(is_locked=True) as topology:
         scheme = _scheme(topology, redundancy or "auto")
         if RunReader(topology).history.has_trace:

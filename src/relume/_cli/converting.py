@@ -28,10 +28,10 @@ def diff(
             metavar="A [B]", help="Two runs, or one to compare two of its steps. For several folders: A... vs B..."
         ),
     ],
-    step_a: Annotated[int | None, Option(min=0, metavar="N", help="A's step.")] = None,
-    step_b: Annotated[int | None, Option(min=0, metavar="N", help="B's step.")] = None,
-    tag_a: Annotated[str | None, Option(metavar="NAME", help="A's tag.")] = None,
-    tag_b: Annotated[str | None, Option(metavar="NAME", help="B's tag.")] = None,
+    step_a: Annotated[int | None, Option(min=0, metavar="N", help="Take A's checkpoint at this step.")] = None,
+    step_b: Annotated[int | None, Option(min=0, metavar="N", help="Take B's checkpoint at this step.")] = None,
+    tag_a: Annotated[str | None, Option(metavar="NAME", help="Take A's checkpoint with this tag.")] = None,
+    tag_b: Annotated[str | None, Option(metavar="NAME", help="Take B's checkpoint with this tag.")] = None,
     only: Only = None,
     skip: Skip = None,
     generators: Annotated[bool, Option("--generators", help="Compare the global generators too.")] = False,
@@ -90,9 +90,11 @@ def export(
     dtype: Annotated[
         str | None, Option("--dtype", metavar="DTYPE", help="Convert floats: bfloat16, float16, float32, float64.")
     ] = None,
-    shard_size: Annotated[str, Option(metavar="SIZE", help="Of a folder's files.")] = "5GB",
+    shard_size: Annotated[str, Option(metavar="SIZE", help="Cut a folder's weights into files of this size.")] = "5GB",
     config: Annotated[str | None, Option(metavar="FILE", help="A config.json to copy into the folder.")] = None,
-    rank: Annotated[int | None, Option(min=0, metavar="N", help="Whose value to take where the ranks differ.")] = None,
+    rank: Annotated[
+        int | None, Option(min=0, metavar="N", help="Take this rank's value where the ranks differ.")
+    ] = None,
     force: Annotated[bool, Option("--force", help="Replace an earlier export.")] = False,
     step: Step = None,
     tag: Tag = None,
@@ -121,6 +123,9 @@ def export(
         if facts["left_out"]:
             output.line(f"Left out, since they are not arrays: {some(facts['left_out'], 4)}.")
         if facts["overflowed"]:
-            output.warn(f"values too large for {exporter.dtype} became infinite in {some(facts['overflowed'])}")
+            output.warn(
+                f"values too large for {exporter.dtype} became infinite in {some(facts['overflowed'])}. To keep them, "
+                "choose a wider --dtype."
+            )
         if exporter.lacks_config:
             output.line(f"from_pretrained also needs a {CONFIG} there: model.config.save_pretrained({destination!r}).")

@@ -13,7 +13,9 @@ from relume._drill.runner import Drill
 
 def drill(
     words: Annotated[list[str], Argument(metavar="-- COMMAND...", help="What starts the job, after `--`.")],
-    steps: Annotated[int, Option(min=3, help="How many steps to run; saves, if the script only saves.")] = 8,
+    steps: Annotated[
+        int, Option(min=3, help="How many steps to run. If the script only saves, each save is a step.")
+    ] = 8,
     erase_node: Annotated[bool, Option("--erase-node", help="Erase a node's folder after each kill.")] = False,
     ignore: Annotated[
         list[str] | None, Option(metavar="NAME", help="A path or variable that may differ; * matches anything.")
@@ -34,7 +36,7 @@ def drill(
     try:
         report = runner.run(words, timeout, scratch, keep)
     except KeyboardInterrupt:
-        typer.echo("interrupted; the script's processes have been ended", err=True)
+        typer.echo("The drill was interrupted, and the script's processes have been ended.", err=True)
         raise typer.Exit(130) from None
     typer.echo(report.json() if as_json else report.text())
     raise typer.Exit(report.exit_code)

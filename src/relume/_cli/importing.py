@@ -25,12 +25,15 @@ def import_(
         ),
     ],
     destination: Annotated[str, Argument(metavar="RUN", help="A new folder for the checkpoint.")],
-    step: Annotated[int | None, Option(min=0, metavar="N", help="The steps done, if the source does not say.")] = None,
+    step: Annotated[
+        int | None, Option(min=0, metavar="N", help="Set the number of steps done, in place of what the source says.")
+    ] = None,
     take: Annotated[
         list[str] | None, Option(metavar="NAME=PATH", help="Import just these parts, under these names. Repeatable.")
     ] = None,
     kind: Annotated[
-        list[str] | None, Option(metavar="NAME=KIND", help=f"What the script tracks: {', '.join(KINDS)}.")
+        list[str] | None,
+        Option(metavar="NAME=KIND", help=f"Say what kind of tracked object NAME is: {', '.join(KINDS)}."),
     ] = None,
     tie: Annotated[
         list[str] | None, Option(metavar="ABSENT=PRESENT", help="A tied weight that the file has under one name only.")

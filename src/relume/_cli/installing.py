@@ -16,7 +16,10 @@ def comb_install(
     prefix: Annotated[str, Option(metavar="DIR", help="The folder that gets lib/ and include/.")],
     mpicc: Annotated[str, Option(metavar="COMMAND", envvar="MPICC", help="The C compiler of your MPI.")] = "mpicc",
     mpifort: Annotated[
-        str | None, Option(metavar="COMMAND", help="Its Fortran compiler, or none. By default, the one beside mpicc.")
+        str | None,
+        Option(
+            metavar="COMMAND", help="The Fortran compiler of your MPI, or none. By default, it is the one beside mpicc."
+        ),
     ] = None,
     is_json: Json = False,
 ) -> None:

@@ -31,7 +31,7 @@ def insist_on_one_process(verb: str) -> None:
     """Refuse to run `verb` under a launcher."""
     if launcher():
         raise _OptionError(
-            f"{verb} runs in one process, so start it without a launcher. If no machine sees all the disks, "
+            f"{verb} runs in one process, so start it without a launcher. If no node sees all the disks, "
             "first gather the run with `relume repair --to SHARED_FOLDER` under the launcher."
         )
 

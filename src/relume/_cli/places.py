@@ -46,22 +46,22 @@ def _is_foreign(storage: Storage) -> bool:
 def _why_no_run(storage: Storage) -> str:
     where = storage.location
     if "{node}" in where:
-        return f"no folder matches {where}"
+        return f"no folder matches {where}. Check the path, and that the disks are mounted"
     if _is_absent(storage):
         if os.path.exists(where):
             return f"{where} is a file, not a run's folder (`relume import` converts other formats)"
-        return f"{where} does not exist"
+        return f"{where} does not exist. Check the path, and that its disk is mounted"
     entries = _entries(storage)
     if not entries:
-        return f"{where} is empty"
+        return f"{where} is empty. Name the folder that the job saved in"
     if entries & _OURS:
-        return f"{where} holds no checkpoint: a job started there, and committed none"
+        return f"{where} holds no checkpoint: a job started there, and committed none. Wait for its first save"
     if any(entry.endswith(_IMPORTABLE) for entry in entries):
         return f"{where} is not a Relume run, but has files that `relume import` may convert"
     inner = sorted(entry for entry in entries if os.path.isdir(os.path.join(where, entry, names.COMMITS)))
     if inner:
         return f"{where} is not a Relume run, but holds {some(inner, 4)}: name one, or all nodes as '{where}/{{node}}'"
-    return f"{where} is not a Relume run: it holds only other files"
+    return f"{where} is not a Relume run: it holds only other files. Name the folder that the job saved in"
 
 
 class RunLocation:
@@ -85,7 +85,9 @@ class RunLocation:
         else:
             self._named = [storage for location in locations for storage in self._expand(location)]
         if self.archive is not None and _is_absent(self.archive):
-            raise _OptionError(f"the archive {self.archive.location} is not a folder that exists")
+            raise _OptionError(
+                f"the archive {self.archive.location} is not a folder that exists. Correct --archive, or leave it out."
+            )
 
     def _expand(self, location: str) -> list[Storage]:
         found = open_storages(location)
@@ -112,8 +114,8 @@ class RunLocation:
             topology = reading_topology(self.group, self.runtime, storages, launch.node_name())
         run_reader = self.run_reader(topology)
         if not run_reader.history.has_trace:
-            reasons = self.group.all_gather("reasons", [_why_no_run(each) for each in self._named[:4]])
-            raise _OptionError("; ".join([*dict.fromkeys(each for theirs in reasons for each in theirs)][:4]))
+            reasons = self.group.all_gather("reasons", [f"{_why_no_run(each)}." for each in self._named[:4]])
+            raise _OptionError(" ".join([*dict.fromkeys(each for theirs in reasons for each in theirs)][:4]))
         for storage in self._named:
             if _is_absent(storage) and storage not in storages:
                 self._output.warn(f"{storage.location} does not exist, so it counts as a lost node")
@@ -149,7 +151,7 @@ class RunLocation:
         elif isinstance(storage, Folder):
             topology = writing_topology(self.group, self.runtime, storage, launch.node_name(), self.token)
         else:
-            raise _OptionError(f"every machine sees {storage.location}, so run this without a launcher")
+            raise _OptionError(f"every node sees {storage.location}, so run this without a launcher")
         try:
             if is_locked:
                 lock(topology, self.token)

@@ -21,13 +21,20 @@ def prune(
     locations: Locations,
     keep: Annotated[
         int | None,
-        typer.Option("--keep", min=1, metavar="N", help="Keep the newest N, and the tagged, best and milestones."),
+        typer.Option(
+            "--keep",
+            min=1,
+            metavar="N",
+            help="Keep the newest N checkpoints, the tagged ones, the best and the milestones.",
+        ),
     ] = None,
     steps: Annotated[
         list[int] | None, typer.Option("--step", min=0, metavar="N", help="Remove this step. Repeatable.")
     ] = None,
-    bad: Annotated[bool, typer.Option("--bad", help="Remove those marked bad.")] = False,
-    damaged: Annotated[bool, typer.Option("--damaged", help="Remove those that can't be made whole.")] = False,
+    bad: Annotated[bool, typer.Option("--bad", help="Remove the checkpoints that are marked bad.")] = False,
+    damaged: Annotated[
+        bool, typer.Option("--damaged", help="Remove the checkpoints that can't be made whole.")
+    ] = False,
     is_dry: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")] = False,
     is_json: Json = False,
 ) -> None:
@@ -60,7 +67,7 @@ def prune(
             output.line(
                 f"Left {count(len(spared), 'file')} ({size_text(sum(file.size_bytes for file in spared))}) that a job "
                 "may still be writing: the lock does not prove that the last one has ended. Its next start removes "
-                "them, and so does prune on the machine where it ran."
+                "them, and so does prune on the node where it ran."
             )
         if lost:
             output.line(f"Kept {count(len(lost), 'damaged checkpoint')}; --damaged removes those.")

@@ -25,7 +25,10 @@ def show(
     step: Step = None,
     tag: Tag = None,
     only: Only = None,
-    depth: Annotated[int | None, typer.Option("--depth", min=1, metavar="N", help="Fold what lies deeper.")] = None,
+    depth: Annotated[
+        int | None,
+        typer.Option("--depth", min=1, metavar="N", help="Show N levels of the tree, and fold what lies deeper."),
+    ] = None,
     archive: Archive = None,
     is_json: Json = False,
 ) -> None:

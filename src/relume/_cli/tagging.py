@@ -32,7 +32,7 @@ def tag(
         if name == "latest" or (name == "best" and history.best() is not None):
             raise _OptionError(f"the tag {name!r} follows its own rule, and can't be set. Choose another name.")
         if is_deletion and (step is not None or tagged is not None):
-            raise _OptionError("--delete takes no --step or --tag")
+            raise _OptionError("--delete takes no --step or --tag. Give only the name of the tag to remove.")
         if is_deletion and not history.notes.tags.get(name, ((), ""))[1]:
             raise _OptionError(f"there is no tag {name!r}. {history.summary()}")
         record = None if is_deletion else choose(run_reader, Choice.of(step, tagged), output)
@@ -58,7 +58,7 @@ def mark_bad(
             marked = [each for each in history.records.values() if history.is_bad(each.id)]
             record = next((each for each in reversed(marked) if step in (None, each.step)), None)
             if record is None:
-                raise _OptionError(f"no such checkpoint is marked bad. {history.summary()}")
+                raise _OptionError(f"no such checkpoint is marked bad in {place.folders}. {history.summary()}")
         else:
             record = choose(run_reader, choice, output)
         with place.writing(is_locked=False) as topology:

@@ -61,7 +61,10 @@ class Exporter:
         self._destination, self._shard_bytes, self._force = destination, _parse_size(shard_size), force
         self._storage, self._lone_name = _open_destination(destination)
         if config is not None and self._lone_name:
-            raise _OptionError("--config goes with a folder, and -o names a file")
+            raise _OptionError(
+                f"--config goes with a folder, and -o names a file, {destination}. Give -o a folder, or leave "
+                "--config out."
+            )
         self._format = _WRITERS.get(_suffix(self._lone_name or ""))
         self._writer = importlib.import_module(f"relume._convert.{self._format}") if self._format else None
         if self._format and self.dtype == "bfloat16":
@@ -81,7 +84,10 @@ class Exporter:
         """Open `checkpoint` and export it. Returns what was written and what was not."""
         with checkpoint as reader:
             if rank is not None and rank >= len(reader.record.ranks):
-                raise _OptionError(f"--rank {rank}: it was saved by {count(len(reader.record.ranks), 'rank')}")
+                raise _OptionError(
+                    f"--rank {rank}: it was saved by {count(len(reader.record.ranks), 'rank')}. Choose a lower one, "
+                    "counting from 0."
+                )
             leaves = [leaf for leaf in select(leaves_of(reader, rank=rank), only, skip) if not leaf.is_transient]
             found = adapters.Adapters()
             if not self._lone_name and self._config is None:
@@ -232,7 +238,7 @@ def _read_config(path: str, dtype: str | None) -> bytes:
     try:
         settings = parse(Folder(folder).read(name, 0, safetensors.MAX_HEADER_BYTES).tobytes())
     except (OSError, FormatError) as error:
-        raise _OptionError(f"--config {path} can't be read: {error}") from None
+        raise _OptionError(f"--config {path} can't be read: {error}. Name a model's config.json.") from None
     for key in {"dtype", "torch_dtype"} & settings.keys() if dtype else ():
         settings[key] = dtype
     return json.dumps(settings, indent=2).encode()
@@ -270,7 +276,10 @@ def _check_alike(arrays: Iterable[Leaf]) -> None:
 
 def _check_names(names: Sequence[str], *reserved: str) -> None:
     if not names:
-        raise _OptionError("there is no array to export; `relume show` lists what the checkpoint has")
+        raise _OptionError(
+            "there is no array to export; `relume show` lists what the checkpoint has, and --only and --skip choose "
+            "from that"
+        )
     [(name, uses)] = Counter([*reserved, *names]).most_common(1)
     if uses > 1:
         raise _OptionError(f"two values would both be named {name!r} in the file. Leave one out with --skip.")

@@ -104,5 +104,8 @@ def _joined(key: str, whole: LazyTensor | None, shard: LazyTensor, offset: list[
 def _read_range(folder: Folder, name: str, position: int, start: int, out: Bytes) -> None:
     data = folder.read(name, position + start, len(out))
     if len(data) != len(out):
-        raise CheckpointError(f"{name} was cut short while it was being read")
+        raise CheckpointError(
+            f"{name} in {folder.location} was cut short while it was being read. Import it again once nothing writes "
+            "to it."
+        )
     out[:] = data

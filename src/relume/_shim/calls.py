@@ -24,7 +24,9 @@ def _init(comm: int, config: bytes | None) -> int:
 
 def _protect(address: int, size_bytes: int) -> int:
     if size_bytes > sys.maxsize - address:
-        status = comb._failed("COMB_Protect", CheckpointError(f"size is {size_bytes}. Was it negative?"))
+        status = comb._failed(
+            "COMB_Protect", CheckpointError(f"size is {size_bytes}. Was it negative? Give the buffer's size in bytes.")
+        )
     elif size_bytes and not address:
         status = comb._failed("COMB_Protect", CheckpointError("data is NULL, or not allocated. Allocate it first."))
     else:
@@ -42,7 +44,10 @@ def _recover() -> int:
 
 def _finalize(cleanup: int) -> int:
     if MPI.Is_finalized():
-        return comb._failed("COMB_Finalize", CheckpointError("it comes after MPI_Finalize, so the files are kept"))
+        return comb._failed(
+            "COMB_Finalize",
+            CheckpointError("it comes after MPI_Finalize, so the files are kept. Call it before MPI_Finalize."),
+        )
     return comb.COMB_Finalize(cleanup)
 
 

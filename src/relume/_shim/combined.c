@@ -108,7 +108,7 @@ static bool is_running(void) { return is_ready && py.Py_IsInitialized(); }
 
 #define CALL(name, format, ...) \
     (is_running() ? call_python("relume._shim.calls", "call", "(s" format ")", name, ##__VA_ARGS__) \
-                  : fail(name, "COMB_Init has not succeeded yet"))
+                  : fail(name, "COMB_Init has not succeeded yet. Call it first, and check its status."))
 
 static int status_of(int answer) { return answer < 0 ? COMB_FAILED : COMB_SUCCESS; }
 
@@ -226,7 +226,7 @@ static int init(MPI_Comm comm, const char *config) {
     /* One node may lack Python, and the others must not wait for it. */
     int mine = relume_comb_start() == COMB_SUCCESS ? INT_MAX : rank;
     if (MPI_Allreduce(&mine, &failed_rank, 1, MPI_INT, MPI_MIN, comm) != MPI_SUCCESS)
-        return fail("COMB_Init", "the ranks can't reach each other");
+        return fail("COMB_Init", "the ranks can't reach each other. Check the network, and restart the job.");
     if (mine != INT_MAX) return COMB_FAILED;
     if (failed_rank != INT_MAX) return fail("COMB_Init", "rank %d could not start Relume, and says why", failed_rank);
     if (CALL("COMB_Init", "iy", (int)MPI_Comm_c2f(comm), config) < 0) return COMB_FAILED;

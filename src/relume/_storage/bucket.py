@@ -61,7 +61,9 @@ class Bucket(Storage):
         try:
             return obstore.store.from_url(self.location, retry_config=retries, client_options=limits)
         except (obstore.exceptions.BaseError, ValueError) as error:
-            raise _OptionError(f"cannot use {self.location}: {_cause(error)}") from error
+            raise _OptionError(
+                f"cannot use {self.location}: {_cause(error)}. Check the URL, and the {prefix}_* environment variables."
+            ) from error
 
     @contextmanager
     def _asking(self, name: str) -> Iterator[None]:

@@ -33,4 +33,4 @@ def check_lease(deleting: str | None = None) -> None:
     if (lease := _held.get()) is not None:
         lease.deleting = deleting  # first, so that whoever revokes the lease sees it
         if lease.is_revoked:
-            raise SaveError("this work was abandoned")
+            raise SaveError("this work was abandoned by the call that started it, so it may change no more files")

@@ -73,7 +73,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
             raise CheckpointError(
-                f"DCP's metadata names {module}.{name}, which is not on the allow-list, since loading it could run code"
+                f"DCP's metadata names {module}.{name}, which is not on the allow-list, since loading it could run "
+                "code. If you trust it, load it with torch and import a torch.save file of it."
             )
         return _ALLOWED[module, name]
 
@@ -114,7 +115,9 @@ class _Reader:
             if not isinstance(chunk, LazyTensor) or (chunk.dtype, list(chunk.shape)) != (dtype, list(shape)):
                 raise FormatError(f"{item.key} in {item.file} is not what the metadata says")
         except FormatError as error:
-            raise CheckpointError(f"{self._folder.location} is damaged: {error}") from None
+            raise CheckpointError(
+                f"{self._folder.location} is damaged: {error}. Copy it again, or import another checkpoint."
+            ) from None
         chunk.blocks[0][1](start, out)
 
 
@@ -136,7 +139,9 @@ def _item(key: str, fields: dict[str, Any], files: Mapping[str, int]) -> _Item:
     if not 0 <= item.offset <= item.offset + item.size_bytes <= files[item.file]:
         raise FormatError(f"{item.file} is cut short")
     if fields.get("transform_descriptors"):
-        raise CheckpointError(f"{key} was saved through a DCP extension, such as compression. Save it again without.")
+        raise CheckpointError(
+            f"{key} was saved through a DCP extension, such as compression. Save it again without that."
+        )
     return item
 
 
@@ -146,7 +151,10 @@ def _rebuild(reader: _Reader, metadata: dict[str, Any], files: Mapping[str, int]
         for index, place in metadata["storage_data"].items()
     }
     if twice := [item for item, count in Counter(items.values()).items() if count > 1 and item.size_bytes]:
-        raise CheckpointError(f"DCP's safetensors form has kept only one of a rank's chunks of {twice[0].key}")
+        raise CheckpointError(
+            f"DCP's safetensors form has kept only one of a rank's chunks of {twice[0].key}. Save it again in DCP's "
+            "default form."
+        )
     paths = metadata.get("planner_data") or {}
     root: dict[Any, Any] = {}
     for key, described in metadata["state_dict_metadata"].items():

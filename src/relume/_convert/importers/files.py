@@ -67,7 +67,9 @@ class Zip:
             try:
                 return np.frombuffer(self._zip.read(member), np.uint8)
             except (NotImplementedError, RuntimeError) as error:
-                raise CheckpointError(f"{name} can't be unpacked: {error}") from None
+                raise CheckpointError(
+                    f"{name} can't be unpacked: {error}. Pack it again with no password and no compression."
+                ) from None
             except (zipfile.BadZipFile, zlib.error, EOFError) as error:
                 raise FormatError(f"its part {name} can't be unpacked ({error})") from None
         magic, *lengths = _LOCAL_HEADER.unpack(self._file.part(member.header_offset, _LOCAL_HEADER.size).data)

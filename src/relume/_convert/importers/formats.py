@@ -21,11 +21,11 @@ def read(path: str, *, keep_names: bool) -> Source:
     if is_url(path):
         raise _OptionError(f"SOURCE must be a file or a folder. Download {path} first.")
     if not os.path.exists(path):
-        raise _OptionError(f"{path} does not exist")
+        raise _OptionError(f"{path} does not exist. Check the path, and that its disk is mounted.")
     try:
         source = _read_folder(Folder(path), keep_names) if os.path.isdir(path) else _read_file(path)
     except FormatError as error:
-        raise CheckpointError(f"{path} is damaged: {error}") from None
+        raise CheckpointError(f"{path} is damaged: {error}. Copy it again, or import another checkpoint.") from None
     if lightning.is_checkpoint(source.value):
         lightning.arrange(source)
     return source
@@ -33,7 +33,7 @@ def read(path: str, *, keep_names: bool) -> Source:
 
 def _read_file(path: str) -> Source:
     if not os.path.getsize(path):
-        raise _OptionError(f"{path} is empty")
+        raise _OptionError(f"{path} is empty, as when a save or a copy has failed. Import another copy.")
     if path.endswith(".distcp") or os.path.basename(path) == _DCP_METADATA:
         raise _OptionError(f"{path} is one part of a DCP checkpoint. Give its folder.")
     notes: list[str] = []
@@ -64,7 +64,7 @@ def _read_folder(folder: Folder, keep_names: bool) -> Source:
             f"{where} is a Relume run already. Use it as init_from, or copy it with `relume repair --to`."
         )
     if not files and not inner:
-        raise _OptionError(f"{where} is empty")
+        raise _OptionError(f"{where} is empty. Name the file or folder that holds the checkpoint.")
     raise _OptionError(
         f"{where} is not a DCP or safetensors folder, nor one from Hugging Face. "
         f"Name the checkpoint among {some(sorted([*files, *inner]))}."

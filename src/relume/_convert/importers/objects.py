@@ -204,7 +204,8 @@ def _follow(value: Any, path: str) -> Any:
         key = rest if rest in children else rest.partition("/")[0]
         if key not in children:
             raise _OptionError(
-                f"the source has no {path!r}; in place of {key!r} it has {some([*children], 20) or 'nothing'}"
+                f"the source has no {path!r}; in place of {key!r} it has {some([*children], 20) or 'nothing'}. "
+                "Correct --take."
             )
         value, rest = children[key], rest[len(key) + 1 :]
     return value
@@ -213,11 +214,16 @@ def _follow(value: Any, path: str) -> Any:
 def _apply_kinds(plan: ImportPlan, kinds: dict[str, str]) -> None:
     for name, kind in kinds.items():
         if name not in plan.objects or kind not in KINDS:
-            raise _OptionError(f"--kind {name}={kind}: the names are {some([*plan.objects])}; the kinds, {some(KINDS)}")
+            raise _OptionError(
+                f"--kind {name}={kind}: the names are {some([*plan.objects])}; the kinds are {some(KINDS)}"
+            )
         value = plan.objects[name].value
         is_named = isinstance(value, dict) and all(type(key) is str for key in value)
         if (kind == MODULE and not is_named) or (kind == OPTIMIZER and not is_optimizer(value)):
-            raise _OptionError(f"--kind {name}={kind}: it is not the state_dict of such an object")
+            raise _OptionError(
+                f"--kind {name}={kind}: it is not the state_dict of such an object. Choose another kind, or another "
+                "part with --take."
+            )
         plan.objects[name].kind = kind
 
 
@@ -243,7 +249,10 @@ def _normalize_names(plan: ImportPlan, options: ImportOptions) -> None:
             if present in part.value and part.value.setdefault(absent, part.value[present]) is part.value[present]:
                 unused.pop(absent, None)
     for absent, present in unused.items():
-        raise _OptionError(f"--tie {absent}={present}: no module has {present} and lacks {absent}")
+        raise _OptionError(
+            f"--tie {absent}={present}: no module has {present} and lacks {absent}. Check both names, and give the "
+            "absent one first."
+        )
 
 
 def _choose_step(plan: ImportPlan, step: int | None) -> None:

@@ -28,7 +28,7 @@ class Choice:
     @classmethod
     def of(cls, step: object, tag: str | None) -> Choice:
         if step is not None and tag is not None:
-            raise _OptionError("give step or tag, not both")
+            raise _OptionError("give step or tag, not both, since each names a checkpoint")
         check_tag(tag)
         return cls(None if step is None else durations.count(step, "step", 0), None if tag == "latest" else tag)
 

@@ -91,7 +91,7 @@ def write_notes(
             raise
         failure = str(error)
     if failure := next(filter(None, topology.group.all_gather("noted", failure)), None):
-        raise _FullError(f"there is no room for a note: {failure}")
+        raise _FullError(f"there is no room for a note: {failure}. Free some space there.")
     catalog.notes, catalog.is_noted_twice = notes, True
     catalog.note_names.difference_update(superseded)
     for storage in topology.managed.values():

@@ -57,7 +57,7 @@ def scan(topology: Topology) -> Catalog:
         if lasting := inconsistent & earlier:
             catalog.stale = (
                 f"the file system's listing is out of date: it is wrong about {min(lasting)[1]}, so there may be "
-                "newer checkpoints than it shows. Try again in a minute, or from another machine"
+                "newer checkpoints than it shows. Try again in a minute, or from another node"
             )
         if lasting or not inconsistent:
             break

@@ -65,7 +65,9 @@ def read_whole(topology: Topology, slot: int, name: str, offset: int, size_bytes
     """A range of a file, which must all be there."""
     data = topology.folder(slot).read(name, offset, size_bytes, topology.runtime.scratch)
     if len(data) < size_bytes:
-        raise _DamageError(f"{name} is shorter than it was")
+        raise _DamageError(
+            f"{name} in {topology.folder(slot).location} is shorter than it was, so something else has changed it"
+        )
     return data
 
 

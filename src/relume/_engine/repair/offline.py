@@ -63,7 +63,10 @@ def repair(run_reader: RunReader, verifier: Verifier, scheme: Scheme | None, tok
                     topology.managed[volume].delete(name)
         folders = {names.checkpoint_of(file.name) or record.id for record in repaired for file in record.files}
         if failure := gc.collect_garbage(topology, catalog, folders).failure:
-            raise CheckpointError(f"the repair is done, but the old redundancy could not be removed: {failure}")
+            raise CheckpointError(
+                f"the repair is done, but the old redundancy could not be removed: {failure}. Mend that, and run "
+                "`relume prune`."
+            )
     return repaired
 
 

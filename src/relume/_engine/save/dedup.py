@@ -35,7 +35,9 @@ class LayoutCheck:
             return
         if faults := layout_faults(topology.group.all_to_all("layout", route(claims, topology.group.size))):
             more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-            raise SaveError(f"cannot save {'; '.join(faults[:5])}{more}")
+            raise SaveError(
+                f"cannot save {'; '.join(faults[:5])}{more}. If it is a Shard, correct its offset or shape."
+            )
         topology.group.all_gather("layout")
         self._passed = claims
 

@@ -65,7 +65,7 @@ class Overlap:
     def confirm(self) -> None:
         self.hold()
         if not self._is_whole:
-            raise SaveError("the save was given up before its arrays had been copied")
+            raise SaveError("the save was given up before its arrays had been copied. Save again.")
         self.changed = self._verdicts[0] or self.changed
         if self.changed:
             raise SaveError(

@@ -104,7 +104,9 @@ class Gate:
         if not self._answers:
             pause(self._to_save, _ANSWER_S)
         if self._answers[:1] != [True]:
-            raise SaveError("the save was interrupted while it read the arrays that staging= has no room for")
+            raise SaveError(
+                "the save was interrupted while it read the arrays that staging= has no room for. Save again."
+            )
 
 
 class Handover:
