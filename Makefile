@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo demo-heal test test-stacks test-cluster quick lint bench soak minio
+.PHONY: demo demo-heal docs test test-stacks test-cluster quick lint bench soak minio
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -41,6 +41,11 @@ test-stacks: .venv-stacks/ready
 
 test-cluster: .venv/ready .cluster/ready minio
 	tests/run.sh -q -rs --durations=5 tests/cluster
+
+docs: .venv/ready
+	rm -rf build/pages && mkdir -p build/pages
+	cp -r README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples build/pages
+	$(BIN)/mkdocs build
 
 quick: .venv/ready
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not soak"

@@ -123,6 +123,9 @@ class Checkpointer:
     ) -> int:
         """Restore the tracked objects in place, and return the checkpoint's step: 0 on a first run.
 
+            done = ckpt.resume()  # steps() does this by itself
+            done = ckpt.resume(settings="new")  # go on with the script's new learning rate
+
         Args:
             step, tag: Roll back to that checkpoint. Left in a requeued script, the call goes on from
                 the saves made since. With neither: the newest that can be made whole.
@@ -145,7 +148,13 @@ class Checkpointer:
 
     @property
     def restored(self) -> Checkpoint | None:
-        """The checkpoint that `resume()` loaded, or None."""
+        """The checkpoint that `resume()` loaded, or None.
+
+            if ckpt.restored:
+                print(ckpt.restored.metrics)
+
+        It is None before `resume()` too.
+        """
         return self._restored
 
     def save(
@@ -158,6 +167,8 @@ class Checkpointer:
     ) -> None:
         """Save the state after `step` steps.
 
+            ckpt.save(step, metrics={"val_loss": loss}, tag="warm")
+
         Returns once the live state may change; with `wait=True`, once the checkpoint is committed.
         A `tag` names the checkpoint and keeps it from rotation, until that tag is used again.
         """
@@ -166,6 +177,10 @@ class Checkpointer:
     def step(self, step: int) -> bool:
         """End a step: save if it is time, on a new best, or on preemption. Returns whether it saved.
 
+            for step in range(ckpt.resume() + 1, total + 1):
+                train_step()
+                ckpt.step(step)
+
         After a save on preemption it raises `Preempted`.
         """
         return self._trigger.step(step)
@@ -173,12 +188,17 @@ class Checkpointer:
     def report(self, **metrics: Any) -> None:
         """Give metrics of the step under way. They are stored if that step is saved; rank 0's count.
 
+            ckpt.report(loss=loss)
+
         Once `step()` has ended a step, give its metrics to `save()` instead.
         """
         self._trigger.report(metrics)
 
     def steps(self, total: int) -> Iterator[int]:
         """Resume unless `resume()` has, and yield the steps that are left of 1 to `total`.
+
+            for step in ckpt.steps(100_000):
+                train_step()
 
         Calls `step()` after each, and saves the last one durably.
         """
@@ -223,20 +243,41 @@ class Checkpointer:
     def stop(self) -> None:
         """Make this step the last of `steps()`. It is saved; after a `break` it would not be.
 
+            if has_converged:
+                ckpt.stop()
+
         Every rank must call it in the same step.
         """
         self._is_stopping = True
 
     def mark_bad(self, *, step: int | None = None, tag: str | None = None) -> None:
-        """Have `resume()` pass over a checkpoint, by default the newest. Its files stay for inspection."""
+        """Have `resume()` pass over a checkpoint, by default the newest.
+
+            ckpt.mark_bad(step=4000)
+
+        Its files stay for inspection, until `relume prune --bad`.
+        """
         self._controller.mark_bad(step, tag)
 
     def wait(self) -> None:
-        """Return once the save in flight is committed, or raise its failure."""
+        """Return once the save in flight is committed, or raise its failure.
+
+            ckpt.save(step)
+            evaluate()  # while the save is written
+            ckpt.wait()
+
+        It does not wait for the archive; `close()` does.
+        """
         self._controller.wait()
 
     def close(self) -> None:
-        """Wait for the last save and for the archive, raise if either lacks something, and free the folder."""
+        """Wait for the last save and for the archive, and free the folder.
+
+            with relume.Checkpointer("runs/gpt") as ckpt:  # which calls close() at its end
+                ...
+
+        Raises `SaveError` if the last save has failed, or if the archive lacks something.
+        """
         self._controller.close()
 
     def __enter__(self) -> Checkpointer:

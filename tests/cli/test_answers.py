@@ -204,6 +204,6 @@ def test_the_manuals_commands_run(tmp_path, monkeypatch):
         ckpt.save(2)
     (tmp_path / "config.json").write_text("{}")
     commands = re.findall(r"^relume (.*)", (processes.ROOT / "docs/command.md").read_text(), re.MULTILINE)
-    assert {each.split()[0] for each in commands} == {verb.split()[0] for verb in ON_RUNS}
+    assert {each.split()[0] for each in commands} == {"stats", *(verb.split()[0] for verb in ON_RUNS)}
     for each in commands:
         relume_(*each.split())
