@@ -148,6 +148,42 @@ def test_ids_that_are_tracked_too_are_restored_first(tmp_path):
     assert [each["u"].local.tolist() for each in job(tmp_path, 2, make([[0, 1], [2, 3]]))] == [[30, 0], [10, 20]]
 
 
+class Mesh:
+    def __init__(self, ids):
+        self.ids = np.array(ids)
+        self.u = self.ids * 10.0
+
+    def state_dict(self):
+        return {"ids": self.ids, "u": relume.Shard(self.u, ids=self.ids, shape=4)}
+
+    def load_state_dict(self, state):
+        self.ids, self.u = state["ids"], state["u"].local
+
+
+@pytest.mark.parametrize("make", [Mesh, lambda ids: Mesh(ids).state_dict()], ids=["state_dict", "dict"])
+@pytest.mark.parametrize(("size", "resume"), [(2, {}), (1, {"reduce": {"mesh/ids": "split"}})])
+@pytest.mark.filterwarnings("ignore:.*has been replaced")
+def test_rows_are_never_left_under_ids_that_a_restore_replaces(tmp_path, make, size, resume):
+    def meshes(order):
+        return lambda rank: {"mesh": make(order[rank])}
+
+    job(tmp_path, 2, meshes([[3, 0, 1], [2]]), saves=True)
+    job(tmp_path, 2, meshes([[3, 0, 1], [2]]))
+    others = meshes([[0, 1], [2, 3]] if size == 2 else [[0, 1, 2, 3]])
+    for error in outcomes(size, job(tmp_path, None, others, **resume)):
+        assert isinstance(error, relume.MismatchError) and "mesh/ids held the ids of the Shard mesh/u" in str(error)
+    job(tmp_path, size, others, skip=["mesh/ids"])
+
+
+def test_a_tracked_copy_of_the_ids_that_comes_to_differ_is_a_warning(tmp_path):
+    def state(order):
+        return lambda _: {"ids": np.array(order), "u": relume.Shard(np.array(order) * 10.0, ids=order, shape=3)}
+
+    job(tmp_path, 1, state([2, 0, 1]), saves=True)
+    with pytest.warns(relume.CheckpointWarning, match="ids held the ids of the Shard u"):
+        job(tmp_path, 1, state([0, 1, 2]))
+
+
 def test_grow_and_no_resharding(tmp_path):
     job(tmp_path, 2, by_ids([[5, 0, 2], [1, 4, 3]]), saves=True)
     job(tmp_path, 2, by_ids([[5, 0, 2], [1, 4, 3]]), reshard=False)
@@ -206,7 +242,7 @@ def test_split_with_equal_ranks_blank_ranks_and_counters(tmp_path):
     states += [{"x": np.empty(0), "born": 0}, {"x": None, "born": 0}]
     job(tmp_path, 4, lambda rank: {"particles": states[rank]}, saves=True)
     blank = lambda rank: {"particles": {"x": None, "born": 0}}  # noqa: E731
-    with pytest.raises(relume.MismatchError, match=r"particles/born .*no array of rows"):
+    with pytest.raises(relume.MismatchError, match=r"particles/born .*no NumPy array or tensor of rows"):
         job(tmp_path, 3, blank, reduce={"particles": "split"})
     found = job(tmp_path, 3, blank, reduce={"particles": "split", "particles/born": max})
     assert [(each["particles"]["x"].shape, each["particles"]["born"]) for each in found] == [
@@ -214,6 +250,19 @@ def test_split_with_equal_ranks_blank_ranks_and_counters(tmp_path):
         ((133, 3), 9),
         ((134, 3), 9),
     ]
+
+
+def test_split_keeps_aliases_and_says_what_it_cannot_align(tmp_path):
+    def state(count):
+        mass = np.arange(count + 0.0)
+        return {"p": {"mass": mass, "weight": mass, "xyz": np.zeros(3 * count)}, "raw": {"b": bytearray(2000 * count)}}
+
+    job(tmp_path, 2, lambda rank: state(2 + rank), saves=True)
+    with pytest.warns(relume.CheckpointWarning, match="p/mass and p/xyz have different numbers of rows"):
+        found = job(tmp_path, 3, lambda _: state(0), reduce={"p": "split"}, skip=["raw"])
+    assert all(each["p"]["mass"] is each["p"]["weight"] for each in found)
+    with pytest.raises(relume.MismatchError, match=r"raw/b .*no NumPy array or tensor"):
+        job(tmp_path, 3, lambda _: state(0), reduce={"*": "split"})
 
 
 def test_a_bare_array_is_split_in_place_or_says_what_to_do(tmp_path):

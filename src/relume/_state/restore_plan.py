@@ -109,6 +109,8 @@ class RestorePlan:
         self.outcomes: dict[str, dict[str, None]] = {"grown": {}, "left": {}, "dropped": {}}
         """The paths that surgery has touched."""
         self.left: list[tuple[str, Any]] = []
+        self.vectors: list[tuple[str, Any, Any]] = []
+        """The path, live value and next value of whatever may hold a Shard's ids."""
         self.new_array: Callable[[ArrayNode], Any] | None = None
         """Set by a handler that knows better how the new arrays under it are to be laid out."""
         self.companion: Any = None
@@ -128,6 +130,9 @@ class RestorePlan:
         """What each path outside a `state_dict` is to have."""
         self._classes: dict[tuple[Any, ...], type | None] = {}
         self._depth = 0
+        self._dealt: dict[Hashable, Any] = {}
+        self._split_lengths: dict[str, tuple[str, list[int]]] = {}
+        """By the path of a container: its first array that is split, and the saved ranks' numbers of rows."""
 
     def bind(self, node: Any, live: Any, path: str, place: int) -> Any:
         """The value that `path` is to have: `live` itself, wherever it can be restored in place."""
@@ -140,7 +145,10 @@ class RestorePlan:
                 self._taken.add(id(live))  # whatever else holds the script's own is to keep its first values
         if is_array:  # most nodes are, and none has anything inside it
             try:
-                return self._array(node, live, path, place)
+                value = self._array(node, live, path, place)
+                if "int" in node["dtype"]:
+                    self.vectors.append((path, live, value))
+                return value
             except UnsupportedError as error:
                 return self._misfit(error, live, path)
         kind = type(node)
@@ -157,6 +165,7 @@ class RestorePlan:
                 return tied
             if (name := node["type"]) == "each":
                 value = self._each(node, live, path, place)
+                self.vectors.append((path, live, value))
             else:
                 name = f"{name} {node['kind'].partition(':')[0]}" if name in ("generator", "parts") else name
                 value = registry.named(name).plan_restore(self, node, live, path, place)
@@ -384,6 +393,13 @@ class RestorePlan:
     def _split(self, node: EachNode, live: Any, path: str, place: int) -> Any:
         whole, parts = splitting.parts_of(node)
         handler, layout = registry.array_handler(whole), self.layout
+        lengths = [each["shape"][0] for each in parts]
+        other, its_lengths = self._split_lengths.setdefault(path.rpartition("/")[0] or path, (path, lengths))
+        if lengths != its_lengths and not self.is_detached:
+            self.warnings.append(
+                f'{other} and {path} have different numbers of rows, so "split" has cut each on its own. If they '
+                "describe the same things, give both one row for each thing, as in the shape (n, 3) and not (3 * n,)."
+            )
         shares = splitting.share_of(parts, *((0, 1) if self.is_detached else (layout.rank, layout.size)))
         shape = [sum(count for _, _, count in shares), *whole["shape"][1:]]
         if self.is_detached or handler.is_immutable:
@@ -394,7 +410,10 @@ class RestorePlan:
             return reducers.split(
                 [each[first : first + count] for each, (first, count) in zip(found, cuts, strict=True)]
             )
-        value = live if place == DIRECT else handler.allocate(whole, shape, live, self.tracked)
+        source = tuple((each["key"], each["domain"]) for each in parts)  # two names for one array stay one
+        if parts and place != DIRECT and source in self._dealt:
+            return self._dealt[source]
+        value = self._dealt[source] = live if place == DIRECT else handler.allocate(whole, shape, live, self.tracked)
         target = self.targets.describe(value, True)
         if target is None or (target.shape, target.dtype) != (shape, whole["dtype"]) or not target.is_fillable:
             raise UnsupportedError(

@@ -22,10 +22,10 @@ def _versions(node: EachNode) -> Iterator[tuple[int, Node]]:
 def parts_of(node: EachNode) -> tuple[ArrayNode, list[ArrayNode]]:
     """A node for all the rows, and the ranks' arrays that have any, in rank order."""
     versions = [each for _, each in sorted(_versions(node), key=lambda pair: pair[0]) if each not in (None, [])]
-    if not versions or not all(map(is_splittable, versions)):
+    if not versions or not all(is_splittable(each) and each["library"] != "buffer" for each in versions):
         raise UnsupportedError(
-            'differs between the saved ranks, and is no array of rows, so "split" does not apply. Give this path a '
-            "reducer of its own, such as max or sum"
+            'differs between the saved ranks, and is no NumPy array or tensor of rows, so "split" does not apply. '
+            "Give this path a reducer of its own, such as max or sum"
         )
     parts = [each for each in versions if each["shape"][0]]
     first = (parts or versions)[0]

@@ -33,6 +33,8 @@ class WantedRows(NamedTuple):
     shape: list[int]
     """Of the saved array."""
     may_move: bool
+    source: Hashable
+    """The identity of the array that holds the ids."""
 
     def numbers(self) -> np.ndarray:
         return self.ids.numbers(self.total)
@@ -197,7 +199,8 @@ class Targets:
         within = node.get("within")
         if target.ids is not None:
             ids, (offset, memory) = Ids(target.ids.blocks[0][1], target.ids.dtype), target.blocks[0]
-            rows = WantedRows(ids, target.shape[0], within or target.shape, self._layout.may_reshard or bool(within))
+            may_move = self._layout.may_reshard or bool(within)
+            rows = WantedRows(ids, target.shape[0], within or target.shape, may_move, target.ids.identity)
             if len(rows.numbers()) and prod(rows.shape) * target.item_bytes:  # which checks them
                 part = memory.part((offset, [memory.shape[0], *rows.shape[1:]]))
                 self.reads.append(ArrayRead(*source, offset, part, rows))

@@ -10,7 +10,7 @@ from relume._engine.events import say, warn
 from relume._engine.restore.matching import MAX_PROBLEMS, Matcher, RestoreRequest, settle
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.document import FormatError, digest, dumps
-from relume._state import generators
+from relume._state import generators, id_copies
 from relume._state.memory import Comparison, finish_device_work
 from relume._state.nodes import ABSENT, GLOBALS, UnsupportedError
 from relume._state.paths import Patterns
@@ -38,6 +38,7 @@ def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
     plan, idle = matcher.match(), matcher.idle_skips()
     reads = plan.targets.reads
     finish_device_work(read.memory for read in reads)
+    copies = id_copies.find(plan.vectors, reads)
     request.on_touch()
     reader.fill(reads)
     overlapping = plan.targets.overlapping()
@@ -53,6 +54,7 @@ def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
     try:
         for action in (*plan.actions, *plan.last_actions):
             action()
+        plan.warnings += id_copies.check(copies)
     except MismatchError as error:
         if matcher.advice:
             raise MismatchError(f"{error}\n{matcher.advice}") from error
