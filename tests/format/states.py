@@ -1,6 +1,6 @@
 """The states in the fixtures, and how they were written. Neither may change once a format is released.
 
-`python -m tests.format.states` writes the fixtures of the current format, unless they exist.
+`python -m tests.format.states` writes those fixtures of the current format that do not exist yet.
 """
 
 import os
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
-import relume
+import relume.torch
 from relume._format.document import VERSION
 from tests.support.alone import save
 from tests.support.faults import flip, newest_files
@@ -88,6 +88,31 @@ def write_newer_kinds(folder):
         ckpt.save(1)
 
 
+def write_rows(folder):
+    """Rows by id with a ghost, and particles."""
+
+    def body(group):
+        ids = np.array([[4, 0, 2, 1], [1, 3]][group.rank])
+        cells = relume.Shard(table(1)[ids], ids=ids, shape=(5, 7))
+        with relume.Checkpointer(folder, group=group) as ckpt:
+            ckpt.track(cells=cells, particles={"mass": ids * 1.0})
+            ckpt.save(1)
+
+    run_ranks(2, body)
+
+
+def guarded(folder, last_step):
+    """Sample 6 is poisoned. Returns the samples that were used, and the guard's events."""
+    loader, seen, events = relume.torch.DataLoader(range(20), 1), [], []
+    batches = loader.cycle()
+    with relume.Checkpointer(folder, every=2, keep=None, guard="loss", on_event=events.append) as ckpt:
+        ckpt.track(data=loader, seen=seen)
+        for _ in ckpt.steps(last_step):
+            seen.append(int(next(batches)))
+            ckpt.report(loss=float("nan") if seen[-1] == 6 else 1.0)
+    return seen, [each["event"] for each in events if "cause" in each]
+
+
 def write_single(folder):
     state = {}
     with relume.Checkpointer(folder, keep=2, best="min:loss") as ckpt:
@@ -144,11 +169,13 @@ def write_ranks(folder, scheme, size):
 
 def main():
     target = Path(__file__).with_name(f"version-{VERSION}")
-    target.mkdir()
+    target.mkdir(exist_ok=True)
     writers = {"single": write_single, "ties": write_ties, "damaged": write_damaged, "torch": write_torch}
-    writers |= {"kinds": write_newer_kinds}
+    writers |= {"kinds": write_newer_kinds, "rows": write_rows, "strikes": lambda folder: guarded(folder, 8)}
     writers |= {name: lambda folder, how=how: write_ranks(folder, *how) for name, how in SCHEMES.items()}
     for name, write in writers.items():
+        if (target / f"{name}.tar.xz").exists():
+            continue
         with tempfile.TemporaryDirectory() as folder, tarfile.open(target / f"{name}.tar.xz", "w:xz") as archive:
             write(Path(folder))
             for path in sorted(filter(Path.is_file, Path(folder).rglob("*"))):

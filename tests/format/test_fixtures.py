@@ -69,6 +69,20 @@ def test_the_kinds_that_format_2_has_added(tmp_path):
     assert (items.tolist(), matrix.tolist(), seeds.entropy) == ([7, None], [[7]], 7)
 
 
+def test_rows_by_id_and_particles_of_format_2(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("version-2") / "rows.tar.xz", tmp_path, filter="data")
+    checkpoint = relume.open(tmp_path, reduce={"particles": "split"})
+    assert np.array_equal(checkpoint["cells"], states.table(1)[:5])
+    assert checkpoint["particles"]["mass"].tolist() == [4, 0, 2, 1, 1, 3]
+
+
+def test_a_skip_that_format_2_has_stored_still_holds(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("version-2") / "strikes.tar.xz", tmp_path, filter="data")
+    with relume.Checkpointer(tmp_path) as ckpt:
+        ckpt.mark_bad(step=8)
+    assert states.guarded(tmp_path, 10) == ([0, 1, 2, 3, 4, 5, 7, 8, 9, 10], [])
+
+
 @pytest.mark.parametrize("settings", ["saved", "new"])
 def test_a_run_of_format_1_goes_on_in_its_folder_and_archive_with_no_false_claim(tmp_path, settings):
     for place in ("run", "archive"):
