@@ -68,6 +68,7 @@ class Checkpoint:
 
     @property
     def metrics(self) -> dict[str, Any]:
+        """What rank 0 gave to `report()` or `save()` in that step."""
         return dict(self._record.metrics)
 
     @property
@@ -124,7 +125,12 @@ class Checkpoint:
             return {name: describe(trees[name]) for name in self}
 
     def load_into(self, **objects: Any) -> None:
-        """Restore just these objects, in place. Generators, and all that is not named, are left alone."""
+        """Restore just these objects, in place.
+
+            checkpoint.load_into(model=model)
+
+        The names are those given to `track()`. All else is left alone, the global generators too.
+        """
         for name, value in objects.items():
             check_trackable(name, value)
         request = RestoreRequest(objects, self._rules, self._surgery, is_training=False, ignores_others=True)
@@ -177,7 +183,12 @@ def open(
 
 
 def checkpoints(location: str | os.PathLike[str]) -> list[Checkpoint]:
-    """A run's committed checkpoints, oldest first. Empty if there is no such run."""
+    """A run's committed checkpoints, oldest first.
+
+        losses = {each.step: each.metrics.get("loss") for each in relume.checkpoints("runs/gpt")}
+
+    `location` is as in `relume.open`. The list is empty if there is no such run.
+    """
     run_reader = _run_reader(location)
     history = run_reader.history
     lost = [f"checkpoint {each} is lost, and is not listed: {why}" for each, why in history.unreadable.items()]

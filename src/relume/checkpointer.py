@@ -203,15 +203,16 @@ class Checkpointer:
         Calls `step()` after each, and saves the last one durably.
         """
         total = durations.count(total, "total", 0)
+        has_resumed = self._trigger.ended is None
         done = self.resume() if self._trigger.ended is None else self._trigger.ended
         if self._restored is not None and 0 < total <= done == self._restored.step:
             self._controller.say_finished(done)
-        return self._steps(done, total)
+        return self._steps(done, total, has_resumed)
 
-    def _steps(self, done: int, total: int) -> Iterator[int]:
+    def _steps(self, done: int, total: int, has_resumed: bool) -> Iterator[int]:
         self._is_stopping = False
         try:
-            self._controller.begin_loop(done, total)
+            self._controller.begin_loop(done, total, has_resumed=has_resumed)
             while done < total and not self._is_stopping:
                 resumes = self._controller.resumes
                 try:

@@ -20,11 +20,25 @@ class UnrecoverableError(CheckpointError):
 
 
 class CheckpointWarning(UserWarning):
-    """The job goes on, but someone should know."""
+    """The job goes on, but someone should know.
+
+        warnings.simplefilter("error", relume.CheckpointWarning)  # to be strict in a test
+
+    Each message says what has happened, and what to do about it.
+    """
 
 
 class Preempted(SystemExit):
-    """The job saved `step` and must leave now. Uncaught, it exits with code 75 (`EX_TEMPFAIL`)."""
+    """The job has saved `step`, and must leave now for the given `reason`.
+
+        try:
+            train()
+        except relume.Preempted as leaving:
+            logger.info("stopped after step %d", leaving.step)
+            raise
+
+    Uncaught, it exits with code 75 (`EX_TEMPFAIL`).
+    """
 
     def __init__(self, step: int, reason: str) -> None:
         super().__init__(75)

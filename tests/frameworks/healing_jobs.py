@@ -57,7 +57,7 @@ def fit(fault=None, options=None, evaluation_s=0):
     return [_outcome(model), trainer.global_step]
 
 
-def train(fault=None, options=None, evaluation_s=0):
+def train(fault=None, options=None, evaluation_s=0, accumulation=1):
     class Trainer(transformers.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             indices = inputs["input_ids"][:, 0]
@@ -69,7 +69,10 @@ def train(fault=None, options=None, evaluation_s=0):
 
     transformers.set_seed(1)
     arguments = transformers_jobs.arguments(num_train_epochs=2, save_steps=4, eval_strategy="steps", eval_steps=10)
-    data = {"train_dataset": transformers_jobs.Crops(40 * ranks(), False), "eval_dataset": transformers_jobs.Crops(2)}
+    arguments.gradient_accumulation_steps = accumulation
+    samples = 40 * ranks() * accumulation + 2 * (accumulation > 1)  # so an epoch ends on a step of one batch
+    crops = torch.utils.data.Subset(transformers_jobs.Crops(80, False), [each % 80 for each in range(samples)])
+    data = {"train_dataset": crops, "eval_dataset": transformers_jobs.Crops(2)}
     trainer = Trainer(transformers_jobs.tiny(), arguments, **data)
     relume.transformers.attach(trainer, "run", **options or {})
     trainer.train()

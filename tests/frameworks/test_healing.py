@@ -45,3 +45,8 @@ def test_a_hang_is_ended_and_an_evaluation_is_not(launch, tmp_path, job):
     results, restarts, output = restarted(launch, job, tmp_path / "run", **arguments)
     assert (results, restarts) == (launch(job, tmp_path / "clean").finished, 1), output
     assert "watchdog: step 15 has taken over 2 s" in output
+
+
+def test_a_short_step_at_the_end_of_an_epoch_is_no_spike(launch, tmp_path):
+    outcome = launch("healing_jobs.train", tmp_path, accumulation=3, options=GUARD)
+    assert outcome.finished[0][1] == 42 and "guard:" not in outcome.output

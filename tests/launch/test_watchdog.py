@@ -54,6 +54,11 @@ def test_a_lone_process_that_holds_the_gil_prints_its_stack_and_ends(tmp_path):
     assert " in stuck_with_the_gil" in hang("mpiexec", 1, tmp_path, "stuck_with_the_gil", 0).output
 
 
+def test_a_stuck_device_that_first_shows_inside_a_call_is_a_hang(tmp_path):
+    job = jobs.run(jobs.command("mpiexec", 2, "hangs.hang_on_a_device", tmp_path), code=76)
+    assert "What has stopped is rank 1" in job.output
+
+
 def test_it_says_when_it_cannot_tell(tmp_path):
     assert "Which rank has stopped can't be told" in hang("mpiexec", 2, tmp_path, "stuck_in_python", "all").output
 

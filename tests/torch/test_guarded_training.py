@@ -125,6 +125,41 @@ def test_a_step_that_the_scaler_skips_is_no_fault(tmp_path):
     assert train(tmp_path, glitch=(25, 0), scaler=torch.amp.GradScaler("cpu", init_scale=2.0**127))[2] == []
 
 
+def test_a_step_that_the_scaler_skips_is_a_fault_if_it_has_poisoned_a_batch_norm(tmp_path):
+    _, seen, _ = train(tmp_path, Samples(math.nan), scaler=torch.amp.GradScaler("cpu"))
+    assert POISONED not in seen and relume.open(tmp_path)["model"]["1.running_mean"].isfinite().all()
+
+
+def test_where_a_step_is_an_epoch_no_data_is_skipped(tmp_path):
+    loader = DataLoader(Samples(math.nan), 4)
+    with pytest.raises(relume.CheckpointError, match="less than an epoch"):  # noqa: SIM117
+        with relume.Checkpointer(tmp_path, every=1, guard="loss") as ckpt:
+            ckpt.track(data=loader)
+            for _ in ckpt.steps(5):
+                ckpt.report(loss=sum(features.sum() for features, _ in loader))
+
+
+def test_a_loop_of_ones_own_skips_a_batch_of_the_first_step_after_init_from(tmp_path):
+    with relume.Checkpointer(tmp_path / "origin") as ckpt:
+        ckpt.track(data=DataLoader(Samples(), 4))
+        ckpt.save(100)
+
+    def run():
+        loader = DataLoader(Samples(math.nan, [0]), 4)
+        with relume.Checkpointer(tmp_path / "run", every=5, guard="loss") as ckpt:
+            ckpt.track(data=loader)
+            done = ckpt.resume(init_from=tmp_path / "origin")
+            for step, (features, _) in zip(range(done + 1, 111), loader, strict=False):
+                ckpt.report(loss=features.square().mean())
+                ckpt.step(step)
+
+    for _ in range(2):
+        with pytest.raises(relume.CheckpointError, match="start the job again"):
+            run()
+    run()
+    assert relume.open(tmp_path / "run").step == 110
+
+
 class OnDevice:
     """Stands for a scalar on a GPU, where each read is a wait."""
 

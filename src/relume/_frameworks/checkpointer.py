@@ -81,7 +81,7 @@ class TrainerCheckpointer:
         self.checkpointer = Checkpointer(directory, **{**defaults, **options})
         self.has_surgery = any(resume.get(name) for name in ("skip", "rename", "grow", "init_only"))
         self._generators: Any = None
-        self._is_saved = self._has_stepped = False
+        self._is_saved = False
 
     def resume(
         self, objects: Mapping[str, Any], trainer: Gather, data: Gather, settings: Gather, **more: Any
@@ -124,11 +124,9 @@ class TrainerCheckpointer:
 
     def end_loop(self) -> None:
         """What follows is no step."""
-        session, guard = self.checkpointer._session, self.checkpointer._trigger.guard
-        if session.watchdog is not None:
-            session.watchdog.end_loop()
-        if guard is not None and self._has_stepped:
-            session.call(lambda: guard.review(may_wait=False, is_last=True))
+        if (watchdog := self.checkpointer._session.watchdog) is not None:
+            watchdog.end_loop()
+        self.checkpointer._trigger.conclude()
 
     def track_optional(self, objects: Mapping[str, Any]) -> None:
         """Track what the checkpoints of an earlier release lack."""
@@ -166,7 +164,7 @@ class TrainerCheckpointer:
     def step(self, step: int, metrics: Mapping[str, Any], *, must_save: bool = False) -> None:
         """End a step, and save if that is due or `must_save`."""
         self.checkpointer.report(**metrics)
-        self._is_saved, self._has_stepped = self.checkpointer.step(step), True
+        self._is_saved = self.checkpointer.step(step)
         if must_save:
             self.save(step, metrics)
 

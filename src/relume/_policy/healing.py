@@ -19,9 +19,13 @@ def tries(strikes: Sequence[Strike], step: int) -> int:
     return len(kinds) - max(kinds.count(REPLAY) - 1, 0)
 
 
-def decide(strikes: Sequence[Strike], step: int, *, is_spike: bool, is_shift: bool, can_skip: bool) -> tuple[str, str]:
-    """The kind of the next strike, and for one that gives up, the reason."""
+def decide(
+    strikes: Sequence[Strike], step: int, *, is_spike: bool, is_shift: bool, is_first: bool, can_skip: bool
+) -> tuple[str, str]:
+    """The kind of the next strike, and why if it is no remedy. `is_first` says that a loop has begun with the step."""
     if not (count := tries(strikes, step)):
+        if is_spike and is_shift and is_first:
+            return ACCEPT, "it has been so from the first step of this loop, so the script has changed its level"
         recent = {each.step for each in strikes if step - WITHIN_STEPS < each.step < step}
         if len(recent) >= MAX_FAULTS:
             return STOP, f"{len(recent)} other steps of the last {WITHIN_STEPS} were faulty too"
@@ -31,7 +35,9 @@ def decide(strikes: Sequence[Strike], step: int, *, is_spike: bool, is_shift: bo
     if is_spike and is_shift:
         return ACCEPT, "it has stayed there, so its level has shifted"
     if not can_skip:
-        why = "there is no batch of a tracked relume.torch.DataLoader to skip"
+        why = (
+            "there is no batch to skip (that takes a tracked relume.torch.DataLoader, and steps of less than an epoch)"
+        )
     elif count > TRUST_STEPS:
         why = "skipping batches does not help"
     else:
@@ -46,9 +52,9 @@ def on_trial(strikes: Sequence[Strike]) -> dict[int, Strike]:
 
 
 def is_glitch(strikes: Sequence[Strike], strike: Strike) -> bool:
-    """For a replayed step that is sound now: whether it has had the same data as before."""
-    later = strikes[strikes.index(strike) + 1 :]
-    return strike.kind == REPLAY and not any(each.kind == SKIP and each.step <= strike.step for each in later)
+    """For a replayed step that is sound now: whether the steps up to it have gone as they did before."""
+    later = (each for each in strikes[strikes.index(strike) + 1 :] if each.step <= strike.step)
+    return strike.kind == REPLAY and all(each.kind in (REPLAY, GLITCH) for each in later)
 
 
 def skipped(strikes: Sequence[Strike], path: str) -> list[tuple[Place, Place]]:
@@ -58,10 +64,11 @@ def skipped(strikes: Sequence[Strike], path: str) -> list[tuple[Place, Place]]:
     return [(start, end) for each in kept for name, start, end in each.skipped if name == path]
 
 
-def target(newest_first: Sequence[Record], sound_step: int, faulty_step: int) -> Record | None:
-    """The checkpoint to go back to; None for the start of the run."""
+def target(newest_first: Sequence[Record], sound_step: int, faulty_step: int, vouched: str) -> Record | None:
+    """The checkpoint to go back to; None for the start of the run. Those up to the id `vouched` are trusted."""
     earlier = [each for each in newest_first if each.step < faulty_step]
-    if trusted := next((each for each in earlier if each.step <= max(sound_step - TRUST_STEPS, 0)), None):
+    trusted_step = max(0, sound_step - TRUST_STEPS, *(each.step for each in earlier if each.id <= vouched))
+    if trusted := next((each for each in earlier if each.step <= trusted_step), None):
         return trusted
     # Only the first checkpoint of a guarded run has nothing before it but the script's own start.
     is_first = not earlier or (earlier[-1].parent is None and earlier[-1].sound_step is not None)

@@ -62,14 +62,22 @@ def _fallbacks(line: list[Record]) -> set[str]:
     return {record.id for record in line[max(trusted - 1, 0) : trusted + 1]}
 
 
+def _replaced(records: list[Record], line: list[Record], notes: Notes) -> list[str]:
+    """Those that the guard has condemned, once the run has made up for them."""
+    condemned = {each for key, strike in notes.strikes.items() if key < line[-1].id for each in strike.condemned}
+    condemned -= {target for _, target in notes.tags.values()}
+    last_milestone = max((record.step for record in line if record.milestone), default=-1)
+    bad = (record for record in records if record.id in condemned and notes.mark(record.id) == BAD)
+    return sorted(each.id for each in bad if each.step <= (last_milestone if each.milestone else line[-1].step))
+
+
 def expired(records: Iterable[Record], notes: Notes, keep: int | None, best: str | None) -> list[str]:
     """What rotation removes. Bad and damaged checkpoints stay for inspection, unless the guard has condemned them."""
     records = list(records)
     sound = usable(records, notes)
     if not (line := live(sound, notes)):
         return []
-    replaced = {each for key, strike in notes.strikes.items() if key < line[-1].id for each in strike.condemned}
-    condemned = sorted(record.id for record in records if record.id in replaced and notes.mark(record.id) == BAD)
+    condemned = _replaced(records, line, notes)
     if keep is None:
         return condemned
     kept = special(sound, notes, best) | {record.id for record in line[-keep:]} | _fallbacks(line)

@@ -93,9 +93,9 @@ class TypeHandler:
         """Whether a restore may neither drop nor replace it."""
         return False
 
-    def has_nan(self, value: Any) -> bool:
-        """Whether something that training changes in it has become NaN."""
-        return False
+    def count_non_finite(self, value: Any) -> int:
+        """How many of the arrays that training changes in it hold a NaN or an infinity."""
+        return 0
 
     def on_track(self, objects: Iterable[Any]) -> None:
         """Called with whatever is being tracked, of any kind."""

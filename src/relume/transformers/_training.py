@@ -143,7 +143,8 @@ class Training(Patches):
     def _train_on_batch(self, train: Original, *others: Any, **named: Any) -> Any:
         """The logged loss won't do for the guard: it is a mean over ranks and steps, and leaves NaNs out."""
         loss = train(*others, **named)
-        self._run.observe(loss)
+        # Trainer has divided it by the step's number of batches, which is lower at the end of an epoch.
+        self._run.observe(loss * self._trainer.current_gradient_accumulation_steps)
         return loss
 
     def _take_over(self, imported: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:

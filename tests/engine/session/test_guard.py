@@ -171,6 +171,114 @@ def test_a_rollback_keeps_what_the_resume_has_changed(tmp_path):
     assert run(30, {27: math.nan}, skip=["rate"]) == (30, 30)
 
 
+def counting(folder, total, loss=lambda step: 1.0, resume=None, **options):
+    """Counts its steps. Returns the count, and what the guard has done."""
+    count, events = np.zeros(1), []
+    options = {"every": 10, "guard": "loss", "on_event": events.append} | options
+    with relume.Checkpointer(folder, **options) as ckpt:
+        ckpt.track(count=count)
+        if resume is not None:
+            ckpt.resume(**resume)
+        for step in ckpt.steps(total):
+            count += 1
+            ckpt.report(loss=loss(step))
+    return count[0], [(each["event"], each["step"]) for each in events if "cause" in each]
+
+
+def nan_once(at):
+    left = [at]
+    return lambda step: math.nan if left == [step] and left.pop() else 1.0
+
+
+@pytest.mark.parametrize("resume", [None, {}])
+def test_a_restart_with_another_level_of_loss_goes_on_from_where_it_was(tmp_path, resume):
+    counting(tmp_path, 40, keep_every=10)
+    assert counting(tmp_path, 60, lambda _: 2.0, resume, keep_every=10) == (60, [("accept", 41)])
+    assert {10, 20, 30, 40} <= set(steps_in(tmp_path))
+
+
+@pytest.mark.parametrize("resume", [None, {}])
+def test_a_script_that_is_faulty_in_every_step_costs_no_checkpoint(tmp_path, resume):
+    counting(tmp_path, 40, keep_every=10)
+    for _ in range(4):
+        with pytest.raises(relume.CheckpointError):
+            counting(tmp_path, 60, lambda _: math.nan, resume, keep_every=10)
+    assert relume.open(tmp_path).step == 30
+    assert [relume.open(tmp_path, step=step)["count"][0] for step in (10, 20, 30, 40)] == [10, 20, 30, 40]
+    assert counting(tmp_path, 60, resume=resume, keep_every=10) == (60, [])
+
+
+@pytest.mark.parametrize("at", [21, 27])
+def test_a_rollback_never_undoes_what_the_script_did_between_two_loops(tmp_path, at):
+    loss = nan_once(at)
+
+    def run():
+        state = {"sum": 0, "rate": 1}
+        with relume.Checkpointer(tmp_path, every=10, guard="loss") as ckpt:
+            ckpt.track(state=state)
+            for total, rate, level in ((20, 1, 1), (40, 100, 5)):
+                state["rate"] = rate
+                for step in ckpt.steps(total):
+                    state["sum"] += state["rate"]
+                    ckpt.report(loss=level * loss(step))
+        return state["sum"]
+
+    if at == 21:  # the first phase's last steps may be to blame
+        with pytest.raises(relume.CheckpointError, match="start the job again"):
+            run()
+    assert run() == 2020
+
+
+def test_a_rollback_keeps_what_the_script_did_after_its_resume(tmp_path):
+    counting(tmp_path, 20)
+    count, loss = np.zeros(1), nan_once(26)
+    with relume.Checkpointer(tmp_path, every=10, guard="loss") as ckpt:
+        ckpt.track(count=count)
+        ckpt.resume()
+        count += 1000
+        for step in ckpt.steps(30):
+            count += 1
+            ckpt.report(loss=loss(step))
+    assert count[0] == 1030
+
+
+@pytest.mark.parametrize("at", [21, 26])
+def test_a_rollback_stays_on_the_line_that_the_script_has_chosen(tmp_path, at):
+    counting(tmp_path, 50, keep=None)
+    told = [("rollback", at), ("glitch", at)]
+    assert counting(tmp_path, 30, nan_once(at), {"step": 20}, keep=None) == (30, told)
+    assert not [each for each in relume_("ls", tmp_path, "--json").json["checkpoints"] if each["bad"]]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_fault_after_the_last_save_of_ones_own_loop_is_raised_at_the_end(tmp_path, size):
+    def body(group):
+        with relume.Checkpointer(tmp_path, every=10, guard="loss", group=group) as ckpt:
+            ckpt.track(state={})
+            for step in range(ckpt.resume() + 1, 20):
+                ckpt.report(loss=math.nan if step == 19 else 1.0)
+                ckpt.step(step)
+
+    assert all("in step 19" in str(error) for error in outcomes(size, body))
+
+
+def test_an_evaluations_loss_given_to_save_is_no_spike(tmp_path):
+    with relume.Checkpointer(tmp_path, guard="loss") as ckpt:
+        for _ in ckpt.steps(20):
+            ckpt.report(loss=1.0)
+        ckpt.save(20, metrics={"loss": 9.0}, tag="final")
+    assert relume.open(tmp_path, tag="final").metrics == {"loss": 9.0}
+
+
+def test_a_watchdog_that_sees_no_step_is_a_warning(tmp_path):
+    with (
+        relume.Checkpointer(tmp_path, watchdog="1min") as ckpt,
+        pytest.warns(relume.CheckpointWarning, match="no step"),
+    ):
+        for step in range(3):
+            ckpt.save(step)
+
+
 def test_a_replay_that_differs_blames_no_node(tmp_path):
     class Untracked(Solver):
         def residual(self, field, step):

@@ -49,6 +49,24 @@ def hang(world, folder, how, culprit, meets=True):
                 _meet(world)
 
 
+class StuckDevice:
+    """A loss whose kernel never ends, so that the first to read it hangs."""
+
+    shape, is_cpu = (), False
+    item = staticmethod(stuck_in_python)
+
+    def detach(self):
+        return self
+
+    clone = detach
+
+
+def hang_on_a_device(world, folder):
+    with relume.Checkpointer(folder, every=5, watchdog=LIMIT_S, guard="loss", node=world.node) as ckpt:
+        for step in ckpt.steps(100):
+            ckpt.report(loss=StuckDevice() if (step, world.rank) == (10, 1) else 1.0)
+
+
 def innocent(world, folder):
     """Everything here takes longer than a step may."""
     long_s = 1.5 * LIMIT_S

@@ -37,8 +37,8 @@ class Controller:
         given, runtime = DEFAULTS | arguments, runtime or Runtime()
         self.resumes = 0
         self._reduce: Reduce | None = None
-        self._changed_from = ""
-        """The checkpoint that a resume has altered. A plain restore of it, or of an earlier one, would undo that."""
+        self._floor = ""
+        """The newest checkpoint whose restore, inside the loop, would undo what the script has done outside it."""
         self._hooks = hooks.installed(self, given)
         control = connect(given["group"], durations.seconds(given["timeout"], "timeout"))
         try:
@@ -115,9 +115,8 @@ class Controller:
             self.resumes += 1
             session.given.is_first_restore = False
             self.trigger.restart(found.step if found else 0, found.record if found and found.is_continued else None)
-            is_plain = not (surgery.skip or surgery.rename or surgery.grow) and settings == "saved"
-            if found and not is_plain and found.record.run == session.run.housekeeper.catalog.run:
-                self._changed_from = found.record.id
+            if found and found.record.run == session.run.housekeeper.catalog.run:
+                self._floor = max(self._floor, found.record.id)
             self._reduce = reduce
             session.refusal = None
             self._hooks.on_resume(found.step if found and found.is_continued else None)
@@ -125,20 +124,26 @@ class Controller:
 
         return session.call(resume)
 
-    def begin_loop(self, done: int, total: int) -> None:
-        """A loop over `steps(total)` begins, inside which the guard can roll back."""
+    def begin_loop(self, done: int, total: int, *, has_resumed: bool) -> None:
+        """A loop over `steps(total)` begins, inside which the guard can roll back.
+
+        Unless it `has_resumed` by itself, the script may have changed the state since the last checkpoint.
+        """
         self.trigger.begin_loop(total)
         if (guard := self.trigger.guard) is None or not guard.can_rewind or done >= total:
             return
         guard.roll_back = self._roll_back
         self.session.call(self.session.wait_for_save)
-        if not (line := self.session.run.line) or line[-1].id <= self._changed_from or line[-1].step != done:
-            self.trigger.save_base(done)
+        line = self.session.run.line
+        self._floor = "" if has_resumed else max([self._floor, *(each.id for each in line)])
+        if not (has_resumed and line):
+            self.trigger.save_base(done, line[-1].metrics if line and line[-1].step == done else {})
 
     def _roll_back(self, target: Record) -> bool:
-        if target.id <= self._changed_from:
+        if target.id <= (floor := self._floor):
             return False
         self.resume(reduce=self._reduce)
+        self._floor = floor
         return True
 
     def _given(self) -> Given | None:
@@ -217,6 +222,11 @@ class Controller:
     def close(self, error: BaseException | None = None) -> None:
         """With the `error` that ends the job, it makes no call that the peers would have to match."""
         if error is None:
+            try:
+                self.trigger.conclude()
+            except BaseException as failure:
+                self.close(failure)
+                raise
             self.session.close()
         else:
             if is_failing := not (isinstance(error, SystemExit) and not error.code):

@@ -37,7 +37,7 @@ class _Opinion(NamedTuple):
 
 
 class Guard:
-    """Only `review` is collective."""
+    """Only `review` and `conclude` are collective."""
 
     def __init__(self, session: Session, metric: str) -> None:
         self.metric = metric
@@ -61,10 +61,14 @@ class Guard:
         self._strikes: list[Strike] = []
         self._limits: dict[int, float] = {}
         self._review_step = math.inf
+        self._first_step = 0
+        self._non_finite = 0
+        self._is_concluded = True
 
     def restart(self, step: int, record: Record | None) -> None:
         """Go on from a resume."""
         self._step = self._start_step = step
+        self._first_step, self._is_concluded = step + 1, True
         self._has_started, self._earlier_values = True, dict(self._readings.values)
         self.sound_step, self.limit = step, record.spike_limit if record else None
         if record and record.sound_step is not None:
@@ -73,10 +77,17 @@ class Guard:
         self._places.clear()
         self._take_strikes()
         found = Tracked(self._session.objects).found
-        self.can_rewind = all(registry.handler_of(each).can_rewind for _, _, each in found)
+        # A loop keeps arrays that it rebinds in variables of its own, which no restore reaches.
+        handlers = (registry.handler_of(each) for _, _, each in found)
+        self.can_rewind = all(each.can_rewind and not each.is_rebound for each in handlers)
+        self._non_finite = self._count_non_finite()
         self.scalers = [each for _, _, each in found if hasattr(each, "_growth_tracker")]
         loaders = ((path, key, each) for path, key, each in found if hasattr(each, "_relume_skip"))
         self.take_loaders({key if path is None else join(path, key): each for path, key, each in loaders})
+
+    def begin_loop(self) -> None:
+        """The script may have begun another phase."""
+        self._first_step = self._step + 1
 
     def take_loaders(self, loaders: Mapping[str, Any], *, substitutes: bool = False) -> None:
         """With `substitutes`, other samples take a skipped batch's place, since a framework counts the batches."""
@@ -111,6 +122,7 @@ class Guard:
             readings = self._readings
             self.restart(max(step - 1, 0), None)
             self._readings = readings
+        self._is_concluded &= step == self._step
         self._step = step
         self._note_places()
         trackers = (each._growth_tracker for each in self.scalers)
@@ -125,18 +137,25 @@ class Guard:
         """The same on all ranks."""
         return self._step >= self._review_step
 
+    def conclude(self) -> None:
+        """Review the steps that a loop has ended with, unless it has done so."""
+        if not self._is_concluded and self._session.refusal is None:
+            self.review(may_wait=False, is_last=True)
+
     def review(self, *, may_wait: bool, may_act: bool = True, is_last: bool = False) -> bool:
         """Whether the state may be saved. If not, it has been rolled back, or the verdict has to wait.
 
         `may_wait` allows a few more steps, to tell a spike from a shift. Without `may_act`, the next review acts.
         """
         session = self._session
+        self._is_concluded |= is_last
         while True:
             with session.control.collective(CheckpointError, f"checking {self.metric!r}", vote=False):
-                if is_last or self._step == self._review_step:
-                    self._inspect_weights()
+                with session.watched():  # a device that is stuck in the step shows here
+                    self._inspect_weights(is_last or self._step == self._review_step)
+                    opinion = self._opinion(may_wait)
                 session.votes.settle()
-                opinions = [_Opinion(*each) for each in session.control.all_gather("guard", self._opinion(may_wait))]
+                opinions = [_Opinion(*each) for each in session.control.all_gather("guard", opinion)]
             faults = {rank: Fault(*each.fault) for rank, each in enumerate(opinions) if each.fault}
             step = min((each.step for each in faults.values()), default=self._step + 1)
             sound_steps = [each.sound_step for each in opinions if each.sound_step is not None]
@@ -151,21 +170,25 @@ class Guard:
             faults = {rank: each for rank, each in faults.items() if each.what is None} or faults
             shifts = [opinions[rank].is_shift for rank in faults]
             self._review_step = 0
-            if not may_act or (None in shifts and healing.tries(self._strikes, step)):
+            if not may_act or (None in shifts and (step == self._first_step or healing.tries(self._strikes, step))):
                 return False
             if not self._act(step, faults, all(shifts)):
                 return False
 
-    def _inspect_weights(self) -> None:
-        """After the last step, no later value can show that its update has poisoned the weights."""
-        self._readings.read()
-        found = (each for _, _, each in Tracked(self._session.objects).found)
-        if not self.has_fault and any(registry.handler_of(each).has_nan(each) for each in found):
-            self._readings.fault = Fault(self._step, math.nan, None, "a weight")
+    def _count_non_finite(self) -> int:
+        found = Tracked(self._session.objects).found
+        return sum(registry.handler_of(each).count_non_finite(each) for _, _, each in found)
+
+    def _inspect_weights(self, is_due: bool) -> None:
+        """No later value shows the harm of the last step, nor that of a skipped one to a batch norm's statistics."""
+        readings = self._readings
+        readings.read()
+        skipped_step, readings.first_overflow = readings.first_overflow, None
+        if (is_due or skipped_step) and not self.has_fault and self._count_non_finite() > self._non_finite:
+            readings.fault = Fault(skipped_step or self._step, math.nan, None, "a weight")
 
     def _opinion(self, may_wait: bool) -> _Opinion:
         readings = self._readings
-        readings.read()
         may_wait = may_wait and readings.fault is not None and self._step < readings.fault.step + _MAX_STEPS_UNDECIDED
         step, value = next(iter(readings.values), (0, 0.0))
         sound_step = readings.sound_step if self._has_values else None
@@ -234,8 +257,9 @@ class Guard:
         limit = None if None in limits else min(each for each in limits if each is not None)
         suspect_after = self.sound_step + 1 - healing.tries(self._strikes, step)
         skipped = self._batches_since(suspect_after, step)
+        is_spike, is_first = limit is not None, step == self._first_step
         kind, why = healing.decide(
-            self._strikes, step, is_spike=limit is not None, is_shift=is_shift, can_skip=bool(skipped)
+            self._strikes, step, is_spike=is_spike, is_shift=is_shift, is_first=is_first, can_skip=bool(skipped)
         )
         strike = Strike(kind, step, ranks, nodes, limit, skipped=skipped if kind == SKIP else ())
         worst = next(each for each in faults.values() if (each.limit is None) == (limit is None))
@@ -251,13 +275,15 @@ class Guard:
             return True
         self._wait_for_save()
         newest_first = session.run.newest_first()
-        target = healing.target(newest_first, self.sound_step, step)
-        if kind == SKIP and self._start_step > max(suspect_after, target.step if target else 0):
+        target = healing.target(newest_first, self.sound_step, step, session.run.vouched)
+        condemned = [each for each in newest_first if target is None or each.id > target.id]
+        goes_before_start = any(each.step <= self._start_step for each in condemned)
+        if kind == SKIP and self._start_step > suspect_after and goes_before_start:
             # A restart has come between, so this job has not seen all the batches that are to be skipped.
             kind, strike = REPLAY, dataclasses.replace(strike, kind=REPLAY, skipped=())
         samples = self._samples(strike, faults)
-        condemned = tuple(each.id for each in newest_first if target is None or each.id > target.id)
-        self._write(dataclasses.replace(strike, condemned=condemned, starts_over=target is None))
+        ids = tuple(each.id for each in condemned)
+        self._write(dataclasses.replace(strike, condemned=ids, starts_over=target is None))
         if kind == SKIP:
             held = "; ".join(f"{path}: {some([*map(str, each)], 64)}" for path, each in samples.items())
             text = (
@@ -274,7 +300,8 @@ class Guard:
         if kind == STOP:
             raise CheckpointError(
                 f"the guard has given up: {finding}, and {why}. The run now ends at {to}, which is from before the "
-                "fault. Mend the cause, such as the data, the learning rate or the time step, and start the job again."
+                "fault. Mend the cause, such as the data, the learning rate or the time step, and start the job again. "
+                "Later checkpoints are marked bad; if they are not, `relume mark-bad --undo` brings them back."
             )
         raise CheckpointError(
             f"{finding}. This loop can't be rolled back while it runs, so start the job again, as a launcher does by "
@@ -294,7 +321,9 @@ class Guard:
         if not known:
             return ()
         start, end = next((places for at, places in reversed(known) if at <= after), known[0][1]), known[-1][1]
-        return tuple((path, start[path], place) for path, place in end.items() if start.get(path, place) < place)
+        stretches = ((path, start.get(path, place), place) for path, place in end.items())
+        # Where a step is a whole epoch, to skip it would be to skip all the data.
+        return tuple((path, first, last) for path, first, last in stretches if first < last < (first[0] + 1, first[1]))
 
     def _samples(self, strike: Strike, faults: Mapping[int, Fault]) -> dict[str, list[Any]]:
         """The dataset's indices in what is to be skipped, as the faulty ranks had them."""

@@ -48,6 +48,8 @@ class Readings:
         self.fault: Fault | None = None
         self.values: deque[tuple[int, float]] = deque(maxlen=_MAX_REMEMBERED)
         """The latest sound ones with their steps, to compare a replay with."""
+        self.first_overflow: int | None = None
+        """The first step that a gradient scaler has skipped since this was last cleared."""
         self._known_limit = known_limit
         self._parts: list[Any] = []
         self._unread: deque[_Reading] = deque()
@@ -72,6 +74,7 @@ class Readings:
             if not math.isfinite(value):
                 is_skipped = any(int(each) == 0 for each in self._unread[0].growth_trackers)
                 self._overflows.append(step)
+                self.first_overflow = self.first_overflow or step
                 if not is_skipped or len(self._overflows) > TRUST_STEPS:
                     self.fault = Fault(self._overflows[0], value, None)
                     return

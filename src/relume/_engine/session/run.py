@@ -28,7 +28,7 @@ from relume._format.notes import BAD, Notes
 from relume._format.record import Metrics, Ranges, Record
 from relume._format.redundancy import Scheme
 from relume._format.sizes import sizes
-from relume._format.strikes import Strike
+from relume._format.strikes import ROLLBACKS, Strike
 from relume._group import Group
 from relume._policy import retention
 from relume._redundancy import schemes
@@ -76,6 +76,8 @@ class Run:
         """The usable checkpoints that the next one will follow on from. Any thread may read it."""
         self._writer: CheckpointWriter | None = None
         self._rollback: str | None = None
+        self._chosen = ""
+        """The checkpoint that the script has rolled back to."""
         self._abandoned: Ranges = ()
         self._has_saved = False
         with group.collective(SaveError, f"opening {options.folder.location} for writing"):
@@ -160,6 +162,7 @@ class Run:
             if not self.has_begun:  # a requeued script repeats only its first call
                 self._rollback = choice.text
             if source is own:
+                self._chosen = record.id if is_rollback else (since and since[-1].parent) or self._chosen
                 self._start(own, scheme, record, found, damaged, is_rollback=is_rollback)
             else:
                 self._start(own, scheme, record if request.is_training else None)
@@ -262,12 +265,15 @@ class Run:
         self._update(is_due=True)
         self._writer = CheckpointWriter(self.topology, housekeeper.catalog, scheme, previous, housekeeper.claim)
 
+    @property
+    def _pending(self) -> Notes:
+        """A rollback that no commit has made final yet. It counts for this job, and nowhere else."""
+        return Notes() if self._has_saved else Notes(abandoned=("~", self._abandoned))
+
     def _update(self, *, is_due: bool = False) -> None:
         """Work out from the catalog what follows from it."""
         catalog = self.housekeeper.catalog
-        # A rollback that no commit has made final yet counts here, and nowhere else.
-        pending = Notes() if self._has_saved else Notes(abandoned=("~", self._abandoned))
-        self.line = retention.live(catalog.records.values(), catalog.notes | pending)
+        self.line = retention.live(catalog.records.values(), catalog.notes | self._pending)
         if self.uploader is not None:
             self.uploader.update(catalog, is_due=is_due)
 
@@ -290,10 +296,19 @@ class Run:
         """The guard's decisions so far, in order. Not collective."""
         return [strike for _, strike in sorted(self.housekeeper.catalog.notes.strikes.items())]
 
+    @property
+    def vouched(self) -> str:
+        """The id up to which checkpoints are trusted, as the script or the guard has gone back to one. Not collective.
+
+        Without it, a fault in the replay would drive the run further and further back.
+        """
+        strikes = self.housekeeper.catalog.notes.strikes
+        return max([self._chosen, *(key for key, each in strikes.items() if each.kind in ROLLBACKS)])
+
     def newest_first(self) -> list[Record]:
-        """What a resume would try now, in the folder or the archive."""
+        """The checkpoints that this job has followed on from, in the folder or the archive."""
         with self.group.collective(CheckpointError, f"reading {self.topology.location}"):
-            return self._look().history.newest_first()
+            return [each for each in self._look().history.newest_first() if not self._pending.is_abandoned(each.id)]
 
     def strike(self, strike: Strike) -> None:
         """Write down a decision of the guard, and with it mark bad the checkpoints that it condemns."""

@@ -147,6 +147,10 @@ class Session:
     def unwatched(self) -> AbstractContextManager[None]:
         return nullcontext() if self.watchdog is None or self.is_closed else self.watchdog.paused()
 
+    def watched(self, after_s: float = 0.0) -> AbstractContextManager[None]:
+        """A part of a call that waits for the program's own work, so that the watchdog counts it as the step's."""
+        return nullcontext() if self.watchdog is None else self.watchdog.counting(after_s)
+
     def note_failure(self, error: BaseException, step: int | None = None) -> None:
         """Log the error that ends the job."""
         if self.is_closed:

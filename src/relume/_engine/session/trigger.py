@@ -23,13 +23,14 @@ from relume._policy import durations
 from relume._policy.deadline import Deadline
 from relume._policy.schedule import Schedule
 from relume._state import registry
+from relume._state.memory import finish_device_work
 from relume._state.tracked import Tracked
 from relume.errors import Preempted, SaveError, _OptionError
 
 _DUE, _BEST, _FAILED, _SIGNAL, _DEADLINE, _STOP_FILE, _FAULT = (1 << bit for bit in range(7))
 _REASONS = {_STOP_FILE: "the stop file", _SIGNAL: "a signal", _DEADLINE: "the deadline"}
 _LEAVE = sum(_REASONS)
-_MAX_STEPS_PUT_OFF = 64
+_MAX_STEPS_PUT_OFF, _SAVES_WITHOUT_STEPS = 64, 3
 _HIDDEN = "DeepSpeed or FSDP2 holds unsynced gradients, which can't be saved"
 
 
@@ -81,9 +82,9 @@ class SaveTrigger:
         self._leaving = self._steps_put_off = 0
         self._leaving_s = 0.0
         self._prefers_whole_steps = session.control.size > 1
-        self._is_listening = False
+        self._is_listening = self._is_reported = False
         self._total = math.inf
-        self._steps_seen = 0
+        self._steps_seen = self._saves_seen = 0
         self.guard = Guard(session, session.options.guard) if session.options.guard else None
         session.on_commit, session.on_end = self._measured, self._report
 
@@ -100,6 +101,7 @@ class SaveTrigger:
         given = plain_metrics({name: each for name, each in metrics.items() if name not in later}) | later
         self.metrics.update(given)
         if guard.metric in given and not guard.is_fed:
+            self._is_reported = True
             self.observe(given[guard.metric])
 
     def observe(self, value: Any) -> None:
@@ -136,13 +138,14 @@ class SaveTrigger:
         best = (self._options.best or "").partition(":")[2]
         return plain_metrics(metrics) if self.guard is not None and best in metrics else metrics
 
-    def save_base(self, step: int) -> None:
+    def save_base(self, step: int, metrics: Metrics) -> None:
         """Before a guarded loop: a checkpoint to go back to. Without one, a rollback takes a restart."""
         session = self._session
 
         def save() -> None:
             with suppress(SaveError):  # lazy modules, for one, can't be saved yet; a real fault meets the next save
-                self._save(self._request(step, {}), self._monotonic(), wait=False)
+                request = dataclasses.replace(self._request(step, metrics), milestone=False)
+                self._save(request, self._monotonic(), wait=False)
             session.is_rehearsed, self._owed = False, None
 
         session.call(save)
@@ -154,11 +157,20 @@ class SaveTrigger:
         if self.guard is not None:
             self.guard.roll_back = None
 
+    def conclude(self) -> None:
+        """Collective. No step follows, and a loop over `step()` could not say which was its last."""
+        session = self._session
+        if self.guard is not None and not session.is_closed and not session.control.broken:
+            self.guard.roll_back = None
+            session.call(self.guard.conclude, waits=False)
+
     def begin_loop(self, total: int) -> None:
         """A loop over `steps(total)` begins."""
         self._hooks.on_loop(total)
         self._total = total
         self.listen()
+        if self.guard is not None:
+            self.guard.begin_loop()
 
     def listen(self, is_on: bool = True) -> None:
         """Only a program that reaches step boundaries can answer a signal."""
@@ -258,16 +270,21 @@ class SaveTrigger:
     def save(self, step: Any, metrics: Mapping[str, Any] | None, tag: str | None, wait: bool) -> None:
         self._hooks.on_step(step)
         session, start_s = self._session, self._monotonic()
+        self._saves_seen += 1
+        if self._saves_seen == _SAVES_WITHOUT_STEPS and session.watchdog is not None and not self._steps_seen:
+            session.run.reporter.warn("watchdog= has had no step to watch so far. Call ckpt.step() after every step.")
 
         def save() -> None:
             with session.calling(SaveError, "saving"):
                 check_tag(tag)
                 if tag == "best" and self._options.best:
                     raise _OptionError('with best=, the tag "best" follows that metric; choose another tag')
-                number, given = durations.count(step, "step", 0), plain_metrics(metrics)
+                with session.watched():  # reading a metric waits for its device
+                    number, given = durations.count(step, "step", 0), plain_metrics(metrics)
                 name = None if tag == "latest" else tag
                 session.control.require_equal("save", {"step": number, "tag": name, "wait": bool(wait)})
-            if (guard := self.guard) and guard.metric in given and not guard.is_fed:
+            # Beside reported values, one of the same name is likely an evaluation's.
+            if (guard := self.guard) and guard.metric in given and not (guard.is_fed or self._is_reported):
                 self.observe(given[guard.metric])
             reported = self._end_step(number, is_final=False)
             if guard and not guard.review(may_wait=False, may_act=guard.roll_back is None):
@@ -320,8 +337,12 @@ class SaveTrigger:
         )
         pending.make(request)
         with session.calling(SaveError, f"saving step {request.step}"):
-            is_hidden, is_mid_step = self._gradient_state(may_wait)
-            snapshot = None if (is_hidden and not is_last) else session.capture()
+            if session.watchdog is not None:
+                with session.watched():
+                    finish_device_work()
+            with session.watched(after_s=self._options.timeout_s):  # a state_dict() may be slow, or may hang
+                is_hidden, is_mid_step = self._gradient_state(may_wait)
+                snapshot = None if (is_hidden and not is_last) else session.capture()
             is_patient = not self._leaving or start_s - self._leaving_s < self._options.grace_s / 8
             votes = session.control.all_gather("capture", [request.step, is_hidden, is_mid_step, is_patient])
             steps, hidden, mid_step, patient = zip(*votes, strict=True)

@@ -64,7 +64,7 @@ class Watchdog:
         self._tick_s = min((given_s or math.inf) / 10, _LONGEST_TICK_S)
         self._thread = threading.get_ident()
         self._step = self._boundaries = self._steps_in_loop = self._pauses = 0
-        self._is_closed = False
+        self._is_closed, self._counts_from_s = False, math.inf
         self._turn, self._has_news = threading.Lock(), threading.Event()
         self._links = connect_star(session.control)
         self._ranks = {rank: _Rank() for rank in (self._rank, *self._links)}
@@ -104,6 +104,15 @@ class Watchdog:
             self._pauses -= 1
             self._announce()
 
+    @contextmanager
+    def counting(self, after_s: float) -> Iterator[None]:
+        """After so long in this block, the step gets older although a call of Relume's is open."""
+        try:
+            self._counts_from_s = time.monotonic() + after_s
+            yield
+        finally:
+            self._counts_from_s = math.inf
+
     def await_news(self) -> None:
         """A peer has been lost. Give our thread a moment to see which, and to log that."""
         self._has_news.wait(_ANSWER_S if self._rank == 0 else 0)
@@ -119,7 +128,7 @@ class Watchdog:
     def _state(self) -> str:
         if self._pauses or self._steps_in_loop < _WARM_UP_STEPS:
             return UNWATCHED
-        if not self._session.open_calls:
+        if not self._session.open_calls or time.monotonic() >= self._counts_from_s:
             return STEPPING
         return IN_VOTE if self._session.control.is_waiting else IN_RELUME
 
@@ -238,7 +247,7 @@ class Watchdog:
             f"watchdog: step {self._step} has taken over {self._limit_s:g} s. "
             f"{blame.describe(culprits, why, self._nodes)}{blame.stacks(reports, culprits)}\n"
             f"Exiting with code {EXIT_CODE}, so that the job is restarted. If it was only slow, raise watchdog=, or "
-            "put the slow part in `with ckpt.unwatched():`."
+            "put the slow part in `with ckpt.unwatched():`. If the loop had ended, call ckpt.close() right after it."
         )
 
         def tell() -> None:

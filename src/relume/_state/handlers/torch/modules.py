@@ -54,10 +54,15 @@ class ModuleHandler(registry.TypeHandler):
     def is_essential(self, value: Any) -> bool:
         return True
 
-    def has_nan(self, value: Any) -> bool:
-        trained = (getattr(each, "_local_tensor", each) for each in value.parameters() if each.requires_grad)
-        plain = (each for each in trained if type(each) in (torch.Tensor, torch.nn.Parameter) and not each.is_meta)
-        return any(bool(each.detach().isnan().any()) for each in plain)
+    def count_non_finite(self, value: Any) -> int:
+        def plain(tensors: Iterable[Any]) -> Iterator[Any]:
+            local = (getattr(each, "_local_tensor", each) for each in tensors)
+            dense = (each for each in local if type(each) in (torch.Tensor, torch.nn.Parameter))
+            return (each.detach() for each in dense if each.layout == torch.strided and not each.is_meta)
+
+        trained = plain(each for each in value.parameters() if each.requires_grad)
+        statistics = plain(each for name, each in value.named_buffers() if "running_" in name)  # masks hold -inf
+        return sum(not each.isfinite().all() for each in (*trained, *statistics) if each.element_size() > 1)
 
     def paths(self, value: Any, path: str) -> Iterator[str]:
         tree = ModuleTree(value)
