@@ -22,9 +22,9 @@ class UnrecoverableError(CheckpointError):
 class CheckpointWarning(UserWarning):
     """The job goes on, but someone should know.
 
-        warnings.simplefilter("error", relume.CheckpointWarning)  # to be strict in a test
+        warnings.filterwarnings("ignore", "the archive is slower", relume.CheckpointWarning)
 
-    Each message says what has happened, and what to do about it.
+    It is never raised: under a filter that turns warnings into errors, it is logged.
     """
 
 

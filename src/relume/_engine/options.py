@@ -96,7 +96,7 @@ class Options:
             on_event=given["on_event"],
             has_watchdog=given["watchdog"] is not None,
             watchdog_s=None
-            if given["watchdog"] is None or _is_auto(given["watchdog"])
+            if given["watchdog"] is None or durations.is_auto(given["watchdog"])
             else durations.seconds(given["watchdog"], 'watchdog, unless it is "auto",'),
             guard=given["guard"],
         )
@@ -114,12 +114,8 @@ def _optional_count(given: dict[str, Any], name: str) -> int | None:
     return None if given[name] is None else durations.count(given[name], f"{name} (or None)")
 
 
-def _is_auto(given: Any) -> bool:
-    return isinstance(given, str) and given.strip().lower() == "auto"
-
-
 def _device_staging_bytes(given: Any) -> int:
-    if _is_auto(given):
+    if durations.is_auto(given):
         return sys.maxsize
     return 0 if given is None else amounts.size_bytes(given, 'device_staging, unless it is "auto",')
 

@@ -33,6 +33,11 @@ def seconds(value: object, option: str) -> float:
     return total
 
 
+def is_auto(value: object) -> bool:
+    """Whether an option leaves the choice to Relume."""
+    return isinstance(value, str) and value.strip().lower() == "auto"
+
+
 def count(value: object, option: str, least: int = 1) -> int:
     """An option that must be a whole number."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) < 1 << 63:

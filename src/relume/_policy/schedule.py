@@ -45,7 +45,7 @@ class Schedule:
     """The interval that `every=` asks for, and whether it has passed."""
 
     def __init__(self, every: object, mtbf: object, now_s: float) -> None:
-        self.is_auto = isinstance(every, str) and every.strip().lower() == "auto"
+        self.is_auto = durations.is_auto(every)
         self.every_steps, every_s = (None, 0.0) if self.is_auto else durations.cadence(every, "every")
         self.interval_s = math.inf if every_s is None else every_s
         """For "auto" it is 0 until a first save has been measured."""

@@ -59,7 +59,7 @@ class Uploader:
         )
         group = topology.group.split()
         group.allows_threads = topology.group.allows_threads
-        self._worker = UploadWorker(group, topology.runtime, archive, new_index, reporter, (whole, gaps))
+        self._worker = UploadWorker(group, topology.runtime, archive, new_index, reporter, whole, gaps)
         self.start, self.pinned, self.close = self._worker.start, self._worker.pinned, self._worker.close
 
     def update(self, catalog: Catalog, *, is_due: bool = False, checks: bool = False) -> None:

@@ -61,12 +61,13 @@ class UploadWorker:
         storage: Storage,
         new_index: Callable[[], ArchiveIndex],
         reporter: Reporter,
-        find_gaps: tuple[Collection[str], Collection[str]],
+        whole: Collection[str],
+        gaps: Collection[str],
     ) -> None:
         self.backlog = Backlog(0, (), {}, Notes())
         self._group, self._runtime, self._storage, self._reporter = group, runtime, storage, reporter
         self._new_index, self._index = new_index, new_index()
-        self._done, self._gaps = map(set, find_gaps)
+        self._done, self._gaps = set(whole), set(gaps)
         self._failures: dict[str, str] = {}
         self._tries: Counter[str] = Counter()
         self._given_up: set[str] = set()
