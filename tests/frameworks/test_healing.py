@@ -35,7 +35,7 @@ def test_a_poisoned_sample_is_named_and_left_out(launch, tmp_path, job):
     options = {"guard": "train_loss"} if job.endswith("fit") else GUARD
     results, restarts, output = restarted(launch, job, tmp_path / "run", 2, fault="poison", options=options)
     assert results[0] == results[1] and results[0][0] != "not finite" and results[0][1] == 40
-    named = re.findall(r"Its samples are data/0: (\d+), (\d+)\n", output)
+    named = re.findall(r"Its samples are (\d+), (\d+) of 'data/0'\n", output)
     assert restarts == 4 and len(named) == 2 and all("5" in each for each in named), output
 
 

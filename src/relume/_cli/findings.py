@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from relume._cli.output import DATA_LOST, NEEDS_ATTENTION, Output
-from relume._cli.places import RunLocation, describe_leftovers, is_archived, volume_name
+from relume._cli.places import NAME_THE_REST, RunLocation, describe_leftovers, is_archived, volume_name
 from relume._engine.catalog.history import Choice
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import size_text
@@ -112,11 +112,9 @@ def _print_advice(output: Output, place: RunLocation, report: dict[str, Any]) ->
     usable = [row["step"] for row in report["checkpoints"] if row["state"] != LOST and not row["bad"]]
     if report["state"] == LOST:
         output.line(f"Data is lost. {f'Step {usable[-1]} can' if usable else 'None of these can'} be restored.")
-        output.line(
-            "If the run has other nodes or an archive, name them too: every folder, a {node} pattern, or --archive."
-        )
+        output.line(NAME_THE_REST)
     else:
-        output.line("No damage." if report["state"] == SOUND else "No data is lost.")
+        output.line("No damage." if report["state"] == SOUND else "No data is lost, and the job can resume as it is.")
     launcher = ", under the same launcher" if place.group.size > 1 else ""
     for command in report["commands"]:
         purpose = "To mend it" if command.startswith("relume repair") else "To remove what is lost for good"

@@ -9,7 +9,7 @@ from typing import Any
 
 from relume._cli.arguments import Archive, Json, Locations
 from relume._cli.output import Output, answering
-from relume._cli.places import is_archived, opened, volume_name
+from relume._cli.places import NAME_THE_REST, is_archived, opened, volume_name
 from relume._engine.catalog.scan import logged_saves
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import size_text
@@ -48,6 +48,8 @@ def ls(locations: Locations, archive: Archive = None, is_json: Json = False) -> 
         )
         if lost or any(row["state"] != SOUND for row in rows):
             output.line(f"Files are missing or damaged. For details: relume verify {place.arguments}")
+        if chosen is None and any(row["state"] == LOST for row in rows):
+            output.line(NAME_THE_REST)
 
 
 def _save_times(topology: Topology) -> dict[str, dict[str, Any]]:

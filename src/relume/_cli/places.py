@@ -25,6 +25,7 @@ from relume._text import some
 from relume.errors import CheckpointError, UnrecoverableError, _DamageError, _OptionError
 
 _MAX_CHECKS = 10
+NAME_THE_REST = "If the run has other nodes or an archive, name them too: every folder, a {node} pattern, or --archive."
 _OURS = {names.COMMITS, names.NOTES, names.ATTEMPTS, names.LOCK, names.EVENTS, names.LEDGER}
 _IMPORTABLE = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp")
 
@@ -59,8 +60,10 @@ def _why_no_run(storage: Storage) -> str:
     if any(entry.endswith(_IMPORTABLE) for entry in entries):
         return f"{where} is not a Relume run, but has files that `relume import` may convert"
     inner = sorted(entry for entry in entries if os.path.isdir(os.path.join(where, entry, names.COMMITS)))
+    if len(inner) == 1:
+        return f"{where} is not a Relume run, but {os.path.join(where, inner[0])} is. Name that"
     if inner:
-        return f"{where} is not a Relume run, but holds {some(inner, 4)}: name one, or all nodes as '{where}/{{node}}'"
+        return f"{where} is not a Relume run, but its folders {some(inner, 4)} are. Name one, or '{where}/{{node}}'"
     return f"{where} is not a Relume run: it holds only other files. Name the folder that the job saved in"
 
 

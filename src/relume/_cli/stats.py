@@ -106,6 +106,6 @@ def _print(output: Output, ledger: Ledger, summary: dict[str, Any]) -> None:
         every = f"{every_s / 60:.0f}min" if every_s >= 120 else f"{every_s:.2g}s" if every_s < 10 else f"{every_s:.0f}s"
         output.line(f'A failure every {_duration(summary["mtbf_s"])} calls for every="{every}".')
     else:
-        output.line("It takes a failure and a save to suggest an every=.")
+        output.line("There is no every= to suggest until a job has both saved and died.")
     for text in summary["missing"]:
         output.line(f"Incomplete: {text}.")

@@ -285,7 +285,7 @@ class Guard:
         ids = tuple(each.id for each in condemned)
         self._write(dataclasses.replace(strike, condemned=ids, starts_over=target is None))
         if kind == SKIP:
-            held = "; ".join(f"{path}: {some([*map(str, each)], 64)}" for path, each in samples.items())
+            held = "; ".join(f"{some([*map(str, each)], 64)} of {path!r}" for path, each in samples.items())
             text = (
                 f"the fault in step {step} has come back, so skipping the data that led to it. Its samples are {held}"
             )
@@ -301,7 +301,7 @@ class Guard:
             raise CheckpointError(
                 f"the guard has given up: {finding}, and {why}. The run now ends at {to}, which is from before the "
                 "fault. Mend the cause, such as the data, the learning rate or the time step, and start the job again. "
-                "Later checkpoints are marked bad; if they are not, `relume mark-bad --undo` brings them back."
+                "`relume ls` shows any later checkpoints, which are marked bad but not deleted."
             )
         raise CheckpointError(
             f"{finding}. This loop can't be rolled back while it runs, so start the job again, as a launcher does by "
