@@ -194,4 +194,5 @@ def checkpoints(location: str | os.PathLike[str]) -> list[Checkpoint]:
     lost = [f"checkpoint {each} is lost, and is not listed: {why}" for each, why in history.unreadable.items()]
     for text in (*history.doubts, *lost[-3:]):
         warn(text)
-    return [Checkpoint(lambda: run_reader, each, _tag_of(history, each), None) for each in history.records.values()]
+    records = (each for each in history.records.values() if not each.base)
+    return [Checkpoint(lambda: run_reader, each, _tag_of(history, each), None) for each in records]

@@ -124,15 +124,20 @@ def check(setup, story, plan):
     rollbacks = [each for each in killed.events if each["event"] == "rollback"]
     if setup == "parity" and plan.fault == plans.KILL and rollbacks:
         del world.disks[f"node{plan.at % 3}"]
-    world.jobs += 1
-    job = GuardedJob(world, Plan(seed=2, has_threads=plan.has_threads), story, glitches).run()
+    events, resumed = [*killed.events], []
+    for seed in (2, 3):  # a rollback to before the job's own resume takes one more restart
+        world.jobs += 1
+        job = GuardedJob(world, Plan(seed=seed, has_threads=plan.has_threads), story, glitches).run()
+        events, resumed = events + job.events, resumed + job.resumed
+        if not all("start the job again" in str(error) for error in job.errors):
+            break
     assert job.errors == [None] * len(job.nodes), job.errors
     assert job.results == dict.fromkeys(range(len(job.nodes)), STORIES[story]), job.results
     # A restart repeats no skip, and needs at most one more replay, to see the batches that it has to skip.
-    kinds = [each["event"] for each in (*killed.events, *job.events)]
+    kinds = [each["event"] for each in events]
     assert kinds.count("skip") <= 2 and kinds.count("rollback") <= (4 if story == "data" else 1), kinds
     if len(rollbacks) == (3 if story == "data" else 1):  # what a rollback has condemned is never resumed
-        assert all(map(math.isfinite, job.resumed))
+        assert all(map(math.isfinite, resumed))
     for disk in world.disks_in_use():
         assert sum(name.startswith("commits/") for name in disk.files()) <= 4
 

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.fsdp
 from torch import nn
 
 import relume
@@ -119,6 +120,51 @@ def test_data_that_is_all_poisoned_stops_the_job_and_no_skip_stays(tmp_path):
     with pytest.raises(relume.CheckpointError, match=r"given up.*skipping batches does not help"):
         train(tmp_path / "run", Samples(math.nan, range(96)))
     assert train(tmp_path / "run")[:2] == train(tmp_path / "clean", guard=None)[:2]
+
+
+@pytest.mark.parametrize("bad", [range(25, 40), range(25, 99)])
+def test_after_a_stop_all_useless_skips_are_withdrawn_and_new_ones_are_made(tmp_path, bad):
+    def run(bad):
+        loader, seen = DataLoader(range(200), 1), []
+        batches = loader.cycle()
+        with relume.Checkpointer(tmp_path, every=10, guard="loss") as ckpt:
+            ckpt.track(data=loader, seen=seen)
+            for _ in ckpt.steps(40):
+                seen.append(int(next(batches)))
+                ckpt.report(loss=math.nan if seen[-1] in bad else 1.0)
+        return seen
+
+    with pytest.raises(relume.CheckpointError, match="given up"):
+        run(bad)
+    assert run([20, 25]) == [each for each in range(42) if each not in (20, 25)]
+
+
+def accumulating(folder):
+    def run(folder, glitches):
+        torch.manual_seed(0)
+        model = torch.distributed.fsdp.fully_shard(nn.Linear(4, 4))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with relume.Checkpointer(folder, every=4, guard="loss", best="min:loss") as ckpt:  # which votes in every step
+            ckpt.track(model=model, optimizer=optimizer)
+            for step in ckpt.steps(20):
+                model.set_requires_gradient_sync(step % 4 == 0)
+                loss = model(torch.ones(4)).square().mean() * glitches.pop(step, 1)
+                loss.backward()
+                if step % 4 == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                ckpt.report(loss=loss if step % 4 == 0 else loss + 0.1)
+        return model.weight.full_tensor().tolist()
+
+    glitches = {14: 100}
+    with pytest.raises(relume.CheckpointError, match="start the job again"):
+        run(folder / "run", glitches)
+    return run(folder / "run", glitches) == run(folder / "clean", {})
+
+
+@pytest.mark.slow
+def test_gradients_that_fsdp2_hides_make_a_rollback_take_a_restart(tmp_path):
+    assert all(torch_ranks(2, accumulating, tmp_path))
 
 
 def test_a_step_that_the_scaler_skips_is_no_fault(tmp_path):

@@ -33,7 +33,8 @@ def ls(locations: Locations, archive: Archive = None, is_json: Json = False) -> 
         rows = [
             _describe(run_reader, each, best) | times.get(each.record.id, dict.fromkeys(_TIMES)) for each in verdicts
         ]
-        usable = (row for row in reversed(rows) if row["state"] != LOST and not row["bad"] and not row["abandoned"])
+        tried = {each.id for each in history.newest_first()}
+        usable = (row for row in reversed(rows) if row["state"] != LOST and row["id"] in tried)
         chosen = next(usable, None)
         for doubt in history.doubts:
             output.warn(doubt)
@@ -43,9 +44,8 @@ def ls(locations: Locations, archive: Archive = None, is_json: Json = False) -> 
         _print(output, rows, chosen, place.runtime.now())
         for each in lost:
             output.line(f"Checkpoint {each['id']} is lost: {each['reason']}.")
-        output.line(
-            f"resume() would take step {chosen['step']}." if chosen else "resume() would raise: none is usable."
-        )
+        otherwise = "start afresh" if history.starts_over else "raise: none is usable"
+        output.line(f"resume() would take step {chosen['step']}." if chosen else f"resume() would {otherwise}.")
         if lost or any(row["state"] != SOUND for row in rows):
             output.line(f"Files are missing or damaged. For details: relume verify {place.arguments}")
         if chosen is None and any(row["state"] == LOST for row in rows):
@@ -76,6 +76,7 @@ def _describe(run_reader: RunReader, verdict: Verdict, best: Record | None) -> d
         "metrics": record.metrics,
         "tags": sorted({*history.tags_of(record.id), *(["best"] if record is best else [])}),
         "milestone": record.milestone,
+        "base": record.base,
         "bad": history.is_bad(record.id),
         "abandoned": history.notes.is_abandoned(record.id),
         "state": verdict.state,
@@ -113,7 +114,7 @@ def _print(output: Output, rows: list[dict[str, Any]], chosen: dict[str, Any] | 
             files + ("" if row["mark"] == SOUND else f", marked {row['mark']}"),
             " + ".join(filter(None, [some(places, 4), "archive" if row["archived"] else ""])),
             *(None if row[key] is None else f"{row[key]:.3f} s" for key in _TIMES),
-            ", ".join([*row["tags"], *(f"({key})" for key in ("milestone", "abandoned") if row[key])]),
+            ", ".join([*row["tags"], *(f"({key})" for key in ("milestone", "base", "abandoned") if row[key])]),
             " ".join(metrics),
         ]
 

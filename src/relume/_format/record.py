@@ -18,7 +18,7 @@ Ranges: TypeAlias = tuple[tuple[str, str], ...]
 
 MAX_STEPS = (1 << 63) - 1
 TAG = re.compile(r"[^\x00-\x1f\x7f-\x9f]{1,200}")
-_GUARDED = ("sound_step", "spike_limit")
+_OPTIONAL = ("abandoned", "sound_step", "spike_limit", "base")
 BEST = re.compile(r"(min|max):(.+)")
 
 
@@ -46,6 +46,9 @@ class Record:
     """In a guarded run, the last step whose metric was seen to be sound."""
     spike_limit: float | None = None
     """What that metric had to stay below by then."""
+    base: bool = False
+    """Whether it is the start of a guarded loop, for that job alone. It has what the script did before the loop,
+    which a restarted script would do a second time."""
 
     @property
     def files(self) -> Iterator[DataFile]:
@@ -62,9 +65,8 @@ class Record:
             for name, value in self.metrics.items()
         }
         fields = {**vars(self), "metrics": metrics}
-        if not self.abandoned:
-            del fields["abandoned"]
-        return seal("record", {key: each for key, each in fields.items() if each is not None or key not in _GUARDED})
+        unset = [key for key in _OPTIONAL if fields[key] is None or fields[key] is False or fields[key] == ()]
+        return seal("record", {key: each for key, each in fields.items() if key not in unset})
 
     @classmethod
     def parse(cls, data: bytes, name: str) -> Record:
@@ -95,6 +97,7 @@ class Record:
             abandoned=parse_ranges(fields.get("abandoned", [])),
             sound_step=integer(fields["sound_step"], "sound_step", 0, MAX_STEPS) if "sound_step" in fields else None,
             spike_limit=typed(fields["spike_limit"], float, "spike_limit") if "spike_limit" in fields else None,
+            base=typed(fields.get("base", False), bool, "base"),
         )
         if not 0 <= record.created < 1e11:
             raise FormatError("its time is out of range")

@@ -13,9 +13,19 @@ MAX_FAULTS, WITHIN_STEPS = 20, 1000
 _MAX_GLITCHES = 4
 
 
+def _standing(strikes: Sequence[Strike]) -> list[Strike]:
+    """A stop withdraws the remedies that have not helped. A skip may have moved their fault to an earlier step."""
+    standing: list[Strike] = []
+    for strike in strikes:
+        if strike.kind == STOP:
+            standing = [each for each in standing if each.step < strike.step or each.kind not in ROLLBACKS]
+        standing.append(strike)
+    return standing
+
+
 def tries(strikes: Sequence[Strike], step: int) -> int:
     """How many remedies that step has had since it was last found sound. All replays count as one."""
-    kinds = [*takewhile(GLITCH.__ne__, (each.kind for each in reversed(strikes) if each.step == step))]
+    kinds = [*takewhile(GLITCH.__ne__, (each.kind for each in reversed(_standing(strikes)) if each.step == step))]
     return len(kinds) - max(kinds.count(REPLAY) - 1, 0)
 
 
@@ -58,10 +68,8 @@ def is_glitch(strikes: Sequence[Strike], strike: Strike) -> bool:
 
 
 def skipped(strikes: Sequence[Strike], path: str) -> list[tuple[Place, Place]]:
-    """What that loader leaves out. Skips that were followed by a stop did not help, and are withdrawn."""
-    stopped = {each.step for each in strikes if each.kind == STOP}
-    kept = (each for each in strikes if each.step not in stopped)
-    return [(start, end) for each in kept for name, start, end in each.skipped if name == path]
+    """What that loader leaves out."""
+    return [(start, end) for each in _standing(strikes) for name, start, end in each.skipped if name == path]
 
 
 def target(newest_first: Sequence[Record], sound_step: int, faulty_step: int, vouched: str) -> Record | None:

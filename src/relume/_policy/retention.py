@@ -35,8 +35,8 @@ def usable(records: Iterable[Record], notes: Notes) -> list[Record]:
 
 
 def live(records: Iterable[Record], notes: Notes) -> list[Record]:
-    """The usable ones that no rollback has left behind, oldest first."""
-    return [record for record in usable(records, notes) if not notes.is_abandoned(record.id)]
+    """The usable ones that a job may resume from, oldest first."""
+    return [record for record in usable(records, notes) if not record.base and not notes.is_abandoned(record.id)]
 
 
 def best_of(records: Iterable[Record], best: str | None) -> Record | None:
@@ -54,12 +54,18 @@ def special(records: Iterable[Record], notes: Notes, best: str | None) -> set[st
     return chosen
 
 
-def _fallbacks(line: list[Record]) -> set[str]:
-    """In a guarded run: the newest trusted checkpoint, and the next to become that."""
-    if (sound_step := line[-1].sound_step) is None:
+def trusted(line: list[Record]) -> list[Record]:
+    """Those of a guarded run that enough sound steps have followed."""
+    sound_step = line[-1].sound_step if line else None
+    return [record for record in line if sound_step is not None and record.step <= sound_step - TRUST_STEPS]
+
+
+def _fallbacks(line: list[Record], best: str | None) -> set[str]:
+    """In a guarded run: the newest trusted checkpoint, the next to become that, and the best that is trusted."""
+    if line[-1].sound_step is None:
         return set()
-    trusted = sum(record.step <= sound_step - TRUST_STEPS for record in line)
-    return {record.id for record in line[max(trusted - 1, 0) : trusted + 1]}
+    count = len(proven := trusted(line))
+    return {record.id for record in (*line[max(count - 1, 0) : count + 1], best_of(proven, best)) if record}
 
 
 def _replaced(records: list[Record], line: list[Record], notes: Notes) -> list[str]:
@@ -75,10 +81,11 @@ def expired(records: Iterable[Record], notes: Notes, keep: int | None, best: str
     """What rotation removes. Bad and damaged checkpoints stay for inspection, unless the guard has condemned them."""
     records = list(records)
     sound = usable(records, notes)
-    if not (line := live(sound, notes)):
-        return []
-    condemned = _replaced(records, line, notes)
-    if keep is None:
-        return condemned
-    kept = special(sound, notes, best) | {record.id for record in line[-keep:]} | _fallbacks(line)
-    return [*condemned, *(record.id for record in sound if record.id not in kept and record.id not in notes.held)]
+    line, kept = live(sound, notes), special(sound, notes, best)
+    bases = [record.id for record in records if record.base and record.id not in kept]  # a live job pins its own
+    condemned = _replaced(records, line, notes) if line else []
+    if keep is None or not line:
+        return [*bases, *condemned]
+    kept |= {record.id for record in line[-keep:]} | _fallbacks(line, best)
+    others = (record.id for record in sound if not record.base)
+    return [*bases, *condemned, *(each for each in others if each not in kept and each not in notes.held)]

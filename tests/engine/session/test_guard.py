@@ -194,7 +194,7 @@ def nan_once(at):
 def test_a_restart_with_another_level_of_loss_goes_on_from_where_it_was(tmp_path, resume):
     counting(tmp_path, 40, keep_every=10)
     assert counting(tmp_path, 60, lambda _: 2.0, resume, keep_every=10) == (60, [("accept", 41)])
-    assert {10, 20, 30, 40} <= set(steps_in(tmp_path))
+    assert {10, 20, 30, 40} <= set(steps_in(tmp_path)) and relume.open(tmp_path, tag="before-shift").step == 30
 
 
 @pytest.mark.parametrize("resume", [None, {}])
@@ -242,6 +242,56 @@ def test_a_rollback_keeps_what_the_script_did_after_its_resume(tmp_path):
     assert count[0] == 1030
 
 
+@pytest.mark.parametrize("killed_in", [4, 24])
+def test_a_restart_does_not_repeat_what_the_script_did_before_a_loop(tmp_path, killed_in):
+    def run(killed_in=None):
+        state = {"sum": 0, "rate": 1}
+        with relume.Checkpointer(tmp_path, every=10, keep=1, guard="loss") as ckpt:
+            ckpt.track(state=state)
+            done = ckpt.resume()
+            for start in (0, 20):
+                state["rate"] *= 2 if done <= start else 1
+                for step in ckpt.steps(start + 20):
+                    state["sum"] += state["rate"] // (step != killed_in)
+                    ckpt.report(loss=1.0)
+        return state["sum"]
+
+    for _ in range(3):
+        with pytest.raises(ZeroDivisionError), pytest.warns(relume.CheckpointWarning, match="was left"):
+            run(killed_in)
+    listed = relume_("ls", tmp_path)
+    assert listed.out.count("(base)") == 1 and ("afresh" if killed_in == 4 else "take step 20") in listed.out
+    assert run() == 20 * 2 + 20 * 4
+    assert "(base)" not in relume_("ls", tmp_path).out
+
+
+def test_a_run_that_has_lost_all_but_a_base_does_not_start_afresh(tmp_path):
+    counting(tmp_path, 10)
+    with pytest.raises(ZeroDivisionError), pytest.warns(relume.CheckpointWarning, match="was left"):
+        counting(tmp_path, 20, lambda step: 1 / 0, {})
+    min((tmp_path / "commits").iterdir()).unlink()
+    with pytest.raises(relume.UnrecoverableError):
+        counting(tmp_path, 20)
+
+
+def test_a_base_that_cannot_be_saved_stops_no_job(tmp_path):
+    values = np.arange(3.0)
+    with relume.Checkpointer(tmp_path, every=2, guard="loss") as ckpt:
+        ckpt.track(u=relume.Shard(values, ids=[0, 1, 1], shape=2))
+        for _ in ckpt.steps(4):
+            values[2] = values[1]  # the ghost is stale only before the first step
+            ckpt.report(loss=1.0)
+    assert relume.open(tmp_path).step == 4
+
+
+def test_a_new_best_does_not_push_out_the_trusted_one(tmp_path):
+    with pytest.raises(relume.CheckpointError, match="given up"):  # noqa: SIM117
+        with relume.Checkpointer(tmp_path, every=10, guard="loss", best="min:val") as ckpt:
+            for step in ckpt.steps(70):
+                ckpt.report(loss=math.nan if step == 62 else 1.0, val={15: 0.2, 60: 0.1}.get(step, 0.5))
+    assert relume.open(tmp_path, tag="best").step == 15
+
+
 @pytest.mark.parametrize("at", [21, 26])
 def test_a_rollback_stays_on_the_line_that_the_script_has_chosen(tmp_path, at):
     counting(tmp_path, 50, keep=None)
@@ -263,10 +313,11 @@ def test_a_fault_after_the_last_save_of_ones_own_loop_is_raised_at_the_end(tmp_p
 
 
 def test_an_evaluations_loss_given_to_save_is_no_spike(tmp_path):
-    with relume.Checkpointer(tmp_path, guard="loss") as ckpt:
-        for _ in ckpt.steps(20):
-            ckpt.report(loss=1.0)
-        ckpt.save(20, metrics={"loss": 9.0}, tag="final")
+    for _ in range(2):  # the second job finds the run finished
+        with relume.Checkpointer(tmp_path, guard="loss") as ckpt:
+            for _ in ckpt.steps(20):
+                ckpt.report(loss=1.0)
+            ckpt.save(20, metrics={"loss": 9.0}, tag="final")
     assert relume.open(tmp_path, tag="final").metrics == {"loss": 9.0}
 
 

@@ -63,16 +63,20 @@ class History:
 
     def newest_first(self) -> list[Record]:
         """What `resume()` tries, in that order."""
-        newest_first = reversed(self.records.values())
+        newest_first = (each for each in reversed(self.records.values()) if not each.base)
         return [each for each in newest_first if not self.is_bad(each.id) and not self.notes.is_abandoned(each.id)]
 
     @property
     def starts_over(self) -> bool:
-        """Whether the guard has sent the run back to its start, and nothing has been committed since."""
-        rollbacks = [(key, each) for key, each in sorted(self.notes.strikes.items()) if each.kind in ROLLBACKS]
-        if not rollbacks or not rollbacks[-1][1].starts_over or self.doubts or self.newest_first():
+        """Whether a guarded run has committed only bases, since its start or since the guard sent it back there."""
+        if not self.has_trace or self.doubts or self.newest_first():
             return False
-        return max([*self.records, *self.unreadable, self.notes.committed.newest or ""]) < rollbacks[-1][0]
+        rollbacks = [(key, each) for key, each in sorted(self.notes.strikes.items()) if each.kind in ROLLBACKS]
+        start = rollbacks[-1][0] if rollbacks and rollbacks[-1][1].starts_over else ""
+        bases, committed = {key: each for key, each in self.records.items() if each.base}, self.notes.committed
+        parents = (each.parent for each in bases.values() if each.parent and each.parent in committed)
+        others = {*self.records, *self.unreadable, *parents, committed.newest or ""} - bases.keys()
+        return bool(start or bases) and max(others, default="") <= start
 
     def tags_of(self, checkpoint: str) -> list[str]:
         return sorted(tag for tag, (_, target) in self.notes.tags.items() if target == checkpoint)
@@ -92,7 +96,9 @@ class History:
         if choice.step is not None:
             matches = [record for record in reversed(self.records.values()) if record.step == choice.step]
             found = min(
-                matches, key=lambda each: (self.is_bad(each.id), self.notes.is_abandoned(each.id)), default=None
+                matches,
+                key=lambda each: (each.base, self.is_bad(each.id), self.notes.is_abandoned(each.id)),
+                default=None,
             )
         elif choice.tag is None:
             found = next(iter(self.newest_first()), None)
@@ -133,7 +139,7 @@ class History:
                 return " (marked bad)"
             return " (left by a rollback, and taken only by step or tag)" if self.notes.is_abandoned(checkpoint) else ""
 
-        steps = [f"{record.step}{status(record.id)}" for record in self.records.values()]
+        steps = [f"{record.step}{status(record.id)}" for record in self.records.values() if not record.base]
         tags = sorted(tag for tag, (_, target) in self.notes.tags.items() if target in self.records)
         parts = [f"Steps: {'…, ' if len(steps) > 20 else ''}{', '.join(steps[-20:]) or 'none'}."]
         if tags:

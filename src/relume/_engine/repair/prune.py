@@ -115,6 +115,8 @@ def _by_rule(
     reasons = {
         each: "left by a rollback"
         if history.notes.is_abandoned(each) or history.is_bad(each)
+        else "the base of a loop that has ended"
+        if history.records[each].base
         else f"not among the newest {keep}"
         for each in expired
         if each != newest

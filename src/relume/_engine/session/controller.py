@@ -25,7 +25,7 @@ from relume._state.reducers import Reduce, Reducers
 from relume._state.snapshot import Snapshot
 from relume._state.surgery import Paths, Surgery
 from relume._state.tracked import check_trackable
-from relume.errors import CheckpointError, SaveError, _OptionError
+from relume.errors import CheckpointError, MismatchError, SaveError, UnrecoverableError, _OptionError
 
 
 class Controller:
@@ -102,10 +102,12 @@ class Controller:
                     raise _OptionError(f'settings must be "saved" or "new", not {settings!r}')
                 if surgery.only and init_from is None:
                     raise _OptionError("init_only says what to take from another run, so it needs init_from=")
-                request = RestoreRequest(session.objects, Reducers(reduce), surgery, bool(reshard), call="resume(")
-                request.torch_ranks, request.on_touch = frozenset(session.ranks_by_torch_rank), session.refuse_saves
-                request.optional = session.optional
-                request.given, request.takes_new_settings = self._given(), settings == "new"
+                request = self._request(reduce)
+                request.surgery, request.may_reshard, request.takes_new_settings = (
+                    surgery,
+                    bool(reshard),
+                    settings == "new",
+                )
                 arguments = {"init_from": init_from is not None, "required": bool(required), "reshard": bool(reshard)}
                 shared = {"settings": settings, "rename": list(surgery.rename.items()), "init_only": surgery.only.texts}
                 shared["grow"] = surgery.grow.texts
@@ -124,6 +126,13 @@ class Controller:
 
         return session.call(resume)
 
+    def _request(self, reduce: Reduce | None) -> RestoreRequest:
+        session = self.session
+        request = RestoreRequest(session.objects, Reducers(reduce), call="resume(", optional=session.optional)
+        request.torch_ranks, request.on_touch = frozenset(session.ranks_by_torch_rank), session.refuse_saves
+        request.given = self._given()
+        return request
+
     def begin_loop(self, done: int, total: int, *, has_resumed: bool) -> None:
         """A loop over `steps(total)` begins, inside which the guard can roll back.
 
@@ -137,13 +146,24 @@ class Controller:
         line = self.session.run.line
         self._floor = "" if has_resumed else max([self._floor, *(each.id for each in line)])
         if not (has_resumed and line):
-            self.trigger.save_base(done, line[-1].metrics if line and line[-1].step == done else {})
+            self.trigger.save_base(done)
 
     def _roll_back(self, target: Record) -> bool:
-        if target.id <= (floor := self._floor):
+        """False if it takes a restart."""
+        session = self.session
+        with session.calling(CheckpointError, "rolling back"):
+            is_hidden = any(session.control.all_gather("rollback", self.trigger.has_hidden_gradients))
+        if target.id <= self._floor or is_hidden:
             return False
-        self.resume(reduce=self._reduce)
-        self._floor = floor
+        try:
+            with without_collection():
+                session.run.return_to(target, self._request(self._reduce))
+        except (MismatchError, UnrecoverableError) as error:
+            session.run.reporter.warn(f"the loop can't go back to step {target.step} while it runs: {error}")
+            return False
+        self.resumes += 1
+        self.trigger.restart(target.step, target)
+        session.refusal = None
         return True
 
     def _given(self) -> Given | None:

@@ -23,6 +23,7 @@ from relume._text import some
 from relume.errors import CheckpointError, SaveError
 
 _MAX_PLACES, _MAX_STEPS_UNDECIDED, _MAX_NAMED, _MAX_SAMPLES = 4096, 64, 16, 1024
+_BEFORE_SHIFT = "before-shift"
 
 
 class _Opinion(NamedTuple):
@@ -42,7 +43,7 @@ class Guard:
     def __init__(self, session: Session, metric: str) -> None:
         self.metric = metric
         self.roll_back: Callable[[Record], bool] | None = None
-        """Restores the newest checkpoint, which is this one, if that can be done inside the loop."""
+        """Restores that checkpoint, if that can be done inside the loop."""
         self.is_fed = False
         """Whether a framework gives it the values, in place of `report`."""
         self.can_rewind = True
@@ -54,7 +55,7 @@ class Guard:
         self._session = session
         self._loaders: Mapping[str, Any] = {}
         self._has_started = self._has_warned = self._has_values = False
-        self._step = self._start_step = 0
+        self._step = self.start_step = 0
         self._places: deque[tuple[int, dict[str, Place]]] = deque(maxlen=_MAX_PLACES)
         self._readings = Readings(0, None, self._known_limit)
         self._earlier_values: dict[int, float] = {}
@@ -67,7 +68,7 @@ class Guard:
 
     def restart(self, step: int, record: Record | None) -> None:
         """Go on from a resume."""
-        self._step = self._start_step = step
+        self._step = self.start_step = step
         self._first_step, self._is_concluded = step + 1, True
         self._has_started, self._earlier_values = True, dict(self._readings.values)
         self.sound_step, self.limit = step, record.spike_limit if record else None
@@ -196,7 +197,7 @@ class Guard:
         return _Opinion(sound_step, readings.spread.limit(), readings.fault, readings.is_shift(may_wait), is_repeatable)
 
     def _warn_if_unreported(self, has_values: bool) -> None:
-        if not has_values and not self._has_warned:
+        if not has_values and not self._has_warned and self._step > self.start_step:
             self._has_warned = True
             self._session.run.reporter.warn(
                 f'guard="{self.metric}" has had nothing to watch so far. Call ckpt.report({self.metric}=...) in '
@@ -212,9 +213,9 @@ class Guard:
         where = {"step": strike.step, "ranks": [*strike.ranks], "nodes": [*strike.nodes]}
         self._session.run.reporter.event(kind, f"guard: {text}", **where, cause=cause, **fields)
 
-    def _write(self, strike: Strike) -> None:
+    def _write(self, strike: Strike, tags: Mapping[str, str] = {}) -> None:
         self._wait_for_save()
-        self._session.run.strike(strike)
+        self._session.run.strike(strike, tags)
         self._take_strikes()
 
     def _wait_for_save(self) -> None:
@@ -267,23 +268,21 @@ class Guard:
             "" if limit is None else f", a spike above {limit:.3g}"
         )
         finding = f"in step {step} {self._where(strike)}, {cause}"
-        if kind == ACCEPT:
-            self._write(strike)
-            self._event("accept", f"{finding}, but {why}. Going on with it", strike, cause)
-            if self._readings.fault and self._readings.fault.step == step:
-                self._readings.fault = None
-            return True
         self._wait_for_save()
         newest_first = session.run.newest_first()
         target = healing.target(newest_first, self.sound_step, step, session.run.vouched)
-        condemned = [each for each in newest_first if target is None or each.id > target.id]
-        goes_before_start = any(each.step <= self._start_step for each in condemned)
-        if kind == SKIP and self._start_step > suspect_after and goes_before_start:
+        if kind == ACCEPT:
+            self._accept(strike, f"{finding}, but {why}", cause, target)
+            return True
+        lasting = [each for each in newest_first if not each.base]
+        condemned = [each for each in lasting if target is None or each.id > target.id]
+        goes_before_start = any(each.step <= self.start_step for each in condemned)
+        if kind == SKIP and self.start_step > suspect_after and goes_before_start:
             # A restart has come between, so this job has not seen all the batches that are to be skipped.
             kind, strike = REPLAY, dataclasses.replace(strike, kind=REPLAY, skipped=())
         samples = self._samples(strike, faults)
         ids = tuple(each.id for each in condemned)
-        self._write(dataclasses.replace(strike, condemned=ids, starts_over=target is None))
+        self._write(dataclasses.replace(strike, condemned=ids, starts_over=condemned == lasting))
         if kind == SKIP:
             held = "; ".join(f"{some([*map(str, each)], 64)} of {path!r}" for path, each in samples.items())
             text = (
@@ -307,6 +306,16 @@ class Guard:
             f"{finding}. This loop can't be rolled back while it runs, so start the job again, as a launcher does by "
             f"itself: it will go on from {to}."
         )
+
+    def _accept(self, strike: Strike, finding: str, cause: str, trusted: Record | None) -> None:
+        """With no replay it may have been a glitch after all, so the way back is kept open."""
+        tags = {_BEFORE_SHIFT: trusted.id} if trusted and not trusted.base else {}
+        tags = {} if healing.tries(self._strikes, strike.step) else tags
+        self._write(strike, tags)
+        way_back = f'. If the script has not changed, go back with resume(tag="{_BEFORE_SHIFT}")' if tags else ""
+        self._event("accept", f"{finding}. Going on with it{way_back}", strike, cause)
+        if self._readings.fault and self._readings.fault.step == strike.step:
+            self._readings.fault = None
 
     def _leave(self) -> None:
         """The next start may be on other nodes, and must know of the strike there too."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from relume._engine.catalog import claims, gc
@@ -187,12 +187,12 @@ class Housekeeper:
         if lost:
             write_notes(topology, catalog, self._token, copies=2)
 
-    def _marks(self, marks: dict[str, str]) -> Notes:
-        return self.catalog.notes.stamped(names.checkpoint_id(self._attempt, self._sequence, self._token), marks=marks)
+    def _marks(self, marks: dict[str, str], tags: Mapping[str, str] = {}) -> Notes:
+        return self.catalog.notes.stamped(names.checkpoint_id(self._attempt, self._sequence, self._token), tags, marks)
 
-    def mark(self, marks: dict[str, str], strike: Strike | None = None) -> None:
-        """Give checkpoints these marks, and write the notes. A `strike` goes into the same note."""
-        self.catalog.notes |= self._marks(marks) | Notes(strikes={self.next_id(): strike} if strike else {})
+    def mark(self, marks: dict[str, str], strike: Strike | None = None, tags: Mapping[str, str] = {}) -> None:
+        """Give checkpoints these marks and tags, and write the notes. A `strike` goes into the same note."""
+        self.catalog.notes |= self._marks(marks, tags) | Notes(strikes={self.next_id(): strike} if strike else {})
         write_notes(self._topology, self.catalog, self._token, copies=2 if marks or strike else 1)
 
     def refresh(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from relume._engine import hooks
@@ -48,6 +48,7 @@ class SaveRequest:
     milestone: bool = False
     sound_step: int | None = None
     spike_limit: float | None = None
+    base: bool = False
 
 
 class Resumed(NamedTuple):
@@ -74,6 +75,8 @@ class Run:
         self.uploader: Uploader | None = None
         self.line: list[Record] = []
         """The usable checkpoints that the next one will follow on from. Any thread may read it."""
+        self.base: Record | None = None
+        """The start of the guarded loop under way, for as long as a rollback may need it."""
         self._writer: CheckpointWriter | None = None
         self._rollback: str | None = None
         self._chosen = ""
@@ -128,10 +131,11 @@ class Run:
             own = source = self._look()
             scheme = self._scheme(own)
             starts_over = own.history.starts_over and not own.archive_failure and not choice.text
+            self.base = None
             if (starts_over or not own.history.has_trace) and init_from is not None:
                 source = self._open_other(init_from)
             elif starts_over:
-                self.reporter.say("the guard has found a fault before any trusted checkpoint: starting from step 0")
+                self.reporter.say(f"no trusted checkpoint in {self.topology.location} yet: starting from step 0")
                 self._start(own, scheme, None)
                 return None
             elif not own.history.has_trace:
@@ -167,6 +171,18 @@ class Run:
             else:
                 self._start(own, scheme, record if request.is_training else None)
             return Resumed(source, record, request.is_training)
+
+    def return_to(self, target: Record, request: RestoreRequest) -> None:
+        """Restore the checkpoint that the guard has chosen, inside the loop."""
+        with self.group.collective(CheckpointError, f"going back to step {target.step}"):
+            start_s, own = self.runtime.monotonic(), self._look()
+            request = dataclasses.replace(request, is_own=True)
+            found = own.first_whole([target], lambda reader: restore(reader, request), is_newest=False)
+            damaged = self._announce(found, own, Choice(), self.runtime.monotonic() - start_s, True)
+            abandoned = self._abandoned
+            self._start(own, self._scheme(own), target, found, damaged)
+            self._abandoned = abandoned  # a rollback that the script has chosen may not be final yet
+            self._update()
 
     def _open_other(self, location: str | os.PathLike[str]) -> RunReader:
         storages = hooks.installed.open_storages(location, self.group.timeout_s)
@@ -306,18 +322,19 @@ class Run:
         return max([self._chosen, *(key for key, each in strikes.items() if each.kind in ROLLBACKS)])
 
     def newest_first(self) -> list[Record]:
-        """The checkpoints that this job has followed on from, in the folder or the archive."""
+        """The checkpoints that this job has followed on from, in the folder or the archive, with its base."""
         with self.group.collective(CheckpointError, f"reading {self.topology.location}"):
-            return [each for each in self._look().history.newest_first() if not self._pending.is_abandoned(each.id)]
+            line = [each for each in self._look().history.newest_first() if not self._pending.is_abandoned(each.id)]
+        return sorted([*line, *filter(None, [self.base])], key=lambda each: each.id, reverse=True)
 
-    def strike(self, strike: Strike) -> None:
-        """Write down a decision of the guard, and with it mark bad the checkpoints that it condemns."""
+    def strike(self, strike: Strike, tags: Mapping[str, str] = {}) -> None:
+        """Write down a decision of the guard, with these tags, and mark bad the checkpoints that it condemns."""
         if not self.has_begun:
             self.begin()
         with self.group.collective(CheckpointError, f"noting the fault in step {strike.step}"):
             self.housekeeper.renew_claim()
             self.housekeeper.refresh()
-            self.housekeeper.mark(dict.fromkeys(strike.condemned, BAD), strike)
+            self.housekeeper.mark(dict.fromkeys(strike.condemned, BAD), strike, tags)
             self._update()
 
     def save(
@@ -332,21 +349,23 @@ class Run:
             created, metrics = self.group.all_gather(
                 "label", None if self.group.rank else [self.runtime.now(), request.metrics]
             )[0]
+        previous = writer.previous
         draft = Record(
             id=housekeeper.next_id(),
             run=housekeeper.catalog.run,
             step=request.step,
             created=created,
             ranks=[],
-            parent=writer.previous.id if writer.previous else None,
+            parent=(previous.parent if previous.base else previous.id) if previous else None,
             metrics=metrics,
             tag=request.tag,
             best=self.options.best,
             milestone=request.milestone,
             rollback=self._rollback,
-            abandoned=self._abandoned,
+            abandoned=() if request.base else self._abandoned,
             sound_step=request.sound_step,
             spike_limit=request.spike_limit,
+            base=request.base,
         )
         try:
             with housekeeper.writing():
@@ -357,7 +376,8 @@ class Run:
             if housekeeper.is_protected and kept[-1:] == [writer.previous] and not self.group.broken:
                 self._rotate()
             raise
-        self._has_saved = True
+        self._has_saved |= not record.base
+        self.base = record if record.base else self.base
         times = timing()
         self.reporter.event(
             "save",
@@ -370,7 +390,9 @@ class Run:
             **times,
         )
         self.refresh()
-        self.rotate()
+        if (base := self.base) and any(each.id > base.id for each in retention.trusted(self.line)):
+            self.base = None
+        self._rotate()
         return record
 
     def refresh(self) -> None:
@@ -385,7 +407,7 @@ class Run:
             self._rotate()
 
     def _rotate(self) -> None:
-        pinned: set[str] = set()
+        pinned = {self.base.id} if self.base else set()
         if uploader := self.uploader:
             everyone = self.group.all_gather("pinned", [uploader.pinned(), uploader.rotted()])
             pinned.update(*(theirs for theirs, _ in everyone))
@@ -393,7 +415,8 @@ class Run:
                 with self.housekeeper.tolerating("mending a damaged file for the archive"):
                     uploader.mend(self.housekeeper.catalog, checkpoint)
                     pinned.add(checkpoint)
-        self.housekeeper.rotate(self.options.keep, self.options.best, pinned)
+        keep = None if self.base and not self._has_saved else self.options.keep  # a base makes nothing else go
+        self.housekeeper.rotate(keep, self.options.best, pinned)
 
     def erase(self, *, keeps_any: bool) -> None:
         """Remove all of Relume's files. With `keeps_any`, raise instead if there is a checkpoint."""

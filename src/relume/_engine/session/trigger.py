@@ -138,15 +138,20 @@ class SaveTrigger:
         best = (self._options.best or "").partition(":")[2]
         return plain_metrics(metrics) if self.guard is not None and best in metrics else metrics
 
-    def save_base(self, step: int, metrics: Metrics) -> None:
+    def save_base(self, step: int) -> None:
         """Before a guarded loop: a checkpoint to go back to. Without one, a rollback takes a restart."""
         session = self._session
 
         def save() -> None:
-            with suppress(SaveError):  # lazy modules, for one, can't be saved yet; a real fault meets the next save
-                request = dataclasses.replace(self._request(step, metrics), milestone=False)
-                self._save(request, self._monotonic(), wait=False)
-            session.is_rehearsed, self._owed = False, None
+            request = dataclasses.replace(self._request(step, {}), milestone=False, base=True)
+            # Lazy modules, for one, can't be saved yet. A real fault meets the next save.
+            with suppress(SaveError), without_collection():
+                with session.calling(SaveError, "saving the start of the loop"):
+                    snapshot = None if self.has_hidden_gradients else session.capture()
+                    is_whole = all(session.control.all_gather("base", snapshot is not None))
+                if snapshot is not None and is_whole:
+                    session.save(snapshot, request, self._monotonic(), wait=True)
+            session.is_rehearsed = False
 
         session.call(save)
 
@@ -156,6 +161,11 @@ class SaveTrigger:
             self._session.watchdog.end_loop()
         if self.guard is not None:
             self.guard.roll_back = None
+
+    @property
+    def has_hidden_gradients(self) -> bool:
+        """Whether a library holds gradients that neither a save nor a restore can reach."""
+        return self._gradient_state(may_wait=False)[0]
 
     def conclude(self) -> None:
         """Collective. No step follows, and a loop over `step()` could not say which was its last."""
@@ -255,6 +265,8 @@ class SaveTrigger:
         def save() -> bool:
             # An earlier failure must not cost the job a checkpoint that it would keep, or its last chance to save.
             failure = self._wait_for_save(bool(is_last or is_milestone or flags & _BEST or self._leaving))
+            if is_last or self._leaving:
+                session.run.base = None
             # The save that was in flight may have been a better one.
             is_saved = is_wanted or session.control.all_gather("best", self._pending.is_best(metrics))[0]
             wait, may_wait = is_last or bool(self._leaving), not is_fixed and not flags & _BEST
@@ -283,8 +295,14 @@ class SaveTrigger:
                     number, given = durations.count(step, "step", 0), plain_metrics(metrics)
                 name = None if tag == "latest" else tag
                 session.control.require_equal("save", {"step": number, "tag": name, "wait": bool(wait)})
-            # Beside reported values, one of the same name is likely an evaluation's.
-            if (guard := self.guard) and guard.metric in given and not (guard.is_fed or self._is_reported):
+            # Beside reported values, or for a step that has been restored, it is likely an evaluation's.
+            guard = self.guard
+            if (
+                guard
+                and guard.metric in given
+                and not (guard.is_fed or self._is_reported)
+                and number > guard.start_step
+            ):
                 self.observe(given[guard.metric])
             reported = self._end_step(number, is_final=False)
             if guard and not guard.review(may_wait=False, may_act=guard.roll_back is None):
