@@ -12,12 +12,15 @@ import numpy as np
 from relume._engine.cluster.rows import Homes, as_rows
 from relume._format.document import FormatError
 from relume._format.manifest import Manifest
+from relume._format.sizes import sizes
 from relume._group import Group
 from relume._state.arrays import Ids
 from relume._state.memory import Memory
 from relume._state.nodes import UnsupportedError
 from relume._state.targets import ArrayRead
 from relume.errors import MismatchError
+
+_TRIPS_PER_READ = 4
 
 
 class _Saved(NamedTuple):
@@ -108,8 +111,10 @@ class RowReader:
         self._fill_boxes([ArrayRead(saved.key, rank, each.offset, each.memory) for each, is_so in pairs if is_so])
         return [each for each, is_so in pairs if not is_so]
 
-    def _read_rows(self, saved: _Saved, owner: int, first: int, count: int) -> np.ndarray:
-        data = np.empty(count * saved.row_bytes, np.uint8)
+    def _read_rows(
+        self, saved: _Saved, owner: int, first: int, count: int, buffer: np.ndarray | None = None
+    ) -> np.ndarray:
+        data = np.empty(count * saved.row_bytes, np.uint8) if buffer is None else buffer[: count * saved.row_bytes]
         memory = Memory((count, *saved.shape[1:]), saved.item_bytes, data)
         self._fill_boxes([ArrayRead(saved.key, owner, [first, *[0] * len(saved.shape[1:])], memory)] if count else [])
         return as_rows(data, saved.row_bytes)
@@ -121,11 +126,15 @@ class RowReader:
         """This rank's range of rows. Each saved rank's part is read by the rank that has its manifest."""
         home = as_rows(np.empty(homes.count * saved.row_bytes, np.uint8), saved.row_bytes)
         has_come = np.zeros(homes.count, bool)
+        length = max(_TRIPS_PER_READ * sizes.trip_bytes // saved.row_bytes, 1)
+        buffer = np.empty(length * saved.row_bytes, np.uint8)  # fresh pages cost more than all the rest
         for rank, _ in zip_longest(self._manifests, range(max(self._group.all_gather("ids", len(self._manifests))))):
-            ids = self._saved_ids(saved, rank)
-            values = self._read_rows(saved, rank, 0, len(ids))
-            for trip in homes.trips(ids, saved.row_bytes):
-                home[trip.arrived], has_come[trip.arrived] = trip.there(values[trip.rows]), True
+            all_ids = self._saved_ids(saved, rank)
+            for first in range(0, max(self._group.all_gather("ids", len(all_ids))), length):
+                ids = all_ids[first : first + length]
+                values = self._read_rows(saved, rank, first, len(ids), buffer)
+                for trip in homes.trips(ids, saved.row_bytes):
+                    home[trip.arrived], has_come[trip.arrived] = trip.there(values[trip.rows]), True
         if not has_come.all():
             raise FormatError(f"{saved.key} is not whole: it lacks row {homes.first + int(has_come.argmin())}")
         return home
