@@ -173,6 +173,31 @@ def test_the_checkpoint_holds_the_values_at_the_call(tmp_path):
     assert bits(relume.open(tmp_path)["state"]) == bits(expected)
 
 
+def test_empty_arrays_are_told_apart_and_one_under_two_names_stays_one(tmp_path):
+    twice = bytearray()
+    save(tmp_path, state=[twice, array.array("B"), array.array("d"), bytearray(), np.empty(0, np.uint8), twice])
+    for state in ([], [bytearray(), array.array("B"), array.array("d"), bytearray(), np.empty(0, np.uint8)]):
+        resume(tmp_path, state=state)
+        assert [getattr(each, "typecode", type(each)) for each in state[:5]] == [
+            bytearray,
+            *"Bd",
+            bytearray,
+            np.ndarray,
+        ]
+        assert state[0] is state[5] and state[0] is not state[3]
+
+
+def test_a_buffer_and_an_array_over_it_keep_their_types(tmp_path):
+    raw = bytearray(b"abc")
+    save(tmp_path, state=[raw, np.frombuffer(raw, np.uint8)])
+    buffer, view = relume.open(tmp_path)["state"]
+    assert (type(buffer), type(view), buffer, view.tobytes()) == (bytearray, np.ndarray, b"abc", b"abc")
+    raw[:] = b"xyz"
+    state = [raw, np.frombuffer(raw, np.uint8)]
+    resume(tmp_path, state=state)
+    assert state[0] is raw and raw == b"abc" and np.shares_memory(state[1], raw)
+
+
 def test_containers_are_refilled_and_may_grow(tmp_path):
     save(tmp_path, state={"same": np.ones(3), "grown": np.ones(9), "history": [{"a": 1}], "episode": Episode(2.0)})
     state = {"same": np.zeros(3), "grown": np.zeros(2), "history": [], "episode": Episode(0.0), "extra": 1}

@@ -57,6 +57,21 @@ class ArrayInfo:
         """Whether the blocks of all ranks together make up the array, each element once."""
 
 
+class Itself:
+    """The `identity` of an array with no address. It keeps the array alive, as a temporary's id() is soon another's."""
+
+    __slots__ = ("_value",)
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Itself) and other._value is self._value
+
+
 class Ids(NamedTuple):
     """The global numbers of some rows."""
 
@@ -126,7 +141,8 @@ def describe_numpy(value: np.ndarray) -> ArrayInfo:
     dtype = dtype_name(value.dtype)
     memory = Memory.of(value.view(np.ndarray))
     address = value.__array_interface__["data"][0]
-    info = ArrayInfo("numpy", dtype, memory, (address, value.shape, value.strides, dtype) if value.size else id(value))
+    identity = (address, value.shape, value.strides, dtype) if value.size else Itself(value)
+    info = ArrayInfo("numpy", dtype, memory, identity)
     info.is_fillable = value.flags.writeable
     if isinstance(value.base, np.ndarray) and value.base.nbytes > value.nbytes:
         info.facts["part"] = [address - value.base.__array_interface__["data"][0], value.base.nbytes, *value.strides]

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from relume._state import registry, values
-from relume._state.arrays import ArrayInfo, dtype_name, numpy_dtype
+from relume._state.arrays import ArrayInfo, Itself, dtype_name, numpy_dtype
 from relume._state.capture import Capture
 from relume._state.handlers.objects import attributes
 from relume._state.handlers.stateful import is_stateful
@@ -91,7 +91,7 @@ class JaxArrayHandler(registry.ArrayHandler):
             raise UnsupportedError("has been donated or deleted. Put each step's result back into the tracked dict")
         else:
             shape, dtype = value.shape, value.dtype
-        info = ArrayInfo("jax", dtype_name(dtype), Memory(shape, dtype.itemsize, None), ("jax", id(value)))
+        info = ArrayInfo("jax", dtype_name(dtype), Memory(shape, dtype.itemsize, None), Itself(value))
         if type(value) is _HostBlocks:
             info.blocks = [(list(box[0]), Memory.of(each)) for box, each in value.blocks.items()]
             return info

@@ -13,7 +13,7 @@ import numpy as np
 
 from relume._format.document import FormatError
 from relume._state import registry, values
-from relume._state.arrays import ArrayInfo, describe_numpy
+from relume._state.arrays import ArrayInfo, Itself, describe_numpy
 from relume._state.capture import Capture
 from relume._state.generators import GeneratorHandler
 from relume._state.handlers import containers, objects, registered
@@ -97,6 +97,7 @@ class BufferHandler(registry.ArrayHandler):
             return describe_numpy(np.asarray(view))
         info = describe_numpy(np.frombuffer(view, np.uint8) if view.nbytes else np.empty(0, np.uint8))
         info.library = f"array:{value.typecode}" if isinstance(value, array.array) else "buffer"
+        info.identity = (info.identity, info.library) if view.nbytes else Itself(value)
         return info
 
     def allocate(self, node: ArrayNode, shape: Sequence[int], like: Any = ABSENT, tracked: Any = None) -> Any:
