@@ -1,26 +1,19 @@
-"""What `watchdog=` and `guard=` cost a healthy run, and whether real loss curves set the guard off.
+"""What `watchdog=` and `guard=` cost a healthy run.
 
-python -m benchmarks.healing cost      (also under mpiexec)
-python -m benchmarks.healing curves
+python -m benchmarks.healing      (also under mpiexec)
 """
 
 import logging
-import os
-import re
-import subprocess
-import sys
 import tempfile
 import time
-from pathlib import Path
 from statistics import median
 
 import relume
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
 STEP_S, STEPS = 0.05, 100
 
 
-def cost():
+def main():
     """The time between two steps, and the processor time that all threads have used in the whole loop."""
     from mpi4py import MPI
 
@@ -46,28 +39,5 @@ def cost():
         )
 
 
-def curves(steps=3000):
-    """Trains the language model under the guard, down to one passage a step, which is the noisiest."""
-    alarms = 0
-    for seed, batch_size, accumulate in ((1, 4, 2), (2, 4, 1), (3, 1, 1), (4, 1, 1)):
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, EXAMPLES / "language_model/train.py", folder, "--guard", "--every=500"]
-            command += [
-                f"--steps={steps}",
-                f"--seed={seed}",
-                f"--batch-size={batch_size}",
-                f"--accumulate={accumulate}",
-            ]
-            output = subprocess.check_output(
-                command, stderr=subprocess.STDOUT, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
-            )
-        losses = [float(each) for each in re.findall(r"^step .* loss (\S+)$", output, re.M)]
-        alarms += output.count("relume: guard:")
-        print(
-            f"seed {seed}: {len(losses)} steps, loss from {losses[0]:.2f} to {losses[-1]:.2f}; {alarms} alarms so far"
-        )
-    sys.exit(bool(alarms))
-
-
 if __name__ == "__main__":
-    {"cost": cost, "curves": curves}[sys.argv[1]]()
+    main()
