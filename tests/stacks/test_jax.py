@@ -27,7 +27,8 @@ def test_kinds_of_arrays_and_of_mistakes(launch, tmp_path):
     assert (found["weak"], found["is_free"], found["keys"], found["empty"]) == ("bfloat16", True, True, [0, 2])
     assert found["cut"] == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]] and found["read"] == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert found["node"] == [1.5, 1.5] and found["static"] == [
-        "state/node keeps its static fields [2], where the checkpoint had [1]"
+        "state/node keeps its static fields [2], where the checkpoint had [1]. "
+        "To go on as before, put the old ones back in the script."
     ]
     assert found["code"] == [-1.5, -1.5]
     assert found["old"] == [[[0, 1, 2, 3]], [[4, 5, 6, 7]]]
