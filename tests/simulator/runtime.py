@@ -4,7 +4,7 @@ import numpy as np
 from greenlet import getcurrent
 
 from relume._engine.runtime import Runtime
-from tests.simulator.scheduler import Lock, Queue
+from tests.simulator.scheduler import Bell, Lock, Queue
 
 
 class Signals:
@@ -71,6 +71,9 @@ class SimulatedRuntime(Runtime):
 
     def is_main_thread(self):
         return getcurrent() is self._process.threads[0]
+
+    def bell(self):
+        return Bell(self._scheduler, self._wait)
 
     def queue(self):
         return Queue(self._scheduler, self._wait)

@@ -1,6 +1,7 @@
 """Threads as coroutines that take turns in a seeded order. Time passes only when none of them can move."""
 
 from collections import deque
+from contextlib import suppress
 from queue import Empty
 
 from greenlet import getcurrent, greenlet
@@ -181,6 +182,17 @@ class Queue:
                 raise Empty
             scheduler.wait(self._waiters, end_s)
         return self._items.popleft()
+
+
+class Bell(Queue):
+    def ring(self):
+        self._items.clear()
+        self.put(True)
+
+    def wait(self, timeout_s):
+        with suppress(Empty):
+            return self.get(timeout_s)
+        return False
 
 
 class Lock:

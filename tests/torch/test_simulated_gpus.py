@@ -302,7 +302,7 @@ def test_an_interrupted_hold_still_holds_the_next_step(gpus, staged):
         class Wake:
             """The copy ends during the third wait."""
 
-            def get(self, timeout, overlap=overlap, waits=waits):
+            def wait(self, timeout, overlap=overlap, waits=waits):
                 waits.append(timeout)
                 if len(waits) == 3:
                     before = sys.gettrace()
@@ -310,7 +310,7 @@ def test_an_interrupted_hold_still_holds_the_next_step(gpus, staged):
                     overlap.copy()
                     sys.settrace(before)
 
-            def put(self, item):
+            def ring(self):
                 pass
 
         overlap._wake = Wake()

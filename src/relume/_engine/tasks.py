@@ -1,7 +1,7 @@
 """Work on other threads, in a form that its owner can be interrupted at any line and ask again.
 
 Neither `Thread.join` nor `Event.wait` allows that: the first can report a running thread as finished,
-and the second can leave its lock held. So these use only flags and a queue, whose operations are atomic.
+and the second can leave its lock held. So these use only flags and a `Bell`, whose operations are atomic.
 """
 
 from __future__ import annotations
@@ -15,10 +15,11 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
+from relume._bell import Bell
 from relume._storage import Lease
 from relume.errors import CheckpointError
 
-_POLL_S = 1.0  # for a thread that has died without a word
+POLL_S = 1.0  # for a thread that has died without a word
 _current: ContextVar[Task | None] = ContextVar("task", default=None)
 
 
@@ -30,26 +31,22 @@ class _Thread(threading.Thread):
 
 
 class Threads:
-    """Where tasks get their threads, queues and time."""
+    """Where tasks get their threads, bells, queues and time."""
 
     def monotonic(self) -> float:
         return time.monotonic()
 
+    def bell(self) -> Bell:
+        return Bell()
+
     def queue(self) -> queue.SimpleQueue[Any]:
+        """For waits with no timeout."""
         return queue.SimpleQueue()
 
     def start_thread(self, body: Callable[[], None], name: str, is_daemon: bool) -> threading.Thread:
         thread = _Thread(target=body, name=name, daemon=is_daemon)
         thread.start()
         return thread
-
-
-def pause(bell: queue.SimpleQueue[Any], timeout_s: float | None = _POLL_S) -> bool:
-    """Wait until something is put in `bell`. False if the time ran out first."""
-    with suppress(queue.Empty):
-        bell.get(timeout=timeout_s)
-        return True
-    return False
 
 
 class Task:
@@ -62,7 +59,7 @@ class Task:
         self._threads = threads
         self._function = function
         self._thread: threading.Thread | None = None
-        self._bell = threads.queue()
+        self._bell = threads.bell()
         self._fate: dict[str, bool] = {}
         """Whether it runs: `run` and `cancel` race to say so."""
 
@@ -82,7 +79,7 @@ class Task:
             finally:
                 self.is_done = True
                 del self._function  # it may hold the job's arrays
-                self._bell.put(None)
+                self._bell.ring()
                 _current.reset(token)
 
     def cancel(self) -> bool:
@@ -100,11 +97,11 @@ class Task:
         end_s = self._threads.monotonic() + timeout_s
         while not self.is_done:
             left_s = max(end_s - self._threads.monotonic(), 0.0)
-            if pause(self._bell, min(left_s, _POLL_S)):
+            if self._bell.wait(min(left_s, POLL_S)):
                 continue
             if self._thread and not self._thread.is_alive() and not self.is_done:
                 self.error, self.is_done = self.error or SystemExit("its thread was ended"), True
-            if left_s <= _POLL_S and not self.is_done:
+            if left_s <= POLL_S and not self.is_done:
                 return False
         if self._thread is not None:
             self._thread.join()
@@ -119,7 +116,7 @@ class Batch:
         self._errors: list[BaseException] = []
         self._workers: set[Task] = set()
         self._lease = Lease()
-        self._bell = threads.queue()
+        self._bell = threads.bell()
 
     def work(self, worker: Task) -> None:
         """Take items on a thread of the pool."""
@@ -131,7 +128,7 @@ class Batch:
             self._errors.append(error)
         finally:
             self._workers.discard(worker)
-            self._bell.put(None)
+            self._bell.ring()
 
     def _take_items(self) -> None:
         for function, items in self._work:
@@ -155,7 +152,7 @@ class Batch:
 
     def _wait(self) -> None:
         while self._workers:
-            if not pause(self._bell):
+            if not self._bell.wait(POLL_S):
                 for worker in [each for each in tuple(self._workers) if each.wait(0)]:
                     self._errors.append(worker.error or SystemExit())
                     self._workers.discard(worker)

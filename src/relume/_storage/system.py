@@ -14,8 +14,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from queue import Empty, SimpleQueue
 
+from relume._bell import Bell
 from relume._storage import pages
 from relume._storage.base import Bytes
 from relume.errors import _OptionError
@@ -187,17 +187,15 @@ class System:
 
     def start_heartbeat(self, path: str) -> Callable[[], None]:
         """Keep touching a file. Returns the way to stop."""
-        stop: SimpleQueue[None] = SimpleQueue()
+        stop = Bell()
 
         def beat() -> None:
-            while True:
-                with suppress(Empty):
-                    return stop.get(timeout=_HEARTBEAT_S)
+            while not stop.wait(_HEARTBEAT_S):
                 with suppress(OSError):
                     os.utime(path, follow_symlinks=False)
 
         def end() -> None:
-            stop.put(None)
+            stop.ring()
             if thread.is_alive():
                 thread.join(_HEARTBEAT_S)
 

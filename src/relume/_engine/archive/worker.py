@@ -16,7 +16,7 @@ from relume._engine.archive.index import ArchiveIndex
 from relume._engine.events import Reporter, size_text
 from relume._engine.restore.fetch import is_intact, verified_chunks
 from relume._engine.runtime import Runtime
-from relume._engine.tasks import Task, pause
+from relume._engine.tasks import Task
 from relume._format.container import DataFile
 from relume._format.notes import BAD, Notes
 from relume._format.record import Record
@@ -79,7 +79,7 @@ class UploadWorker:
         self._stop_reason: str | None = None
         self._settled = self._copies = self._moved_bytes = self._last_failures = 0
         self._is_draining = self._is_abandoned = self._has_ended = False
-        self._bell, self._progress = runtime.queue(), runtime.queue()
+        self._bell, self._progress = runtime.bell(), runtime.bell()
         self._task = Task(runtime, self._work)
         self._has_thread = runtime.has_threads and group.allows_threads
 
@@ -98,7 +98,7 @@ class UploadWorker:
         self._wake()
 
     def _wake(self) -> None:
-        self._bell.put(None)
+        self._bell.ring()
         while not self._has_thread and self._is_behind() and (self._round() or self._is_draining):
             pass
 
@@ -124,7 +124,7 @@ class UploadWorker:
         while self._is_behind() and not self._task.wait(0):
             if (left_s := end_s - self._runtime.monotonic()) <= 0:
                 self.close()
-            pause(self._progress, max(min(left_s, 1.0), 0))
+            self._progress.wait(max(min(left_s, 1.0), 0))
 
     def unsettled(self) -> dict[str, str]:
         """What is still owed, with the reason."""
@@ -133,7 +133,7 @@ class UploadWorker:
 
     def close(self) -> None:
         self._is_abandoned = True
-        self._bell.put(None)
+        self._bell.ring()
         self._task.wait()
         self._group.close()
 
@@ -144,16 +144,16 @@ class UploadWorker:
             if self._settled == self.backlog.serial:
                 if self._is_abandoned:
                     return
-                pause(self._bell, None)
+                self._bell.wait(None)
             elif self._round():
                 pause_s = 0.0
             else:
                 pause_s = min(2 * pause_s or 0.25, _LONGEST_PAUSE_S, self._group.timeout_s / 4)
                 end_s = self._runtime.monotonic() + pause_s
                 while not (self._is_draining or self._is_abandoned) and end_s > (now_s := self._runtime.monotonic()):
-                    pause(self._bell, end_s - now_s)
+                    self._bell.wait(end_s - now_s)
             if self._is_draining:
-                self._progress.put(None)
+                self._progress.ring()
 
     def _round(self) -> bool:
         """Try the item that has failed least. False if that failed again."""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import queue
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 import numpy as np
 
+from relume._bell import Bell
 from relume._engine import events
 from relume._engine.save.plan import TINY_BYTES
 from relume._state.memory import Copy, Memory
@@ -35,7 +34,7 @@ class Overlap:
         self.changed: str | None = None
         self._copy: Callable[[], str | None] | None = copy
         self._is_whole = False
-        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wake = Bell()
         self._versions = [(key, each, each.version()) for key, each in steady.items()]
         self._verdicts: list[str | None] = []
 
@@ -50,13 +49,12 @@ class Overlap:
     def release(self) -> None:
         """Stop holding the optimizer. If the copy has not ended, `confirm` will fail."""
         self._copy = None
-        self._wake.put(None)
+        self._wake.ring()
 
     def hold(self) -> None:
         """Wait until the tensors may change. They must not have done so until now."""
         while self._copy is not None:
-            with suppress(queue.Empty):
-                self._wake.get(timeout=0.05)  # another thread may take the one wake-up
+            self._wake.wait(0.05)  # another thread may take the one wake-up
         # Only the first verdict counts: a later one may have seen the step that the first let go.
         self._verdicts.append(next((key for key, each, version in self._versions if each.version() != version), None))
         self._versions = []

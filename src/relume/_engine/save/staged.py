@@ -8,7 +8,7 @@ import numpy as np
 
 from relume._engine.save.overlap import Overlap
 from relume._engine.save.plan import Planner, SavePlan
-from relume._engine.tasks import Task, Threads, pause
+from relume._engine.tasks import POLL_S, Task, Threads
 from relume._plan.boxes import Box, Extent, flat_range
 from relume._state.memory import Memory
 from relume._storage import Bytes, Spare
@@ -80,20 +80,20 @@ class Gate:
         self._is_open = False
         self._answers: list[bool] = []
         """The first tells whether the job did stay until then."""
-        self._to_job, self._to_save = threads.queue(), threads.queue()
+        self._to_job, self._to_save = threads.bell(), threads.bell()
 
     def open(self) -> None:
         self._is_open = True
-        self._to_job.put(None)
+        self._to_job.ring()
 
     def wait(self, saving: Task) -> None:
         while not self._is_open and not saving.is_done:
-            if not pause(self._to_job):
+            if not self._to_job.wait(POLL_S):
                 saving.wait(0)
 
     def answer(self, has_stayed: bool) -> None:
         self._answers.append(has_stayed)
-        self._to_save.put(None)
+        self._to_save.ring()
 
     @property
     def was_left(self) -> bool:
@@ -102,7 +102,7 @@ class Gate:
 
     def confirm(self) -> None:
         if not self._answers:
-            pause(self._to_save, _ANSWER_S)
+            self._to_save.wait(_ANSWER_S)
         if self._answers[:1] != [True]:
             raise SaveError(
                 "the save was interrupted while it read the arrays that staging= has no room for. Save again."
