@@ -3,8 +3,10 @@
 import re
 import sys
 import zipfile
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
 import relume
 from tests.support.processes import ROOT, run
@@ -35,3 +37,11 @@ def test_a_clean_install_runs_the_readme_and_the_command(tmp_path, source):
     assert "starting from step 0" in run([python, "first.py"], tmp_path)[1]
     assert "resumed step 1000" in run([python, "first.py"], tmp_path)[1]
     assert "No damage" in run([command, "verify", "runs/first"], tmp_path)[1]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("requirement", [*map(Requirement, metadata.requires("relume"))], ids=lambda each: each.name)
+def test_every_extra_can_be_had_for_the_oldest_python(requirement):
+    oldest = metadata.metadata("relume")["Requires-Python"].removeprefix(">=")
+    _, listing = run([sys.executable, "-m", "pip", "index", "versions", f"--python-version={oldest}", requirement.name])
+    assert list(requirement.specifier.filter(re.search("Available versions: (.*)", listing)[1].split(", ")))

@@ -1,5 +1,6 @@
 """DDP on three ranks, where the order of summation shows."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -125,6 +126,45 @@ def test_what_cannot_be_exact_is_restored_with_a_warning(restarts, name):
 def test_what_came_back_to_each_rank_was_its_own(restarts, name, part):
     first, second, third = (restarts.restarted(name, each)[-1].end[part] for each in range(RANKS))
     assert first != second != third != first
+
+
+def with_builtin_hook():
+    job = Job(ddp())
+    job.model._register_builtin_comm_hook(torch.distributed.BuiltinCommHookType.FP16_COMPRESS)
+    return job
+
+
+def rewound(make, folder, back_from, to):
+    """The state after six steps, with one rollback of the live objects on the way, and the warnings."""
+    seed_all(rank())
+    job = make()
+    with warnings.catch_warnings(record=True) as caught, relume.Checkpointer(folder) as ckpt:
+        warnings.simplefilter("always", relume.CheckpointWarning)
+        ckpt.track(**job.objects)
+        for step in range(back_from + 1):
+            if step:
+                job.step(step)
+            if step == to:
+                ckpt.save(step)
+        ckpt.resume(step=to)
+        for step in range(to + 1, 7):
+            job.step(step)
+    return job.live(), [str(each.message) for each in caught if each.category is relume.CheckpointWarning]
+
+
+def rewinds(root):
+    makers = {name: make for name, make in jobs().items() if name not in (*WARNINGS, "unreplayed")}
+    inexact = []
+    for name, make in makers.items():
+        straight, *others = (rewound(make, root / f"{name} {way}", *way) for way in ((0, 0), (1, 0), (4, 0), (4, 1)))
+        inexact += [name for each in others if each != straight]
+    return inexact, rewound(with_builtin_hook, root / "builtin", 4, 0)[1]
+
+
+def test_a_live_job_goes_back_to_before_its_buckets_were_regrouped(tmp_path):
+    for inexact, [warning] in torch_ranks(RANKS, rewinds, tmp_path):
+        assert inexact == []
+        assert "may differ" in warning
 
 
 def streams():

@@ -1,6 +1,7 @@
 """`guard=` with torch: loaders, DDP, gradient scalers and values that stay on their device."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -62,6 +63,7 @@ def kinds(events):
 
 
 def glitches(folder):
+    warnings.filterwarnings("error", ".*DDP's")
     clean = train(folder / "clean", guard=None)
     return [clean, *(train(folder / str(step), glitch=(step, 1)) for step in (2, 33))]
 

@@ -151,6 +151,8 @@ def restore_ddp(ddp: Any, node: Node, parameters: dict[str, Any], is_collective:
     """Put DDP back as it was, once the gradients are. Returns a warning if that can't be done."""
     ddp.require_forward_param_sync = node["syncs_buffers"]
     order = node.get("order")
+    if order is None and "order" in node and _order_matters(ddp) and not _forget_order(ddp):
+        return f"This DDP can't go back to before its first backward pass, except by a restart: {_INEXACT}"
     needs_order = _order_matters(ddp) and (order is not None or getattr(ddp, "_has_rebuilt_buckets", True))
     needs_views = ddp.gradient_as_bucket_view and "views" in node
     needs_uses = ddp.find_unused_parameters and not ddp.static_graph and not node["syncs_buffers"]
@@ -189,6 +191,34 @@ def restore_ddp(ddp: Any, node: Node, parameters: dict[str, Any], is_collective:
             if each.grad is not None:
                 ddp.reducer._autograd_hook(index)
     return warning
+
+
+def _forget_order(ddp: Any) -> bool:
+    """Give a DDP that has seen a backward pass a new reducer, as unpickling would. False if that would change it."""
+    try:
+        times = ddp.reducer.get_backward_stats()
+        if not ddp._has_rebuilt_buckets and not any(times):
+            return True
+        live, sparse = _parameters(ddp)
+        has_builtin_hook = not ddp._comm_hooks and ddp._get_ddp_logging_data().get("comm_hook")
+        steps_in_backward = any(hasattr(each, "_in_backward_optimizers") for each in live)
+        if ddp.static_graph or ddp.mixed_precision or has_builtin_hook or steps_in_backward or len(live) != len(times):
+            return False
+        names, build = ddp._build_debug_param_to_name_mapping(live), ddp._ddp_init_helper
+        ddp._remove_autograd_hooks()
+    except AttributeError:
+        return False
+    gradients = [each.grad for each in live]
+    for each in live:  # or the new reducer would make them views of its buckets
+        each.grad = None
+    build(live, sparse, names, False)
+    for each, gradient in zip(live, gradients, strict=True):
+        each.grad = gradient
+    hooks, ddp._comm_hooks, ddp._has_rebuilt_buckets = ddp._comm_hooks, [], False
+    vars(ddp).pop("_relume_order", None)
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+    return True
 
 
 def _replay(ddp: Any, live: list[Any], sparse: list[bool], order: list[int], views: set[int]) -> None:
