@@ -132,6 +132,7 @@ def test_a_hung_script_is_ended_and_a_bystander_is_not(survivors):
 
 @slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this Python has no pidfd_open")
 def test_an_interrupted_drill_leaves_no_process(number, survivors, tmp_path):
     os.mkfifo("ready")
     words = script(DAEMON, "open('ready', 'w').close(); time.sleep(600)\n")

@@ -293,7 +293,8 @@ def test_worker_init_fn_sees_the_programs_dataset():
     def prepare(worker_id):
         data.get_worker_info().dataset[0] = "prepared"
 
-    assert list(DataLoader(["raw"], None, num_workers=1, worker_init_fn=prepare)) == ["prepared"]
+    loader = DataLoader(["raw"], None, num_workers=1, worker_init_fn=prepare, multiprocessing_context="fork")
+    assert list(loader) == ["prepared"]
 
 
 class Buckets:

@@ -63,13 +63,14 @@ if __name__ == "__main__":
 """
 
 TORCH_RANK = """
-import os, signal, sys
+import multiprocessing, os, signal, sys
 from torchdata.stateful_dataloader import StatefulDataLoader
 from relume._state.handlers.torch.workers import shield_loader
 from relume.torch._loader import DataLoader
 
 for number in (signal.SIGTERM, signal.SIGUSR1):
     signal.signal(number, lambda *_: None)
+multiprocessing.set_start_method("fork")
 options = dict(dataset=range(1000), num_workers=1, collate_fn=lambda batch: os.getpid())
 stateful = StatefulDataLoader(**options)
 shield_loader(stateful)
@@ -80,7 +81,7 @@ while True:
         break
 """
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs sigtimedwait and pidfd_open")
+needs_pidfd = pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this Python has no pidfd_open")
 
 
 class Rank:
@@ -135,7 +136,7 @@ def launch(tmp_path):
 
 
 @pytest.mark.slow
-@linux_only
+@needs_pidfd
 @pytest.mark.parametrize("arguments", ["fork", "spawn", "fork early", "spawn early", "fork thread", "fork portable"])
 def test_a_worker_outlives_preemption_and_its_rank_can_still_stop_it(launch, arguments):
     rank = launch(BARE_RANK, *arguments.split())
@@ -147,7 +148,7 @@ def test_a_worker_outlives_preemption_and_its_rank_can_still_stop_it(launch, arg
 
 
 @pytest.mark.slow
-@linux_only
+@needs_pidfd
 @pytest.mark.parametrize("arguments", ["fork", "spawn", "fork thread", "fork thread portable", "forkserver thread"])
 def test_a_stuck_worker_dies_with_its_killed_rank(launch, arguments):
     rank = launch(BARE_RANK, *arguments.split())
@@ -157,7 +158,7 @@ def test_a_stuck_worker_dies_with_its_killed_rank(launch, arguments):
 
 
 @pytest.mark.slow
-@linux_only
+@needs_pidfd
 def test_a_rank_exits_though_its_sigterm_is_lost_behind_the_launchers(launch):
     rank = launch(BARE_RANK, "fork")
     assert rank.ask("hang") == {0}
@@ -168,7 +169,7 @@ def test_a_rank_exits_though_its_sigterm_is_lost_behind_the_launchers(launch):
 
 
 @pytest.mark.slow
-@linux_only
+@needs_pidfd
 def test_real_loaders_go_on_after_preemption_and_exit_with_live_iterators(launch):
     rank = launch(TORCH_RANK)
     assert len(rank.workers) == 2
