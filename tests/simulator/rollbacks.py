@@ -138,8 +138,10 @@ def check(setup, story, plan):
     assert kinds.count("skip") <= 2 and kinds.count("rollback") <= (4 if story == "data" else 1), kinds
     if len(rollbacks) == (3 if story == "data" else 1):  # what a rollback has condemned is never resumed
         assert all(map(math.isfinite, resumed))
+    # What is left of a rotation that was cut short goes with the next save.
+    most = 4 if any(each["event"] == "save" for each in job.events) else 5
     for disk in world.disks_in_use():
-        assert sum(name.startswith("commits/") for name in disk.files()) <= 4
+        assert sum(name.startswith("commits/") for name in disk.files()) <= most
 
 
 if __name__ == "__main__":
