@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo demo-heal docs test test-stacks test-cluster quick lint bench soak minio
+.PHONY: demo demo-heal docs test test-usage test-stacks test-cluster quick lint bench soak minio
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -28,8 +28,15 @@ demo: .venv/ready
 demo-heal: .venv/ready
 	$(BIN)/python examples/language_model/demo_heal.py
 
+# The manual's programs, a clean install, and real models. They take minutes, and so have a target of their own.
+USAGE := tests/test_manual.py tests/test_install.py tests/torch/test_real_jobs.py tests/convert/test_distilgpt2.py
+RUN_TESTS := tests/run.sh -q -rs -n 2 --dist worksteal -m "not soak" --durations=15
+
 test: .venv/ready minio
-	tests/run.sh -q -rs -n 2 --dist worksteal -m "not soak" --durations=15
+	$(RUN_TESTS) $(USAGE:%=--ignore=%)
+
+test-usage: .venv/ready minio
+	$(RUN_TESTS) $(USAGE)
 
 test-stacks: .venv-stacks/ready
 	PATH="$(CURDIR)/.venv-stacks/bin:$$PATH" tests/run.sh -q -rs --durations=5 tests/stacks
