@@ -12,6 +12,7 @@ from tests.launch import jobs
 from tests.launch.programs.hangs import LIMIT_S
 from tests.support import processes
 from tests.support.command import relume_
+from tests.support.processes import run
 
 pytestmark = pytest.mark.slow
 
@@ -91,3 +92,18 @@ def test_auto_learns_and_remembers_and_makes_room_for_a_step_that_is_really_long
         assert ended[0] == 76 and len(limits) < 4, ended[1]
         limits.append(float(re.search(r"step 12 has taken over (\S+) s", ended[1])[1]))
     assert limits and limits[0] > 0.5
+
+
+def test_a_launchers_sigterm_waits_until_a_lost_peer_has_been_named():
+    script = """
+import os, signal, types
+from relume._engine.watchdog.monitor import Watchdog
+
+def wait(timeout_s):
+    os.kill(os.getpid(), signal.SIGTERM)
+    print("named", flush=True)
+
+Watchdog.await_news(types.SimpleNamespace(_rank=0, _has_news=types.SimpleNamespace(wait=wait)))
+print("went on")
+"""
+    assert run([sys.executable, "-c", script], check=False) == (-signal.SIGTERM, "named\n")

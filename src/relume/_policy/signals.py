@@ -7,13 +7,30 @@ import select
 import signal
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
 from relume._policy.interrupts import uninterrupted
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+
+@contextmanager
+def termination_put_off() -> Iterator[None]:
+    """A SIGTERM that would end the process in this block does so after it."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    received: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(signal.SIGTERM)
 
 
 class _Watch:

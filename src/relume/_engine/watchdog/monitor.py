@@ -23,6 +23,7 @@ from relume._engine.watchdog import blame, sentinel
 from relume._engine.watchdog.limit import Limit
 from relume._group import Group
 from relume._group.star import arrivals, connect_star
+from relume._policy.signals import termination_put_off
 
 EXIT_CODE = 76
 UNWATCHED, IN_RELUME, IN_VOTE, STEPPING = "unwatched", "in Relume", "in a vote", "stepping"
@@ -115,7 +116,9 @@ class Watchdog:
 
     def await_news(self) -> None:
         """A peer has been lost. Give our thread a moment to see which, and to log that."""
-        self._has_news.wait(_ANSWER_S if self._rank == 0 else 0)
+        if self._rank == 0:
+            with termination_put_off():  # the launcher has seen the loss too, and is ending the others
+                self._has_news.wait(_ANSWER_S)
 
     def close(self) -> None:
         with self._turn:
