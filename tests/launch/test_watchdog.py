@@ -12,7 +12,6 @@ from tests.launch import jobs
 from tests.launch.programs.hangs import LIMIT_S
 from tests.support import processes
 from tests.support.command import relume_
-from tests.support.processes import run
 
 pytestmark = pytest.mark.slow
 
@@ -106,4 +105,4 @@ def wait(timeout_s):
 Watchdog.await_news(types.SimpleNamespace(_rank=0, _has_news=types.SimpleNamespace(wait=wait)))
 print("went on")
 """
-    assert run([sys.executable, "-c", script], check=False) == (-signal.SIGTERM, "named\n")
+    assert processes.run([sys.executable, "-c", script], check=False) == (-signal.SIGTERM, "named\n")
