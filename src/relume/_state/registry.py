@@ -11,6 +11,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from relume._format.document import FormatError
@@ -97,8 +98,8 @@ class TypeHandler:
         """How many of the arrays that training changes in it hold a NaN or an infinity."""
         return 0
 
-    def on_track(self, objects: Iterable[Any]) -> None:
-        """Called with whatever is being tracked, of any kind."""
+    def on_track(self, objects: Iterable[Any], undo: ExitStack) -> None:
+        """Called with whatever is being tracked, of any kind. `undo` is closed when the Checkpointer is."""
 
     def readiness(self, tracked: Callable[[], Any], may_wait: bool) -> tuple[bool, bool]:
         """Whether some state is out of reach now, and whether a later step would give a better checkpoint."""

@@ -70,7 +70,7 @@ class Controller:
         for name, value in objects.items():
             check_trackable(name, value)
         for handler in registry.handlers():
-            handler.on_track(objects.values())
+            handler.on_track(objects.values(), self.session.undo)
         self.session.objects.update(objects)
         self.session.optional.update(objects if is_optional else ())
         if self._notes_start:

@@ -9,7 +9,7 @@ import re
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from relume._engine import events
@@ -56,6 +56,8 @@ class Session:
         self.objects: dict[str, Any] = {}
         self.optional: set[str] = set()
         """The tracked names that a checkpoint of an earlier release may lack."""
+        self.undo = ExitStack()
+        """Takes off whatever has been put on the program's objects and libraries."""
         self.given = Given()
         self.is_rehearsed = False
         self.votes = Votes(control, runtime.monotonic)
@@ -76,7 +78,7 @@ class Session:
         if earlier := runtime.sessions.get(self._key):
             earlier.end_quietly(is_failing=False)
         # Each may be called again after an interrupt. They run from the last to the first.
-        self._closers: list[Callable[[], object]] = [control.close]
+        self._closers: list[Callable[[], object]] = [control.close, self.undo.close]
         try:
             everyone = control.all_gather("ranks", [torch_rank(), control.allows_threads, socket.gethostname()])
             runtime.neighbours = sum(each[2] == everyone[control.rank][2] for each in everyone)

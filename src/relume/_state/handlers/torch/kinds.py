@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -128,7 +129,7 @@ class OptimizerHandler(registry.TypeHandler):
         inner = wrappers.unwrapped(value)
         return [(dict(getattr(getattr(inner, "optim", inner), "state", {})), 1)]
 
-    def on_track(self, objects: Iterable[Any]) -> None:
+    def on_track(self, objects: Iterable[Any], undo: ExitStack) -> None:
         gradients.watch_optimizers()
 
     def readiness(self, tracked: Callable[[], Tracked], may_wait: bool) -> tuple[bool, bool]:

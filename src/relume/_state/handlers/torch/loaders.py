@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -41,7 +42,7 @@ class TorchdataHandler(StatefulHandler):
     def matches(self, value: Any) -> bool:
         return is_torchdata_loader(value)
 
-    def on_track(self, objects: Iterable[Any]) -> None:
+    def on_track(self, objects: Iterable[Any], undo: ExitStack) -> None:
         shield_all_loaders()
         for loader in filter(is_torchdata_loader, objects):
             shield_loader(loader)
