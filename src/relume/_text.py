@@ -1,6 +1,37 @@
 """Wording that messages share."""
 
+import os
+import re
 from collections.abc import Sequence
+
+_SECRET_NAME = (
+    r"pass(?:word|wd|phrase)|pwd|secret|token|credential|signature|authorization|(?:api|access|account)[-_]?key"
+)
+_IN_URLS = (
+    re.compile(r"(?<=://)[^\s/@]*:\S*(?=@)|(?<=://)[^\s/]+(?=@)"),  # people leave a slash or an @ in a password
+    re.compile(r"(?<=[?&;])([\w.-]+=)[^\s&'\"]+"),
+)
+_ELSEWHERE = (
+    re.compile(rf"((?:{_SECRET_NAME})['\"]?\s*[=:]\s*|bearer\s+)(?:'[^']*'|\"[^\"]*\"|(?:bearer |basic )?\S+)", re.I),
+    re.compile(r"(?=[\w+-]*\d)[\w+-]{20,}"),
+)
+
+
+def _hidden(match: re.Match[str]) -> str:
+    return f"{''.join(match.groups())}***"
+
+
+def without_secrets(text: str, *, is_foreign: bool = False) -> str:
+    """`text` without the credentials and query values of its URLs, and the values of secret environment variables.
+
+    A text that `is_foreign` is the program's own and may hold anything, so whatever looks like a key goes too.
+    """
+    for pattern in (*(_IN_URLS if "://" in text else ()), *(_ELSEWHERE if is_foreign else ())):
+        text = pattern.sub(_hidden, text)
+    for name, value in list(os.environ.items()):
+        if len(value) >= 8 and value in text and re.search(f"(?:{_SECRET_NAME}|_key)$", name, re.I):
+            text = text.replace(value, "***")
+    return text
 
 
 def printable(text: object) -> str:

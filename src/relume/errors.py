@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from relume._text import without_secrets
+
 
 class CheckpointError(Exception):
     """The base of Relume's errors."""
+
+    def __init__(self, *texts: object) -> None:
+        super().__init__(*(without_secrets(each) if isinstance(each, str) else each for each in texts))
 
 
 class SaveError(CheckpointError):

@@ -15,7 +15,8 @@ from relume._engine.runtime import Runtime
 from relume._format import names
 from relume._group import Group
 from relume._storage import Folder
-from relume.errors import CheckpointWarning
+from relume._text import without_secrets
+from relume.errors import CheckpointError, CheckpointWarning
 
 _LOG_LIMIT_BYTES = 256 << 10
 
@@ -39,15 +40,22 @@ if logger.level == logging.NOTSET:
 
 def say(text: str) -> None:
     """Print a line on standard error."""
-    logger.info("%s", text)
+    logger.info("%s", without_secrets(text))
 
 
 def warn(text: str) -> None:
     """Issue a `CheckpointWarning`."""
+    text = without_secrets(text)
     try:
         warnings.warn(text, CheckpointWarning, stacklevel=2)
     except CheckpointWarning:  # raising on one rank, in the middle of a protocol, would help nobody
         logger.warning("%s", text)
+
+
+def cause_of(error: BaseException) -> str:
+    """An error in one line, fit for a file."""
+    text = without_secrets(str(error), is_foreign=not isinstance(error, CheckpointError))
+    return f"{type(error).__name__.lstrip('_')}: {text}".partition("\n")[0]
 
 
 def size_text(size_bytes: float) -> str:

@@ -164,7 +164,7 @@ class Session:
             if self.watchdog is not None:
                 self.watchdog.await_news()
         else:
-            cause = f"{type(error).__name__}: {error}".partition("\n")[0][:120]
+            cause = events.cause_of(error)[:120]
             self.run.reporter.log(
                 "failure", step=step, cause=cause, ranks=[self.control.rank], nodes=[self.options.node]
             )
