@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import sys
 import warnings
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -247,7 +248,6 @@ def interrupted(function, line_count):
 @pytest.fixture
 def staged(gpus, tmp_path, request):
     """A stage, and a job to fill it from."""
-    watch_optimizers()
     model = gpus.place(torch.nn.ParameterList([torch.zeros(SIZE), torch.zeros(4)]))
     options = Options.of(DEFAULTS | {"directory": tmp_path} | getattr(request, "param", {"overlap": True}))
     optimizer, stage = AddOne(gpus, model), Staging(Runtime(), options, 0)
@@ -256,7 +256,9 @@ def staged(gpus, tmp_path, request):
         optimizer.step()
         return Capture({"model": model, "optimizer": optimizer}, 0, {}).run()
 
-    yield stage, snapshot, model
+    with ExitStack() as end:
+        watch_optimizers([optimizer], end)
+        yield stage, snapshot, model
     stage.release()
 
 

@@ -17,11 +17,7 @@ try:
 except ImportError as _error:
     raise _missing_extra("torch", "relume.torch") from _error
 
-from relume._state.handlers.torch.gradients import watch_optimizers as _watch_optimizers
 from relume.torch._functions import load_checkpoint, save_checkpoint
 from relume.torch._loader import DataLoader
 
 __all__ = ["DataLoader", "load_checkpoint", "save_checkpoint"]
-
-# save_checkpoint has no earlier call in which to start telling spent gradients from pending ones.
-_watch_optimizers()

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from relume._state.capture import Capture
 from relume._state.handlers.torch import steps
@@ -28,11 +27,13 @@ def _after_step(optimizer: Any) -> None:
         gradient._relume_spent = version_of(gradient), is_kept
 
 
-@functools.cache
-def watch_optimizers() -> None:
-    """From now on, tell the gradients that a step has used from those still being gathered, and hold steps."""
-    register_optimizer_step_pre_hook(steps.as_hook(steps.before_step))
-    register_optimizer_step_post_hook(steps.as_hook(_after_step))
+_hooks = steps.hooks(steps.before_step, _after_step)
+
+
+def watch_optimizers(objects: Iterable[Any], end: ExitStack) -> None:
+    """Until `end`, tell the gradients that a step has used from those still being gathered, and hold steps."""
+    _hooks.keep_until(end)
+    steps.watch(objects, end)
 
 
 def _is_spent(gradient: Any) -> bool:

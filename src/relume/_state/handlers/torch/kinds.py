@@ -130,7 +130,7 @@ class OptimizerHandler(registry.TypeHandler):
         return [(dict(getattr(getattr(inner, "optim", inner), "state", {})), 1)]
 
     def on_track(self, objects: Iterable[Any], undo: ExitStack) -> None:
-        gradients.watch_optimizers()
+        gradients.watch_optimizers(objects, undo)
 
     def readiness(self, tracked: Callable[[], Tracked], may_wait: bool) -> tuple[bool, bool]:
         if not may_wait and "torch.distributed.fsdp" not in sys.modules and "deepspeed" not in sys.modules:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from relume._state.capture import Capture
 from relume._state.handlers.stateful import capture_state
 from relume._state.handlers.torch.settings import NOT_SETTINGS
-from relume._state.handlers.torch.steps import Stepped, parameters_of
+from relume._state.handlers.torch.steps import Stepped, parameters_of, watch_too
 from relume._state.handlers.torch.views import TorchIndex
 from relume._state.handlers.torch.wrappers import unwrapped
 from relume._state.nodes import Node, UnsupportedError
@@ -84,6 +84,7 @@ def declared(shard: Shard | None, state: Any) -> Any:
 def capture_optimizer(capture: Capture, optimizer: Any, path: str) -> Node:
     """An optimizer's node, with its state by parameter name."""
     optimizer = unwrapped(optimizer)
+    watch_too(optimizer)
     inner = inner_of(optimizer)
     whole = inner.state_dict()
     if not _is_standard(whole, inner):

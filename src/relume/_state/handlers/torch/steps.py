@@ -1,18 +1,33 @@
-"""The hooks around every optimizer's step, and what they have seen."""
+"""The hooks around the steps that change tracked parameters, and what they have seen."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch._compile import _disable_dynamo
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from relume._state.handlers.torch import devices
 from relume._state.handlers.torch.tensors import version_of
+from relume._state.handlers.torch.wrappers import unwrapped
+from relume._state.shard import Shard
+from relume._state.shared import SharedChange
 from relume._state.steady import Steady, holds, ticks
+from relume._state.tracked import Tracked
+
+_UNCOUNTED = -1
+
+
+def _version(tensor: Any) -> int:
+    try:
+        return version_of(tensor)
+    except RuntimeError:  # it was made in inference mode
+        return _UNCOUNTED
 
 
 @dataclass
@@ -27,10 +42,12 @@ class _History:
     """When each parameter was last found to have changed between two steps."""
 
     def is_written(self, parameter: Any) -> bool:
-        return self.versions.get(id(parameter)) not in (None, version_of(parameter))
+        return self.versions.get(id(parameter)) not in (None, _version(parameter))
 
 
 _histories: Any = WeakIdKeyDictionary()
+_watched: dict[ExitStack, set[int]] = {}
+"""For each Checkpointer, the `id`s of its optimizers and parameters. References would keep them alive."""
 
 
 def parameters_of(optimizer: Any) -> Iterator[Any]:
@@ -53,8 +70,12 @@ def _breaks_graph(optimizer: Any) -> bool:
 
 
 def as_hook(function: Callable[[Any], None]) -> Callable[..., None]:
-    """A step hook that calls `function` with the optimizer, and never lets `torch.compile` trace it."""
-    untraced = _disable_dynamo(function)  # torch.compiler.disable would import Dynamo now
+    """A step hook that calls `function` with a watched optimizer, and never lets `torch.compile` trace it."""
+
+    @_disable_dynamo  # torch.compiler.disable would import Dynamo now
+    def untraced(optimizer: Any) -> None:
+        if is_watched(optimizer):
+            function(optimizer)
 
     def hook(optimizer: Any, arguments: Any, keywords: Any) -> None:
         # The call breaks the graph. A step with no break of its own may be compiled with fullgraph=True,
@@ -63,6 +84,46 @@ def as_hook(function: Callable[[Any], None]) -> Callable[..., None]:
             untraced(optimizer)
 
     return hook
+
+
+def hooks(before: Callable[[Any], None], after: Callable[[Any], None]) -> SharedChange:
+    """The two hooks. They are torch's global ones, which no copy takes along, and which enclose the program's own."""
+
+    def register(undo: ExitStack) -> None:
+        undo.callback(_histories.clear)
+        undo.enter_context(register_optimizer_step_pre_hook(as_hook(before)))
+        undo.enter_context(register_optimizer_step_post_hook(as_hook(after)))
+
+    return SharedChange(register)
+
+
+def watch(objects: Iterable[Any], end: ExitStack) -> None:
+    """Until `end`, have the hooks see the optimizers among `objects`, and any other that steps a tensor of theirs."""
+    if end not in _watched:
+        end.callback(_watched.pop, end, None)
+    known = _watched.setdefault(end, set())
+    for _, _, value in Tracked({str(at): each for at, each in enumerate(objects)}).found:
+        if isinstance(value, torch.nn.Module):
+            known.update(map(id, value.parameters()))
+        elif isinstance(value, torch.optim.Optimizer):
+            known.update((id(unwrapped(value)), *map(id, parameters_of(value))))
+        elif isinstance(value, (Shard, torch.Tensor)):
+            known.add(id(value.local if isinstance(value, Shard) else value))
+
+
+def watch_too(optimizer: Any) -> None:
+    """For a tracked optimizer that may have been put into its container since `track`."""
+    if not is_watched(optimizer):
+        for known in tuple(_watched.values()):
+            known.add(id(optimizer))
+
+
+def is_watched(optimizer: Any) -> bool:
+    """Whether the hooks see its steps."""
+    return any(
+        id(optimizer) in known or not known.isdisjoint(map(id, parameters_of(optimizer)))
+        for known in tuple(_watched.values())
+    )
 
 
 def before_step(optimizer: Any) -> None:
@@ -79,7 +140,7 @@ def before_step(optimizer: Any) -> None:
 def after_step(optimizer: Any) -> None:
     """Note the versions that the step has left."""
     if history := _histories.get(optimizer):
-        history.versions = {id(each): version_of(each) for each in parameters_of(optimizer)}
+        history.versions = {id(each): _version(each) for each in parameters_of(optimizer)}
 
 
 class Stepped(Steady):
@@ -91,12 +152,14 @@ class Stepped(Steady):
         self._tensor, self._optimizer, self._parameter = tensor, optimizer, parameter
 
     def version(self) -> int:
-        return version_of(self._tensor)
+        return _version(self._tensor)
 
     def doubt(self, since_tick: int) -> str | None:
         optimizer, parameter = self._optimizer, self._parameter
         if optimizer is None:
             return "no tracked optimizer steps it"
+        if self.version() == _UNCOUNTED:
+            return "it was made in inference mode, so writes to it can't be seen"
         history = _histories.get(optimizer) or _History()
         if history.is_in_graph or any(group.get("capturable") for group in optimizer.param_groups):
             return "its optimizer is capturable or in a CUDA graph, and a replayed step can't be held"
