@@ -2,6 +2,7 @@
 
 import errno
 import gc
+from dataclasses import replace
 from functools import partial
 from random import Random
 
@@ -12,7 +13,7 @@ from tests.simulator import plans
 from tests.simulator.commands import run_command
 from tests.simulator.disk import fail
 from tests.simulator.network import Network
-from tests.simulator.plans import CHANGES, NEEDS_SPACE, TIMEOUT_S, Plan
+from tests.simulator.plans import CHANGES, MOMENT_S, NEEDS_SPACE, TIMEOUT_S, Call, Plan
 from tests.simulator.program import INTERRUPTS, Program
 from tests.simulator.runtime import Signals
 from tests.simulator.scheduler import Killed, Scheduler
@@ -40,6 +41,7 @@ class Job:
         self.calls, self.exchanges, self.events = [], 0, []
         self.background_calls = set()  # the numbers of those that are not on a main thread
         self.struck = None  # (disk, call, path, phase), once the fault has struck
+        self.has_met = False  # whether the call that the plan has no fault for has come
         self.returns = [[] for _ in self.nodes]  # each rank's (call, result), as far as it got
         self.errors = [None] * len(self.nodes)
         self.interrupted = set()  # the ranks whose program has seen an interrupt
@@ -128,25 +130,36 @@ class Job:
         if thread.name != "main":
             self.background_calls.add(len(self.calls))
         self.calls.append((call, path))
-        if plan.at < len(self.calls):
-            if plan.fault and not self.struck:
-                self._strike(rank, disk, call, path)
-            elif not plan.fault and plan.at + 1 == len(self.calls):
-                self._world.remember_listings()
-                self._intrude()
-            elif len(self.calls) == self._again_at:
-                self._interrupt(rank)
-            if thread.pending and not (plan.is_late and call in ("rename", "unlink")):
-                thread.check()
+        if isinstance(plan.at, Call):
+            thread.calls.append((call, path))
+            is_due = plan.at.fits(rank, thread.calls)
+        else:
+            is_due = plan.at < len(self.calls) if plan.fault else plan.at + 1 == len(self.calls)
+        if is_due and plan.fault and not self.struck:
+            self._strike(rank, disk, call, path)
+        elif is_due and not plan.fault and not self.has_met:
+            self._meet()
+        elif len(self.calls) == self._again_at:
+            self._interrupt(rank)
+        if thread.pending and not (plan.is_late and call in ("rename", "unlink")):
+            thread.check()
         if disk is None:
             return
-        if disk is self._failing_disk and self._failures < plan.burst:
+        if is_due and disk is self._failing_disk and self._failures < plan.burst:
             self._failures += 1
             if call in ("open", "read", "scan"):
                 self.unreadable.add((disk, path[len(disk.root) + 1 :]))
             fail(errno.EIO, path)
         if disk is self._full_disk and call in ("create", "write", "make folder"):
             fail(errno.ENOSPC, path)
+
+    def _meet(self):
+        self.has_met = True
+        wait = partial(self.scheduler.sleep, MOMENT_S) if isinstance(self.plan.at, Call) else lambda: None
+        wait()  # for the job's other ranks and threads
+        self._world.remember_listings()
+        self._intrude()
+        wait()
 
     def take_room(self, disk, call, path, size_bytes):
         if disk in self.capacities and size_bytes > 0 and disk.used_bytes() + size_bytes > self.capacities[disk]:
@@ -215,6 +228,10 @@ class Job:
         is_job = plan.intruder == plans.SECOND_JOB
         saves, has_threads = plan.intruder_saves * is_job, plan.has_threads and is_job
         theirs = Plan(saves, at=-1, seed=plan.seed + 1_000_003, has_threads=has_threads, locks=plan.locks)
+        if plan.wins_ties is not None:
+            theirs = replace(theirs, wins_ties=not plan.wins_ties)
+        if plan.intruder_stalls_at:
+            theirs = replace(theirs, fault=plans.STALL, at=plan.intruder_stalls_at)
         self.had_marked_at_intrusion = self.has_marked
         self.intruder = Job(self._world, theirs, command=None if is_job else plan.intruder, beside=self)
         self.scheduler.restlessness = self.scheduler.restlessness or 0.02

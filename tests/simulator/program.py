@@ -51,6 +51,8 @@ class Program:
                 self._work()
             except INTERRUPTS:
                 job.interrupted.add(rank)
+                if self._plan.reaction_s:
+                    job.scheduler.sleep(self._plan.reaction_s)
                 if self._plan.reaction == "raise":
                     raise
                 if self._plan.reaction == "save" and not self._is_closing:

@@ -4,6 +4,7 @@ import numpy as np
 from greenlet import getcurrent
 
 from relume._engine.runtime import Runtime
+from tests.simulator.plans import MOMENT_S
 from tests.simulator.scheduler import Bell, Lock, Queue
 
 
@@ -54,7 +55,8 @@ class SimulatedRuntime(Runtime):
         super().__init__()
 
     def token(self):
-        return f"{self._job.random.getrandbits(64):016x}"
+        token, wins = f"{self._job.random.getrandbits(64):016x}", self._job.plan.wins_ties
+        return token if wins is None else ("f" if wins else "0") + token[1:]
 
     def monotonic(self):
         return self._scheduler.now_s
@@ -79,7 +81,11 @@ class SimulatedRuntime(Runtime):
         return Queue(self._scheduler, self._wait)
 
     def start_thread(self, body, name, is_daemon):
-        thread = self._process.start(body, name, is_daemon)
+        def late():
+            self._scheduler.sleep(MOMENT_S)
+            body()
+
+        thread = self._process.start(late if self._job.plan.slow_rank == self._rank else body, name, is_daemon)
         self._wait()  # as the real one does, until the thread runs
         return thread
 

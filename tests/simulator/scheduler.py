@@ -56,6 +56,7 @@ class Thread(greenlet):
         super().__init__(parent=process.scheduler.hub)
         self.process, self.name, self.is_daemon = process, name, is_daemon
         self.buffers = {}
+        self.calls = []  # the kind and path of each, under a plan that names a call
         self.pending = None  # an exception for its next wait or system call
         self.is_stalled = False
         self._body, self._joiners = body, []

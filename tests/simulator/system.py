@@ -40,7 +40,7 @@ class SimulatedSystem(System):
 
     def _part(self, size_bytes):
         job = self._job
-        return job.random.randint(1, size_bytes) if job.plan.is_short and size_bytes else size_bytes
+        return job.random.randint(1, size_bytes - 1) if job.plan.is_short and size_bytes > 1 else size_bytes
 
     def _is_unseen(self, entry):
         """What other nodes wrote in this job and the last has not reached a lagging rank."""

@@ -9,8 +9,10 @@ from tests.simulator.__main__ import main
 from tests.simulator.bugs import BUGS
 from tests.simulator.campaigns import SCENARIOS, Case, Tally, every_file, every_operation, run_cases
 from tests.simulator.disk import FOLDER, Disk, File
-from tests.simulator.plans import EXCHANGE_DEATH, FULL_DISK, IO_ERROR, KILL, POWER_CUT, RANK_DEATH
+from tests.simulator.plans import EXCHANGE_DEATH, FULL_DISK, IO_ERROR, KILL, POWER_CUT, RANK_DEATH, Call, Plan, Setup
 from tests.simulator.random_plans import LOCK_FAULTS
+from tests.simulator.rules import Violation
+from tests.simulator.world import World
 
 
 def _counted(tally, heading):
@@ -83,6 +85,27 @@ def test_a_case_replays_to_the_same_bytes():
         first, second = (Case(name, Tally()).run().world for _ in range(2))
         assert repr(first.story) == repr(second.story)
         assert [*map(theory.listing, first.disks.values())] == [*map(theory.listing, second.disks.values())]
+
+
+@pytest.mark.parametrize(
+    ("plan", "struck"),
+    [
+        (Plan(2, KILL, Call("rename", "/commits/", rank=1)), 1),
+        (Plan(2, KILL, Call("rename", "/commits/", skipped=1)), 2),
+        (Plan(2, KILL, Call("rename", "-main", after=Call("rename", "/commits/"))), 2),
+        (Plan(2, KILL, Call("rename", "/commits/", rank=2)), None),
+        (Plan(2, KILL, Call("rename", "/commits/", after=Call("rename", "/vault/"))), None),
+        (Plan(2, at=Call("rename", "/vault/")), None),
+        (Plan(at=Call("scan", "/data"), intruder=plans.TAG, intruder_stalls_at=Call("rename", "/vault/")), None),
+    ],
+)
+def test_a_plan_strikes_the_call_that_it_names_and_fails_if_that_never_comes(plan, struck):
+    world = World(Setup(2))
+    if struck is None:
+        with pytest.raises(Violation, match="never reached"):
+            world.run(plan)
+    else:
+        assert f"/000001-{struck:010}-" in world.run(plan).struck[2]
 
 
 def test_a_power_cut_drops_tears_and_reorders_only_what_is_unsynced():

@@ -12,7 +12,7 @@ from random import Random
 from tests.simulator import plans, theory
 from tests.simulator.disk import Disk, File
 from tests.simulator.job import Job
-from tests.simulator.rules import Trial, judge
+from tests.simulator.rules import Trial, Violation, judge
 from tests.simulator.theory import kind_of
 
 _GUARDED = ("record", "guard", "partner copy", "parity", "data", "shared data")
@@ -128,6 +128,8 @@ class World:
         job.run()
         jobs = [job, job.intruder] if job.intruder else [job]
         for each in jobs:
+            if isinstance(each.plan.at, plans.Call) and not (each.struck or each.has_met):
+                raise Violation("never reached", f"{each.plan.at} did not come; the job ended with {each.errors}")
             self.tell((each.command or each.nodes, each.plan, each.struck and each.struck[1:]))
             self.tell(("   ", max(each.returns, key=len), each.errors, *each.warnings))
         if any(kind_of(name) == "note" or name == "notes" for _, name in job.unreadable) and _has_lost_notes(job):
