@@ -152,7 +152,9 @@ class Capture:
         if replicas:
             if array.owner is None:
                 array.owner = array.nodes[0]["domain"] = replicas[0]
-            array.turn = replicas.index(self._rank), len(replicas), id(replicas)  # one list a group
+            # A group has one list. `is_frozen` would not do here: the ranks' optimizers may step different layers.
+            kind = id(replicas), getattr(value, "requires_grad", False)
+            array.turn = replicas.index(self._rank), len(replicas), kind
         self._keys.add(array.key)
         self.arrays[identity] = array, value
         self.snapshot.arrays.append(array)

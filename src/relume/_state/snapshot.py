@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from relume._format.manifest import RowsById
@@ -30,8 +30,8 @@ class Array:
         self.nodes = [node]
         self.owner: int | None = None
         """Which of the job's arrays of this key it is; None while it counts as this rank's own."""
-        self.turn: tuple[int, int, int] | None = None
-        """If replicated: this rank's place among the holders, their number, and what tells them from others."""
+        self.turn: tuple[int, int, Hashable] | None = None
+        """If replicated: this rank's place among the holders, their number, and which arrays it is dealt with."""
         self.is_frozen = False
         self.steady: Steady | None = None
 
@@ -71,7 +71,7 @@ def take_shares(arrays: Iterable[Array]) -> None:
     for array in arrays:
         if array.turn is not None and array.turn[1] > 1:
             # By mesh too, so that copies on a smaller mesh are cut alike, whatever else their ranks hold.
-            sets[array.turn, array.name, array.is_frozen, len(array.nodes[0].get("axes", ()))].append(array)
+            sets[array.turn, array.name, len(array.nodes[0].get("axes", ()))].append(array)
     for ((turn, holders, _), *_), members in sets.items():
         members.sort(key=lambda array: array.key)
         blocks = [(array, offset, memory) for array in members for offset, memory in array.blocks]
