@@ -1,7 +1,9 @@
 """DDP on three ranks, where the order of summation shows."""
 
 import warnings
+from collections import ChainMap
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -67,6 +69,20 @@ class OwnMoments(Job):
             state["own"] = state.get("own", 0) + torch.randn(300)
 
 
+class OwnLayers(Job):
+    """As in distributed Muon: each rank steps some of the parameters, and sends them round."""
+
+    def __init__(self):
+        ranks = torch.distributed.get_world_size()
+        super().__init__(ddp(), lambda parameters: adamw(list(parameters)[rank() :: ranks]))
+
+    def step(self, step):
+        super().step(step)
+        self.model.zero_grad()
+        for at, each in enumerate(self.model.parameters()):
+            torch.distributed.broadcast(each.data, at % torch.distributed.get_world_size())
+
+
 def jobs():
     views = ddp(gradient_as_bucket_view=True)
     unused_views = ddp(Sometimes, gradient_as_bucket_view=True, find_unused_parameters=True)
@@ -80,6 +96,7 @@ def jobs():
         "batch norm": partial(Job, ddp(partial(nn.BatchNorm1d, WIDTH))),
         "batch norm mid no_sync": partial(Job, ddp(partial(nn.BatchNorm1d, WIDTH)), accumulate=3),
         "own buffers and extra state": partial(Job, ddp(Drifting, Noisy, broadcast_buffers=False)),
+        "own layers": OwnLayers,
         "own moments": partial(OwnMoments, ddp()),
         "unused parameters": partial(Job, ddp(Sometimes, find_unused_parameters=True)),
         "unused parameters mid no_sync": partial(Job, ddp(Sometimes, find_unused_parameters=True), accumulate=3),
@@ -165,6 +182,68 @@ def test_a_live_job_goes_back_to_before_its_buckets_were_regrouped(tmp_path):
     for inexact, [warning] in torch_ranks(RANKS, rewinds, tmp_path):
         assert inexact == []
         assert "may differ" in warning
+
+
+def moments_of_own_layers(folder):
+    job = OwnLayers()
+    with relume.Checkpointer(folder) as ckpt:
+        ckpt.track(**job.objects)
+        for step in ckpt.steps(2):
+            job.step(step)
+    named = job.model.named_parameters()
+    return {name: frozen([each, job.optimizer.state[each]]) for name, each in named if each in job.optimizer.state}
+
+
+def test_state_follows_its_parameter_to_whichever_rank_steps_it(tmp_path):
+    saved, *resumed = (dict(ChainMap(*torch_ranks(ranks, moments_of_own_layers, tmp_path))) for ranks in (RANKS, 2, 1))
+    assert len(saved) == 12 and resumed == [saved] * 2
+
+
+class Graph:
+    """Stands for `torch.cuda.CUDAGraph`."""
+
+
+def resume_after_a_warm_up(folder, step, is_other_order, is_captured):
+    """Whether DDP goes on with the same buckets, and whether Relume has said that they are the wrong ones."""
+    job = Job(ddp(gradient_as_bucket_view=True), set_to_none=False)
+    if is_other_order:
+        inner = job.model.module
+        inner.forward = lambda inputs: nn.Sequential(*inner.layers)(inputs)
+    for each in range(1, 4):
+        job.step(each)
+    held = [each.grad for each in job.model.parameters()]  # so that new memory can't get the same addresses
+    job.graphs = [Graph()] * is_captured
+    with (
+        mock.patch.object(torch.cuda, "CUDAGraph", Graph),
+        mock.patch("relume._state.handlers.torch.ddp.devices", is_awake=lambda kind: True),
+        warnings.catch_warnings(record=True) as caught,
+        relume.Checkpointer(folder, keep=None) as ckpt,
+    ):
+        warnings.simplefilter("always", relume.CheckpointWarning)
+        ckpt.track(**job.objects)
+        ckpt.resume(step=step)
+    job.graphs = []
+    job.step(step + 1)
+    is_kept = [each.data_ptr() for each in held] == [each.grad.data_ptr() for each in job.model.parameters()]
+    return is_kept, any("a CUDA graph may be writing" in str(each.message) for each in caught)
+
+
+def resumes_after_warm_ups(folder):
+    ways = [(3, False, False), (3, False, True), (3, True, False), (3, True, True), (0, False, False), (0, False, True)]
+    for at in range(len(ways)):
+        job = Job(ddp(gradient_as_bucket_view=True), set_to_none=False)
+        with relume.Checkpointer(folder / str(at)) as ckpt:
+            ckpt.track(**job.objects)
+            for step in range(ways[at][0]):
+                job.step(step + 1)
+            ckpt.save(ways[at][0])
+    return [resume_after_a_warm_up(folder / str(at), *way) for at, way in enumerate(ways)]
+
+
+def test_buckets_that_a_graph_may_hold_stay_where_they_are(tmp_path):
+    kept, replaced, kept_with_a_warning = (True, False), (False, False), (True, True)
+    expected = [kept, kept, *[replaced, kept_with_a_warning] * 2]
+    assert torch_ranks(RANKS, resumes_after_warm_ups, tmp_path) == [expected] * RANKS
 
 
 def streams():

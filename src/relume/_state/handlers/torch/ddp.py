@@ -10,19 +10,28 @@ It also matters which gradients are views of a bucket, and which parameters were
 from __future__ import annotations
 
 import copy
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.weak import WeakIdKeyDictionary
 
 from relume._state import registry
 from relume._state.handlers import objects
+from relume._state.handlers.torch import devices
 from relume._state.handlers.torch.gradients import copy_mark
 from relume._state.nodes import Node
 
 _INEXACT = "the resumed run may differ from an uninterrupted one in the last bits"
+_HELD = (
+    f"DDP keeps its present buckets, since a CUDA graph may be writing to them: {_INEXACT}. "
+    "To avoid that, capture the graph after resume()."
+)
+_orders: Any = WeakIdKeyDictionary()
+"""By reducer: the `id`s of the parameters in its regrouped buckets."""
 
 
 def ranks_of(ddp: Any) -> list[int]:
@@ -106,13 +115,45 @@ def _parameters(ddp: Any) -> tuple[list[Any], list[bool]]:
     return list(parameters), list(sparse)
 
 
+def _bucket_order(reducer: Any) -> list[int]:
+    if reducer not in _orders:  # this allocates the buckets a second time, so it is asked once
+        buckets = reducer._get_zeros_like_grad_buckets()
+        _orders[reducer] = [id(each) for bucket in buckets for each in bucket.parameters()]
+    order: list[int] = _orders[reducer]
+    return order
+
+
+def _has_buckets(ddp: Any, order: list[Any]) -> bool:
+    """Whether DDP has regrouped its buckets in this order of parameters, and no backward pass was broken off."""
+    try:
+        ddp.reducer._check_reducer_finalized()
+        return bool(ddp._has_rebuilt_buckets) and _bucket_order(ddp.reducer) == [*map(id, order)]
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def _may_be_captured(ddp: Any) -> bool:
+    """Whether a CUDA graph may hold the addresses of its buckets. Those of `torch.compile` never do."""
+    if not getattr(ddp, "_has_rebuilt_buckets", False) or not devices.is_awake("cuda"):
+        return False
+    everything = gc.get_objects()
+    compiled = {id(vars(each).get("graph")) for each in everything if type(each).__name__ == "CUDAGraphNode"}
+    return any(issubclass(type(each), torch.cuda.CUDAGraph) and id(each) not in compiled for each in everything)
+
+
+def _on_any_rank(ddp: Any, device: Any, *facts: bool) -> list[bool]:
+    found = torch.tensor(facts, dtype=torch.int32, device=device)
+    dist.all_reduce(found, group=ddp.process_group)
+    return [*map(bool, found.tolist())]
+
+
+def _is_view(gradient: Any) -> bool:
+    return getattr(gradient, "_base", None) is not None
+
+
 def _ready_order(ddp: Any, names: dict[int, str]) -> list[str] | None:
     if ddp._has_rebuilt_buckets:
-        if getattr(ddp, "_relume_order", (None,))[0] is not ddp.reducer:
-            # This allocates the buckets a second time, so it is asked once.
-            buckets = ddp.reducer._get_zeros_like_grad_buckets()
-            ddp._relume_order = ddp.reducer, [each for bucket in buckets for each in bucket.parameters()]
-        return [names[id(each)] for each in ddp._relume_order[1]]
+        return [names[each] for each in _bucket_order(ddp.reducer)]
     # The regrouping is still to come. The reducer has timed each gradient of the first pass.
     times = ddp.reducer.get_backward_stats()
     ordered = sorted(zip(times, _parameters(ddp)[0], strict=True), key=lambda pair: pair[0])
@@ -128,7 +169,7 @@ def capture_ddp(ddp: Any, names: dict[int, str]) -> Node:
         except (AttributeError, KeyError, RuntimeError, ValueError):
             node["order"] = "unknown"
     if ddp.gradient_as_bucket_view and ddp.process_group.size() > 2:
-        node["views"] = [names[id(each)] for each in ddp.parameters() if getattr(each.grad, "_base", None) is not None]
+        node["views"] = [names[id(each)] for each in ddp.parameters() if _is_view(each.grad)]
     return node
 
 
@@ -151,8 +192,11 @@ def restore_ddp(ddp: Any, node: Node, parameters: dict[str, Any], is_collective:
     """Put DDP back as it was, once the gradients are. Returns a warning if that can't be done."""
     ddp.require_forward_param_sync = node["syncs_buffers"]
     order = node.get("order")
-    if order is None and "order" in node and _order_matters(ddp) and not _forget_order(ddp):
-        return f"This DDP can't go back to before its first backward pass, except by a restart: {_INEXACT}"
+    if order is None and "order" in node and _order_matters(ddp):
+        if _may_be_captured(ddp):
+            return _HELD
+        if not _forget_order(ddp):
+            return f"This DDP can't go back to before its first backward pass, except by a restart: {_INEXACT}"
     needs_order = _order_matters(ddp) and (order is not None or getattr(ddp, "_has_rebuilt_buckets", True))
     needs_views = ddp.gradient_as_bucket_view and "views" in node
     needs_uses = ddp.find_unused_parameters and not ddp.static_graph and not node["syncs_buffers"]
@@ -183,14 +227,29 @@ def restore_ddp(ddp: Any, node: Node, parameters: dict[str, Any], is_collective:
             )
         else:
             views = {id(parameters.get(name)) for name in node["views"]} if needs_views else set()
-            with hooks.standing_in():
-                _replay(ddp, live, sparse, replayed or list(range(len(live))), views)
+            is_other = needs_order and not _has_buckets(ddp, [live[index] for index in replayed])
+            # Each rank has timed its own first pass, so the saved orders may differ.
+            is_other, is_held = _on_any_rank(ddp, live[0].device, is_other, is_other and _may_be_captured(ddp))
+            regroups, warning = not is_held and (is_other or not needs_order), _HELD if is_held else None
+            if regroups or needs_views:
+                with hooks.standing_in():
+                    _replay(ddp, live, sparse, replayed or list(range(len(live))), views, regroups)
     if needs_uses:
         # DDP leaves a gradient unaveraged unless some rank has used its parameter since the last sync.
         for index, each in enumerate(live):
             if each.grad is not None:
                 ddp.reducer._autograd_hook(index)
     return warning
+
+
+def _gradients_apart(ddp: Any, live: list[Any]) -> list[Any]:
+    """The gradients, with a copy of each that lies in a bucket."""
+    gradients = [each.grad for each in live]
+    for at, gradient in enumerate(gradients):
+        if ddp.gradient_as_bucket_view and _is_view(gradient):
+            gradients[at] = gradient.clone()
+            copy_mark(gradient, gradients[at])
+    return gradients
 
 
 def _forget_order(ddp: Any) -> bool:
@@ -208,26 +267,26 @@ def _forget_order(ddp: Any) -> bool:
         ddp._remove_autograd_hooks()
     except AttributeError:
         return False
-    gradients = [each.grad for each in live]
+    gradients = _gradients_apart(ddp, live)
     for each in live:  # or the new reducer would make them views of its buckets
         each.grad = None
     build(live, sparse, names, False)
     for each, gradient in zip(live, gradients, strict=True):
         each.grad = gradient
     hooks, ddp._comm_hooks, ddp._has_rebuilt_buckets = ddp._comm_hooks, [], False
-    vars(ddp).pop("_relume_order", None)
     for hook, state in hooks:
         ddp.register_comm_hook(state, hook)
     return True
 
 
-def _replay(ddp: Any, live: list[Any], sparse: list[bool], order: list[int], views: set[int]) -> None:
-    """Collective. Take the reducer through a backward pass of zeros, and let it regroup its buckets."""
+def _replay(ddp: Any, live: list[Any], sparse: list[bool], order: list[int], views: set[int], regroups: bool) -> None:
+    """Collective. Take the reducer through a backward pass of zeros. If it `regroups`, its buckets are new memory."""
     reducer = ddp.reducer
-    gradients = [each.grad for each in live]
+    gradients = _gradients_apart(ddp, live)
     for each, is_sparse in zip(live, sparse, strict=True):
         each.grad = _empty_sparse(each) if is_sparse else torch.zeros_like(each)
-    reducer._reset_state()
+    if regroups:
+        reducer._reset_state()
     reducer.prepare_for_forward()
     with torch.enable_grad():
         reducer.prepare_for_backward([each.view_as(each) for each in live] if ddp.find_unused_parameters else [])
@@ -236,8 +295,9 @@ def _replay(ddp: Any, live: list[Any], sparse: list[bool], order: list[int], vie
     for each in live:
         if id(each) not in views:
             each.grad = None
-    ddp._has_rebuilt_buckets = reducer._rebuild_buckets()
-    vars(ddp).pop("_relume_order", None)
+    if regroups:
+        ddp._has_rebuilt_buckets = reducer._rebuild_buckets()
+        _orders.pop(reducer, None)
     # DDP divides a view by the number of ranks, but multiplies any other gradient by the inverse.
     for each, gradient in zip(live, gradients, strict=True):
         if each.grad is None:

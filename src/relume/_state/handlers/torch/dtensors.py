@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard, empty
+from torch.utils.weak import WeakIdKeyDictionary
 
 from relume._state.arrays import ArrayInfo
 from relume._state.nodes import ArrayNode, UnsupportedError
@@ -103,9 +104,12 @@ def _with_local_starts(runs: Runs) -> list[tuple[int, int, int]]:
     return parts
 
 
+_known_ranks: Any = WeakIdKeyDictionary()
+"""By mesh, whose ranks are too many to list again for every tensor."""
+
+
 def _mesh_ranks(mesh: Any, is_replica: tuple[bool, ...], coordinate: tuple[int, ...]) -> tuple[list[int], list[int]]:
-    # Kept on the mesh, whose ranks are too many to list again for every tensor.
-    known = vars(mesh).setdefault("_relume_ranks", {})
+    known = _known_ranks.setdefault(mesh, {})
     if is_replica not in known:
         index = tuple(slice(None) if whole else at for whole, at in zip(is_replica, coordinate, strict=True))
         known[is_replica] = mesh.mesh.flatten().tolist(), mesh.mesh[index].flatten().tolist()
