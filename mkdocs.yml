@@ -34,6 +34,7 @@ nav:
       - docs/errors.md
       - docs/format.md
       - docs/performance.md
+      - docs/footprint.md
       - docs/reliability.md
       - docs/tested.md
       - CHANGELOG.md

@@ -1,5 +1,6 @@
 """Lightning programs, written as their users would write them."""
 
+import copy
 import sys
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import relume
 import relume.torch
 from relume.lightning import CheckpointCallback
 from tests.frameworks.jobs import Fate, Stream, digest, error_of, noise, on_own_node, rank, ranks, run_docs
+from tests.support import footprint
 
 
 class Noisy(Dataset):
@@ -283,6 +285,46 @@ def beside_training():
     relume.open("run").load_into(model=loaded)
     same = digest(loaded.state_dict()) == digest(module.state_dict())
     return [before, [each.step for each in relume.checkpoints("run")], same, "run" in vars(trainer.fit_loop)]
+
+
+def as_a_guest():
+    """What differs after a fit with Relume from after one without. The module is copied on the way."""
+
+    class Copying(lightning.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, index):
+            assert footprint.of_process()["patches"] or not trainer.checkpoint_callbacks
+            twin = copy.deepcopy(module)
+            assert twin.log.__self__ is twin and not footprint.is_in_pickle(module)
+            copy.deepcopy(trainer.checkpoint_callbacks)
+
+    def fit(*ours):
+        module, stream = Plain(), DataLoader(Stream(Noisy(4)), 2)
+        combined = CombinedLoader([stream], "max_size_cycle")
+        validation = DataLoader(Noisy(2), 2, num_workers=1, persistent_workers=True)
+        options = {"max_epochs": 1, "enable_checkpointing": bool(ours)}
+        trainer = lightning.Trainer(callbacks=[Copying(), *ours], **QUIET | options)
+        trainer.fit(module, combined, validation)
+        loops = trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop
+        given = combined.flattened == [stream], stream.generator, stream.worker_init_fn, validation.generator
+        return {"given": given} | footprint.of_objects([module, stream, validation, *loops]) | footprint.of_process()
+
+    return footprint.changes(fit(), fit(CheckpointCallback("run", guard="own")))
+
+
+class Plain(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(4, 1)
+
+    def training_step(self, batch, index):
+        self.log("own", loss := self.net(batch[0][0]).sum())
+        return loss
+
+    def validation_step(self, batch, index):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
 
 
 def best_file():

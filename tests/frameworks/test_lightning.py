@@ -206,6 +206,10 @@ def test_only_real_training_is_saved(launch, tmp_path):
     assert launch("lightning_jobs.beside_training", tmp_path).finished == [[False, [4], True, False]]
 
 
+def test_a_fit_leaves_nothing_behind(launch, tmp_path):
+    assert launch("lightning_jobs.as_a_guest", tmp_path).finished == [[]]
+
+
 def test_manual_page(launch, tmp_path):
     assert launch("lightning_jobs.manual_page", tmp_path).finished == [relume.open(tmp_path / "runs/demo").step]
 

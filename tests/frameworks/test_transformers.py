@@ -153,6 +153,10 @@ def test_a_length_that_would_end_the_run_early_is_refused(launch, tmp_path, size
     assert f"would end this run early. {advice}" in launch(TRAIN, tmp_path, size=size, **settings).output
 
 
+def test_training_leaves_nothing_behind(launch, tmp_path):
+    assert launch("transformers_jobs.as_a_guest", tmp_path).finished == [[]]
+
+
 def test_refusals(launch, tmp_path):
     [errors] = launch("transformers_jobs.refusals", tmp_path).finished
     expected = {

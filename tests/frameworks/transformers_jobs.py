@@ -1,6 +1,8 @@
 """Programs for Transformers' Trainer and for Accelerate, written as their users would write them."""
 
+import copy
 import os
+import types
 
 import torch
 import transformers
@@ -10,6 +12,7 @@ from transformers.trainer_callback import ExportableState
 
 import relume.transformers
 from tests.frameworks.jobs import Fate, Stream, digest, error_of, noise, on_own_node, run_docs
+from tests.support import footprint
 from tests.support.alone import heard
 
 TEXT = b"A job is killed, loses nodes and their disks, comes back on other machines, and goes on from the bits it had."
@@ -152,6 +155,23 @@ def refusals():
         "changed": changed,
     }
     return {name: error_of(attempt) for name, attempt in attempts.items()}
+
+
+def as_a_guest():
+    """What differs after training with Relume from after training without, and whether a copy is attached."""
+
+    def train(attach):
+        settings = {"max_steps": 2, "save_strategy": "no", "eval_strategy": "steps", "eval_steps": 1}
+        trainer = Trainer(tiny(), arguments(**settings), train_dataset=Crops(4), eval_dataset=Crops(2))
+        attach(trainer)
+        is_copy_attached = copy.deepcopy(trainer).train.__class__ is not types.MethodType
+        trainer.train()
+        vars(trainer).pop("train", None)  # which is what attach() is for
+        trainer.callback_handler.train_dataloader = None  # Trainer remembers the loader that it was handed
+        parts = [trainer, trainer.accelerator, trainer.callback_handler, *trainer.model.modules()]
+        return {"attached copy": is_copy_attached} | footprint.of_objects(parts) | footprint.of_process()
+
+    return footprint.changes(train(lambda trainer: None), train(relume.transformers.attach))
 
 
 class Averaging(Trainer):

@@ -9,15 +9,24 @@ import sys
 import pytest
 from torch.utils import data
 
-from relume._state.handlers.torch.workers import shield_loader, shield_worker
+from relume._state.handlers.torch.workers import shield_loader
 
 # A rank without torch starts in milliseconds. Like torch, it stops daemon workers with terminate().
 BARE_RANK = """
-import ctypes, multiprocessing, os, signal, sys, threading, types
+import ctypes, multiprocessing, os, signal, subprocess, sys, threading, types
 from relume._state.handlers.torch.workers import shield_loader
 
 if __name__ == "__mp_main__":  # as NumPy does on import
     threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+def end_children(number):
+    program = subprocess.Popen(["sleep", "20"])
+    if not (forked := os.fork()):
+        threading.Event().wait(20)
+        os._exit(0)
+    os.kill(program.pid, number)
+    os.kill(forked, number)
+    return f"{program.wait()} {os.waitstatus_to_exitcode(os.waitpid(forked, 0)[1])}"
 
 def work(pipe, init):
     if "early" in sys.argv:
@@ -25,17 +34,14 @@ def work(pipe, init):
         pipe.recv()
     init(0)
     pipe.send(os.getpid())
-    while pipe.recv() != "hang":
-        pipe.send(os.getpid())
+    while (word := pipe.recv()) != "hang":
+        pipe.send(end_children(signal.Signals[word]) if word.startswith("SIG") else os.getpid())
     if "thread" not in sys.argv:
         library = ctypes.PyDLL(None)  # keeps the GIL
         library.write(1, b"0\\n", 2)
         library.pause()
     print(0, flush=True)
     threading.Event().wait()
-
-if "portable" in sys.argv:
-    del signal.sigtimedwait
 
 if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGUSR1):
@@ -63,18 +69,19 @@ if __name__ == "__main__":
 """
 
 TORCH_RANK = """
-import multiprocessing, os, signal, sys
+import contextlib, multiprocessing, os, signal, sys
 from torchdata.stateful_dataloader import StatefulDataLoader
-from relume._state.handlers.torch.workers import shield_loader
+from relume._state.handlers.torch.workers import shield_all_loaders
 from relume.torch._loader import DataLoader
 
 for number in (signal.SIGTERM, signal.SIGUSR1):
     signal.signal(number, lambda *_: None)
 multiprocessing.set_start_method("fork")
 options = dict(dataset=range(1000), num_workers=1, collate_fn=lambda batch: os.getpid())
-stateful = StatefulDataLoader(**options)
-shield_loader(stateful)
-streams = DataLoader(**options).cycle(), iter(stateful)
+with contextlib.ExitStack() as end:
+    shield_all_loaders(end)
+    stateful = iter(StatefulDataLoader(**options))
+streams = DataLoader(**options).cycle(), stateful
 while True:
     print(*{next(stream) for stream in streams for _ in range(5)}, flush=True)
     if not sys.stdin.readline():
@@ -97,10 +104,10 @@ class Rank:
         print(word, file=self.process.stdin, flush=True)
         return self.read()
 
-    def preempt(self, every_process=True):
+    def preempt(self):
         for number in (signal.SIGTERM, signal.SIGUSR1):
             os.killpg(self.process.pid, number)
-            for handle in self.handles if every_process else ():
+            for handle in self.handles:
                 signal.pidfd_send_signal(handle, number)
 
     def leave(self):
@@ -137,11 +144,11 @@ def launch(tmp_path):
 
 @pytest.mark.slow
 @needs_pidfd
-@pytest.mark.parametrize("arguments", ["fork", "spawn", "fork early", "spawn early", "fork thread", "fork portable"])
+@pytest.mark.parametrize("arguments", ["fork", "spawn", "fork early", "spawn early", "fork thread"])
 def test_a_worker_outlives_preemption_and_its_rank_can_still_stop_it(launch, arguments):
     rank = launch(BARE_RANK, *arguments.split())
     for _ in range(3):
-        rank.preempt(every_process="portable" not in arguments)
+        rank.preempt()
         assert rank.ask() == rank.workers
     assert rank.leave() == 0
     assert rank.workers_end()
@@ -149,7 +156,7 @@ def test_a_worker_outlives_preemption_and_its_rank_can_still_stop_it(launch, arg
 
 @pytest.mark.slow
 @needs_pidfd
-@pytest.mark.parametrize("arguments", ["fork", "spawn", "fork thread", "fork thread portable", "forkserver thread"])
+@pytest.mark.parametrize("arguments", ["fork", "spawn", "fork thread", "forkserver thread"])
 def test_a_stuck_worker_dies_with_its_killed_rank(launch, arguments):
     rank = launch(BARE_RANK, *arguments.split())
     assert rank.ask("hang") == {0}
@@ -159,7 +166,18 @@ def test_a_stuck_worker_dies_with_its_killed_rank(launch, arguments):
 
 @pytest.mark.slow
 @needs_pidfd
-def test_a_rank_exits_though_its_sigterm_is_lost_behind_the_launchers(launch):
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_what_a_worker_starts_dies_of_signals_as_usual(launch, method):
+    rank = launch(BARE_RANK, method)
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        assert rank.ask(number.name) == {-number}
+    assert rank.leave() == 0
+    assert rank.workers_end()
+
+
+@pytest.mark.slow
+@needs_pidfd
+def test_a_rank_exits_though_its_worker_is_stuck_with_the_gil(launch):
     rank = launch(BARE_RANK, "fork")
     assert rank.ask("hang") == {0}
     rank.preempt()
@@ -185,14 +203,7 @@ def test_shield_loader_is_idempotent_and_picklable(capsys):
     first = loader.worker_init_fn, loader.multiprocessing_context
     shield_loader(loader)
     assert loader.worker_init_fn is first[0] and loader.multiprocessing_context is first[1]
+    handler = signal.getsignal(signal.SIGUSR1)
     pickle.loads(pickle.dumps(loader)).worker_init_fn(7)
     assert capsys.readouterr().out == "7\n"
-
-
-def test_shield_worker_leaves_a_main_process_alone():
-    def signal_state():
-        return os.getpgrp(), signal.pthread_sigmask(signal.SIG_BLOCK, []), signal.getsignal(signal.SIGUSR1)
-
-    before = signal_state()
-    shield_worker()
-    assert signal_state() == before
+    assert signal.getsignal(signal.SIGUSR1) is handler

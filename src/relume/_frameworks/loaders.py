@@ -13,8 +13,8 @@ import torch
 import xxhash
 from torch.utils import data
 
+from relume._frameworks.patches import Patches
 from relume._state.handlers.torch.loaders import is_torchdata_loader
-from relume._state.handlers.torch.workers import shield_loader
 from relume.errors import MismatchError, _OptionError
 from relume.torch import DataLoader
 from relume.torch._fetch import OUT_OF_ORDER, WORKER_OPTIONS
@@ -150,7 +150,6 @@ class IterableLoader(ResumableLoader):
                 )
             if not self._base.in_order:
                 raise _OptionError(OUT_OF_ORDER)
-            shield_loader(self._base)
         self._seed, self._rank, self._ranks = seed, rank, ranks
         self._epoch = self._skipped = 0
         self._first: str | None = None
@@ -163,13 +162,14 @@ class IterableLoader(ResumableLoader):
         key = derive_seed("stream", self._seed, self._epoch, self._rank)
         if hasattr(self.loader, "set_epoch"):
             self.loader.set_epoch(self._epoch)
-        if isinstance(self._base, data.DataLoader):  # it seeds its workers from this
-            self._base.generator = torch.Generator().manual_seed(key >> 65)
-        with forked_generators(key):
+        with Patches() as starting, forked_generators(key):
+            if isinstance(self._base, data.DataLoader):  # it seeds its workers from this
+                starting.set(self._base, "generator", torch.Generator().manual_seed(key >> 65))
             batches = iter(self.loader)
+            seeded = starting.pop_all()  # Accelerate starts the loader only for the first batch
         for index in itertools.count():
             try:
-                with forked_generators(derive_seed(key, index)):
+                with seeded, forked_generators(derive_seed(key, index)):
                     batch = next(batches)
             except StopIteration:
                 if index < self._skipped:
@@ -250,8 +250,8 @@ def make_resumable(loader: data.DataLoader[Any], seed: int, group: Any, sampler:
     return MapStyleLoader(DataLoader(loader.dataset, **order, **options, seed=seed, group=group))
 
 
-def isolate_generator(loader: Any) -> None:
+def isolate_generator(loader: Any, patches: Patches) -> None:
     """For an evaluation loader. Persistent workers draw their seed once, and a resumed run would again."""
     base = getattr(loader, "base_dataloader", loader)
     if isinstance(base, data.DataLoader) and base.persistent_workers and base.generator is None:
-        base.generator = torch.Generator().manual_seed(0)
+        patches.set(base, "generator", torch.Generator().manual_seed(0))

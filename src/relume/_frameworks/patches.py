@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -15,8 +16,20 @@ Original = Callable[..., Any]
 """The method that a wrapper stands in for."""
 
 
+class StandIn(partial[Any]):
+    """Calls a wrapper with the original method as its first argument. A copy or a pickle of it is that method."""
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, (self.args, 0)
+
+
 class Patches(ExitStack):
     """Changes instances or a module, never classes. Closing it undoes them."""
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        """Give an attribute or a property another value, without keeping `owner` alive."""
+        self.callback(_put_back, weakref.ref(owner), name, getattr(owner, name))
+        setattr(owner, name, value)
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Send calls of `owner.name` to `wrapper`, with the original method as the first argument."""
@@ -24,7 +37,12 @@ class Patches(ExitStack):
             self.callback(setattr, owner, name, vars(owner)[name])
         else:
             self.callback(delattr, owner, name)
-        setattr(owner, name, partial(wrapper, getattr(owner, name)))
+        setattr(owner, name, StandIn(wrapper, getattr(owner, name)))
+
+
+def _put_back(reference: Callable[[], Any], name: str, value: Any) -> None:
+    if (owner := reference()) is not None:
+        setattr(owner, name, value)
 
 
 def missing_names(root: Any, attributes: Iterable[str], methods: Mapping[str, tuple[str, ...]]) -> list[str]:

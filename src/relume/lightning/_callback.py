@@ -91,10 +91,10 @@ class CheckpointCallback(callbacks.Checkpoint):
         if stage != "fit" or getattr(trainer, "fast_dev_run", False) or is_tuning(trainer):
             return
         _check_supported(trainer, pl_module)
-        shield_all_loaders()  # the sanity check starts workers before anything is tracked
         # ckpt_path="best" asks the first checkpoint callback, which should be a ModelCheckpoint if there is one.
         vars(trainer)["callbacks"] = sorted(vars(trainer)["callbacks"], key=lambda each: each is self)
         self._fit = Fit(trainer, self._open, self._further)
+        shield_all_loaders(self._fit)  # the sanity check starts workers before anything is tracked
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -111,6 +111,9 @@ class CheckpointCallback(callbacks.Checkpoint):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._detach()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fit": None}
 
     def __getattr__(self, name: str) -> NoReturn:
         advice = ""

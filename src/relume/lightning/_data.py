@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -12,6 +13,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
 
 from relume._frameworks import loaders
+from relume._frameworks.patches import Patches
 from relume.errors import MismatchError, _OptionError
 from relume.lightning._internals import Internals, cycles_shorter_loaders
 from relume.torch import DataLoader
@@ -21,9 +23,13 @@ from relume.torch._seeding import derive_seed, forked_generators
 class TrainingData:
     """Stands between Lightning and the program's loaders, and keeps their positions."""
 
-    def __init__(self, trainer: Any, internals: Internals) -> None:
+    def __init__(self, trainer: Any, internals: Internals, patches: Patches) -> None:
         self._trainer = trainer
         self._internals = internals
+        self._patches = patches
+        self._replaced: WeakKeyDictionary[CombinedLoader, list[Any]] = WeakKeyDictionary()
+        """The loaders that the program has put into a CombinedLoader of its own."""
+        patches.callback(self._put_back)
         self.loaders: list[loaders.ResumableLoader] = []
         self._seed: int = trainer.strategy.broadcast(torch.initial_seed())
 
@@ -48,14 +54,20 @@ class TrainingData:
                 if cycles_shorter_loaders(combined):
                     loader.passes = -(-max(map(len, self.loaders)) // max(len(loader), 1))
         self.begin()
+        if is_combined:
+            self._replaced.setdefault(combined, combined.flattened)
         combined.flattened = self.loaders
         return combined
+
+    def _put_back(self) -> None:
+        for combined, own in self._replaced.items():
+            combined.flattened = own
 
     def load_validation(self, request: Callable[[], Any]) -> Any:
         """The loaders that `request` gives, kept from drawing on the global generator."""
         given = request()
         for loader in (given if isinstance(given, CombinedLoader) else CombinedLoader(given)).flattened:
-            loaders.isolate_generator(loader)
+            loaders.isolate_generator(loader, self._patches)
         return given
 
     def _own_rank(self) -> int:

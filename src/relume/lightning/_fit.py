@@ -31,7 +31,7 @@ class Fit(Patches):
         self.has_validated = False
         self._trainer, self._open, self._further = trainer, open_checkpointer, further
         self._internals = internals = Internals(trainer)
-        self._data = TrainingData(trainer, internals)
+        self._data = TrainingData(trainer, internals, self)
         self._is_mid_epoch = False
         """Whether the last step boundary lay inside an epoch."""
         self._is_reentering = False

@@ -10,6 +10,7 @@ from typing import Any
 from transformers import Trainer
 
 from relume._frameworks.checkpointer import TrainerCheckpointer, check_options, check_tracked
+from relume._frameworks.patches import Original, StandIn
 from relume.errors import _OptionError
 from relume.transformers import _exports, _trl
 from relume.transformers._internals import Internals
@@ -54,9 +55,11 @@ def attach(
     check_options(options, resume)
     tracked = check_tracked(track, OWN_NAMES)
     _check_supported(trainer, export)
-    internals, train = Internals(trainer), trainer.train
+    internals = Internals(trainer)
 
-    def train_and_save(resume_from_checkpoint: Any = None, trial: Any = None, *others: Any, **named: Any) -> Any:
+    def train_and_save(
+        train: Original, resume_from_checkpoint: Any = None, trial: Any = None, *others: Any, **named: Any
+    ) -> Any:
         if trial is not None:
             raise _OptionError(
                 "Relume does not support hyperparameter_search, whose trials would share one folder. Search with a "
@@ -72,7 +75,7 @@ def attach(
         with Training(trainer, internals, partial(TrainerCheckpointer, folder, options, resuming), tracked, export):
             return train(None, None, *others, **named) if others else train(**named)
 
-    vars(trainer)["train"] = train_and_save
+    vars(trainer)["train"] = StandIn(train_and_save, trainer.train)
 
 
 def _check_supported(trainer: Any, is_exporting: bool) -> None:

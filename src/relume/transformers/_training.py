@@ -83,7 +83,7 @@ class Training(Patches):
 
     def _load_evaluation(self, request: Original, *others: Any, **named: Any) -> Any:
         loader = request(*others, **named)
-        loaders.isolate_generator(loader)
+        loaders.isolate_generator(loader, self)
         return loader
 
     def _default_options(self) -> dict[str, Any]:

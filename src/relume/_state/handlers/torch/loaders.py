@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from relume._state import registry
 from relume._state.handlers.stateful import Lent, StatefulHandler, is_stateful
-from relume._state.handlers.torch.workers import shield_all_loaders, shield_loader
+from relume._state.handlers.torch.workers import shield_all_loaders
 from relume._state.nodes import ABSENT
 
 _STEP = "_snapshot_step"
@@ -43,9 +43,7 @@ class TorchdataHandler(StatefulHandler):
         return is_torchdata_loader(value)
 
     def on_track(self, objects: Iterable[Any], undo: ExitStack) -> None:
-        shield_all_loaders()
-        for loader in filter(is_torchdata_loader, objects):
-            shield_loader(loader)
+        shield_all_loaders(undo)
 
     def present_state(self, live: Any) -> Any:
         return ABSENT  # asking would start its workers
