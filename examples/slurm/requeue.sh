@@ -28,10 +28,11 @@ trap 'terminated=yes' TERM
 
 # Launchers hide the ranks' exit code, so keep the line in which Relume says why it leaves.
 # SIGUSR1 is ignored by every process that has not asked for it, such as a rank that is still starting.
+# env's --ignore-signal would need coreutils 8.31. With -p, that bash runs no start-up file.
 (
   trap '' TERM
   exec 3>&1 4>&2
-  srun env --ignore-signal=USR1 "$@" 2>&1 >&3 \
+  srun bash -p -c 'trap "" USR1; exec env "$@"' bash "$@" 2>&1 >&3 \
     | tee >(cat >&4) | grep -a 'is saved; leaving because of' >"$farewell"
   exit "${PIPESTATUS[0]}"
 ) &
