@@ -17,6 +17,11 @@ from relume.torch._loader import DataLoader
 pytestmark = pytest.mark.filterwarnings("error::relume.errors.CheckpointWarning", "ignore:This DataLoader will")
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
 class Noisy(data.Dataset):
     def __len__(self):
         return 22
@@ -38,7 +43,7 @@ def plain(size=10, batch_size=2, **options):
 
 
 def job(ranks, make=plain, state=None, **options):
-    """A loader never communicates, so a group with no back end can stand for each rank."""
+    """With no default group a loader does not communicate, so a group with no back end can stand for each rank."""
     loaders = [make(group=dist.ProcessGroup(rank, ranks), **options) for rank in range(ranks)]
     for loader in loaders if state else ():
         loader.load_state_dict(state)
@@ -235,8 +240,8 @@ def test_shuffles_are_fair_and_large_ones_need_no_table():
 
 def test_saved_positions_keep_their_meaning():
     # A change to the shuffle would repeat and lose samples in checkpoints that exist.
-    assert next(iter(plain(10, 4))) == [3, 6, 7, 9]
-    assert next(iter(plain(10**6, 4))) == [799767, 560233, 18575, 875860]
+    assert next(iter(plain(10, 4, seed=0))) == [3, 6, 7, 9]
+    assert next(iter(plain(10**6, 4, seed=0))) == [799767, 560233, 18575, 875860]
 
 
 def test_augmentation_differs_by_batch_epoch_rank_and_seed():

@@ -245,8 +245,9 @@ def make_resumable(loader: data.DataLoader[Any], seed: int, group: Any, sampler:
         sampler = loader.sampler if sampler is None else sampler
         order = {"sampler": sampler, "batch_size": loader.batch_size, "drop_last": loader.drop_last}
     options = {name: getattr(loader, name) for name in _CARRIED_OVER}
-    if has_distributed_sampler(loader):  # which has a seed and a rank of its own
-        return MapStyleLoader(DataLoader(loader.dataset, **order, **options))
+    if has_distributed_sampler(loader):  # which has an order and a rank of its own, so `seed` is for augmentation
+        generator = torch.Generator().manual_seed(seed)
+        return MapStyleLoader(DataLoader(loader.dataset, **order, **options, generator=generator))
     return MapStyleLoader(DataLoader(loader.dataset, **order, **options, seed=seed, group=group))
 
 

@@ -17,6 +17,7 @@ from relume.errors import CheckpointError, CheckpointWarning, MismatchError, _Op
 from relume.torch._fetch import OUT_OF_ORDER, BatchFetcher, list_tasks
 from relume.torch._order import EpochOrder, OrderFactory
 from relume.torch._position import Position, fit_to_length
+from relume.torch._script_seed import ScriptSeed, has_peers
 from relume.torch._seeding import derive_seed
 from relume.torch._skips import Skips, own_items
 from relume.torch._split import EpochSplit
@@ -50,9 +51,10 @@ class DataLoader(data.DataLoader[_Sample]):
                 step += 1
                 ckpt.step(step)
 
-    `seed` decides the order and the random augmentation, and must be the same on all ranks. `group`
-    holds the ranks that share the data: a `ProcessGroup`, `"self"` for no split, or `None` for the
-    default group if there is one. The other arguments are torch's.
+    `seed` decides the order and the random augmentation, and must be the same on all ranks. By default
+    it is what rank 0 gave to `generator` or to `torch.manual_seed`. `group` holds the ranks that share
+    the data: a `ProcessGroup`, `"self"` for no split, or `None` for the default group if there is one.
+    The other arguments are torch's.
     """
 
     def __init__(
@@ -117,7 +119,9 @@ class DataLoader(data.DataLoader[_Sample]):
         else:
             self._source = OrderFactory(batches.sampler)
             self._batch_size, self._drop_last = batches.batch_size, batches.drop_last
-        if self._source.distributed and self.seed is None:
+        self._script_seed = ScriptSeed()
+        self._has_batch_seed = self._source.distributed and self.seed is None
+        if self._has_batch_seed:  # as in torch, that sampler's seed decides the order alone
             self.seed = self._source.sampler.seed
 
         self._position = Position()
@@ -196,7 +200,8 @@ class DataLoader(data.DataLoader[_Sample]):
         position, (epoch, order) = self._position, self._order or (None, None)
         is_under_way = epoch == position.epoch and position.offset and not position.is_spent
         changes = self._source.changes(order if is_under_way else None)
-        return {"version": _STATE_VERSION, **self._identity(), "seed": self._seed(), **asdict(position), **changes}
+        seeds = {"seed": self._seed()} | ({"batch_seed": self._default_seed()} if self._has_batch_seed else {})
+        return {"version": _STATE_VERSION, **self._identity(), **seeds, **asdict(position), **changes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` gave, with its seed, on any number of ranks and samples.
@@ -207,7 +212,8 @@ class DataLoader(data.DataLoader[_Sample]):
         Live iterators follow. A state with another kind of order raises `MismatchError`.
         """
         self._relume_check(state)
-        self.seed = state["seed"]
+        self.seed, self._has_batch_seed = state["seed"], "batch_seed" in state
+        self._script_seed.keep(state.get("batch_seed", self.seed))
         self._move(Position.saved_in(state))
         if "weights" in state or self._has_drawn:  # a rollback undoes what the run has done to them
             self._source.take_weights(state.get("weights"))
@@ -220,6 +226,8 @@ class DataLoader(data.DataLoader[_Sample]):
         """Asked at a first resume, when the script has set everything up. Nothing in its state is a setting."""
         if not self._has_drawn:
             self._source.note_start()
+        if self.seed is None or self._has_batch_seed:
+            self._default_seed(may_wait=False)  # the ranks meet after this, so none will have to wait for rank 0
         return {}
 
     def _relume_check(self, state: Mapping[str, Any]) -> None:
@@ -230,7 +238,7 @@ class DataLoader(data.DataLoader[_Sample]):
             isinstance(state, Mapping)
             and state.get("version") == _STATE_VERSION
             and all(name in state for name in (*identity, "digest"))
-            and type(state.get("seed")) is int
+            and type(state.get("seed")) is type(state.get("batch_seed", 0)) is int
             and all(type(state.get(name)) is int and state[name] >= 0 for name in counts)
             and all(state.get(name) is None or (type(state[name]) is int and state[name] >= 0) for name in sizes)
         ):
@@ -278,17 +286,22 @@ class DataLoader(data.DataLoader[_Sample]):
             warnings.warn(news, CheckpointWarning, stacklevel=3)
 
     def _seed(self) -> int:
-        if self.seed is not None:
-            return self.seed
+        return self._default_seed() if self.seed is None else self.seed
+
+    def _default_seed(self, *, may_wait: bool = True) -> int:
         generator = self.generator or self._source.generator
-        if generator is None:
-            return 0  # not torch's global seed, which often differs between ranks
-        if self._place()[1] > 1:
+        own = int((generator or torch.default_generator).initial_seed())
+        if has_peers() and self.group != "self":
+            description = f"{self._identity()} {self._batch_size}"
+            return self._script_seed.agreed(own, description, may_wait=may_wait)
+        if self._place()[1] == 1:
+            return self._script_seed.alone(own)
+        if generator is not None and self.seed is None:
             raise _OptionError(
-                "All ranks must shuffle alike, and a torch.Generator may be seeded differently on each. "
-                "Pass seed= to the loader, the same on all ranks."
+                "All ranks must shuffle alike, and with no default process group they can't compare their "
+                "generators. Pass seed= to the loader, the same on all ranks."
             )
-        return int(generator.initial_seed())
+        return self._script_seed.alone(self.seed or 0)  # the ranks' own may differ, and they have no way to agree
 
     def _place(self) -> tuple[int, int]:
         """This rank and the number of ranks. Asked late: a loader is often made before the group."""
@@ -366,7 +379,7 @@ class DataLoader(data.DataLoader[_Sample]):
             return _EpochBatches(iter(()), split, order.digest, length)
         fetcher = self._fetcher or BatchFetcher(self, self._whole_batches)
         self._fetcher = fetcher if self.persistent_workers else None
-        key = derive_seed("batches", seed, position.epoch, split.rank)
+        key = derive_seed("batches", self._default_seed() if self._has_batch_seed else seed, position.epoch, split.rank)
         batches = fetcher.start(
             list_tasks(self._skips.applied(order, position.epoch), split, position.offset, key), key
         )
