@@ -18,6 +18,7 @@ from relume._engine.restore.reader import CheckpointReader
 from relume._engine.restore.run_reader import RunReader
 from relume._engine.runtime import Runtime, without_collection
 from relume._format.record import Record
+from relume._group.job import job_rank
 from relume._state.nodes import RESERVED
 from relume._state.reducers import Reduce, Reducers
 from relume._state.surgery import Surgery
@@ -130,11 +131,12 @@ class Checkpoint:
             checkpoint.load_into(model=model)
 
         The names are those given to `track()`. All else is left alone, the global generators too.
+        Where the saved ranks had a generator each, a rank of a job gets its own, or else keeps the one that it has.
         """
         for name, value in objects.items():
             check_trackable(name, value)
         request = RestoreRequest(objects, self._rules, self._surgery, is_training=False, ignores_others=True)
-        request.call = "relume.open(..., "
+        request.call, request.lone_rank = "relume.open(..., ", job_rank()
         with self._open() as reader:
             restore(reader, request)
 

@@ -10,8 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import relume
 from relume._storage import Folder
-from relume.torch import load_checkpoint, save_checkpoint
+from relume.torch import _functions, load_checkpoint, save_checkpoint
 from tests.support.processes import ROOT, torch_ranks
+from tests.support.ranks import run_ranks
 from tests.support.training import WIDTH, Job, draws, frozen, network, rank, seed_all
 from tests.torch.test_exact import Drifting, warm_up_then_cosine
 
@@ -83,6 +84,64 @@ def test_one_rank_may_save_alone_for_all_to_load(tmp_path):
     saved = torch_ranks(2, script, tmp_path, 2, 0, "self")[0]
     for loaded in torch_ranks(2, script, tmp_path, 3, 1, "self"):
         assert (loaded["steps"], loaded["start"]) == ([3], saved["end"])
+
+
+def draws_after_loads(folder):
+    """By who saved and who loads: "saved" or "kept", for the generators that this rank then has."""
+    model, found = network(), {}
+    for name, savers, saving, loading in [
+        ("rank 0 for all", [0], "self", "self"),
+        ("rank 0 for the group", [0], "self", None),
+        ("rank 1 for all", [1], "self", "self"),
+        ("the group for each", [0, 1], None, "self"),
+        (f"each for itself/{rank()}", [0, 1], "self", "self"),
+        (f"each for itself, with no note of the rank/{rank()}", [0, 1], "self", "self"),
+        ("rank 0 for all, with no note of the rank", [0], "self", "self"),
+    ]:
+        seed_all(rank())
+        torch.rand(3)
+        with pytest.MonkeyPatch.context() as patch:
+            if "no note" in name:
+                patch.setattr(_functions, "_SAVERS", "other")
+            if rank() in savers:
+                save_checkpoint(folder / name, model, None, None, 1, 0, 0.5, group=saving)
+        outcomes = {repr(draws()): "saved"}
+        seed_all(rank())
+        outcomes[repr(draws())] = "kept"
+        seed_all(rank())
+        dist.barrier()
+        load_checkpoint(folder / name / "checkpoint_latest.pt", model, group=loading)
+        found[name] = outcomes.get(repr(draws())), "saved" if rank() in savers else "kept"
+    return found
+
+
+@pytest.mark.slow
+def test_a_rank_gets_its_own_generators_back_or_keeps_those_that_it_has(tmp_path):
+    for found in torch_ranks(2, draws_after_loads, tmp_path):
+        assert {name: got for name, (got, _) in found.items()} == {name: due for name, (_, due) in found.items()}
+
+
+def test_a_rank_is_known_from_its_launcher_before_it_has_a_group(tmp_path, monkeypatch):
+    path = save_checkpoint(tmp_path, model := network(), None, None, 1, 0, 0.5)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    before = torch.manual_seed(torch.initial_seed()).get_state()
+    load_checkpoint(path, model)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(("reader", "seed"), [(0, 10), (1, 11), (2, 99)])
+def test_load_into_gives_a_rank_no_other_ranks_generator(tmp_path, monkeypatch, reader, seed):
+    def body(group):
+        with relume.Checkpointer(tmp_path, group=group) as ckpt:
+            ckpt.track(state={"noise": torch.Generator().manual_seed(10 + group.rank), "count": 5})
+            ckpt.save(1)
+
+    run_ranks(2, body)
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    monkeypatch.setenv("RANK", str(reader))
+    relume.open(tmp_path).load_into(state=(state := {"noise": torch.Generator().manual_seed(99), "count": 0}))
+    assert (state["noise"].initial_seed(), state["count"]) == (seed, 5)
 
 
 def test_the_result(tmp_path):

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -18,16 +18,22 @@ from relume._engine.catalog.history import Choice
 from relume._engine.cluster.topology import reading_topology
 from relume._engine.restore.loader import detach, restore
 from relume._engine.restore.matching import RestoreRequest
+from relume._engine.restore.reader import CheckpointReader
 from relume._engine.restore.run_reader import RunReader
 from relume._engine.runtime import Runtime
 from relume._engine.session.controller import Controller
 from relume._group import Group, connect, torch_rank
+from relume._group.job import job_rank
+from relume._state.generators import GeneratorHandler, restore_globals
 from relume._state.nodes import GLOBALS
 from relume._state.reducers import Reducers
+from relume._state.registry import handler_of
 from relume._storage import Folder
 from relume.errors import CheckpointError, MismatchError, _OptionError
 
 _TIMEOUT_S = 600.0
+_SAVERS = "(ranks)"
+"""In `progress`: which ranks of their job the saved ones were."""
 
 
 def save_checkpoint(
@@ -66,6 +72,8 @@ def save_checkpoint(
     objects["load_balancers"] = None if load_balancer_states is None else dict(load_balancer_states)
     folder = path if path.is_dir() else _unfinished(path)
     with Controller(directory=folder, keep=1, group=group) as controller:
+        control = controller.session.control
+        progress[_SAVERS] = control.all_gather("savers", job_rank() or control.rank)
         controller.track({name: value for name, value in objects.items() if value is not None})
         controller.adopt()
         metrics = {} if progress["loss"] is None else {"loss": progress["loss"]}
@@ -120,7 +128,7 @@ def load_checkpoint(
     *,
     group: Any = "self",
 ) -> Mapping[str, Any]:
-    """Restore what `save_checkpoint` saved, in place and strictly, and the random generators too.
+    """Restore what `save_checkpoint` saved, in place and strictly.
 
         info = load_checkpoint("ckpt/checkpoint_latest.pt", model, optimizer, scheduler)
         start = info["global_step"]
@@ -128,6 +136,8 @@ def load_checkpoint(
     The result holds `global_step`, `epoch`, `loss` and `best_loss`. It reads `model_state_dict`,
     `optimizer_state_dict`, `scheduler_state_dict`, `load_balancer_states` (all on `map_location`)
     and `rng` only when asked, so ask before saving over the path.
+
+    A rank gets back the random generators that it saved. One that saved none keeps those that it has.
 
     `load_balancers` are objects with a `load_state_dict`, by layer. `group` is as for `save_checkpoint`.
     """
@@ -152,7 +162,11 @@ def load_checkpoint(
                     f"load_balancers has {sorted(load_balancers)}. Nothing has been changed. Pass those of the same "
                     f"layers as were saved to {path}, or none."
                 )
-            restore(reader, RestoreRequest(given, ignores_others=True, torch_ranks=everyone))
+            request = RestoreRequest(given, ignores_others=True, torch_ranks=everyone, sets_global_generators=False)
+            request.lone_rank = job_rank() if ranks.size == 1 else None
+            restore(reader, request)
+            saved["rng"] = _own_generators(reader, saved["progress"].pop(_SAVERS, None), job_rank() or ranks.rank)
+            restore_globals(saved["rng"])
             small.update(saved)
 
         found = run_reader.first_whole(run_reader.candidates(Choice()), load, is_newest=True)
@@ -169,11 +183,25 @@ def load_checkpoint(
 
     def generators() -> dict[str, Any]:
         with checkpoint._open() as reader:
-            saved = reader.manifests[ranks.rank % len(reader.manifests)].trees.get(GLOBALS, {})
+            saved = small["rng"] or reader.manifests[0].trees.get(GLOBALS, {})
             return {name: detach(reader, node, name, Reducers(None)) for name, node in saved.items()}
 
     lazy = {f"{name}_state_dict": state(name) for name in objects}
     return _Loaded(small["progress"], lazy | {"load_balancer_states": state("load_balancers"), "rng": generators})
+
+
+def _own_generators(reader: CheckpointReader, savers: list[int] | None, rank: int) -> dict[str, Any]:
+    """The global generators that this rank of the job has saved, if any. Another's would repeat its dropout masks."""
+    states = {at: manifest.trees.get(GLOBALS, {}) for at, manifest in reader.manifests.items()}
+    if savers is None:  # an earlier release did not note them, but a rank that saved alone can be told by its seed
+        savers = list(range(len(reader.record.ranks)))
+        if len(savers) == 1 and "torch" in states.get(0, ()):
+            saved, handler = torch.Generator(), cast(GeneratorHandler, handler_of(torch.default_generator))
+            handler.restore(saved, states[0]["torch"])
+            savers = [rank if saved.initial_seed() == torch.initial_seed() else 0]
+    if job_rank() is None and not rank:  # a process on its own goes on for whichever saved
+        rank = savers[0]
+    return next((each for at, each in states.items() if savers[at] == rank), {})
 
 
 def _open(ranks: Group, runtime: Runtime, path: Path) -> RunReader:

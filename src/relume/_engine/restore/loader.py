@@ -73,7 +73,7 @@ def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
     plan.discard()
     if plan.changes is not None:
         plan.changes.conclude(plan.surgery)
-    if request.is_training and source:
+    if request.is_training and request.sets_global_generators and source:
         if group.rank in reader.manifests:
             generators.restore_globals(reader.manifests[group.rank].trees[GLOBALS])
         else:

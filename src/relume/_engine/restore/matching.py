@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from relume._engine.restore.reader import CheckpointReader
 from relume._state import registry, remedies
 from relume._state.changes import Changes
 from relume._state.given import Given
-from relume._state.nodes import ABSENT, GIVEN, RESERVED, UnsupportedError
+from relume._state.nodes import ABSENT, GIVEN, RESERVED, UnsupportedError, join, type_of
 from relume._state.paths import Patterns, nearest
 from relume._state.reducers import Reducers
 from relume._state.renaming import renamed
@@ -19,7 +19,7 @@ from relume._state.restore_plan import MISSING, Memo, RestorePlan, Terms
 from relume._state.surgery import Surgery
 from relume._state.targets import Layout
 from relume._state.tracked import Tracked
-from relume._state.tree import paths_in
+from relume._state.tree import children, describe, paths_in
 from relume.errors import MismatchError
 
 MAX_PROBLEMS = 20
@@ -35,6 +35,9 @@ class RestoreRequest:
     may_reshard: bool = True
     is_training: bool = True
     """False loads just these objects' values: no generators and no gradients."""
+    sets_global_generators: bool = True
+    lone_rank: int | None = None
+    """For a rank that reads by itself inside a job of several: which it is there."""
     ignores_others: bool = False
     optional: Collection[str] = ()
     """The names that the checkpoint may lack."""
@@ -153,6 +156,9 @@ class Matcher:
     def _bind(self, terms: Terms, trees: dict[str, Any], *, any_rank_may_claim: bool = True) -> _Attempt:
         request, objects = self._request, self._tracked.objects
         trees = terms.surgery.applied_to({name: tree for name, tree in trees.items() if name not in RESERVED})
+        if (rank := request.lone_rank) is not None:
+            lacking = [path for name in objects for path in _choose_generators(trees.get(name), name, rank)]
+            terms = replace(terms, surgery=replace(terms.surgery, skip=Patterns([*terms.surgery.skip.texts, *lacking])))
 
         def create(memo: Memo) -> RestorePlan:
             given, is_new = request.given, request.takes_new_settings
@@ -225,6 +231,18 @@ class Matcher:
         arguments = ", ".join(f"{name}={value!r}" for name, value in asked.arguments().items()).replace("'", '"')
         kept = " What is skipped keeps the value that it has now." if surgery.skip else ""
         return f"Make them match, or settle it with {self._request.call}{arguments}).{kept}"
+
+
+def _choose_generators(node: Any, path: str, rank: int) -> Iterator[str]:
+    """Where the saved ranks had a generator each, leave only that of `rank`. Yields the paths where it had none."""
+    if type_of(node) == "each" and all(type_of(each) == "generator" for each in node["values"]):
+        if own := [each for ranks, each in zip(node["ranks"], node["values"], strict=True) if rank in ranks]:
+            node.update(ranks=[[0]], values=own)
+        else:
+            yield path
+    for _, key, child in children(node):
+        if type_of(child):
+            yield from _choose_generators(child, path if key is ABSENT else join(path, describe(key)), rank)
 
 
 def _joined(given: Patterns, more: Iterable[list[str]]) -> Patterns:
