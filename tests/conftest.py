@@ -10,6 +10,20 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 for _name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
     del os.environ[_name]  # the allocation that the tests may run in is none of their business
+for _name in [
+    name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "GCE_", "MSI_", "IDENTITY_"))
+]:
+    del os.environ[_name]  # nor are the user's clouds
+_NOWHERE = "127.0.0.1:9"
+_NO_CLOUD = {
+    **dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"), os.devnull),
+    **dict.fromkeys(("CLOUDSDK_CONFIG", "AZURE_CONFIG_DIR"), os.devnull),
+    **dict.fromkeys(("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK"), "true"),
+    **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), _NOWHERE),
+    **dict.fromkeys(("AWS_METADATA_ENDPOINT", "AZURE_POD_IDENTITY_AUTHORITY_HOST"), f"http://{_NOWHERE}"),
+}
+"""No library finds a login, or asks a metadata service."""
+os.environ.update(_NO_CLOUD)
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +92,7 @@ def _s3_server(tmp_path_factory):
 @pytest.fixture
 def s3(_s3_server, monkeypatch):
     """A running server, the environment for it, and in `.url` a prefix of this test's own."""
-    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     for name, value in _s3_server.environment.items():
         monkeypatch.setenv(name, value)

@@ -3,16 +3,32 @@
 from __future__ import annotations
 
 import io
+import re
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import relume
 from relume._cli import checking, converting, drilling, importing, installing, listing, pruning, showing, stats, tagging
+from relume._storage import bare
+
+
+class _Verbs(TyperGroup):
+    """Takes the secrets out of every URL before a verb or a usage error can repeat them."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args[:1] != ["drill"]:  # whose words are another program's
+            args = [
+                re.sub(r"(?s)^(-[\w-]+=|-\w)?(.*)", lambda each: (each[1] or "") + bare(each[2]), word) for word in args
+            ]
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     name="relume",
+    cls=_Verbs,
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,

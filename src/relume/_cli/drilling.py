@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from relume._drill.runner import Drill
+from relume._text import without_secrets
 
 
 def drill(
@@ -32,11 +34,19 @@ def drill(
     Runs it twice for a few steps, then with kills and restarts, and compares every step's state. Its
     checkpoints go to a scratch folder. Exit 0: exact. 1: not exact. 2: it could not be drilled.
     """
-    runner = Drill(steps, erase_node, ignore or [], lambda line: typer.echo(line, err=True))
+    runner = Drill(steps, erase_node, ignore or [], lambda line: typer.echo(without_secrets(line), err=True))
     try:
         report = runner.run(words, timeout, scratch, keep)
     except KeyboardInterrupt:
         typer.echo("The drill was interrupted, and the script's processes have been ended.", err=True)
         raise typer.Exit(130) from None
-    typer.echo(report.json() if as_json else report.text())
+    typer.echo(json.dumps(_hidden(json.loads(report.json())), indent=2) if as_json else without_secrets(report.text()))
     raise typer.Exit(report.exit_code)
+
+
+def _hidden(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _hidden(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [*map(_hidden, value)]
+    return without_secrets(value) if isinstance(value, str) else value

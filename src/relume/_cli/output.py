@@ -19,7 +19,7 @@ from rich.text import Text
 
 from relume._engine.events import size_text
 from relume._engine.repair.progress import Advance
-from relume._text import printable
+from relume._text import printable, without_secrets
 from relume.errors import CheckpointError, UnrecoverableError
 
 NEEDS_ATTENTION, WRONG_USAGE, DATA_LOST = 1, 2, 3
@@ -79,7 +79,7 @@ class Output:
 
     def fail(self, error: Exception) -> None:
         """Report `error` in one line, and set the exit code for it."""
-        text = " ".join(line.strip() for line in str(error).split("\n"))
+        text = " ".join(line.strip() for line in without_secrets(str(error)).split("\n"))
         self.exit_code = DATA_LOST if isinstance(error, UnrecoverableError) else WRONG_USAGE
         self.warn(text)
         self.document({"error": text})

@@ -22,6 +22,7 @@ __all__ = [
     "UnreachableError",
     "Writer",
     "aligned_buffer",
+    "bare",
     "check_lease",
     "free_memory_bytes",
     "is_damage",
@@ -37,6 +38,17 @@ def is_url(location: object) -> bool:
     return isinstance(location, str) and re.match(r"[A-Za-z][A-Za-z0-9+]*://", location) is not None
 
 
+def bare(location: str) -> str:
+    """A URL without its user, password and query, none of which a bucket uses. Anything else as it is."""
+    if not is_url(location):
+        return location
+    scheme, _, rest = location.partition("://")
+    if scheme == "az" and re.match(r"[\w$-]+@\w+\.(blob|dfs)\.", rest):  # what looks like a user is the container
+        return re.split("[?#]", location)[0]
+    # A secret key may have slashes in it, and a path may have an @.
+    return f"{scheme}://" + re.split("[?#]", re.sub(r"^([^/@?]*:[^@]*@)?([^/?]*@)?", "", rest))[0]
+
+
 def open_storage(location: str | os.PathLike[str] | Storage, timeout_s: float = 600.0) -> Storage:
     """The storage at a folder or URL. Nothing is created or contacted yet."""
     if isinstance(location, Storage):
@@ -46,7 +58,9 @@ def open_storage(location: str | os.PathLike[str] | Storage, timeout_s: float = 
     if is_url(location):
         from relume._storage.bucket import Bucket
 
-        return Bucket(os.fspath(location), timeout_s)
+        return Bucket(bare(os.fspath(location)), timeout_s)
+    if re.match("(s3|gs|az):/", os.fsdecode(location)) and not os.path.isdir(location):
+        raise _OptionError("give a URL as a string, with both its slashes: a Path makes the name of a folder of it")
     return Folder(location)
 
 

@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from relume._storage.base import Bytes, Storage, UnreachableError
+from relume._storage.credentials import BY_SCHEME
 from relume._storage.lease import check_lease
-from relume.errors import _missing_extra, _OptionError
+from relume._text import without_secrets
+from relume.errors import CheckpointError, _missing_extra, _OptionError
 
 try:
     import obstore
@@ -23,13 +25,12 @@ try:
 except ImportError as error:
     raise _missing_extra("cloud", "A URL") from error
 
-_SCHEMES = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
-"""Each with the prefix of its environment variables."""
 _CLIENT_SETTINGS = re.compile(
     r"ALLOW_(HTTP|INVALID_CERTIFICATES)|(CONNECT_|POOL_IDLE_|READ_)?TIMEOUT|DEFAULT_CONTENT_TYPE|HTTP[12]_ONLY"
     r"|HTTP2_KEEP_ALIVE_(INTERVAL|TIMEOUT|WHILE_IDLE)|POOL_MAX_IDLE_PER_HOST|PROXY_(URL|CA_CERTIFICATE|EXCLUDES)"
     r"|RANDOMIZE_ADDRESSES|USER_AGENT"
 )
+_NO_BUCKET = "there is no such bucket"
 _PART_BYTES = 8 << 20
 _MAX_PARTS = 9000  # S3 allows 10,000
 _SMALL_BYTES = 64 << 10
@@ -42,28 +43,35 @@ class Bucket(Storage):
 
     def __init__(self, url: str, timeout_s: float) -> None:
         self.location = url.rstrip("/")
-        if self.location.partition("://")[0] not in _SCHEMES:
+        if (scheme := url.partition("://")[0]) not in BY_SCHEME:
             raise _OptionError(f"{url!r} is not a folder, or an s3://, gs:// or az:// URL")
         # Other ranks wait while one asks, so give up well within the timeout.
         patience, whole = timedelta(seconds=min(timeout_s / 4, 60)), timedelta(seconds=timeout_s)
-        self._store = self._open(patience, {"timeout": whole, "read_timeout": patience})
-        self._upload_store = self._open(patience, {"timeout": whole})  # an upload reads nothing until its end
+        try:
+            self._credentials = BY_SCHEME[scheme]()
+            self._store = self._open(patience, {"timeout": whole, "read_timeout": patience})
+            self._upload_store = self._open(patience, {"timeout": whole})  # an upload reads nothing until its end
+        except CheckpointError:
+            raise
+        except Exception as error:  # each cloud's library has errors of its own
+            raise _OptionError(
+                f"cannot use {self.location}: {_cause(error)}. Check the URL, and the {BY_SCHEME[scheme].prefix}_* "
+                "environment variables."
+            ) from error
 
     def _open(self, patience: timedelta, limits: Any) -> Any:
         backoff = {"init_backoff": patience / 600, "max_backoff": patience / 20}  # obstore panics unless it can grow
         retries: Any = {"max_retries": 1000, "retry_timeout": patience, "backoff": backoff}
+        credentials: Any = self._credentials
+        if credentials.config.get("endpoint", "").startswith("http://"):
+            limits["allow_http"] = True
         # Once it is given any client option, obstore no longer takes the others from the environment.
-        prefix = _SCHEMES[self.location.partition("://")[0]]
         for variable, value in os.environ.items():
             start, _, setting = variable.partition("_")
-            if start == prefix and _CLIENT_SETTINGS.fullmatch(setting):
+            if start == credentials.prefix and _CLIENT_SETTINGS.fullmatch(setting):
                 limits[setting.lower()] = value
-        try:
-            return obstore.store.from_url(self.location, retry_config=retries, client_options=limits)
-        except (obstore.exceptions.BaseError, ValueError) as error:
-            raise _OptionError(
-                f"cannot use {self.location}: {_cause(error)}. Check the URL, and the {prefix}_* environment variables."
-            ) from error
+        options = credentials.config | ({"credential_provider": credentials} if credentials.is_needed else {})
+        return obstore.store.from_url(self.location, retry_config=retries, client_options=limits, **options)
 
     @contextmanager
     def _asking(self, name: str) -> Iterator[None]:
@@ -74,12 +82,21 @@ class Bucket(Storage):
             )
         _users.add(os.getpid())
         try:
+            self._credentials.check()
+        except CheckpointError:
+            raise
+        except Exception as error:
+            self._credentials.forget()
+            advice = self._credentials.advice
+            raise UnreachableError(f"found no credentials for {self.location}: {_cause(error)}. {advice}.") from error
+        try:
             yield
         except (FileNotFoundError, obstore.exceptions.NotFoundError) as error:
-            if "NoSuchBucket" in str(error):
-                raise UnreachableError(f"{self.location}: {_cause(error)}") from error
+            if (cause := _cause(error)) == _NO_BUCKET:
+                raise UnreachableError(f"{self.location}: {cause}") from error
             raise FileNotFoundError(errno.ENOENT, "No such object", f"{self.location}/{name}") from error
         except obstore.exceptions.BaseError as error:
+            self._credentials.forget()
             raise UnreachableError(f"{self.location}: {_cause(error)}") from error
 
     def list(self, folder: str, descend: Callable[[str], object] | None = None) -> dict[str, int]:
@@ -126,4 +143,10 @@ class Bucket(Storage):
 
 
 def _cause(error: BaseException) -> str:
-    return "there is no such bucket" if "NoSuchBucket" in str(error) else str(error).partition("\n")[0][:400]
+    """What to say of a library's error. That error and those behind it are cut down too, since tracebacks show them."""
+    is_absent = "NoSuchBucket" in str(error)
+    if error.__cause__:  # not its context, which may be the program's own error
+        _cause(error.__cause__)
+    text = without_secrets(str(error).partition("\n")[0])[:400].rstrip(".")
+    error.args = (text,)
+    return _NO_BUCKET if is_absent else text
