@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import relume
+from relume._engine.restore.matching import RestoreRequest
 from tests.support.alone import heard, run
 from tests.support.processes import ROOT, torch_ranks
 from tests.support.ranks import run_ranks
@@ -91,7 +93,92 @@ def test_layers_move_up_once(tmp_path):
     options = {"rename": {"model/0": "model/1", "model/1": "model/2"}}
     run(tmp_path, new := layers(3), 2, skip=["model/0"], **options)
     run(tmp_path, again := layers(3), 2, **options)
-    assert frozen(new["model"][1:]) == frozen(old["model"]) and frozen(again) == frozen(new)
+    relume.open(tmp_path, **options).load_into(**(read := layers(3)))
+    assert frozen(new["model"][1:]) == frozen(old["model"]) and frozen(again) == frozen(read) == frozen(new)
+
+
+def triplets(widths=(2, 2, 2), trained="abc"):
+    model = nn.ModuleDict({name: nn.Linear(1, width) for name, width in zip("abc", widths, strict=True)})
+    parameters = [each for name in trained for each in model[name].parameters()]
+    return {"model": model, "optimizer": torch.optim.Adam(parameters)}
+
+
+def tune(folder, job, total, **options):
+    """Returns the parts a, b and c as the job has them in the end."""
+
+    def step(step):
+        sum(each(torch.randn(1)).square().sum() for each in job["model"].values()).backward()
+        job["optimizer"].step()
+        job["optimizer"].zero_grad()
+
+    run(folder, job, total, step, **options)
+    return [part(job, name) for name in "abc"]
+
+
+SWAP = {"model/a": "model/b", "model.b": "model.a"}
+MOVES = {
+    "swap": ({"rename": SWAP}, [1, 0, 2]),
+    "rotation": ({"rename": {"model/a": "model/b", "model/b": "model/c", "model/c": "model/a"}}, [2, 0, 1]),
+    "chain": ({"rename": {"model/a": "model/b", "model/b": "model/c"}, "skip": ["model/a"]}, [None, 0, 1]),
+}
+
+
+@pytest.mark.parametrize("kind", MOVES)
+@pytest.mark.parametrize("start", ["own", "init_from", "init_only", "afresh"])
+def test_parts_change_places_once_though_the_names_stay(tmp_path, kind, start):
+    options, sources = MOVES[kind]
+    if start.startswith("init"):
+        options = options | {"init_from": tmp_path / "other"}
+        options |= {"init_only": ["model", "optimizer"]} if start == "init_only" else {}
+    if start != "afresh":
+        old = tune(options.get("init_from", tmp_path / "run"), triplets(), 2)
+        new = tune(tmp_path / "run", triplets(), 0 if start == "init_only" else 2, **options)
+        assert [old.index(each) if each in old else None for each in new] == sources
+    for total in (3, 4):
+        trained = tune(tmp_path / "run", triplets(), total, **options)
+        assert tune(tmp_path / "run", triplets(), total, **options)[1:] == trained[1:]
+
+
+def test_a_swap_is_made_again_only_after_a_save_without_it(tmp_path):
+    tune(tmp_path, triplets(), 1)
+    tune(tmp_path, triplets(), 2, rename=SWAP)
+    a, b, c = tune(tmp_path, triplets(), 3)
+    assert tune(tmp_path, triplets(), 3, rename=SWAP) == [b, a, c]
+    relume.open(tmp_path, rename=SWAP).load_into(**(job := triplets()))
+    assert [part(job, name) for name in "abc"] == [b, a, c]
+
+
+def test_moves_that_do_not_fit_are_refused_and_not_passed_over(tmp_path):
+    tune(tmp_path, triplets(trained="a"), 1)
+    with pytest.raises(relume.MismatchError, match="optimizer"):
+        tune(tmp_path, triplets(trained="a"), 1, rename=SWAP)
+    with pytest.raises(relume.MismatchError, match=r"model/a.* is not in the checkpoint"):
+        relume.open(tmp_path, rename=MOVES["chain"][0]["rename"]).load_into(model=triplets()["model"])
+
+
+@pytest.mark.parametrize(("kind", "widths"), [("swap", (2, 3, 2)), ("chain", (2, 2, 2))])
+def test_moves_that_an_earlier_release_has_made_are_not_made_again(tmp_path, monkeypatch, kind, widths):
+    options, _ = MOVES[kind]
+    with monkeypatch.context() as patch:
+        patch.setattr(RestoreRequest, "note_renames", lambda request: None)
+        tune(tmp_path, triplets((widths[1], widths[0], 2)), 1)
+        saved = tune(tmp_path, triplets(widths), 2, **options)
+    assert tune(tmp_path, triplets(widths), 2, **options)[1:] == saved[1:]
+
+
+def swaps_on_ranks(folder, total):
+    job = triplets()
+    job["model"] = DistributedDataParallel(nn.Sequential(OrderedDict(job["model"])))
+    job["model"].module.a.requires_grad_(False)
+    run(folder, job, total, rename=SWAP if total > 1 else None)
+    return [frozen(each) for each in job["model"].module]
+
+
+@pytest.mark.slow
+def test_a_swap_is_made_once_on_any_number_of_ranks(tmp_path):
+    a, b, c = torch_ranks(2, swaps_on_ranks, tmp_path, 1)[0]
+    for ranks, total in ((2, 2), (3, 3)):
+        assert torch_ranks(ranks, swaps_on_ranks, tmp_path, total) == [[b, a, c]] * ranks
 
 
 def test_keys_of_a_dict_are_renamed(tmp_path):

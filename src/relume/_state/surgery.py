@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from relume._state import renaming
 from relume._state.paths import Patterns, dotted, is_under, nearest, prefixes
 from relume.errors import MismatchError, _OptionError
 
 Paths = Iterable[str] | str | None
+
+
+class PastRenames(NamedTuple):
+    """What a checkpoint's record says about the rules of a `rename`, which are named by their old paths."""
+
+    made: Collection[str] = ()
+    """This run had followed them before it saved."""
+    pending: Collection[str] = ()
+    """The run that saved had not."""
+    is_known: bool = True
+    """Whether `made` is sure to be complete."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +75,15 @@ class Surgery:
         return self.leaves(parameter) and not self.leaves(parameter.partition("/")[0])
 
     def fitted(
-        self, saved: Iterable[str], live: Iterable[str], on_any_rank: Callable[[list[bool]], list[bool]]
+        self,
+        saved: Iterable[str],
+        live: Iterable[str],
+        on_any_rank: Callable[[list[bool]], list[bool]],
+        past: PastRenames,
     ) -> Surgery:
         """With only the renames that this checkpoint needs. Each rank gives the paths that it knows."""
         saved, live = set(saved), set(live)
-        fitted = self._with_needed_renames(saved, live, on_any_rank)
+        fitted = self._with_needed_renames(saved, live, on_any_rank, past)
         renamed = {renaming.renamed(path, fitted.rename) for path in saved}
         options = [("grow", self.grow, saved | renamed | live), ("init_only", self.only, renamed)]
         asked = [(option, text, among) for option, patterns, among in options for text in patterns.texts]
@@ -80,7 +95,7 @@ class Surgery:
         return replace(fitted, around=frozenset(around))
 
     def _with_needed_renames(
-        self, saved: set[str], live: set[str], on_any_rank: Callable[[list[bool]], list[bool]]
+        self, saved: set[str], live: set[str], on_any_rank: Callable[[list[bool]], list[bool]], past: PastRenames
     ) -> Surgery:
         def has(paths: set[str], root: str) -> bool:
             return any(is_under(each, root) for each in paths)
@@ -100,12 +115,25 @@ class Surgery:
                 possible[old] = new
                 if not was_new or not is_old:
                     needed[old] = new
+        # The names do not show whether a ring of rules is still to be followed, nor a chain that is whole.
+        whole = dict(possible)
+        while broken := [old for old in whole if not self._is_linked(old, whole, past)]:
+            del whole[broken[0]]
+        needed |= {old: new for old, new in whole.items() if old not in past.made}
         # Layers that move up by one all move, though only the last has a name that is new.
         while chained := [
-            old for old, new in possible.items() if old not in needed and (new in needed or old in needed.values())
+            old
+            for old, new in possible.items()
+            if old not in needed and (dotted(new) in map(dotted, needed) or dotted(old) in map(dotted, needed.values()))
         ]:
             needed |= {old: possible[old] for old in chained}
         return replace(self, rename=needed, idle={old: new for old, new in possible.items() if old not in needed})
+
+    def _is_linked(self, old: str, moves: Mapping[str, str], past: PastRenames) -> bool:
+        """Whether another of `moves` fills the place that this one leaves, or it starts a chain that is yet to move."""
+        if fillers := [other for other, new in self.rename.items() if other != old and is_under(old, new)]:
+            return any(each in moves for each in fillers)
+        return old in past.pending and not is_under(old, moves[old]) and not is_under(moves[old], old)
 
     def applied_to(self, trees: dict[str, Any]) -> dict[str, Any]:
         """The trees under their live names."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from relume._engine.events import say, warn
-from relume._engine.restore.matching import MAX_PROBLEMS, Matcher, RestoreRequest, settle
+from relume._engine.restore.matching import MAX_PROBLEMS, RENAMES, Matcher, RestoreRequest, settle
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.document import FormatError, digest, dumps
 from relume._state import generators, id_copies
@@ -73,6 +73,7 @@ def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
     plan.discard()
     if plan.changes is not None:
         plan.changes.conclude(plan.surgery)
+        plan.changes.given.in_force.pop(RENAMES, None)  # each start records its own
     if request.is_training and request.sets_global_generators and source:
         if group.rank in reader.manifests:
             generators.restore_globals(reader.manifests[group.rank].trees[GLOBALS])

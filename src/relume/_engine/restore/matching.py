@@ -5,24 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 from relume._engine.restore.reader import CheckpointReader
+from relume._format.document import typed
 from relume._state import registry, remedies
 from relume._state.changes import Changes
 from relume._state.given import Given
 from relume._state.nodes import ABSENT, GIVEN, RESERVED, UnsupportedError, join, type_of
-from relume._state.paths import Patterns, nearest
+from relume._state.paths import Patterns, dotted, nearest
 from relume._state.reducers import Reducers
 from relume._state.renaming import renamed
 from relume._state.restore_plan import MISSING, Memo, RestorePlan, Terms
-from relume._state.surgery import Surgery
+from relume._state.surgery import PastRenames, Surgery
 from relume._state.targets import Layout
 from relume._state.tracked import Tracked
 from relume._state.tree import children, describe, paths_in
 from relume.errors import MismatchError
 
 MAX_PROBLEMS = 20
+RENAMES = "(rename)"
+"""Among the settings that a checkpoint records: the rules of the start that saved it."""
 
 
 @dataclass
@@ -52,6 +56,16 @@ class RestoreRequest:
     """Whether the checkpoint is of the run that is resuming."""
     has_origin: bool = False
     """Whether that run began from another."""
+
+    def note_renames(self) -> None:
+        """Have this start's checkpoints record its `rename`, also if it starts afresh. They are past those rules."""
+        if (given := self.given) is not None and (self.surgery.rename or given.is_reliable):
+            rules = {_rule(*each) for each in self.surgery.rename.items()}
+            given.settings[RENAMES] = sorted(rules.union(given.settings.get(RENAMES, ())))
+
+
+def _rule(old: str, new: str) -> str:
+    return f"{dotted(old)} to {dotted(new)}"
 
 
 class _Attempt(NamedTuple):
@@ -88,10 +102,14 @@ class Matcher:
             raise MismatchError(f"a tracked module {error}") from None
 
     def _match(self) -> RestorePlan:
-        surgery = self._request.surgery
-        if surgery.rename or surgery.grow or surgery.only:  # which all ranks give alike, unlike `skip`
-            surgery = surgery.fitted(self._saved_paths, self._live_paths, self._on_any_rank)
+        surgery = asked = self._request.surgery
+        past = self._past_renames()
+        if asked.rename or asked.grow or asked.only:  # which all ranks give alike, unlike `skip`
+            surgery = asked.fitted(self._saved_paths, self._live_paths, self._on_any_rank, past)
         first = found = self._attempt(surgery)
+        if found.complaint and not past.is_known:  # parts of different shapes may have been swapped already
+            past = PastRenames(made=asked.rename)
+            found = self._attempt(asked.fitted(self._saved_paths, self._live_paths, self._on_any_rank, past))
         if found.complaint and surgery.idle:
             found = self._attempt(replace(surgery, rename={**surgery.rename, **surgery.idle}, idle={}))
         if found.complaint:
@@ -104,6 +122,22 @@ class Matcher:
                 f"{first.complaint}\n{self.advice}"
             )
         return found.plan
+
+    def _past_renames(self) -> PastRenames:
+        surgery, is_own = self._request.surgery, self._request.is_own
+        if not (moves := surgery.rename):
+            return PastRenames()
+        records = self._records if self._request.given else self._given_then()
+        then = Changes(Given(), records, {}, is_new=False, is_own=is_own)
+        rules = typed(then.before.get(RENAMES, []), list, "rename")
+        made = list(compress(moves, self._on_any_rank([_rule(*each) in rules for each in moves.items()])))
+        if is_known := self._on_any_rank([RENAMES in then.before])[0]:
+            pending = [old for old in moves if old not in made]
+        else:  # earlier releases recorded only `skip`, and a new one shows that a part is about to leave its place
+            skipped = Patterns(filter(then.was_skipped, surgery.skip.texts))
+            answers = [surgery.leaves(old) and not skipped.match(old) for old in moves]
+            pending = list(compress(moves, self._on_any_rank(answers)))
+        return PastRenames(made if is_own else (), pending, is_known or not is_own)
 
     def idle_skips(self) -> dict[str, str | None]:
         """For each path in this rank's `skip`: a warning, unless it matches something here. Not collective."""

@@ -108,6 +108,7 @@ class Controller:
                     bool(reshard),
                     settings == "new",
                 )
+                request.note_renames()
                 arguments = {"init_from": init_from is not None, "required": bool(required), "reshard": bool(reshard)}
                 shared = {"settings": settings, "rename": list(surgery.rename.items()), "init_only": surgery.only.texts}
                 shared["grow"] = surgery.grow.texts
