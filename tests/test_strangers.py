@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import relume
+from relume._format.document import VERSION
 from tests.support import forgery
 from tests.support.forgery import forge_document, forge_manifest
 
@@ -230,9 +231,9 @@ def test_a_run_that_is_out_of_attempt_numbers_refuses_to_save(run):
 @pytest.mark.parametrize("pattern", [RECORD, NOTE, GUARD])
 @pytest.mark.parametrize("is_archive", [False, True])
 def test_a_newer_format_is_refused_by_name_and_never_pruned(guarded, tmp_path, pattern, is_archive):
-    path = forge_document(guarded, pattern, _setting("format", to=3))
+    path = forge_document(guarded, pattern, _setting("format", to=VERSION + 1))
     before = _contents(guarded)
-    message = f"{path.name} has format version 3, and this Relume reads up to version 2"
+    message = f"{path.name} has format version {VERSION + 1}, and this Relume reads up to version {VERSION}"
     _refused(guarded, message, [relume.open, relume.checkpoints])
     place = {"folder": tmp_path / "local", "archive": guarded} if is_archive else {"folder": guarded}
     for call in (lambda ckpt: ckpt.resume(), lambda ckpt: ckpt.save(2)):

@@ -4,16 +4,16 @@ import os
 import re
 from collections.abc import Sequence
 
-_SECRET_NAME = (
-    r"pass(?:word|wd|phrase)|pwd|secret|token|credential|signature|authorization|(?:api|access|account)[-_]?key"
-)
+_SECRET_NAME = r"pass(?:word|wd|phrase)|secret|token|credential|signature|authorization|(?:api|access|account)[-_]?key"
 _IN_URLS = (
-    re.compile(r"(?<=://)[^\s/@]*:\S*(?=@)|(?<=://)[^\s/]+(?=@)"),  # people leave a slash or an @ in a password
+    re.compile(r"(?<=://)[^\s/@]*:(?!\d+/)\S*(?=@)|(?<=://)[^\s/]+(?=@)"),  # people leave a slash or an @ in a password
     re.compile(r"(?<=[?&;])([\w.-]+=)[^\s&'\"]+"),
 )
 _ELSEWHERE = (
-    re.compile(rf"((?:{_SECRET_NAME})['\"]?\s*[=:]\s*|bearer\s+)(?:'[^']*'|\"[^\"]*\"|(?:bearer |basic )?\S+)", re.I),
-    re.compile(r"(?=[\w+-]*\d)[\w+-]{20,}"),
+    re.compile(
+        rf"((?:{_SECRET_NAME}|pwd)['\"]?\s*[=:]\s*|bearer\s+)(?:'[^']*'|\"[^\"]*\"|(?:bearer |basic )?\S+)", re.I
+    ),
+    re.compile(r"(?<![\w/.+-])(?=[\w+-]*\d)[\w+-]{20,}"),  # but not as a part of a path
 )
 
 
@@ -29,7 +29,7 @@ def without_secrets(text: str, *, is_foreign: bool = False) -> str:
     for pattern in (*(_IN_URLS if "://" in text else ()), *(_ELSEWHERE if is_foreign else ())):
         text = pattern.sub(_hidden, text)
     for name, value in list(os.environ.items()):
-        if len(value) >= 8 and value in text and re.search(f"(?:{_SECRET_NAME}|_key)$", name, re.I):
+        if len(value) >= 8 and value in text and re.search(f"(?:{_SECRET_NAME}|_key|_pwd)$", name, re.I):
             text = text.replace(value, "***")
     return text
 

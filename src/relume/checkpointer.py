@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
@@ -11,6 +12,7 @@ from types import TracebackType
 from typing import Any
 
 from relume._checkpoint import Checkpoint
+from relume._engine import frames
 from relume._engine.runtime import Runtime
 from relume._engine.session.controller import Controller
 from relume._policy import durations
@@ -56,7 +58,9 @@ class Checkpointer:
             and for each hang and rollback.
         watchdog: The longest that a step may take, or "auto" to learn that. After it, the job says which rank
             has stopped, and exits with code 76.
-        guard: The name of a reported metric, such as "loss". A NaN, an infinity or a spike of it is rolled back.
+        guard: The name of a reported metric, such as "loss". A NaN or an infinity of it is rolled back, and a spike
+            is run again, to see whether the machine was to blame.
+        skip_spikes: True lets the guard skip a batch for a finite spike that comes back.
     """
 
     _new_runtime: Callable[[], Runtime] = Runtime
@@ -87,12 +91,15 @@ class Checkpointer:
         on_event: Callable[[dict[str, Any]], object] | None = None,
         watchdog: str | float | timedelta | None = None,
         guard: str | None = None,
+        skip_spikes: bool = False,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         self._controller = Controller(self._new_runtime(), notes_start=True, **arguments)
         self._session, self._trigger = self._controller.session, self._controller.trigger
         self._restored: Checkpoint | None = None
         self._is_stopping = False
+        self._loops = 0
+        weakref.finalize(self, self._controller.drop).atexit = False
 
     def track(self, **objects: Any) -> None:
         """Name the objects that make up the job's state.
@@ -142,8 +149,11 @@ class Checkpointer:
                 "stats/steps" to `max`, `min`, `sum`, "mean", "first", or a function of all ranks' values.
                 "split" deals the rows of all ranks' arrays out evenly, as particles need.
         """
-        found = self._controller.resume(**{name: value for name, value in locals().items() if name != "self"})
-        self._restored = Checkpoint._restored_from(found.source, found.record, reduce) if found else None
+        return self._resume(**{name: value for name, value in locals().items() if name != "self"})
+
+    def _resume(self, **arguments: Any) -> int:
+        found = self._controller.resume(**arguments)
+        self._restored = found and Checkpoint._restored_from(found.source, found.record, arguments.get("reduce"))
         return found.step if found else 0
 
     @property
@@ -203,33 +213,43 @@ class Checkpointer:
         Calls `step()` after each, and saves the last one durably.
         """
         total = durations.count(total, "total", 0)
+        self._controller.settle_open_step(total)
         has_resumed = self._trigger.ended is None
-        done = self.resume() if self._trigger.ended is None else self._trigger.ended
+        done = self._resume(leads=True) if self._trigger.ended is None else self._trigger.ended
         if self._restored is not None and 0 < total <= done == self._restored.step:
             self._controller.say_finished(done)
         return self._steps(done, total, has_resumed)
 
     def _steps(self, done: int, total: int, has_resumed: bool) -> Iterator[int]:
         self._is_stopping = False
+        loop = self._loops = self._loops + 1  # a progress bar may keep an earlier one from ending until much later
+        stack = frames.stack_of(sys._getframe())
         try:
             self._controller.begin_loop(done, total, has_resumed=has_resumed)
             while done < total and not self._is_stopping:
                 resumes = self._controller.resumes
+                self._trigger.begun, self._trigger.was_broken_off = done + 1, None
                 try:
                     yield done + 1
                 except GeneratorExit:
-                    if not self._session.is_closed and not sys.is_finalizing():
-                        self._session.run.reporter.warn(
-                            f"the loop was left during step {done + 1}, so the steps since the last checkpoint are "
-                            "not saved. To end early with a save, call ckpt.stop() instead of break."
-                        )
+                    if loop == self._loops and not self._session.is_closed and not sys.is_finalizing():
+                        self._note_way_out(stack)
                     raise
                 if self._controller.resumes == resumes:  # or else the body has rolled back
                     self._trigger.step(done + 1, is_last=done + 1 == total or self._is_stopping)
                     self._is_stopping &= self._controller.resumes == resumes  # the guard undoes a stop() too
                 done = done + 1 if self._controller.resumes == resumes else self._trigger.ended or 0
         finally:
-            self._trigger.end_loop()
+            if loop == self._loops:
+                self._trigger.end_loop()
+
+    def _note_way_out(self, stack: frames.Stack) -> None:
+        self._trigger.was_broken_off = frames.is_breaking(frames.loops_around(stack), frames.stack_of(sys._getframe()))
+        if (step := self._trigger.open_step) is not None:
+            self._session.run.reporter.warn(
+                f"the loop was left during step {step}, so a restart repeats the steps since the last whole "
+                "checkpoint. To end early for good, call ckpt.stop() instead of break."
+            )
 
     def unwatched(self) -> AbstractContextManager[None]:
         """A block of work that may take any time, whatever `watchdog` says.
@@ -242,7 +262,7 @@ class Checkpointer:
         return self._session.unwatched()
 
     def stop(self) -> None:
-        """Make this step the last of `steps()`. It is saved; after a `break` it would not be.
+        """Make this step the last of `steps()`. It is saved whole, so a restart does not repeat it.
 
             if has_converged:
                 ckpt.stop()
@@ -272,7 +292,7 @@ class Checkpointer:
         self._controller.wait()
 
     def close(self) -> None:
-        """Wait for the last save and for the archive, and free the folder.
+        """Save what a loop has left unsaved, wait for that and for the archive, and free the folder.
 
             with relume.Checkpointer("runs/gpt") as ckpt:  # which calls close() at its end
                 ...

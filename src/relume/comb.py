@@ -235,12 +235,12 @@ def COMB_Checkpoint() -> None:
 
 @_with_status
 def COMB_Finalize(cleanup: bool | int) -> None:
-    """Let go of the folder, and with `cleanup`, first remove the run's checkpoints.
+    """Let go of the folder, and with `cleanup`, first remove the checkpoints there.
 
         COMB_Finalize(cleanup=done[0] == steps)  # keeps the checkpoints unless the work is finished
 
-    Only Relume's files are removed, from the folder and from the archive, and only if every rank sets `cleanup`.
-    After a failed `COMB_Recover`, a cleanup removes nothing, and fails.
+    Only Relume's files in the local folders are removed, and only if every rank sets `cleanup`. The archive keeps its
+    copy. After a failed `COMB_Recover`, or while the archive lacks that copy, a cleanup removes nothing, and fails.
     """
     global _state
     state, _state = _current(), None

@@ -12,7 +12,6 @@ import pytest
 
 import relume
 from relume._shim import build
-from relume._storage import open_storage
 from tests.cluster.comb_tools import HERE, MPIS, Toolchain, configure, find_mpi, install_wheel
 from tests.launch.test_examples import HEAT, SIZE, serial_plate
 from tests.support.command import contents, relume_
@@ -129,7 +128,7 @@ def test_ignored_statuses_lose_nothing(mpich, tmp_path):
 
 
 @pytest.mark.parametrize("place", ["folder", "bucket"])
-def test_the_archive_outlives_every_disk_and_goes_with_cleanup(mpich, tmp_path, request, place):
+def test_the_archive_outlives_every_disk_and_a_cleanup(mpich, tmp_path, request, place):
     s3 = request.getfixturevalue("s3") if place == "bucket" else None
     archive, environment = (s3.url, s3.environment) if s3 else (tmp_path / "archive", {})
     config = configure(tmp_path, "ab", "redundancy = partner:2", f"archive = {archive}")
@@ -139,11 +138,10 @@ def test_the_archive_outlives_every_disk_and_goes_with_cleanup(mpich, tmp_path, 
         init protect:998 recover=-1 finalize:1=-1
         init protect:999 recover version=2 value=3 checkpoint finalize-each-its-own
         init protect:999 recover version=3 checkpoint finalize:1
-        init protect:999 recover version=0 finalize:1
+        init protect:999 recover version=4 finalize:1
     """
     assert "source: archive" in play(mpich, "ab", config, script, **environment)
     assert not contents(tmp_path / "disks")
-    assert not any(open_storage(archive).list(each, bool) for each in ("data", "commits", "notes", "attempts"))
 
 
 def test_too_few_nodes(mpich, tmp_path):

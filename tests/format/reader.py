@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 def document(path):
     data = path.read_bytes()
     fields = json.loads(data)
-    assert xxh3_128_digest(data[47:]).hex() == fields["checksum"] and fields["format"] == 2
+    assert xxh3_128_digest(data[47:]).hex() == fields["checksum"] and fields["format"] == 3
     return fields
 
 

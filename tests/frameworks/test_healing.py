@@ -25,9 +25,16 @@ def restarted(launch, job, folder, ranks=1, **arguments):
 def test_glitches_leave_no_trace(launch, tmp_path, job):
     clean = launch(job, tmp_path / "clean").finished
     for fault in ("nan 2", "nan 6", "spike 20", "nan 40"):
-        results, restarts, output = restarted(launch, job, tmp_path / fault, fault=fault, options=GUARD)
+        options = GUARD | {"skip_spikes": fault.startswith("spike")}
+        results, restarts, output = restarted(launch, job, tmp_path / fault, fault=fault, options=options)
         assert (results, restarts) == (clean, 1), output
         assert f"step {fault.split()[1]} is sound when it is run again" in output
+
+
+@BOTH
+def test_a_spike_ends_no_job(launch, tmp_path, job):
+    results, restarts, output = restarted(launch, job, tmp_path, fault="spike 20", options=GUARD)
+    assert (results[0][1], restarts) == (40, 0) and 'resume(tag="before-shift")' in output
 
 
 @BOTH

@@ -3,6 +3,7 @@
 import re
 import signal
 import sys
+import textwrap
 import time
 
 import pytest
@@ -106,3 +107,30 @@ Watchdog.await_news(types.SimpleNamespace(_rank=0, _has_news=types.SimpleNamespa
 print("went on")
 """
     assert processes.run([sys.executable, "-c", script], check=False) == (-signal.SIGTERM, "named\n")
+
+
+SHORT_LIMIT = """
+import ctypes, sys, time, tqdm, relume
+from relume._engine.save import writer
+
+def slowly(*arguments, dump=writer.dump_manifest):
+    ctypes.PyDLL(None).usleep(1_500_000)  # as a long list's JSON does, with the GIL held
+    return dump(*arguments)
+
+with relume.Checkpointer(sys.argv[1], every=3, watchdog=0.5) as ckpt:
+"""
+ENDINGS = {
+    "a bar": "bar = tqdm.tqdm(ckpt.steps(9))\nfor step in bar:\n  if step == 5: break\ntime.sleep(1.5)",
+    "more wrappers": "it = enumerate(ckpt.steps(9))\nfor at, _ in it:\n  if at == 5: break\ntime.sleep(1.5)",
+    "an own loop": "for step in range(1, 6):\n  ckpt.step(step)\ntime.sleep(1.5)",
+    "a slow save": "writer.dump_manifest = slowly\nfor step in ckpt.steps(4): time.sleep(0.05)",
+    "a hang in a second loop": "for step in range(1, 5):\n  ckpt.step(step)\nwhile step := step + 1:\n"
+    "  time.sleep(60 * (step == 9))\n  ckpt.step(step)",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_only_the_steps_of_a_loop_are_timed(tmp_path, ending):
+    script = SHORT_LIMIT + textwrap.indent(ENDINGS[ending], "    ")
+    code, output = processes.run([sys.executable, "-c", script, tmp_path], check=False)
+    assert code == (76 if "hang" in ending else 0) and "GIL" not in output, output

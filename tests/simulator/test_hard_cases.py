@@ -101,6 +101,15 @@ def test_what_a_kill_left_unsynced_in_the_archive_is_made_durable_before_it_is_b
     assert _resumed(_restart(world)) == 1
 
 
+def test_an_archived_record_that_a_kill_left_unsynced_lasts_once_a_later_job_has_closed():
+    world = World(Setup(has_archive=True))
+    world.run(Plan(1, KILL, Call("sync folder", "/vault/commits", after=Call("rename", "/vault/commits"))))
+    _restart(world)
+    _cut_power(world)
+    faults.replace_node(world, "node0")
+    assert _resumed(_restart(world)) == 1
+
+
 def test_a_job_killed_at_the_same_point_again_and_again_leaves_no_more_behind():
     world, counts = _saved(Setup(keep=1)), []
     for _ in range(5):

@@ -80,7 +80,7 @@ def test_a_glitch_under_ddp_leaves_no_trace(tmp_path):
 def test_a_poisoned_sample_is_skipped_and_named_in_each_epoch(tmp_path, poison):
     _, all_samples, _ = train(tmp_path / "clean", total=63, guard=None)
     assert all_samples.index(POISONED) >= 40  # after the spread is known
-    weights, seen, events = train(tmp_path / "run", Samples(poison))
+    weights, seen, events = train(tmp_path / "run", Samples(poison), skip_spikes=not math.isnan(poison))
     batches = [all_samples[at : at + 4] for at in range(0, len(all_samples), 4)]
     assert all(map(math.isfinite, weights))
     assert seen == [each for batch in batches if POISONED not in batch for each in batch][: len(seen)]
@@ -110,10 +110,10 @@ def test_a_finite_loss_before_poisoned_weights(tmp_path, every, total):
 
 @pytest.mark.parametrize("stop_at", ["rollback", "skip"])
 def test_a_restart_takes_the_same_path(tmp_path, stop_at):
-    whole = train(tmp_path / "whole", Samples(1e4))
+    whole = train(tmp_path / "whole", Samples(1e4), skip_spikes=True)
     with pytest.raises(TimeoutError):
-        train(tmp_path / "cut", Samples(1e4), stop_at=stop_at)
-    weights, seen, events = train(tmp_path / "cut", Samples(1e4))
+        train(tmp_path / "cut", Samples(1e4), stop_at=stop_at, skip_spikes=True)
+    weights, seen, events = train(tmp_path / "cut", Samples(1e4), skip_spikes=True)
     assert (weights, seen) == whole[:2] and len(events) < len(whole[2])
 
 
@@ -146,7 +146,8 @@ def accumulating(folder):
         torch.manual_seed(0)
         model = torch.distributed.fsdp.fully_shard(nn.Linear(4, 4))
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
-        with relume.Checkpointer(folder, every=4, guard="loss", best="min:loss") as ckpt:  # which votes in every step
+        options = {"guard": "loss", "skip_spikes": True, "best": "min:loss"}  # which votes in every step
+        with relume.Checkpointer(folder, every=4, **options) as ckpt:
             ckpt.track(model=model, optimizer=optimizer)
             for step in ckpt.steps(20):
                 model.set_requires_gradient_sync(step % 4 == 0)

@@ -77,6 +77,7 @@ def _describe(run_reader: RunReader, verdict: Verdict, best: Record | None) -> d
         "tags": sorted({*history.tags_of(record.id), *(["best"] if record is best else [])}),
         "milestone": record.milestone,
         "base": record.base,
+        "partial": record.partial,
         "bad": history.is_bad(record.id),
         "abandoned": history.notes.is_abandoned(record.id),
         "state": verdict.state,
@@ -114,7 +115,9 @@ def _print(output: Output, rows: list[dict[str, Any]], chosen: dict[str, Any] | 
             files + ("" if row["mark"] == SOUND else f", marked {row['mark']}"),
             " + ".join(filter(None, [some(places, 4), "archive" if row["archived"] else ""])),
             *(None if row[key] is None else f"{row[key]:.3f} s" for key in _TIMES),
-            ", ".join([*row["tags"], *(f"({key})" for key in ("milestone", "base", "abandoned") if row[key])]),
+            ", ".join(
+                [*row["tags"], *(f"({key})" for key in ("milestone", "base", "partial", "abandoned") if row[key])]
+            ),
             " ".join(metrics),
         ]
 

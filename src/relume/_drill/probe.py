@@ -18,20 +18,15 @@ from relume._drill.milestones import find_hooks, find_milestones
 from relume._drill.variables import find_variables
 from relume._engine import hooks
 from relume._engine.session.controller import Controller
-from relume._group import launched_ranks, torch_rank
-from relume._storage import Storage, is_url, open_storages
+from relume._group import launched_ranks
+from relume._group.job import job_rank
+from relume._storage import Storage, bare, is_url, open_storages
 
-_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 _plan = trace.Plan.current()
 
 
 def _job_rank() -> int:
-    if (rank := torch_rank()) is not None:
-        return rank
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
-        return int(mpi.COMM_WORLD.Get_rank())
-    return next((int(os.environ[name]) for name in _RANK_VARIABLES if os.environ.get(name, "").isdecimal()), 0)
+    return job_rank() or 0
 
 
 def _mirror(location: Any, disk: str) -> Any:
@@ -40,7 +35,7 @@ def _mirror(location: Any, disk: str) -> Any:
     if not isinstance(location, (str, os.PathLike)) or not os.fspath(location):
         return location
     if is_url(location):
-        return os.path.join(_plan.disks, "buckets", quote(os.fspath(location).rstrip("/"), safe=""))
+        return os.path.join(_plan.disks, "buckets", quote(bare(os.fspath(location)).rstrip("/"), safe=""))
     return os.path.join(_plan.disks, disk, os.path.abspath(os.path.expanduser(os.fsdecode(location))).lstrip("/"))
 
 

@@ -26,10 +26,10 @@ _MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, Recur
 Event = dict[str, Any]
 
 
-def logged_events(storage: Storage, log: str = names.EVENTS) -> Iterator[Event]:
+def logged_events(storage: Storage, log: str = names.EVENTS, ignored: type[OSError] = OSError) -> Iterator[Event]:
     """A log's entries, the newest first. It is neither synced nor checksummed, so a broken line is left out."""
     for name in (log, f"{log}.1"):
-        with suppress(OSError):
+        with suppress(ignored):
             for line in reversed(storage.read(name, 0, _MAX_LOG_BYTES).tobytes().splitlines()):
                 with suppress(*_MALFORMED):
                     if isinstance((event := json.loads(line))["event"], str):

@@ -19,6 +19,7 @@ DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("every", "keep_every", "best", "archive", "archive_every", "group", "node")),
     **dict.fromkeys(("deadline", "stop_file", "on_event", "staging", "device_staging", "watchdog", "guard")),
     **{"keep": 2, "redundancy": "auto", "archive_keep": "same", "background": True, "overlap": False},
+    **{"skip_spikes": False},
     **{"timeout": "10min", "mtbf": "24h", "grace": "2min"},
 }
 """For callers that give only some arguments. The Checkpointer's signature has the same."""
@@ -51,6 +52,7 @@ class Options:
     watchdog_s: float | None
     """None for "auto"."""
     guard: str | None
+    skip_spikes: bool
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Options:
@@ -59,7 +61,7 @@ class Options:
         for name in (node, os.environ.get("RELUME_NODE") or node):
             if not isinstance(name, str) or name in ("", ".", "..") or "/" in name:
                 raise _OptionError(f"node, and $RELUME_NODE, must be a name with no slash in it, not {name!r}")
-        for name in ("background", "overlap"):
+        for name in ("background", "overlap", "skip_spikes"):
             if not isinstance(given[name], bool):
                 raise _OptionError(f"{name} must be True or False, not {given[name]!r}")
         for name in ("overlap", "device_staging"):
@@ -73,6 +75,8 @@ class Options:
             raise _OptionError(f'guard must be the name of a reported metric, such as "loss", not {given["guard"]!r}')
         if (given["guard"] or "").startswith(("min:", "max:")):
             raise _OptionError('guard takes only the name of a metric for which lower is better, such as "loss"')
+        if given["skip_spikes"] and given["guard"] is None:
+            raise _OptionError('skip_spikes=True needs a metric to watch, such as guard="loss"')
         retention.check_best(given["best"])
         folder = _folder(given["directory"], node)
         keep = _optional_count(given, "keep")
@@ -99,6 +103,7 @@ class Options:
             if given["watchdog"] is None or durations.is_auto(given["watchdog"])
             else durations.seconds(given["watchdog"], 'watchdog, unless it is "auto",'),
             guard=given["guard"],
+            skip_spikes=given["skip_spikes"],
         )
 
     def shared(self) -> dict[str, Any]:
@@ -106,7 +111,7 @@ class Options:
         alike = ("keep", "keep_every", "best", "archive_every", "archive_keep", "background", "overlap", "guard")
         watchdog = self.has_watchdog and (self.watchdog_s or "auto")
         return {"redundancy": str(self.scheme), "archive": self.archive is not None, "watchdog": watchdog} | {
-            name: getattr(self, name) for name in alike
+            name: getattr(self, name) for name in (*alike, "skip_spikes")
         }
 
 

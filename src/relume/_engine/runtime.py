@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -40,6 +40,8 @@ class Runtime(Threads):
         self.on_scratch: Callable[[Bytes], None] | None = None
         """Sees each thread's `scratch` before that is used."""
         self.may_pin = True
+        self.busy: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Goes around work of Relume's that may hold the GIL for long, which a watchdog must not take for a hang."""
         self.neighbours = 1
         """How many of the job's ranks share this machine."""
 

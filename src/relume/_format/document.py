@@ -10,7 +10,7 @@ import xxhash
 
 from relume.errors import _NewerFormatError
 
-VERSION = 2
+VERSION = 3
 MAX_DOCUMENT_BYTES = 64 << 20
 MAX_RANKS = 1 << 20
 MAX_FILE_BYTES = 1 << 42

@@ -18,7 +18,7 @@ Ranges: TypeAlias = tuple[tuple[str, str], ...]
 
 MAX_STEPS = (1 << 63) - 1
 TAG = re.compile(r"[^\x00-\x1f\x7f-\x9f]{1,200}")
-_OPTIONAL = ("abandoned", "sound_step", "spike_limit", "base")
+_OPTIONAL = ("abandoned", "sound_step", "spike_limit", "base", "partial", "non_finite")
 BEST = re.compile(r"(min|max):(.+)")
 
 
@@ -49,6 +49,15 @@ class Record:
     base: bool = False
     """Whether it is the start of a guarded loop, for that job alone. It has what the script did before the loop,
     which a restarted script would do a second time."""
+    partial: bool = False
+    """Whether it is the state in which a loop was left, which may hold half a step. It is for readers."""
+    non_finite: dict[str, int] = field(default_factory=dict)
+    """Its NaNs and infinities, as counts under names such as "NaN in model/weight"."""
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether it lies beside the run's line, so that a plain resume passes over it."""
+        return self.base or self.partial
 
     @property
     def files(self) -> Iterator[DataFile]:
@@ -65,7 +74,7 @@ class Record:
             for name, value in self.metrics.items()
         }
         fields = {**vars(self), "metrics": metrics}
-        unset = [key for key in _OPTIONAL if fields[key] is None or fields[key] is False or fields[key] == ()]
+        unset = [key for key in _OPTIONAL if fields[key] is None or fields[key] is False or fields[key] in ((), {})]
         return seal("record", {key: each for key, each in fields.items() if key not in unset})
 
     @classmethod
@@ -98,6 +107,11 @@ class Record:
             sound_step=integer(fields["sound_step"], "sound_step", 0, MAX_STEPS) if "sound_step" in fields else None,
             spike_limit=typed(fields["spike_limit"], float, "spike_limit") if "spike_limit" in fields else None,
             base=typed(fields.get("base", False), bool, "base"),
+            partial=typed(fields.get("partial", False), bool, "partial"),
+            non_finite={
+                key: integer(count, "a count", 1, MAX_STEPS)
+                for key, count in typed(fields.get("non_finite", {}), dict, "non_finite").items()
+            },
         )
         if not 0 <= record.created < 1e11:
             raise FormatError("its time is out of range")

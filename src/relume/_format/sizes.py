@@ -24,7 +24,9 @@ class Sizes:
     """In a RAM folder, a file this large is worth writing over once its checkpoint has been rotated out."""
     round_requests: int = 256
     recheck_every: int = 16
-    """Files that checkpoints share are read back, and their redundancy made anew, once in this many saves."""
+    """Files that checkpoints share are read back, with their redundancy, at least once in this many saves."""
+    recheck_bytes: int = 256 << 20
+    """So much of them a rank reads back in every save."""
 
     @contextmanager
     def scaled(self, **others: int) -> Iterator[None]:

@@ -13,8 +13,8 @@ from relume._format.record import MAX_STEPS
 Place: TypeAlias = tuple[int, int]
 """In a loader's data: the epoch, and how many items of its order lie before."""
 
-REPLAY, SKIP, STOP, GLITCH, ACCEPT = "replay", "skip", "stop", "glitch", "accept"
-ROLLBACKS = (REPLAY, SKIP, STOP)
+REPLAY, SKIP, STOP, WITHDRAW = ROLLBACKS = "replay", "skip", "stop", "withdraw"
+GLITCH, ACCEPT = "glitch", "accept"
 _KIND = re.compile("|".join((*ROLLBACKS, GLITCH, ACCEPT)))
 _ANY = re.compile(".*", re.DOTALL)
 
@@ -36,6 +36,8 @@ class Strike:
     """Whether no checkpoint was early enough, so that the run must start afresh."""
     skipped: tuple[tuple[str, Place, Place], ...] = ()
     """Each loader's path, with the places from which and up to which it leaves batches out."""
+    steps: int = 0
+    """How many steps the replay of a spike runs again. A glitch has those that it has shown to be well spent."""
 
     @classmethod
     def parse(cls, value: Any) -> Strike:
@@ -58,4 +60,5 @@ class Strike:
             condemned=tuple(text(each, "an id", names.ID) for each in listed("condemned")),
             starts_over=typed(fields.get("starts_over"), bool, "starts_over"),
             skipped=tuple((text(path, "a path", _ANY), place(start), place(end)) for path, start, end in skipped),
+            steps=integer(fields.get("steps", 0), "steps", 0, MAX_STEPS),
         )

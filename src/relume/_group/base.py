@@ -19,6 +19,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from relume import errors
+from relume._text import without_secrets
 from relume.errors import CheckpointError, _DamageError
 
 Bytes: TypeAlias = "np.ndarray[tuple[int, ...], np.dtype[np.uint8]]"
@@ -48,6 +49,7 @@ class Group(ABC):
     allows_threads = True
     broken: str | None = None
     """Why nothing more can be sent."""
+    has_lost_peer = False
     is_waiting = False
     """Whether a thread is inside the transport, where it may be waiting for peers."""
 
@@ -83,7 +85,7 @@ class Group(ABC):
             self.is_waiting = True
             return operation(*arguments)
         except Exception as error:
-            cause = str(error).partition("\n")[0][:300]
+            cause, self.has_lost_peer = str(error).partition("\n")[0][:300], True
             self.broken = (
                 f"rank {self.rank} lost contact with a peer, which died or was silent for "
                 f"{self.timeout_s:g} s ({cause}). Restart the job; if the peer was only slow, raise timeout=."
@@ -214,7 +216,7 @@ class Group(ABC):
         except Exception as error:
             ours = error
             if not isinstance(error, CheckpointError):
-                ours = kind(f"{doing} failed: {type(error).__name__}: {error}")
+                ours = kind(f"{doing} failed: {type(error).__name__}: {without_secrets(str(error), is_foreign=True)}")
             elif self.broken and not isinstance(error, kind):
                 ours = kind(f"{doing} failed: {error}")
             if self.size > 1 and not self.broken and not getattr(error, "_is_agreed", False):

@@ -6,18 +6,19 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from relume._format.record import Record
-from relume._format.strikes import ACCEPT, GLITCH, REPLAY, ROLLBACKS, SKIP, STOP, Place, Strike
+from relume._format.strikes import ACCEPT, GLITCH, REPLAY, ROLLBACKS, SKIP, STOP, WITHDRAW, Place, Strike
 from relume._policy.retention import TRUST_STEPS
 
 MAX_FAULTS, WITHIN_STEPS = 20, 1000
 _MAX_GLITCHES = 4
+_REPLAYED_SHARE = 0.05
 
 
 def _standing(strikes: Sequence[Strike]) -> list[Strike]:
-    """A stop withdraws the remedies that have not helped. A skip may have moved their fault to an earlier step."""
+    """Without the remedies that have not helped. A skip may have moved their fault to an earlier step."""
     standing: list[Strike] = []
     for strike in strikes:
-        if strike.kind == STOP:
+        if strike.kind in (STOP, WITHDRAW):
             standing = [each for each in standing if each.step < strike.step or each.kind not in ROLLBACKS]
         standing.append(strike)
     return standing
@@ -29,30 +30,57 @@ def tries(strikes: Sequence[Strike], step: int) -> int:
     return len(kinds) - max(kinds.count(REPLAY) - 1, 0)
 
 
-def decide(
-    strikes: Sequence[Strike], step: int, *, is_spike: bool, is_shift: bool, is_first: bool, can_skip: bool
-) -> tuple[str, str]:
-    """The kind of the next strike, and why if it is no remedy. `is_first` says that a loop has begun with the step."""
-    if not (count := tries(strikes, step)):
-        if is_spike and is_shift and is_first:
-            return ACCEPT, "it has been so from the first step of this loop, so the script has changed its level"
-        recent = {each.step for each in strikes if step - WITHIN_STEPS < each.step < step}
-        if len(recent) >= MAX_FAULTS:
-            return STOP, f"{len(recent)} other steps of the last {WITHIN_STEPS} were faulty too"
-        if sum(each.step == step for each in strikes) >= 2 * _MAX_GLITCHES:
-            return STOP, f"that step has been faulty and then sound {_MAX_GLITCHES} times"
-        return REPLAY, ""
-    if is_spike and is_shift:
-        return ACCEPT, "it has stayed there, so its level has shifted"
+def _is_flickering(strikes: Sequence[Strike], step: int) -> bool:
+    return sum(each.step == step for each in strikes) >= 2 * _MAX_GLITCHES
+
+
+def _why_no_skip(count: int, can_skip: bool) -> str:
     if not can_skip:
-        why = (
+        return (
             "there is no batch to skip (that takes a tracked relume.torch.DataLoader, and steps of less than an epoch)"
         )
-    elif count > TRUST_STEPS:
-        why = "skipping batches does not help"
-    else:
-        return SKIP, ""
-    return ACCEPT if is_spike else STOP, f"it comes back when the step is run again, and {why}"
+    return "skipping batches does not help" if count > TRUST_STEPS else ""
+
+
+def decide(strikes: Sequence[Strike], step: int, *, can_skip: bool) -> tuple[str, str]:
+    """For a NaN or an infinity: the kind of the next strike, and why if it is no remedy."""
+    if count := tries(strikes, step):
+        why = _why_no_skip(count, can_skip)
+        return (STOP, f"it comes back when the step is run again, and {why}") if why else (SKIP, "")
+    recent = {
+        each.step
+        for each in strikes
+        if step - WITHIN_STEPS < each.step < step and each.kind != GLITCH and each.limit is None
+    }
+    if len(recent) >= MAX_FAULTS:
+        return STOP, f"{len(recent)} other steps of the last {WITHIN_STEPS} were faulty too"
+    if _is_flickering(strikes, step):
+        return STOP, f"that step has been faulty and then sound {_MAX_GLITCHES} times"
+    return REPLAY, ""
+
+
+def decide_on_spike(
+    strikes: Sequence[Strike], step: int, *, obstacle: str, is_shift: bool, may_skip: bool, can_skip: bool
+) -> tuple[str, str]:
+    """The same for a finite spike, which never stops the job. `obstacle` says why it is not to be run again."""
+    if not (count := tries(strikes, step)):
+        obstacle = obstacle or ("that step has had many replays" if _is_flickering(strikes, step) else "")
+        return (ACCEPT, obstacle) if obstacle else (REPLAY, "")
+    why = "it comes back when the step is run again"
+    if is_shift:
+        why = "it has stayed there, so its level has shifted"
+    elif may_skip:
+        if not (hindrance := _why_no_skip(count, can_skip)):
+            return SKIP, ""
+        why += f", and {hindrance}"
+    has_skips = any(each.kind == SKIP and each.step >= step and each.limit is not None for each in _standing(strikes))
+    return WITHDRAW if has_skips and may_skip else ACCEPT, why
+
+
+def can_afford(strikes: Sequence[Strike], steps: int, total: float) -> bool:
+    """Whether a run of `total` steps may run so many more again for a spike. Replays that found a glitch are free."""
+    spent = sum(-each.steps if each.kind == GLITCH else each.steps for each in strikes)
+    return spent + steps <= _REPLAYED_SHARE * total
 
 
 def on_trial(strikes: Sequence[Strike]) -> dict[int, Strike]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
 from relume._format.notes import BAD, SOUND, Notes
@@ -36,7 +37,7 @@ def usable(records: Iterable[Record], notes: Notes) -> list[Record]:
 
 def live(records: Iterable[Record], notes: Notes) -> list[Record]:
     """The usable ones that a job may resume from, oldest first."""
-    return [record for record in usable(records, notes) if not record.base and not notes.is_abandoned(record.id)]
+    return [record for record in usable(records, notes) if not record.is_aside and not notes.is_abandoned(record.id)]
 
 
 def best_of(records: Iterable[Record], best: str | None) -> Record | None:
@@ -46,12 +47,42 @@ def best_of(records: Iterable[Record], best: str | None) -> Record | None:
 
 
 def special(records: Iterable[Record], notes: Notes, best: str | None) -> set[str]:
-    """The best, tagged and milestone checkpoints, which rotation and a slow archive never pass over."""
+    """The checkpoints that rotation and a slow archive never pass over, however old they are."""
     sound = usable(records, notes)
     chosen = {target for _, target in notes.tags.values()} | {record.id for record in sound if record.milestone}
-    if winner := best_of(live(sound, notes), best):
-        chosen.add(winner.id)
-    return chosen
+    line = live(sound, notes)
+    others = (best_of(line, best), *last_finite(line), left_state(sound, notes))
+    return chosen | {record.id for record in others if record}
+
+
+def worsened(earlier: Record, later: Record) -> list[str]:
+    """The NaNs and infinities that `later` has more of. With another number of ranks, only the names count."""
+    has_counts = len(earlier.ranks) == len(later.ranks)
+    return [
+        name
+        for name, count in later.non_finite.items()
+        if name not in earlier.non_finite or (has_counts and count > earlier.non_finite[name])
+    ]
+
+
+def last_finite(line: list[Record]) -> list[Record]:
+    """The newest checkpoint from before values stopped being finite, if they have.
+
+    Some may have done so for good and on purpose. So the one from before the latest array followed is given too.
+    """
+    sound = before_latest = None
+    for record in line:
+        sound = record if sound is None or not worsened(sound, record) else sound
+    for earlier, later in pairwise(line):
+        if sound and earlier.id > sound.id and later.non_finite.keys() - earlier.non_finite.keys():
+            before_latest = earlier
+    return [each for each in (sound, before_latest) if each and each is not line[-1]]
+
+
+def left_state(records: Iterable[Record], notes: Notes) -> Record | None:
+    """The state in which a loop was left, unless the run has saved since."""
+    newest = next((each for each in reversed(usable(records, notes)) if not each.base), None)
+    return newest if newest and newest.partial else None
 
 
 def trusted(line: list[Record]) -> list[Record]:
@@ -83,9 +114,10 @@ def expired(records: Iterable[Record], notes: Notes, keep: int | None, best: str
     sound = usable(records, notes)
     line, kept = live(sound, notes), special(sound, notes, best)
     bases = [record.id for record in records if record.base and record.id not in kept]  # a live job pins its own
+    bases += [record.id for record in sound if record.partial and record.id not in kept]
     condemned = _replaced(records, line, notes) if line else []
     if keep is None or not line:
         return [*bases, *condemned]
     kept |= {record.id for record in line[-keep:]} | _fallbacks(line, best)
-    others = (record.id for record in sound if not record.base)
+    others = (record.id for record in sound if not record.is_aside)
     return [*bases, *condemned, *(each for each in others if each not in kept and each not in notes.held)]

@@ -10,8 +10,8 @@ Node: TypeAlias = Any
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "<absent>"})()
 """Stands for no value, where None is one."""
 
-GLOBALS, GIVEN = RESERVED = ("(generators)", "(given)")
-"""The trees that no tracked object stands behind: the global generators, and what the script gave at its start."""
+GLOBALS, GIVEN, GUARD = RESERVED = ("(generators)", "(given)", "(guard)")
+"""Relume's own trees: the global generators, what the script gave at its start, and what the guard has learned."""
 
 ENGINE = "(engine)"
 """In a module's paths: what the engine around it holds."""

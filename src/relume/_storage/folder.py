@@ -131,9 +131,13 @@ class Folder(Storage):
         """Set while a job writes to a folder in RAM."""
         self._is_anchored = False
 
+    @property
+    def is_in_ram(self) -> bool:
+        return self._system.is_in_ram(self.location)
+
     def keep_spares(self, new_name: Callable[[], str], least_bytes: int) -> None:
         """If this folder is in RAM, recycle files of at least that size until `unlock`."""
-        if self._system.is_in_ram(self.location):
+        if self._system.is_direct and self.is_in_ram:
             self.spares = Spares(self._system, self.location, new_name, least_bytes)
 
     def _path(self, name: str) -> str:

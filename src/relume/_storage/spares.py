@@ -73,6 +73,12 @@ class Spares:
         with suppress(OSError):
             self._system.unlink(path)
 
+    def room_bytes(self) -> int | None:
+        """What is free in the folder; None if this process has no spare that could give way."""
+        with suppress(OSError):
+            return self._system.free_bytes(self._location) if self._free else None
+        return 0
+
     def clear(self) -> bool:
         """Give their memory back. False if there were none."""
         paths = list(self._free)

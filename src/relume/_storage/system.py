@@ -7,6 +7,7 @@ import errno
 import fcntl
 import functools
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -90,7 +91,10 @@ class System:
             call(descriptor, 0, 0, size_bytes)
 
     def is_in_ram(self, path: str) -> bool:
-        return self.is_direct and pages.is_in_ram(path)
+        return pages.is_in_ram(path)
+
+    def free_bytes(self, path: str) -> int:
+        return shutil.disk_usage(path).free
 
     def is_cached(self, descriptor: int, offset: int, size_bytes: int) -> bool:
         return pages.is_cached(descriptor, offset, size_bytes)

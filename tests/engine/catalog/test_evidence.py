@@ -1,5 +1,6 @@
 """Whatever casts doubt on a run blocks fresh starts and deletions, and is told to whoever picks a checkpoint."""
 
+import errno
 import os
 import shutil
 
@@ -9,6 +10,7 @@ import relume
 from tests.support.command import relume_
 from tests.support.counting import checked_steps, run_steps, start
 from tests.support.faults import Faulty, contents, flip, newest_files
+from tests.support.runs import train
 
 pytestmark = pytest.mark.filterwarnings("error::relume.CheckpointWarning")
 
@@ -156,3 +158,13 @@ def test_rotated_missing_and_damaged_are_told_apart(tmp_path, harm, words):
     with pytest.raises(relume.UnrecoverableError) as error:
         reader["arrays"]
     assert [each for each in ("rotated out", "is missing", "fails its checksum") if each in str(error.value)] == [words]
+
+
+def test_an_empty_listing_beside_a_log_that_cannot_be_read_is_no_first_run(tmp_path):
+    train(tmp_path, 2)
+    system = Faulty()
+    system.scan = lambda path: {}
+    system.fail("read", "relume-events", errno.EIO)
+    with pytest.raises(relume.CheckpointError, match="the log that could tell"):
+        train(system.folder(tmp_path), 3)
+    assert train(tmp_path, 3) == [3]

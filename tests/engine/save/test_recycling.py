@@ -12,6 +12,7 @@ import pytest
 
 import relume
 from relume._storage.pages import is_in_ram
+from tests.support import processes
 from tests.support.command import relume_
 from tests.support.ranks import run_ranks
 from tests.support.runs import steps_in
@@ -153,3 +154,26 @@ def test_recycled_copies_and_parity_bring_a_lost_node_back(ram):
     run_ranks(6, lambda group: job(group, 5))
     (ram / "0").rename(ram / "lost")
     assert run_ranks(6, lambda group: job(group, 6)) == [{6 * (rank + 1)} for rank in range(6)]
+
+
+TIGHT = """
+import sys, numpy as np, relume
+from tests.support.ranks import run_ranks
+
+def body(group):
+    with relume.Checkpointer(sys.argv[1], background=False, group=group) as ckpt:
+        ckpt.track(state=(state := {}))
+        for step, sizes in enumerate([(20, 1)] * 4 + [(1, 9)], 1):
+            state["particles"] = np.full(sizes[group.rank] << 20, step + group.rank, np.uint8)
+            ckpt.save(step)
+
+run_ranks(2, body)
+"""
+
+
+@pytest.mark.slow
+def test_no_ranks_spare_takes_the_room_that_a_save_needs(tmp_path):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("no right to mount")
+    mount = f'mount -t tmpfs -o size=66m tmpfs {tmp_path} && exec "$@"'
+    processes.run(["unshare", "--mount", "sh", "-c", mount, "sh", sys.executable, "-c", TIGHT, tmp_path])

@@ -113,10 +113,23 @@ def test_the_archive_keeps_a_trusted_checkpoint_and_hears_of_the_condemned(tmp_p
 @pytest.mark.parametrize("at", [27, 30, 39])
 def test_a_level_that_has_shifted_is_accepted(tmp_path, at, size):
     shift = lambda step, *_: 50.0 if step == at else None  # noqa: E731
-    solver = Solver(tmp_path / "run", shift, keep_every=30)
-    assert run_ranks(size, solver.run) == run_ranks(size, Solver(tmp_path / "clean", shift, guard=None).run)
+    solver = Solver(tmp_path / "run", shift, 400, keep_every=30)
+    assert run_ranks(size, solver.run) == run_ranks(size, Solver(tmp_path / "clean", shift, 400, guard=None).run)
     assert solver.told() == [("rollback", at), ("accept", at)]
     assert any(each["milestone"] for each in relume_("ls", solver.folder, "--json").json["checkpoints"])
+
+
+def test_a_spike_stands_if_its_checkpoint_no_longer_fits(tmp_path):
+    state = {"u": relume.Shard(np.zeros(4), offset=[0], shape=[4])}
+    with relume.Checkpointer(tmp_path, keep_every=10, guard="loss") as ckpt:
+        ckpt.track(state=state)
+        with pytest.warns(relume.CheckpointWarning, match="can't go back"):
+            for step in ckpt.steps(30):
+                if step == 15:
+                    state["u"] = relume.Shard(np.zeros(6), offset=[0], shape=[6])
+                ckpt.report(loss=1e6 if step == 21 else 1.0)
+    listed = relume_("ls", tmp_path, "--json").json["checkpoints"]
+    assert [(each["step"], each["bad"]) for each in listed] == [(10, False), (20, False), (30, False)]
 
 
 def test_too_many_faults_stop_the_job(tmp_path):
@@ -347,7 +360,9 @@ def test_a_metric_that_is_never_reported_is_a_warning(tmp_path):
         Solver(tmp_path, guard="los").run()
 
 
-@pytest.mark.parametrize("options", [{"guard": True}, {"guard": "min:loss"}, {"watchdog": "soon"}, {"watchdog": True}])
+@pytest.mark.parametrize(
+    "options", [{"guard": True}, {"guard": "min:loss"}, {"watchdog": "soon"}, {"watchdog": True}, {"skip_spikes": True}]
+)
 def test_wrong_options(tmp_path, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         relume.Checkpointer(tmp_path, **options)

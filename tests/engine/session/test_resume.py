@@ -54,7 +54,7 @@ def test_stop_saves_and_break_warns(tmp_path):
             for step in ckpt.steps(9):
                 if step == 5:
                     break
-    assert steps_in(tmp_path) == [3]
+    assert steps_in(tmp_path) == [3, 5] and relume.Checkpointer(tmp_path).resume() == 3
 
 
 def test_a_rollback_left_in_a_script_goes_on_from_its_own_saves(tmp_path, capsys):

@@ -56,7 +56,7 @@ def test_ranks_with_different_clocks_save_the_same_steps(tmp_path, step_s):
         return saved
 
     results = run_ranks(3, body)
-    assert results[0] == results[1] == results[2] == steps_in(tmp_path)
+    assert results[0] == results[1] == results[2] == steps_in(tmp_path)[:-1]
     assert 300 <= results[0][0] <= (301 if step_s == 1 else 430)
 
 
@@ -133,7 +133,7 @@ def test_a_vote_that_another_call_had_to_count_is_not_lost(tmp_path):
                 ckpt.wait()
 
     run_ranks(2, body)
-    assert [100 <= step <= 112 for step in steps_in(tmp_path)] == [True]
+    assert [100 <= step <= 112 for step in steps_in(tmp_path)[:-1]] == [True]
 
 
 @pytest.mark.parametrize(("slowed_s", "lost_s"), [(0.0, 0.5), (0.25, 1.5), (100.0, 4.0)])

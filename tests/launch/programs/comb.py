@@ -217,24 +217,23 @@ def cleanup_removes_only_our_files(world, folder):
     _write_versions(world, config, 1, 1)
 
 
-def cleanup_takes_the_archive_too_but_only_its_own(world, folder):
+def cleanup_leaves_the_archive(world, folder):
     archive = folder / "shared" / "archive"
     config, disk = _configure(world, folder, f"archive = {archive}", "redundancy = xor:6")
     _write_versions(world, config, 1, 1)
     _start(world, config)
     assert COMB_Recover() == (COMB_SUCCESS, 1)
     assert [COMB_Checkpoint(), COMB_Finalize(True)] == [COMB_SUCCESS] * 2  # while the copy is under way
-    assert not [*archive.iterdir(), *disk.iterdir()]
-    _write_versions(world, config, 1, 1)
+    assert not [*disk.iterdir()] and relume.open(archive).step == 2
     _start(world, config)
+    assert COMB_Recover() == (COMB_SUCCESS, 2)
     if world.rank == 0:
         shutil.rmtree(archive)
-        with relume.Checkpointer(archive, group="self") as other:
-            other.track(value=np.ones(1))
-            other.save(9)
-    with _printing("COMB_Finalize failed", "another run"):
+        archive.touch()
+    assert COMB_Checkpoint() == COMB_SUCCESS
+    with _printing("COMB_Finalize failed", "did not reach the archive"):
         assert COMB_Finalize(True) == COMB_FAILED
-    assert (_versions(folder), relume.open(archive).step) == ([1], 9)
+    assert _versions(folder)[-1] == 3
 
 
 CHECKS = [
@@ -248,7 +247,7 @@ CHECKS = [
     a_loss_beyond_repair_fails_and_harms_nothing,
     a_buffer_of_another_size_fails,
     cleanup_removes_only_our_files,
-    cleanup_takes_the_archive_too_but_only_its_own,
+    cleanup_leaves_the_archive,
 ]
 
 

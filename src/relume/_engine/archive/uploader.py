@@ -11,6 +11,7 @@ from relume._engine.archive.index import ArchiveIndex, find_gaps
 from relume._engine.archive.worker import CHECK, NOTES, Upload, UploadWorker, describe, warn_of_gaps
 from relume._engine.catalog import claims
 from relume._engine.catalog.catalog import Catalog
+from relume._engine.catalog.notes import make_durable
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import Reporter
 from relume._engine.options import Options
@@ -51,6 +52,7 @@ class Uploader:
         if run_reader.archived is not None and topology.group.rank == 0:
             with suppress(OSError, CheckpointError):  # every copy tries again, and reports it
                 claims.claim(archive, claim)
+                make_durable(archive, ())  # a killed job's last record must last, as it now counts as archived
         whole, gaps = find_gaps(archived)
         usable = {record.id for record in retention.usable(catalog.records.values(), catalog.notes)}
         warn_of_gaps(reporter, set(gaps) - usable, catalog.notes, archive)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from relume._engine.archive.index import ArchiveIndex
-from relume._engine.events import Reporter, size_text
+from relume._engine.events import Reporter, cause_of, size_text
 from relume._engine.restore.fetch import is_intact, verified_chunks
 from relume._engine.runtime import Runtime
 from relume._engine.tasks import Task
@@ -200,6 +200,9 @@ class UploadWorker:
     def _fail(self, item: str, backlog: Backlog, error: CheckpointError, is_last_try: bool) -> None:
         if self._failures.keys() <= self._given_up and item < CHECK and not self._is_abandoned:
             self._reporter.warn(f"{describe(item, backlog)} is not in the archive yet, and the job goes on: {error}")
+        if item in backlog.uploads and item not in self._failures:
+            step = backlog.uploads[item].record.step
+            self._reporter.event("archive_failed", None, step=step, checkpoint=item, cause=cause_of(error))
         self._failures[item] = str(error)
         self._tries[item] += 1
         self._last_failures += is_last_try
@@ -254,7 +257,7 @@ class UploadWorker:
 
     def _upload(self, upload: Upload, present: set[str]) -> int:
         archive, scratch = self._storage, self._runtime.scratch
-        is_trusted = (self._copies - 1) % sizes.recheck_every != 0
+        budget_bytes = sizes.recheck_bytes if (self._copies - 1) % sizes.recheck_every else math.inf
         moved_bytes = 0
 
         def counted(chunks: Iterator[Bytes]) -> Iterator[Bytes]:
@@ -264,10 +267,12 @@ class UploadWorker:
                 yield chunk
 
         for file, storage, name in upload.files:
-            if file.name in present and (
-                is_trusted or is_intact(counted(verified_chunks(archive, file.name, file, scratch)))
-            ):
-                continue
+            if file.name in present:
+                if file.size_bytes > budget_bytes:
+                    continue
+                budget_bytes -= file.size_bytes
+                if is_intact(counted(verified_chunks(archive, file.name, file, scratch))):
+                    continue
             try:
                 archive.store(file.name, file.size_bytes, counted(verified_chunks(storage, name, file, scratch)))
             except _DamageError as error:

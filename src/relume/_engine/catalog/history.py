@@ -63,17 +63,23 @@ class History:
 
     def newest_first(self) -> list[Record]:
         """What `resume()` tries, in that order."""
-        newest_first = (each for each in reversed(self.records.values()) if not each.base)
+        newest_first = (each for each in reversed(self.records.values()) if not each.is_aside)
         return [each for each in newest_first if not self.is_bad(each.id) and not self.notes.is_abandoned(each.id)]
+
+    def newest(self) -> Record | None:
+        """What a reader gets: the state in which a loop was left, unless that is behind or has turned NaN."""
+        whole, left = next(iter(self.newest_first()), None), retention.left_state(self.records.values(), self.notes)
+        is_worse = whole and left and (left.step < whole.step or retention.worsened(whole, left))
+        return whole if is_worse else left or whole
 
     @property
     def starts_over(self) -> bool:
-        """Whether a guarded run has committed only bases, since its start or since the guard sent it back there."""
+        """Whether the run has no checkpoint on its line yet, or none since the guard sent it back to its start."""
         if not self.has_trace or self.doubts or self.newest_first():
             return False
         rollbacks = [(key, each) for key, each in sorted(self.notes.strikes.items()) if each.kind in ROLLBACKS]
         start = rollbacks[-1][0] if rollbacks and rollbacks[-1][1].starts_over else ""
-        bases, committed = {key: each for key, each in self.records.items() if each.base}, self.notes.committed
+        bases, committed = {key: each for key, each in self.records.items() if each.is_aside}, self.notes.committed
         parents = (each.parent for each in bases.values() if each.parent and each.parent in committed)
         others = {*self.records, *self.unreadable, *parents, committed.newest or ""} - bases.keys()
         return bool(start or bases) and max(others, default="") <= start
@@ -97,11 +103,11 @@ class History:
             matches = [record for record in reversed(self.records.values()) if record.step == choice.step]
             found = min(
                 matches,
-                key=lambda each: (each.base, self.is_bad(each.id), self.notes.is_abandoned(each.id)),
+                key=lambda each: (each.base, self.is_bad(each.id), self.notes.is_abandoned(each.id), each.partial),
                 default=None,
             )
         elif choice.tag is None:
-            found = next(iter(self.newest_first()), None)
+            found = self.newest()
         elif choice.tag != "best" or (found := self.best(best)) is None:
             target = self.notes.tags.get(choice.tag, ((), ""))[1]
             if target in self.unreadable:
@@ -137,6 +143,8 @@ class History:
         def status(checkpoint: str) -> str:
             if self.is_bad(checkpoint):
                 return " (marked bad)"
+            if self.records[checkpoint].partial:
+                return " (where a loop was left, and resumed only by step)"
             return " (left by a rollback, and taken only by step or tag)" if self.notes.is_abandoned(checkpoint) else ""
 
         steps = [f"{record.step}{status(record.id)}" for record in self.records.values() if not record.base]

@@ -43,9 +43,9 @@ def _parse_document(name: str, data: bytes) -> Any:
     return Notes.parse(data, name) if names.NOTE.fullmatch(name) else parse_map(data, name)
 
 
-def logged_saves(storage: Storage) -> Iterator[dict[str, Any]]:
+def logged_saves(storage: Storage, ignored: type[OSError] = OSError) -> Iterator[dict[str, Any]]:
     """The saves in the event log, the newest first."""
-    saves = (event for event in logged_events(storage) if event["event"] == "save")
+    saves = (event for event in logged_events(storage, names.EVENTS, ignored) if event["event"] == "save")
     return (event for event in saves if names.ID.fullmatch(str(event.get("checkpoint"))))
 
 
@@ -83,14 +83,19 @@ def _look(topology: Topology) -> tuple[Catalog, set[tuple[int, str]]]:
     """The catalog, and the names on which listings and reads disagree."""
     mine, looks = _looked_at(topology), []
     for volume, storage in mine.items():
-        last = next(logged_saves(storage), None) if isinstance(storage, Folder) else None
-        looks.append((volume, last and last["checkpoint"], list_volume(storage)))
+        last = failure = None
+        try:
+            last = next(logged_saves(storage, FileNotFoundError), None) if isinstance(storage, Folder) else None
+        except OSError as error:
+            failure = str(error)
+        looks.append((volume, last and last["checkpoint"], list_volume(storage), failure))
     views: dict[int, list[Listing]] = {volume: [] for volume in topology.volumes}
-    logged = set()
-    for volume, checkpoint, listing in (
+    logged, unread_log = set(), None
+    for volume, checkpoint, listing, failure in (
         look for theirs in topology.group.all_gather("listing", looks) for look in theirs
     ):
         views[volume].append(listing)
+        unread_log = unread_log or failure
         logged |= {checkpoint} if checkpoint else set()
     listings = {volume: {name: size for view in each for name, size in view.items()} for volume, each in views.items()}
     catalog = Catalog(sound_documents={volume: set() for volume in topology.volumes})
@@ -109,6 +114,8 @@ def _look(topology: Topology) -> tuple[Catalog, set[tuple[int, str]]]:
         _doubt_notes(catalog)
     if logged and not catalog.has_trace:
         catalog.unreadable[max(logged)] = f"its record is gone, though {names.EVENTS} shows that it was committed"
+    if unread_log and not catalog.has_trace:  # nothing else would show that an empty listing is out of date
+        catalog.stale = f"it lists no checkpoint, and the log that could tell of one can't be read: {unread_log}"
     catalog.attempt = max([catalog.attempt, *(int(each[:6]) for each in catalog.unreadable)])
     return catalog, inconsistent
 

@@ -73,7 +73,7 @@ def prune(
     stray = [file for file in leftovers(topology, after) if folders is None or _checkpoint_of(file.name) in folders]
     safe = set(gc.leftovers(after, (file.name for file in stray), horizon))
     files = [file for file in stray if file.name in safe]
-    staying = [record.id for record in history.newest_first() if record.id not in reasons]
+    staying = [each.id for each in (*history.newest_first(), history.newest()) if each and each.id not in reasons]
     if (reasons or files) and SOUND not in map(states.get, staying):
         raise CheckpointError(
             "nothing was removed, since no sound checkpoint would stay: those left are damaged, marked bad, left by a "
@@ -117,6 +117,8 @@ def _by_rule(
         if history.notes.is_abandoned(each) or history.is_bad(each)
         else "the base of a loop that has ended"
         if history.records[each].base
+        else "left by a loop, and since saved again"
+        if history.records[each].partial
         else f"not among the newest {keep}"
         for each in expired
         if each != newest

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 from relume._engine.catalog import gc
 from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.catalog.scan import list_volume, scan
 from relume._engine.cluster.topology import Topology
-from relume._engine.repair.progress import Advance, Watch, unwatched
+from relume._engine.repair.progress import Watch, unwatched
 from relume._engine.repair.rebuild import intact_sets
-from relume._engine.restore.fetch import BlockRead, read_or_nothing, verified_chunks
+from relume._engine.repair.scrub import Problems, plan_checks, run_checks
+from relume._engine.restore.fetch import BlockRead
 from relume._engine.restore.run_reader import RunReader
 from relume._format import names
 from relume._format.container import DataFile
@@ -21,8 +21,7 @@ from relume._format.notes import DAMAGED
 from relume._format.record import Record
 from relume._format.redundancy import RedundancySet, Scheme
 from relume._redundancy import schemes
-from relume._redundancy.stripes import Stripe, holdings, parity_cell_bytes, parity_file
-from relume._storage import Storage
+from relume._redundancy.stripes import Stripe, holdings
 from relume.errors import CheckpointError, _DamageError
 
 SOUND, REPAIRABLE, LOST = "sound", "repairable", "lost"
@@ -119,60 +118,11 @@ class Verifier:
     def _intact(self, name: str) -> list[Copy]:
         return [copy for copy in self._copies(name) if copy[:2] not in self.damaged]
 
-    def _inspect(self, records: Sequence[Record]) -> dict[tuple[int, str], str]:
-        topology = self._topology
-        checks: dict[str, tuple[int, Callable[[Storage, str, Advance], None]]] = {}
-        for file in dict.fromkeys(file for record in records for file in record.files):
-            checks[file.name] = file.size_bytes, partial(self._read_data, file)
-            for redundancy_set in self._catalog.sets_with(file.name):
-                for position in range(redundancy_set.scheme.width):
-                    if parity := parity_file(redundancy_set, position):
-                        checks[parity[0]] = parity[1], partial(self._read_parity, redundancy_set, position, parity[1])
-        damaged: dict[tuple[int, str], str] = {}
-        mine: list[Copy] = []
-        for turn, copy in enumerate(copy for name in sorted(checks) for copy in self._copies(name)):
-            size_bytes, slots = checks[names.original(copy.name)][0], topology.volumes[copy.volume]
-            if copy.size_bytes != size_bytes:
-                damaged[copy.volume, copy.name] = f"it has {copy.size_bytes} bytes, and should have {size_bytes}"
-            elif self._is_deep and topology.is_mine(slots[turn % len(slots)]):
-                mine.append(copy)
-        found: list[tuple[int, str, str]] = []
-        with self._watch("reading", sum(copy.size_bytes for copy in mine)) as advance:
-
-            def read(copy: Copy) -> None:
-                try:
-                    checks[names.original(copy.name)][1](topology.storages[copy.volume], copy.name, advance)
-                except _DamageError as error:
-                    found.append((copy.volume, copy.name, str(error)))
-
-            topology.runtime.map(read, mine)
-        return damaged | {
-            (volume, name): why for theirs in topology.group.all_gather("read", found) for volume, name, why in theirs
-        }
-
-    def _read_data(self, file: DataFile, storage: Storage, name: str, advance: Advance) -> None:
-        try:
-            for chunk in verified_chunks(storage, name, file, self._topology.runtime.scratch):
-                advance(len(chunk))
-        except _DamageError as error:
-            raise _DamageError(str(error).removeprefix(f"{name} in {storage.location}: ")) from None
-
-    def _read_parity(
-        self,
-        redundancy_set: RedundancySet,
-        position: int,
-        size_bytes: int,
-        storage: Storage,
-        name: str,
-        advance: Advance,
-    ) -> None:
-        cell_bytes = parity_cell_bytes(redundancy_set)
-        for cell in range(size_bytes // cell_bytes):
-            data = read_or_nothing(storage, name, cell * cell_bytes, cell_bytes, self._topology.runtime.scratch)
-            stripe, number = Stripe.of_parity(redundancy_set, position, cell)
-            if len(data) != cell_bytes or not stripe.is_sealed(number, data):
-                raise _DamageError(f"parity cell {cell} fails its checksum")
-            advance(cell_bytes)
+    def _inspect(self, records: Sequence[Record]) -> Problems:
+        checks, problems = plan_checks(self._topology, self._catalog, (file for each in records for file in each.files))
+        checks = checks if self._is_deep else []
+        with self._watch("reading", sum(each.size_bytes for each in checks)) as advance:
+            return problems | run_checks(self._topology, checks, advance)
 
     def _judge(self, record: Record) -> Verdict:
         catalog = self._catalog

@@ -49,8 +49,10 @@ def _part(block: int) -> str:
     return "the index" if block == INDEX else f"block {block}"
 
 
-def verified_chunks(storage: Storage, name: str, file: DataFile, scratch: Bytes) -> Iterator[Bytes]:
-    """One copy of a file from start to end. Each chunk is valid until the next."""
+def verified_chunks(
+    storage: Storage, name: str, file: DataFile, scratch: Bytes, blocks: range | None = None
+) -> Iterator[Bytes]:
+    """One copy of a file, or those `blocks` of it, and then its index. Each chunk is valid until the next."""
 
     def sound(block: int, index: bytes) -> Bytes:
         data = read_or_nothing(storage, name, *file.span(block), scratch)
@@ -60,7 +62,7 @@ def verified_chunks(storage: Storage, name: str, file: DataFile, scratch: Bytes)
         raise _DamageError(f"{name} in {storage.location}: {fault}")
 
     index = sound(INDEX, b"").tobytes()
-    for block in range(file.blocks):
+    for block in blocks or range(file.blocks):
         yield sound(block, index)
     yield np.frombuffer(index, np.uint8)
 

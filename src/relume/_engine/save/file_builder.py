@@ -9,12 +9,14 @@ from itertools import accumulate
 import numpy as np
 
 from relume._engine.runtime import Runtime
+from relume._engine.save import non_finite
 from relume._engine.save.plan import FilePlan
 from relume._engine.save.staged import Staged
 from relume._format.container import CHECKSUM_BYTES, INDEX, DataFile, checksum
 from relume._format.sizes import sizes
 from relume._state.memory import Memory, gather
 from relume._storage import Bytes, Writer
+from relume.errors import SaveError
 
 
 class FileBuilder:
@@ -24,7 +26,7 @@ class FileBuilder:
         self, runtime: Runtime, name: str, plan: FilePlan, memories: Sequence[Memory], manifest: bytes = b""
     ) -> None:
         """`memories` are those of all the save's pieces."""
-        self._runtime = runtime
+        self._runtime, self._plan = runtime, plan
         header = plan.header.dump(len(manifest))
         self._segments = [
             _memory_of(header),
@@ -35,6 +37,8 @@ class FileBuilder:
         self.file = DataFile(name, len(header), self._starts[-1], len(manifest), "")
         """Its digest is empty until `finish`."""
         self._checksums = [b""] * self.file.blocks
+        self.findings = {INDEX: non_finite.in_manifest(manifest)}
+        """The values that are not finite, for each block that has been hashed."""
 
     def view(self, offset: int, size_bytes: int) -> Bytes:
         """A range of the file, valid until this thread's next. The index is there once all blocks are hashed."""
@@ -78,32 +82,41 @@ class FileBuilder:
     def _index(self) -> Bytes:
         return np.frombuffer(b"".join(self._checksums), np.uint8)
 
-    def write_block(self, writer: Writer, block: int) -> None:
-        data = self.view(*self.file.span(block))
+    def _hash(self, block: int) -> Bytes:
+        offset, size_bytes = self.file.span(block)
+        data = self.view(offset, size_bytes)
         self._checksums[block] = checksum(data.data)
-        writer.write(block * sizes.block_bytes, data)
+        self.findings[block] = non_finite.in_file(self._plan, offset - self.file.header_bytes, data)
+        return data
+
+    def write_block(self, writer: Writer, block: int) -> None:
+        writer.write(block * sizes.block_bytes, self._hash(block))
 
     def finish(self, writer: Writer) -> None:
         index = self._index()
+        if self.file.digest not in ("", digest := checksum(index.data).hex()):  # a committed file must not change
+            raise SaveError(f"an array changed while {self.file.name} was being written again. Save again.")
         writer.write(self.file.body_bytes, index)
         writer.finish()
-        self.file = self.file._replace(digest=checksum(index.data).hex())
+        self.file = self.file._replace(digest=digest)
 
     def adopt(self, earlier: DataFile, index: bytes) -> bool:
-        """Become `earlier`, if the checksums in its `index` prove that nothing has changed."""
-        if earlier[1:4] != self.file[1:4] or not earlier.is_sound(INDEX, index, b""):
+        """Become `earlier`, if nothing has changed. Its stored `index`, where that is sound, shows a change early."""
+        if earlier[1:4] != self.file[1:4]:
             return False
+        has_index = earlier.is_sound(INDEX, index, b"")
         differs: list[int] = []
 
         def compare(block: int) -> None:
-            if not differs and not earlier.is_sound(block, self.view(*earlier.span(block)), index):
-                differs.append(block)
+            if not differs:
+                self._hash(block)
+                if has_index and not index.startswith(self._checksums[block], block * CHECKSUM_BYTES):
+                    differs.append(block)
 
         self._runtime.map(compare, range(earlier.blocks))
-        if not differs:
+        if is_same := not differs and earlier.is_sound(INDEX, self._index().data, b""):
             self.file = earlier
-            self._checksums = [index[at : at + CHECKSUM_BYTES] for at in range(0, len(index), CHECKSUM_BYTES)]
-        return not differs
+        return is_same
 
 
 def _memory_of(data: bytes) -> Memory:

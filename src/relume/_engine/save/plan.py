@@ -45,6 +45,12 @@ class FilePlan:
         return [self.numbers[at] for at in tiny], [self.starts[at] for at in tiny], others
 
     @cached_property
+    def dtype_changes(self) -> list[int]:
+        """The places of the pieces whose dtype is not that of the one before, and then the number of pieces."""
+        specs = self.specs
+        return [*(at for at in range(1, len(specs)) if specs[at][3] != specs[at - 1][3]), len(specs)]
+
+    @cached_property
     def header(self) -> Header:
         tensors = []
         for (key, owner, _, dtype, whole, offset, shape, item_bytes), size_bytes in zip(

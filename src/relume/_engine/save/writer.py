@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
@@ -14,7 +14,9 @@ from relume._engine.events import warn
 from relume._engine.pinning import pinned_blocks
 from relume._engine.repair.encode import PlacedSet, lay_out, protect, read_whole, register_copies
 from relume._engine.repair.rebuild import intact_sets
-from relume._engine.restore.fetch import is_intact, read_or_nothing, verified_chunks
+from relume._engine.repair.scrub import Problems, Scrubber
+from relume._engine.restore.fetch import read_or_nothing
+from relume._engine.save import non_finite
 from relume._engine.save.dedup import CopyCheck, LayoutCheck, digests, share_equal_arrays
 from relume._engine.save.file_builder import FileBuilder
 from relume._engine.save.row_check import RowCheck
@@ -30,6 +32,7 @@ from relume._redundancy.schemes import NONE
 from relume._state.memory import devices_of
 from relume._state.snapshot import Snapshot
 from relume._storage import Bytes, Folder, Writer, is_full
+from relume._text import some
 from relume.errors import CheckpointError, SaveError, _FullError
 
 _BACKGROUND_THREADS = 4
@@ -62,12 +65,13 @@ class CheckpointWriter:
         self._scheme = scheme
         self._claim = claim
         self._folder = topology.folder(topology.group.rank)
+        self._volume = topology.slots[topology.group.rank].volume
         self._layout = LayoutCheck()
         self._copies = CopyCheck()
         self._rows = RowCheck()
-        self._count = 0
+        self._scrubber = Scrubber()
 
-    def save(self, snapshot: Snapshot, draft: Record, handover: Handover) -> Record:
+    def save(self, snapshot: Snapshot, draft: Record, handover: Handover, *, is_final: bool = False) -> Record:
         """Collective. Commits `draft` with the snapshot's files, or leaves nothing of it and raises."""
         topology, catalog = self._topology, self._catalog
         record = None
@@ -78,11 +82,17 @@ class CheckpointWriter:
             with topology.group.collective(SaveError, doing), _telling_full(self._folder, doing):
                 handover.copy()
                 with pinned_blocks(topology.runtime, devices_of(memory for _, _, memory in snapshot.pieces())):
-                    builders = self._builders(snapshot, draft.id, handover)
-                    sets, planned = self._write(builders, draft, handover)
+                    with topology.runtime.busy():
+                        builders = self._builders(snapshot, draft.id, handover)
+                    sets, planned = self._write(builders, draft, handover, is_final)
                 handover.confirm()
-                everyone = topology.group.all_gather("written", [builder.file for builder in builders])
-                record = dataclasses.replace(draft, ranks=[[DataFile(*file) for file in files] for files in everyone])
+                found = non_finite.summary(each for builder in builders for each in builder.findings.values())
+                everyone = topology.group.all_gather("written", [[builder.file for builder in builders], found])
+                record = dataclasses.replace(
+                    draft,
+                    ranks=[[DataFile(*file) for file in files] for files, _ in everyone],
+                    non_finite=non_finite.summary((theirs for _, theirs in everyone), draft.metrics),
+                )
                 self._commit(record, map_name, sets)
         except CheckpointError as error:
             if self._is_fenced():  # it may have resumed from this very record, or have swept the files away
@@ -92,7 +102,6 @@ class CheckpointWriter:
         self._enter(record, {map_name: sets} if sets else {})
         register_copies(topology, catalog, planned)
         self.previous = record
-        self._count += 1
         return record
 
     def _builders(self, snapshot: Snapshot, checkpoint: str, handover: Handover) -> list[FileBuilder]:
@@ -123,27 +132,43 @@ class CheckpointWriter:
         return builders
 
     def _is_reused(self, builder: FileBuilder, previous: list[DataFile]) -> bool:
-        """Whether one of this rank's `previous` files will do, with no writing."""
+        """Whether one of this rank's `previous` files has the same contents."""
         topology, label = self._topology, names.label(builder.file.name)
         earlier = next((file for file in previous if names.label(file.name) == label), None)
         if earlier is None or label == names.MAIN:
             return False
-        index = read_or_nothing(self._folder, earlier.name, *earlier.span(INDEX), topology.runtime.scratch).tobytes()
-        if not builder.adopt(earlier, index):
+        if (self._volume, earlier.name) not in (each[:2] for each in self._catalog.inventory.get(earlier.name, ())):
             return False
-        if self._count % sizes.recheck_every or is_intact(
-            verified_chunks(self._folder, earlier.name, earlier, topology.runtime.scratch)
-        ):
-            return True
-        warn(f"{earlier.name}, which several checkpoints share, was damaged and is being written again")
-        return False
+        index = read_or_nothing(self._folder, earlier.name, *earlier.span(INDEX), topology.runtime.scratch).tobytes()
+        return builder.adopt(earlier, index)
+
+    def _scrub(self, record: Record, is_final: bool) -> Problems:
+        """Read back some of what `record` shares with earlier checkpoints, and after a job's final save all of it."""
+        shared = [file for file in record.files if names.checkpoint_of(file.name) != record.id]
+        if not shared:
+            return {}
+        damaged = self._scrubber.run(self._topology, self._catalog, shared, reads_all=is_final)
+        if damaged and self._topology.group.rank == 0:
+            listed = some(sorted(name for _, name in damaged))
+            warn(f"a file that several checkpoints share was damaged, and is being written again: {listed}")
+        return damaged
+
+    def _make_room(self, rank_bytes: int, rooms: Sequence[int | None]) -> None:
+        """Where a folder is nearly full, spare files that may not fit this save must not keep it from being written."""
+        topology, scheme = self._topology, self._scheme
+        stored_bytes = rank_bytes * scheme.copies * scheme.members / scheme.data + sizes.block_bytes
+        sharers = (len(topology.volumes[slot.volume]) for slot in topology.slots)
+        if any(room is not None and room < stored_bytes * count for room, count in zip(rooms, sharers, strict=True)):
+            if self._folder.spares is not None:
+                self._folder.spares.clear()
+            topology.group.all_gather("room")
 
     def _has_previous(self) -> bool:
         """A record goes before its files do, so while it is there they may be shared."""
         return self.previous is not None and self._folder.exists(names.record(self.previous.id))
 
     def _write(
-        self, builders: list[FileBuilder], draft: Record, handover: Handover
+        self, builders: list[FileBuilder], draft: Record, handover: Handover, is_final: bool
     ) -> tuple[list[RedundancySet], list[PlacedSet]]:
         topology = self._topology
         group, previous = topology.group, self.previous
@@ -151,18 +176,21 @@ class CheckpointWriter:
         # Whoever commits must see the record too, and its view may lag.
         may_share = len(ranks) == group.size and all(group.all_gather("previous", self._has_previous()))
         fresh = [each for each in builders if not (may_share and self._is_reused(each, ranks[group.rank]))]
-        everyone = topology.group.all_gather(
-            "files", [[builder.file for builder in builders], sum(each.file.size_bytes for each in fresh)]
-        )
-        self.written_bytes = sum(size_bytes for _, size_bytes in everyone)
+        room_bytes = self._folder.spares.room_bytes() if self._folder.spares else None
+        mine = [[builder.file for builder in builders], sum(each.file.size_bytes for each in fresh), room_bytes]
+        listed, new_bytes, rooms = zip(*group.all_gather("files", mine), strict=True)
+        self.written_bytes = sum(new_bytes)
+        self._make_room(max(new_bytes), rooms)
+        record = dataclasses.replace(draft, ranks=[[DataFile(*file) for file in files] for files in listed])
+        damaged = self._scrub(record, is_final)
+        # Under its old name, which also mends the earlier checkpoints that have it.
+        fresh += [each for each in builders if (self._volume, each.file.name) in damaged]
         kept: list[RedundancySet] = []
         planned: list[PlacedSet] = []
         if self._scheme != NONE:
-            ranks = [[DataFile(*file) for file in files] for files, _ in everyone]
-            if self._count % sizes.recheck_every:
-                kept = intact_sets(topology, self._catalog, dataclasses.replace(draft, ranks=ranks), self._scheme, ())
+            kept = intact_sets(topology, self._catalog, record, self._scheme, damaged)
             covered = {name for redundancy_set in kept for name in redundancy_set.file_names}
-            homes = {rank: [file for file in files if file.name not in covered] for rank, files in enumerate(ranks)}
+            homes = {at: [each for each in files if each.name not in covered] for at, files in enumerate(record.ranks)}
             planned = lay_out(topology, self._scheme, homes, names.parity_prefix(draft.id, draft.id))
         with ExitStack() as stack:
             writers = {builder: stack.enter_context(self._create(builder, handover)) for builder in fresh}
@@ -223,11 +251,7 @@ class CheckpointWriter:
             self._folder.put(name, data)
         # Whoever starts or prunes from now on sees the record, and here we see whoever came before it.
         claims.check_claim(self._folder, self._claim)
-        mine = (
-            file
-            for slot in self._topology.volumes[self._topology.slots[self._topology.group.rank].volume]
-            for file in record.ranks[slot]
-        )
+        mine = (file for slot in self._topology.volumes[self._volume] for file in record.ranks[slot])
         if any(names.checkpoint_of(file.name) != record.id for file in mine) and not self._has_previous():
             raise SaveError(
                 f"the checkpoint that step {record.step} shares files with was pruned meanwhile. Save again."

@@ -19,7 +19,7 @@ from relume._group import connect
 from relume._policy import durations
 from relume._policy.deadline import Deadline
 from relume._policy.schedule import Schedule
-from relume._state import registry
+from relume._state import generators, registry
 from relume._state.given import Given
 from relume._state.reducers import Reduce, Reducers
 from relume._state.snapshot import Snapshot
@@ -91,8 +91,9 @@ class Controller:
         rename: Mapping[str, str] | None = None,
         grow: Paths = (),
         init_only: Paths = None,
+        leads: bool = False,
     ) -> Resumed | None:
-        """Returns None on a first run."""
+        """Returns None on a first run. With `leads`, the program's loop is sure to go on from this checkpoint."""
         session = self.session
 
         def resume() -> Resumed | None:
@@ -113,11 +114,18 @@ class Controller:
                 shared = {"settings": settings, "rename": list(surgery.rename.items()), "init_only": surgery.only.texts}
                 shared["grow"] = surgery.grow.texts
                 session.control.require_equal("resume", vars(choice) | arguments | shared)
-            with without_collection():
+            holder = session.companion.holder_of_generators()
+            theirs = generators.encode_globals() if holder else {}
+            with session.runtime.busy(), without_collection():
                 found = session.run.resume(request, choice, init_from, bool(required))
+            if found and found.is_continued:
+                if not session.companion.take_generators(found.record, holder, insists=leads or bool(choice.text)):
+                    generators.restore_globals(theirs)
+                self.trigger.restart(found.step, found.record, found.learned)
+            else:
+                self.trigger.restart(0)
             self.resumes += 1
             session.given.is_first_restore = False
-            self.trigger.restart(found.step if found else 0, found.record if found and found.is_continued else None)
             if found and found.record.run == session.run.housekeeper.catalog.run:
                 self._floor = max(self._floor, found.record.id)
             self._reduce = reduce
@@ -142,30 +150,60 @@ class Controller:
         self.trigger.begin_loop(total)
         if (guard := self.trigger.guard) is None or not guard.can_rewind or done >= total:
             return
-        guard.roll_back = self._roll_back
+        guard.rewinder = self
         self.session.call(self.session.wait_for_save)
         line = self.session.run.line
         self._floor = "" if has_resumed else max([self._floor, *(each.id for each in line)])
         if not (has_resumed and line):
             self.trigger.save_base(done)
+        guard.loop_start = max((each.id for each in (*line, self.session.run.base) if each), default="")
 
-    def _roll_back(self, target: Record) -> bool:
+    def _has_hidden_gradients(self) -> bool:
+        with self.session.calling(CheckpointError, "rolling back"):
+            return any(self.session.control.all_gather("rollback", self.trigger.has_hidden_gradients))
+
+    def can_return_to(self, target: Record) -> bool:
         """False if it takes a restart."""
+        return not self._has_hidden_gradients() and target.id > self._floor
+
+    def return_to(self, target: Record) -> bool:
         session = self.session
-        with session.calling(CheckpointError, "rolling back"):
-            is_hidden = any(session.control.all_gather("rollback", self.trigger.has_hidden_gradients))
-        if target.id <= self._floor or is_hidden:
-            return False
         try:
-            with without_collection():
-                session.run.return_to(target, self._request(self._reduce))
+            with session.runtime.busy(), without_collection():
+                learned = session.run.return_to(target, self._request(self._reduce))
         except (MismatchError, UnrecoverableError) as error:
             session.run.reporter.warn(f"the loop can't go back to step {target.step} while it runs: {error}")
             return False
         self.resumes += 1
-        self.trigger.restart(target.step, target)
+        self.trigger.restart(target.step, target, learned)
         session.refusal = None
         return True
+
+    def settle_open_step(self, total: int) -> None:
+        """Before a loop that follows one which was left inside a step: no part of that step may be applied twice."""
+        session, trigger = self.session, self.trigger
+
+        def settle(step: int) -> None:
+            with session.calling(CheckpointError, "beginning a loop"):
+                session.control.require_equal("steps", {"the step that was left": step})
+                ways = session.control.all_gather("way out", trigger.was_broken_off)
+            if False not in ways and (True in ways or total != trigger.total):
+                trigger.step(step)
+                return
+            target = None if self._has_hidden_gradients() else next(iter(session.run.newest_first()), None)
+            if target is None or not self.return_to(target):
+                raise CheckpointError(
+                    f"step {step} was interrupted, so the objects may hold half of it, and there is no checkpoint to "
+                    f"go back to. Make the objects and the Checkpointer anew, or call ckpt.step({step}) to count that "
+                    "step as done."
+                )
+            session.run.reporter.warn(
+                f"step {step} was interrupted, so the tracked objects are back at step {target.step}. Whatever the "
+                "script has changed in them since is undone too."
+            )
+
+        if (step := trigger.open_step) is not None:
+            session.call(lambda: settle(step))
 
     def _given(self) -> Given | None:
         """The objects as the script has set them up, which is how a first resume finds them."""
@@ -245,14 +283,20 @@ class Controller:
         if error is None:
             try:
                 self.trigger.conclude()
+                self.trigger.save_left_state()
             except BaseException as failure:
                 self.close(failure)
                 raise
             self.session.close()
+        elif isinstance(error, SystemExit) and not error.code:
+            self.session.end_unclosed()
         else:
-            if is_failing := not (isinstance(error, SystemExit) and not error.code):
-                self.session.note_failure(error, None if self.trigger.ended is None else self.trigger.ended + 1)
-            self.session.end_quietly(is_failing=is_failing)
+            self.session.note_failure(error, None if self.trigger.ended is None else self.trigger.ended + 1)
+            self.session.end_quietly(is_failing=True)
+
+    def drop(self) -> None:
+        """Nothing refers to the Checkpointer any more."""
+        self.session.drop(needs_peers=self.trigger.was_left_on_purpose)
 
     def __enter__(self) -> Controller:
         return self

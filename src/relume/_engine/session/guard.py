@@ -8,14 +8,14 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from relume._engine.session.readings import Fault, Readings
 from relume._engine.session.session import Session
 from relume._format.record import Record
-from relume._format.strikes import ACCEPT, GLITCH, REPLAY, SKIP, STOP, Place, Strike
-from relume._policy import healing
+from relume._format.strikes import ACCEPT, GLITCH, REPLAY, SKIP, STOP, WITHDRAW, Place, Strike
+from relume._policy import healing, spikes
 from relume._state import registry
 from relume._state.nodes import join
 from relume._state.tracked import Tracked
@@ -37,13 +37,23 @@ class _Opinion(NamedTuple):
     is_repeatable: bool
 
 
+class Rewinder(Protocol):
+    """The way back, inside a running loop. Both methods are collective."""
+
+    def can_return_to(self, target: Record) -> bool: ...
+
+    def return_to(self, target: Record) -> bool:
+        """False if the checkpoint turns out not to fit."""
+
+
 class Guard:
     """Only `review` and `conclude` are collective."""
 
     def __init__(self, session: Session, metric: str) -> None:
         self.metric = metric
-        self.roll_back: Callable[[Record], bool] | None = None
-        """Restores that checkpoint, if that can be done inside the loop."""
+        self.rewinder: Rewinder | None = None
+        self.loop_start = ""
+        """The checkpoint that the loop under way began with."""
         self.is_fed = False
         """Whether a framework gives it the values, in place of `report`."""
         self.can_rewind = True
@@ -57,24 +67,27 @@ class Guard:
         self._has_started = self._has_warned = self._has_values = False
         self._step = self.start_step = 0
         self._places: deque[tuple[int, dict[str, Place]]] = deque(maxlen=_MAX_PLACES)
-        self._readings = Readings(0, None, self._known_limit)
+        self._readings = Readings(0, spikes.Spread(), self._known_limit)
         self._earlier_values: dict[int, float] = {}
         self._strikes: list[Strike] = []
         self._limits: dict[int, float] = {}
         self._review_step = math.inf
-        self._first_step = 0
+        self._first_step = self._total = 0
         self._non_finite = 0
         self._is_concluded = True
 
-    def restart(self, step: int, record: Record | None) -> None:
-        """Go on from a resume."""
+    def restart(self, step: int, record: Record | None, learned: Any = None) -> None:
+        """Go on from a resume, with what `learned` gave at that save."""
         self._step = self.start_step = step
         self._first_step, self._is_concluded = step + 1, True
         self._has_started, self._earlier_values = True, dict(self._readings.values)
         self.sound_step, self.limit = step, record.spike_limit if record else None
         if record and record.sound_step is not None:
             self.sound_step = record.sound_step
-        self._readings = Readings(self.sound_step, self.limit, self._known_limit)
+        is_usable = type(learned) is list and len(learned) > 2 and learned[0] == self.metric
+        is_usable = is_usable and all(type(each) is float for each in learned[1:])
+        spread = spikes.Spread(self.limit, learned[1:]) if is_usable else spikes.Spread(self.limit)
+        self._readings = Readings(self.sound_step, spread, self._known_limit)
         self._places.clear()
         self._take_strikes()
         found = Tracked(self._session.objects).found
@@ -86,9 +99,13 @@ class Guard:
         loaders = ((path, key, each) for path, key, each in found if hasattr(each, "_relume_skip"))
         self.take_loaders({key if path is None else join(path, key): each for path, key, each in loaders})
 
-    def begin_loop(self) -> None:
+    def learned(self) -> list[Any]:
+        """What a checkpoint must hold for a resumed run to judge as this one would."""
+        return [self.metric, *self._readings.spread.learned]
+
+    def begin_loop(self, total: int) -> None:
         """The script may have begun another phase."""
-        self._first_step = self._step + 1
+        self._first_step, self._total = self._step + 1, total
 
     def take_loaders(self, loaders: Mapping[str, Any], *, substitutes: bool = False) -> None:
         """With `substitutes`, other samples take a skipped batch's place, since a framework counts the batches."""
@@ -102,7 +119,11 @@ class Guard:
         trials, rank = healing.on_trial(self._strikes), self._session.control.rank
         ours = (each for each in trials.values() if rank in each.ranks or not each.ranks)
         self._limits = {each.step: each.limit for each in ours if each.limit is not None}
-        self._limits |= {each.step: math.inf for each in self._strikes if each.kind == ACCEPT}
+        self._limits |= {each.step: math.inf for each in self._strikes if each.kind in (ACCEPT, WITHDRAW)}
+        self._note_trials()
+
+    def _note_trials(self) -> None:
+        trials = healing.on_trial(self._strikes)
         replays = (step for step, each in trials.items() if healing.is_glitch(self._strikes, each))
         self._review_step = min(replays, default=math.inf)
 
@@ -171,7 +192,8 @@ class Guard:
             faults = {rank: each for rank, each in faults.items() if each.what is None} or faults
             shifts = [opinions[rank].is_shift for rank in faults]
             self._review_step = 0
-            if not may_act or (None in shifts and (step == self._first_step or healing.tries(self._strikes, step))):
+            is_on_trial = session.options.skip_spikes and healing.tries(self._strikes, step)
+            if not may_act or (None in shifts and (step == self._first_step or is_on_trial)):
                 return False
             if not self._act(step, faults, all(shifts)):
                 return False
@@ -213,9 +235,9 @@ class Guard:
         where = {"step": strike.step, "ranks": [*strike.ranks], "nodes": [*strike.nodes]}
         self._session.run.reporter.event(kind, f"guard: {text}", **where, cause=cause, **fields)
 
-    def _write(self, strike: Strike, tags: Mapping[str, str] = {}) -> None:
+    def _write(self, strike: Strike, tags: Mapping[str, str] = {}, pardoned: Collection[str] = ()) -> None:
         self._wait_for_save()
-        self._session.run.strike(strike, tags)
+        self._session.run.strike(strike, tags, pardoned)
         self._take_strikes()
 
     def _wait_for_save(self) -> None:
@@ -230,7 +252,11 @@ class Guard:
         for step, replay in healing.on_trial(self._strikes).items():
             if step > self.sound_step or not healing.is_glitch(self._strikes, replay):
                 continue
-            glitch = Strike(GLITCH, step, *((replay.ranks, replay.nodes) if is_repeatable else ((), ())))
+            glitch = (
+                Strike(GLITCH, step, replay.ranks, replay.nodes, steps=replay.steps)
+                if is_repeatable
+                else Strike(GLITCH, step)
+            )
             before = {node for each in self._strikes if each.kind == GLITCH for node in each.nodes}
             self._write(glitch)
             if not is_repeatable:
@@ -256,46 +282,59 @@ class Guard:
         ranks = tuple(faults)[:_MAX_NAMED] if len(faults) < session.control.size or len(faults) == 1 else ()
         nodes = tuple(sorted({session.run.topology.nodes[rank] for rank in ranks}))
         limit = None if None in limits else min(each for each in limits if each is not None)
-        suspect_after = self.sound_step + 1 - healing.tries(self._strikes, step)
-        skipped = self._batches_since(suspect_after, step)
-        is_spike, is_first = limit is not None, step == self._first_step
-        kind, why = healing.decide(
-            self._strikes, step, is_spike=is_spike, is_shift=is_shift, is_first=is_first, can_skip=bool(skipped)
+        worst = max(
+            (each for each in faults.values() if (each.limit is None) == (limit is None)), key=lambda each: each.value
         )
-        strike = Strike(kind, step, ranks, nodes, limit, skipped=skipped if kind == SKIP else ())
-        worst = next(each for each in faults.values() if (each.limit is None) == (limit is None))
         cause = f"{worst.what or self.metric} is {worst.value:.6g}" + (
             "" if limit is None else f", a spike above {limit:.3g}"
         )
-        finding = f"in step {step} {self._where(strike)}, {cause}"
         self._wait_for_save()
         newest_first = session.run.newest_first()
-        target = healing.target(newest_first, self.sound_step, step, session.run.vouched)
+        # A healthy run must keep its bits, and the steps before this loop may have been another script's.
+        is_only_a_test = limit is not None and not session.options.skip_spikes
+        vouched = max(session.run.vouched, self.loop_start if is_only_a_test else "")
+        target = healing.target(newest_first, self.sound_step, step, vouched)
+        suspect_after = self.sound_step + 1 - healing.tries(self._strikes, step)
+        skipped = self._batches_since(suspect_after, step)
+        if limit is None:
+            kind, why = healing.decide(self._strikes, step, can_skip=bool(skipped))
+        else:
+            obstacle = self._obstacle(worst, limit, target, is_shift)
+            skipping = {"may_skip": session.options.skip_spikes, "can_skip": bool(skipped)}
+            kind, why = healing.decide_on_spike(self._strikes, step, obstacle=obstacle, is_shift=is_shift, **skipping)
+        strike = Strike(kind, step, ranks, nodes, limit, skipped=skipped if kind == SKIP else ())
+        finding = f"in step {step} {self._where(strike)}, {cause}"
         if kind == ACCEPT:
-            self._accept(strike, f"{finding}, but {why}", cause, target)
+            is_doubtful = spikes.is_wild(worst.value, limit or 0.0) or (is_shift and step == self._first_step)
+            trusted = healing.target(newest_first, self.sound_step, step, session.run.vouched)
+            self._accept(strike, f"{finding}, but {why}", cause, trusted if is_doubtful else None)
             return True
         lasting = [each for each in newest_first if not each.base]
         condemned = [each for each in lasting if target is None or each.id > target.id]
-        goes_before_start = any(each.step <= self.start_step for each in condemned)
-        if kind == SKIP and self.start_step > suspect_after and goes_before_start:
+        if kind == SKIP and self.start_step > suspect_after and any(each.step <= self.start_step for each in condemned):
             # A restart has come between, so this job has not seen all the batches that are to be skipped.
-            kind, strike = REPLAY, dataclasses.replace(strike, kind=REPLAY, skipped=())
-        samples = self._samples(strike, faults)
-        ids = tuple(each.id for each in condemned)
-        self._write(dataclasses.replace(strike, condemned=ids, starts_over=condemned == lasting))
-        if kind == SKIP:
-            held = "; ".join(f"{some([*map(str, each)], 64)} of {path!r}" for path, each in samples.items())
-            text = (
-                f"the fault in step {step} has come back, so skipping the data that led to it. Its samples are {held}"
-            )
-            self._event("skip", text, strike, "the data", samples=samples)
-        to = f"step {target.step}" if target else "the start"
-        doing = {REPLAY: "to run it again", SKIP: "to go on without them", STOP: "and stopping"}[kind]
-        more = {"to_step": target.step if target else 0, "gives_up": kind == STOP}
-        self._event("rollback", f"{finding}. Going back to {to} {doing}", strike, cause, **more)
-        if kind != STOP and target and self.roll_back and self.can_rewind and self.roll_back(target):
+            strike = dataclasses.replace(strike, kind=REPLAY, skipped=())
+        strike = dataclasses.replace(
+            strike,
+            condemned=tuple(each.id for each in condemned),
+            starts_over=condemned == lasting,
+            steps=self._step - target.step if is_only_a_test and target else 0,
+        )
+        self._announce(strike, self._samples(strike, faults), finding, cause, why, target)
+        if (
+            kind != STOP
+            and target
+            and self.rewinder
+            and self._can_return_to(target)
+            and self.rewinder.return_to(target)
+        ):
             return False
+        if is_only_a_test and session.refusal is None:
+            accepted = Strike(ACCEPT, step, ranks, nodes, limit)
+            self._accept(accepted, f"{finding}, but it can't be run again", cause, None, strike.condemned)
+            return True
         self._leave()
+        to = f"step {target.step}" if target else "the start"
         if kind == STOP:
             raise CheckpointError(
                 f"the guard has given up: {finding}, and {why}. The run now ends at {to}, which is from before the "
@@ -307,15 +346,58 @@ class Guard:
             f"itself: it will go on from {to}."
         )
 
-    def _accept(self, strike: Strike, finding: str, cause: str, trusted: Record | None) -> None:
-        """With no replay it may have been a glitch after all, so the way back is kept open."""
-        tags = {_BEFORE_SHIFT: trusted.id} if trusted and not trusted.base else {}
-        tags = {} if healing.tries(self._strikes, strike.step) else tags
-        self._write(strike, tags)
-        way_back = f'. If the script has not changed, go back with resume(tag="{_BEFORE_SHIFT}")' if tags else ""
+    def _can_return_to(self, target: Record | None) -> bool:
+        return bool(target and self.rewinder and self.can_rewind and self.rewinder.can_return_to(target))
+
+    def _obstacle(self, spike: Fault, limit: float, target: Record | None, is_shift: bool) -> str:
+        """Why a spike is not to be run again; empty if it is."""
+        if is_shift and spike.step == self._first_step:
+            return "it has been so from the first step of this loop, so the script has changed its level"
+        if self._session.options.skip_spikes:
+            return ""
+        if target is None or not self._can_return_to(target):
+            return "to run it again would take a restart"
+        steps = 0 if spikes.is_wild(spike.value, limit) else self._step - target.step
+        return (
+            "" if healing.can_afford(self._strikes, steps, self._total) else "to run it again would cost too many steps"
+        )
+
+    def _announce(
+        self, strike: Strike, samples: dict[str, list[Any]], finding: str, cause: str, why: str, target: Record | None
+    ) -> None:
+        """Write down a rollback, and tell of it."""
+        self._write(strike)
+        if strike.kind == SKIP:
+            held = "; ".join(f"{some([*map(str, each)], 64)} of {path!r}" for path, each in samples.items())
+            text = f"the fault in step {strike.step} has come back, so skipping the data that led to it"
+            self._event("skip", f"{text}. Its samples are {held}", strike, "the data", samples=samples)
+        elif strike.kind == WITHDRAW:
+            self._event("accept", f"{finding}, but {why}. It stands, and its skips are withdrawn", strike, cause)
+        doing = {
+            REPLAY: "to run it again",
+            SKIP: "to go on without them",
+            STOP: "and stopping",
+            WITHDRAW: "to train on those samples after all",
+        }[strike.kind]
+        to = f"step {target.step}" if target else "the start"
+        more = {"to_step": target.step if target else 0, "gives_up": strike.kind == STOP}
+        self._event("rollback", f"{finding}. Going back to {to} {doing}", strike, cause, **more)
+
+    def _accept(
+        self, strike: Strike, finding: str, cause: str, trusted: Record | None, pardoned: Collection[str] = ()
+    ) -> None:
+        """With no replay it may have been a glitch after all, so the way back to `trusted` is kept open."""
+        is_replayed = bool(healing.tries(self._strikes, strike.step))
+        tags = {_BEFORE_SHIFT: trusted.id} if trusted and not trusted.base and not is_replayed else {}
+        if is_replayed or tags:
+            self._write(strike, tags, pardoned)
+        self._limits[strike.step] = math.inf
+        way_back = f'. If it was a fault after all, go back with resume(tag="{_BEFORE_SHIFT}")' if tags else ""
         self._event("accept", f"{finding}. Going on with it{way_back}", strike, cause)
         if self._readings.fault and self._readings.fault.step == strike.step:
             self._readings.fault = None
+            self._readings.read()
+        self._note_trials()
 
     def _leave(self) -> None:
         """The next start may be on other nodes, and must know of the strike there too."""

@@ -12,12 +12,16 @@ from relume._engine.catalog.scan import scan
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import Reporter, size_text
 from relume._engine.repair.rebuild import Damaged, rebuild
+from relume._engine.repair.scrub import Problems, first_checks, plan_checks, run_checks
 from relume._engine.restore.run_reader import Found, RunReader
 from relume._format import names
 from relume._format.notes import DAMAGED, SOUND, IdSet, Notes
+from relume._format.record import Record
 from relume._format.redundancy import Scheme
+from relume._format.sizes import sizes
 from relume._format.strikes import Strike
 from relume._policy import retention
+from relume._redundancy import schemes
 from relume.errors import CheckpointError, SaveError, _DamageError, _FencedError, _FullError
 
 
@@ -34,7 +38,7 @@ class Housekeeper:
         """The checkpoints in whose folders there may be leftovers; None for anywhere."""
         self._is_sure = True
         """False while the outcome of a write is unknown. Nothing is deleted until the folder has been read again."""
-        self._is_noted = False
+        self._is_noted = self._is_scrubbed = False
         self._was_refused = False
         """Whether the first start met a later claim. Another try is then a first start again."""
         self.is_protected = False
@@ -156,8 +160,11 @@ class Housekeeper:
         with suppress(_FullError):  # the next note will have them
             self.mark({each: mark for each, mark in marks.items() if each in catalog.records})
         lost: dict[str, str] = {}
+        newest_first = retention.usable(catalog.records.values(), catalog.notes)[::-1]
+        if found and scheme != schemes.NONE and not self._is_scrubbed:
+            damaged, self._is_scrubbed = {*damaged, *self._scrub(found.reader.record, newest_first)}, True
         try:
-            for record in reversed(retention.usable(catalog.records.values(), catalog.notes)):
+            for record in newest_first:
                 archive = run_reader.archive_with(record)
                 if archive is not None and catalog.missing(record):
                     continue  # the archive is its protection now
@@ -186,6 +193,16 @@ class Housekeeper:
             catalog.notes |= self._marks(lost)
         if lost:
             write_notes(topology, catalog, self._token, copies=2)
+
+    def _scrub(self, restored: Record, newest_first: list[Record]) -> Problems:
+        """Read the copies and parity of the checkpoint that has been restored, and a bounded amount of all else."""
+        topology, catalog = self._topology, self.catalog
+        were_read = {file.name for file in restored.files}
+        first = [each for each in plan_checks(topology, catalog, restored.files)[0] if each.copy.name not in were_read]
+        checks, problems = plan_checks(topology, catalog, (file for each in newest_first for file in each.files))
+        covered = {names.original(each.copy.name) for each in first}
+        others = [each for each in checks if names.original(each.copy.name) not in covered]
+        return problems | run_checks(topology, first + first_checks(others, sizes.recheck_bytes))
 
     def _marks(self, marks: dict[str, str], tags: Mapping[str, str] = {}) -> Notes:
         return self.catalog.notes.stamped(names.checkpoint_id(self._attempt, self._sequence, self._token), tags, marks)

@@ -38,11 +38,11 @@ class _Reading(NamedTuple):
 
 
 class Readings:
-    """From one resume to the next."""
+    """The values that one rank has reported since the last resume."""
 
-    def __init__(self, step: int, inherited_limit: float | None, known_limit: Callable[[int], float | None]) -> None:
+    def __init__(self, step: int, spread: spikes.Spread, known_limit: Callable[[int], float | None]) -> None:
         """`known_limit` gives the limit that an earlier decision has set for a step."""
-        self.spread = spikes.Spread(inherited_limit)
+        self.spread = spread
         self.sound_step = step
         """The last step whose value was sound."""
         self.fault: Fault | None = None
@@ -82,6 +82,8 @@ class Readings:
                 self.fault = Fault(step, value, limit)
                 return
             else:
+                if self._known_limit(step) == math.inf and self.spread.passed_limit(value) is not None:
+                    self.spread.tolerate(value)
                 self.spread.add(value)
                 self.sound_step, self._overflows = step, []
                 self.values.append((step, value))

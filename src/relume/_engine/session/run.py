@@ -5,15 +5,14 @@ from __future__ import annotations
 import dataclasses
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from relume._engine import hooks
 from relume._engine.archive.uploader import Uploader
-from relume._engine.catalog import claims, gc
 from relume._engine.catalog.history import Choice
-from relume._engine.cluster.topology import local_topology, lock, reading_topology, writing_topology
-from relume._engine.events import Reporter, size_text
+from relume._engine.cluster.topology import lock, reading_topology, writing_topology
+from relume._engine.events import Reporter, logger, size_text
 from relume._engine.options import Options
 from relume._engine.repair.rebuild import Damaged
 from relume._engine.restore.loader import restore
@@ -24,7 +23,7 @@ from relume._engine.save.staged import Handover
 from relume._engine.save.writer import CheckpointWriter
 from relume._engine.session.housekeeping import Housekeeper
 from relume._format import names
-from relume._format.notes import BAD, Notes
+from relume._format.notes import BAD, SOUND, Notes
 from relume._format.record import Metrics, Ranges, Record
 from relume._format.redundancy import Scheme
 from relume._format.sizes import sizes
@@ -32,9 +31,11 @@ from relume._format.strikes import ROLLBACKS, Strike
 from relume._group import Group
 from relume._policy import retention
 from relume._redundancy import schemes
+from relume._state.nodes import GUARD
 from relume._state.paths import Patterns
 from relume._state.snapshot import Snapshot
-from relume._storage import Storage
+from relume._storage import Folder
+from relume._text import some
 from relume.errors import CheckpointError, SaveError, UnrecoverableError, _FullError, _OptionError
 
 
@@ -49,6 +50,9 @@ class SaveRequest:
     sound_step: int | None = None
     spike_limit: float | None = None
     base: bool = False
+    partial: bool = False
+    is_final: bool = False
+    """Whether the job has done its work, so that no later save will come upon rot that this one builds on."""
 
 
 class Resumed(NamedTuple):
@@ -58,6 +62,8 @@ class Resumed(NamedTuple):
     record: Record
     is_continued: bool
     """False if it only gave a new run its first values."""
+    learned: Any = None
+    """What this rank's guard knew."""
 
     @property
     def step(self) -> int:
@@ -82,7 +88,7 @@ class Run:
         self._chosen = ""
         """The checkpoint that the script has rolled back to."""
         self._abandoned: Ranges = ()
-        self._has_saved = False
+        self._has_saved = self._has_told_of_nan = False
         with group.collective(SaveError, f"opening {options.folder.location} for writing"):
             token: str = group.all_gather("token", runtime.token())[0]
             self.topology = writing_topology(group, runtime, options.folder, options.node, token)
@@ -134,23 +140,13 @@ class Run:
             self.base = None
             if (starts_over or not own.history.has_trace) and init_from is not None:
                 source = self._open_other(init_from)
-            elif starts_over:
-                self.reporter.say(f"no trusted checkpoint in {self.topology.location} yet: starting from step 0")
-                self._start(own, scheme, None)
-                return None
-            elif not own.history.has_trace:
-                if is_required or choice.text:
-                    raise UnrecoverableError(
-                        f"{self.topology.location} has no checkpoint, and resume({choice.text or 'required=True'}) "
-                        "needs one. Check the path and that the disks are mounted; for a first run, leave that out."
-                    )
-                self.reporter.say(f"no checkpoint in {self.topology.location}: starting from step 0")
-                self._start(own, scheme, None)
+            elif starts_over or not own.history.has_trace:
+                self._start_afresh(own, scheme, choice.text or ("required=True" if is_required else None))
                 return None
             request = _narrowed(request, is_own=source is own, has_origin=init_from is not None)
             since = self._since_rollback(own, choice)
             found = source.first_whole(
-                since or source.candidates(choice, self.options.best),
+                since or self._candidates(source, choice, is_own=source is own, is_continued=request.is_training),
                 lambda reader: restore(reader, request),
                 is_newest=bool(since) or not choice.text,
             )
@@ -170,10 +166,43 @@ class Run:
                 self._start(own, scheme, record, found, damaged, is_rollback=is_rollback)
             else:
                 self._start(own, scheme, record if request.is_training else None)
-            return Resumed(source, record, request.is_training)
+            return Resumed(source, record, request.is_training, self._learned(found))
 
-    def return_to(self, target: Record, request: RestoreRequest) -> None:
-        """Restore the checkpoint that the guard has chosen, inside the loop."""
+    def _start_afresh(self, run_reader: RunReader, scheme: Scheme, demand: str | None) -> None:
+        history, location = run_reader.history, self.topology.location
+        lack = "no checkpoint" + (" to go on from" if history.has_trace else "")
+        if demand:
+            raise UnrecoverableError(
+                f"{location} has {lack}, and resume({demand}) needs one. Check the path and that the disks are "
+                f"mounted; for a first run, leave that out.{f' {history.summary()}' if history.has_trace else ''}"
+            )
+        self.reporter.say(f"{lack} in {location}: starting from step 0")
+        self._start(run_reader, scheme, None)
+
+    def _candidates(self, source: RunReader, choice: Choice, *, is_own: bool, is_continued: bool) -> list[Record]:
+        """What to try, in order. The state in which a loop was left can start another run, but not continue one."""
+        line, left = source.candidates(choice, self.options.best), source.history.newest()
+        if choice.text or left is None or not left.partial:
+            return line
+        if not is_continued:
+            return [left, *line]
+        if not line and not is_own:
+            self.reporter.warn(
+                f"init_from has only the state in which a loop was left, so step {left.step} may be half done"
+            )
+            return [left]
+        self.reporter.say(
+            "passing over the state in which a loop was left, as it may hold half a step; "
+            f"resume(step={left.step}) takes it"
+        )
+        return line
+
+    def _learned(self, found: Found) -> Any:
+        is_same_size = len(found.reader.record.ranks) == self.group.size
+        return found.reader.manifests[self.group.rank].trees.get(GUARD) if is_same_size else None
+
+    def return_to(self, target: Record, request: RestoreRequest) -> Any:
+        """Restore a checkpoint of this job's line. Returns what this rank's guard knew then."""
         with self.group.collective(CheckpointError, f"going back to step {target.step}"):
             start_s, own = self.runtime.monotonic(), self._look()
             request = dataclasses.replace(request, is_own=True)
@@ -183,6 +212,7 @@ class Run:
             self._start(own, self._scheme(own), target, found, damaged)
             self._abandoned = abandoned  # a rollback that the script has chosen may not be final yet
             self._update()
+            return self._learned(found)
 
     def _open_other(self, location: str | os.PathLike[str]) -> RunReader:
         storages = hooks.installed.open_storages(location, self.group.timeout_s)
@@ -267,6 +297,8 @@ class Run:
             self.reporter.say(f"redundancy: {schemes.describe(scheme)}")
         elif self._writer is None and asked is None and self.group.size > 1:
             self.reporter.say("redundancy: none, as all ranks share the folder; it survives what that storage does")
+        if self._writer is None:
+            self._warn_if_only_in_ram()
         if self._writer is None and previous is None:
             self.reporter.log("afresh", step=0)
         housekeeper = self.housekeeper
@@ -280,6 +312,15 @@ class Run:
         self._has_saved = False
         self._update(is_due=True)
         self._writer = CheckpointWriter(self.topology, housekeeper.catalog, scheme, previous, housekeeper.claim)
+
+    def _warn_if_only_in_ram(self) -> None:
+        places = (self.options.folder, self.options.archive)
+        is_lasting = any(each and not (isinstance(each, Folder) and each.is_in_ram) for each in places)
+        if not any(self.group.all_gather("lasting", is_lasting)) and self.group.rank == 0:
+            logger.warning(
+                "this run's checkpoints lie only in RAM, where a reboot or the end of an allocation erases them. "
+                "For a copy that lasts, give archive= a folder on a disk, or a bucket."
+            )
 
     @property
     def _pending(self) -> Notes:
@@ -327,14 +368,14 @@ class Run:
             line = [each for each in self._look().history.newest_first() if not self._pending.is_abandoned(each.id)]
         return sorted([*line, *filter(None, [self.base])], key=lambda each: each.id, reverse=True)
 
-    def strike(self, strike: Strike, tags: Mapping[str, str] = {}) -> None:
-        """Write down a decision of the guard, with these tags, and mark bad the checkpoints that it condemns."""
+    def strike(self, strike: Strike, tags: Mapping[str, str], pardoned: Collection[str]) -> None:
+        """Write down a decision of the guard, with these tags. It marks bad what it condemns, not the `pardoned`."""
         if not self.has_begun:
             self.begin()
         with self.group.collective(CheckpointError, f"noting the fault in step {strike.step}"):
             self.housekeeper.renew_claim()
             self.housekeeper.refresh()
-            self.housekeeper.mark(dict.fromkeys(strike.condemned, BAD), strike, tags)
+            self.housekeeper.mark(dict.fromkeys(strike.condemned, BAD) | dict.fromkeys(pardoned, SOUND), strike, tags)
             self._update()
 
     def save(
@@ -356,32 +397,34 @@ class Run:
             step=request.step,
             created=created,
             ranks=[],
-            parent=(previous.parent if previous.base else previous.id) if previous else None,
+            parent=(previous.parent if previous.is_aside else previous.id) if previous else None,
             metrics=metrics,
             tag=request.tag,
             best=self.options.best,
             milestone=request.milestone,
             rollback=self._rollback,
-            abandoned=() if request.base else self._abandoned,
+            abandoned=() if request.base or request.partial else self._abandoned,
             sound_step=request.sound_step,
             spike_limit=request.spike_limit,
             base=request.base,
+            partial=request.partial,
         )
         try:
             with housekeeper.writing():
-                record = writer.save(snapshot, draft, handover)
+                record = writer.save(snapshot, draft, handover, is_final=request.is_final)
         except _FullError:
             # A job that was killed between a commit and its rotation has left one checkpoint too many.
             kept = retention.live(housekeeper.catalog.records.values(), housekeeper.catalog.notes)
             if housekeeper.is_protected and kept[-1:] == [writer.previous] and not self.group.broken:
                 self._rotate()
             raise
-        self._has_saved |= not record.base
+        self._has_saved |= not record.is_aside
         self.base = record if record.base else self.base
         times = timing()
         self.reporter.event(
             "save",
-            f"saved step {record.step} ({size_text(writer.written_bytes)}, stall {times['stall_s']:.3f} s, "
+            f"saved {'what the loop had left of ' if record.partial else ''}step {record.step} "
+            f"({size_text(writer.written_bytes)}, stall {times['stall_s']:.3f} s, "
             f"committed after {times['commit_s']:.2f} s)",
             step=record.step,
             checkpoint=record.id,
@@ -393,7 +436,17 @@ class Run:
         if (base := self.base) and any(each.id > base.id for each in retention.trusted(self.line)):
             self.base = None
         self._rotate()
+        self._tell_of_nan()
         return record
+
+    def _tell_of_nan(self) -> None:
+        spared, keep = retention.last_finite(self.line), self.options.keep
+        if spared and keep and not self._has_told_of_nan and spared[0] not in self.line[-keep:]:
+            self._has_told_of_nan = True
+            self.reporter.warn(
+                f"step {self.line[-1].step} has {some(retention.worsened(spared[0], self.line[-1]), 3)}. Rotation "
+                f"spares step {spared[0].step}, the newest from before that; resume(step={spared[0].step}) goes back."
+            )
 
     def refresh(self) -> None:
         """Take in what has happened in the folder that this job does not know of."""
@@ -415,36 +468,27 @@ class Run:
                 with self.housekeeper.tolerating("mending a damaged file for the archive"):
                     uploader.mend(self.housekeeper.catalog, checkpoint)
                     pinned.add(checkpoint)
-        keep = None if self.base and not self._has_saved else self.options.keep  # a base makes nothing else go
+        is_aside = self._writer is not None and self._writer.previous is not None and self._writer.previous.is_aside
+        keep = None if is_aside and not self._has_saved else self.options.keep  # such a save makes nothing else go
         self.housekeeper.rotate(keep, self.options.best, pinned)
 
     def erase(self, *, keeps_any: bool) -> None:
-        """Remove all of Relume's files. With `keeps_any`, raise instead if there is a checkpoint."""
+        """Clear the folder, once the archive has its copy. With `keeps_any`, raise instead if there is a checkpoint."""
         with self.group.collective(CheckpointError, "cleaning up"):
             if keeps_any and self._look().history.has_trace:
                 raise CheckpointError(
                     f"nothing was removed from {self.topology.location}, since this job did not load the checkpoints "
                     "there. If they are not needed, delete them by hand."
                 )
-            if self.options.archive is not None and not keeps_any:
-                self._erase_archive(self.options.archive)
+            if self.uploader is not None:
+                self.uploader.finish(self.housekeeper.catalog, checks=True)
+                self.uploader.check()
+                self.group.all_gather("archived")
+                self.uploader.close()
+                self.uploader = None
             self.reporter.close_log()
             self.housekeeper.erase()
             self._writer = None
-
-    def _erase_archive(self, archive: Storage) -> None:
-        """It goes before the folder: left alone, it would make the next start a restart."""
-        if self.uploader is not None:
-            self.uploader.finish(self.housekeeper.catalog)
-            self.uploader.close()
-            self.uploader = None
-        if failure := RunReader(self.topology, archive).archive_failure:  # it raises for another run's archive
-            raise CheckpointError(f"nothing was removed, since the archive can't be reached: {failure}")
-        if self.group.rank == 0:
-            if self.has_begun:
-                claims.check_claim(archive, self.housekeeper.claim)
-            gc.erase(local_topology(self.runtime, [archive]), self.runtime.token())
-        self.group.all_gather("erased")
 
     def close(self) -> None:
         """Let go of everything. Not collective."""

@@ -8,16 +8,18 @@ import os
 import re
 import socket
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
-from relume._engine import events
+from relume._engine import events, frames
 from relume._engine.ledger import PEER_LOST
 from relume._engine.options import Options
 from relume._engine.runtime import Runtime, without_collection
 from relume._engine.save.staged import Handover
 from relume._engine.save.staging import Staging
+from relume._engine.session.companions import Companion
 from relume._engine.session.run import Run, SaveRequest
 from relume._engine.session.votes import Votes
 from relume._engine.tasks import Task
@@ -33,7 +35,8 @@ from relume._state.tracked import dropped
 from relume.errors import CheckpointError, Preempted, SaveError
 
 _T = TypeVar("_T")
-_PEER_LOST = re.compile("(closed|reset) by (remote )?peer|lost contact with a peer|remote process exit")
+_PEER_LOST = re.compile("(closed|reset) by (remote )?peer|remote process exit")
+"""What gloo and NCCL say, for which they have no class of their own."""
 os.register_at_fork(after_in_child=Runtime.sessions.clear)
 
 
@@ -41,7 +44,9 @@ def _end_all() -> None:
     for session in list(Runtime.sessions.values()):
         if error := None if hasattr(sys, "ps1") else getattr(sys, "last_value", None):
             session.note_failure(error)
-        session.end_quietly(is_failing=error is not None)
+            session.end_quietly(is_failing=True)
+        else:
+            session.end_unclosed()
 
 
 class Session:
@@ -66,7 +71,12 @@ class Session:
         self.refusal: str | None = None
         self.on_commit: Callable[[float, float], object] = lambda stall_s, commit_s: None
         self.on_end: Callable[[], object] = lambda: None
-        self.is_closed = False
+        self.before_unclosed_end: Callable[[], object] = lambda: None
+        self.companion = Companion(
+            control.size, options.folder.location, lambda: [each.companion for each in list(runtime.sessions.values())]
+        )
+        self.is_closed = self.is_dropped = False
+        self._owner = os.getpid(), threading.get_ident()
         self.open_calls = 0
         self.watchdog: Watchdog | None = None
         self.ending: str | None = None
@@ -77,6 +87,8 @@ class Session:
         self._key = os.path.realpath(options.folder.location), control.rank
         if earlier := runtime.sessions.get(self._key):
             earlier.end_quietly(is_failing=False)
+        for each in [each for each in list(runtime.sessions.values()) if each.is_dropped]:
+            each.drop()
         # Each may be called again after an interrupt. They run from the last to the first.
         self._closers: list[Callable[[], object]] = [control.close, self.undo.close]
         try:
@@ -94,6 +106,7 @@ class Session:
                     nodes = self.run.topology.nodes
                     self.watchdog = Watchdog(self, self.run.reporter, nodes, options.watchdog_s, options.grace_s)
                     self._closers.append(self.watchdog.close)
+                    runtime.busy = self.watchdog.busy
             runtime.sessions[self._key] = self
         except BaseException:
             self._release()
@@ -101,7 +114,9 @@ class Session:
         # Registered last, so that it runs before the libraries that it needs clean up.
         atexit.unregister(_end_all)
         atexit.register(_end_all)
-        control.before_shutdown(lambda: self.end_quietly(is_failing=False))
+        control.before_shutdown(
+            lambda: self.end_quietly(is_failing=False) if hasattr(sys, "last_value") else self.end_unclosed()
+        )
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -159,7 +174,7 @@ class Session:
             return
         if isinstance(error, (KeyboardInterrupt, Preempted)):
             self.run.reporter.log("end", reason=self.ending)
-        elif _PEER_LOST.search(str(error)):
+        elif self._is_lost_peer(error):
             self.run.reporter.log("failure", step=step, cause=PEER_LOST)
             if self.watchdog is not None:
                 self.watchdog.await_news()
@@ -168,6 +183,24 @@ class Session:
             self.run.reporter.log(
                 "failure", step=step, cause=cause, ranks=[self.control.rank], nodes=[self.options.node]
             )
+
+    def _is_lost_peer(self, error: BaseException) -> bool:
+        if isinstance(error, CheckpointError):
+            return self.control.has_lost_peer or self._background.has_lost_peer
+        is_transports = (
+            isinstance(error, RuntimeError) and torch_rank() is not None and frames.is_from_compiled_code(error)
+        )
+        return is_transports and bool(_PEER_LOST.search(str(error)))
+
+    @contextmanager
+    def telling_failure(self, step: int) -> Iterator[None]:
+        """Around a part of a save, so that monitoring hears if it fails."""
+        try:
+            yield
+        except CheckpointError as error:
+            if not self.is_closed:
+                self.run.reporter.event("save_failed", None, step=step, cause=events.cause_of(error))
+            raise
 
     @contextmanager
     def calling(self, kind: type[CheckpointError], doing: str) -> Iterator[None]:
@@ -209,13 +242,13 @@ class Session:
     def prepare(self) -> None:
         """Get ready for a background save."""
         if self._has_background:
-            with self._in_relume(), without_collection():
+            with self._in_relume(), self.runtime.busy(), without_collection():
                 self._staging.prepare(self.objects)
 
-    def capture(self) -> Snapshot:
+    def capture(self, *, is_ending: bool = False) -> Snapshot:
         if self.refusal:
             raise SaveError(self.refusal)
-        for name in set(dropped(self.objects)) - self._dropped:
+        for name in set() if is_ending else set(dropped(self.objects)) - self._dropped:
             self._dropped.add(name)
             events.warn(
                 f"the program no longer refers to the tracked object {name!r}, so an old value is being saved. "
@@ -240,7 +273,8 @@ class Session:
         """Every rank has agreed to this save, and nothing is in flight."""
         run, monotonic = self.run, self.runtime.monotonic
         if not run.has_begun:
-            run.begin()
+            with self.telling_failure(request.step):
+                run.begin()
         stall_s: list[float] = []
 
         def timing() -> dict[str, Any]:
@@ -251,14 +285,16 @@ class Session:
             return times
 
         if wait or not self._has_background:
-            run.save(snapshot, request, self._staging.bypass(snapshot), timing)
+            with self.telling_failure(request.step):
+                run.save(snapshot, request, self._staging.bypass(snapshot), timing)
             return
         trouble: Exception | None = None
         handover: Handover | None = None
 
         def save_in_background() -> None:
             try:
-                with self._background.collective(SaveError, f"saving step {request.step}", vote=False):
+                doing = f"saving step {request.step}"
+                with self.telling_failure(request.step), self._background.collective(SaveError, doing, vote=False):
                     if handover is None:
                         raise trouble or SaveError("nothing was staged")
                     run.save(snapshot, request, handover, timing)
@@ -332,6 +368,33 @@ class Session:
                 uploader.check()
         finally:
             self._release()
+
+    def end_unclosed(self) -> None:
+        """The program is done with its Checkpointer, with no error, and has not closed it."""
+        try:
+            if not self.is_closed:
+                self.before_unclosed_end()
+        except CheckpointError as error:
+            events.logger.error("%s", error)
+        finally:
+            self.end_quietly(is_failing=False)
+
+    def drop(self, *, needs_peers: bool = False) -> None:
+        """Nothing refers to the Checkpointer any more. The garbage collector may say so at any point of any thread."""
+        if self.is_closed or self._owner[0] != os.getpid() or (needs_peers and self.control.size > 1):
+            return
+        self.is_dropped = True
+        is_in_call = any(each.open_calls for each in list(self.runtime.sessions.values()) if each._owner == self._owner)
+        if is_in_call or self._owner[1] != threading.get_ident():
+            return  # the next Checkpointer, or the exit, sees to it
+        if self.control.size == 1 or self.run.uploader is None:
+            self.end_unclosed()
+            return
+        # The ranks must finish the archive together, and each may drop its Checkpointer at another time.
+        self._wait_for_workers()
+        for release in (self._staging.release, self.runtime.close, self.undo.close):
+            release()
+        self.objects, self.given, self.is_dropped = {}, Given(), False
 
     def end_quietly(self, *, is_failing: bool) -> None:
         """Finish what is under way, with no call that the peers would have to match."""

@@ -24,8 +24,10 @@ from relume._policy.deadline import Deadline
 from relume._policy.schedule import Schedule
 from relume._state import registry
 from relume._state.memory import finish_device_work
+from relume._state.nodes import GUARD
+from relume._state.snapshot import Snapshot
 from relume._state.tracked import Tracked
-from relume.errors import Preempted, SaveError, _OptionError
+from relume.errors import CheckpointError, Preempted, SaveError, _OptionError
 
 _DUE, _BEST, _FAILED, _SIGNAL, _DEADLINE, _STOP_FILE, _FAULT = (1 << bit for bit in range(7))
 _REASONS = {_STOP_FILE: "the stop file", _SIGNAL: "a signal", _DEADLINE: "the deadline"}
@@ -65,6 +67,10 @@ class SaveTrigger:
     def __init__(self, session: Session, schedule: Schedule, deadline: Deadline, hooks: Hooks) -> None:
         self.ended: int | None = None
         """The last step restored or ended; None before either."""
+        self.begun = 0
+        """The last step that `steps` has handed out."""
+        self.was_broken_off: bool | None = None
+        """Whether a `break` has left that step, and not an exception; None if there is no telling."""
         self.metrics: Metrics = {}
         """Reported since the last `step` or `save`."""
         self._saved_metrics: tuple[int, Metrics] = (-1, {})
@@ -79,14 +85,26 @@ class SaveTrigger:
         self._pending = PendingSaves(session.run)
         self._owed: SaveRequest | None = None
         """A save that was put off."""
-        self._leaving = self._steps_put_off = 0
-        self._leaving_s = 0.0
+        self._steps_put_off = 0
+        self._companion = session.companion
+        self._companion.leave = self._close_to_leave
+        self._leaving_s = math.inf
         self._prefers_whole_steps = session.control.size > 1
-        self._is_listening = self._is_reported = False
-        self._total = math.inf
+        self._is_listening = self._is_reported = self._has_unsaved_steps = False
+        self.total = math.inf
         self._steps_seen = self._saves_seen = 0
         self.guard = Guard(session, session.options.guard) if session.options.guard else None
         session.on_commit, session.on_end = self._measured, self._report
+        session.before_unclosed_end = self._conclude_unclosed
+
+    @property
+    def _leaving(self) -> int:
+        return self._companion.leaving
+
+    @property
+    def open_step(self) -> int | None:
+        """The step in which a loop over `steps` stands, or was left."""
+        return self.begun if self.begun > (self.ended or 0) else None
 
     def _measured(self, stall_s: float, commit_s: float) -> None:
         if choice := self._schedule.measured(stall_s, commit_s):
@@ -115,10 +133,12 @@ class SaveTrigger:
             float(plain_metrics({self.guard.metric: value})[self.guard.metric]) if kept is None else kept
         )
 
-    def restart(self, step: int, record: Record | None = None) -> None:
+    def restart(self, step: int, record: Record | None = None, learned: Any = None) -> None:
         """Go on from a resume."""
         if self.guard is not None:
-            self.guard.restart(step, record)
+            self.guard.restart(step, record, learned)
+        self.begun, self._has_unsaved_steps = 0, False
+        self._companion.resumed(step)
         self.ended, self.metrics, self._saved_metrics, self._owed = step, {}, (-1, {}), None
         self._deadline.restart()
         self._schedule.restart(self._monotonic())
@@ -132,7 +152,7 @@ class SaveTrigger:
             metrics = saved | metrics
         self.metrics, self._saved_metrics = {}, (-1 if is_final else step, metrics)
         if is_final or self.ended is not None:  # after a save alone, steps() still resumes
-            self.ended = step
+            self.ended, self.begun = step, 0
         if self.guard is not None:
             self.guard.end_step(step)
         best = (self._options.best or "").partition(":")[2]
@@ -147,7 +167,7 @@ class SaveTrigger:
             # Lazy modules, for one, can't be saved yet. A real fault meets the next save.
             with suppress(SaveError), without_collection():
                 with session.calling(SaveError, "saving the start of the loop"):
-                    snapshot = None if self.has_hidden_gradients else session.capture()
+                    snapshot = None if self.has_hidden_gradients else self._capture()
                     is_whole = all(session.control.all_gather("base", snapshot is not None))
                 if snapshot is not None and is_whole:
                     session.save(snapshot, request, self._monotonic(), wait=True)
@@ -155,12 +175,20 @@ class SaveTrigger:
 
         session.call(save)
 
+    def _capture(self, *, is_ending: bool = False) -> Snapshot:
+        with self._session.runtime.busy():
+            snapshot = self._session.capture(is_ending=is_ending)
+        if self.guard is not None:
+            snapshot.trees[GUARD] = self.guard.learned()
+        return snapshot
+
     def end_loop(self) -> None:
         self.listen(False)
+        self._companion.has_generators = False
         if self._session.watchdog is not None and not self._session.is_closed:
             self._session.watchdog.end_loop()
         if self.guard is not None:
-            self.guard.roll_back = None
+            self.guard.rewinder = None
 
     @property
     def has_hidden_gradients(self) -> bool:
@@ -171,16 +199,53 @@ class SaveTrigger:
         """Collective. No step follows, and a loop over `step()` could not say which was its last."""
         session = self._session
         if self.guard is not None and not session.is_closed and not session.control.broken:
-            self.guard.roll_back = None
+            self.guard.rewinder = None
             session.call(self.guard.conclude, waits=False)
+
+    @property
+    def was_left_on_purpose(self) -> bool:
+        return self.open_step is not None and self.was_broken_off is not False
+
+    def _conclude_unclosed(self) -> None:
+        """A rank that waits for its peers at its exit must have reason to think that they are leaving too."""
+        if self.was_left_on_purpose or (self._session.control.size == 1 and self.open_step is None):
+            self.save_left_state()
+
+    def save_left_state(self) -> None:
+        """Collective. Save the steps since the last checkpoint for readers, though a further one may be half done."""
+        session = self._session
+        is_automatic = self._schedule.every_steps or self._schedule.interval_s < math.inf
+        step = self.open_step or (self.ended if self._has_unsaved_steps and is_automatic else None)
+
+        def save() -> None:
+            with session.calling(SaveError, "closing"):
+                steps = set(session.control.all_gather("close", None if session.refusal else step))
+            self.begun, self._has_unsaved_steps = 0, False
+            if step is None or len(steps) > 1 or None in steps:
+                return
+            try:
+                with without_collection():
+                    with session.telling_failure(step), session.calling(SaveError, f"saving step {step}"):
+                        request = self._request(step, plain_metrics(self.metrics))
+                        snapshot = self._capture(is_ending=True)
+                        session.control.all_gather("left")
+                    request = dataclasses.replace(request, milestone=False, partial=True, is_final=True)
+                    session.save(snapshot, request, self._monotonic(), wait=True)
+            except CheckpointError as error:  # nobody has asked for this save, so it must not fail the job
+                if session.control.broken:
+                    raise
+                session.run.reporter.warn(f"the steps since the last checkpoint are not saved: {error}")
+
+        if not session.is_closed and not session.control.broken:
+            session.call(save)
 
     def begin_loop(self, total: int) -> None:
         """A loop over `steps(total)` begins."""
         self._hooks.on_loop(total)
-        self._total = total
+        self.total = total
         self.listen()
         if self.guard is not None:
-            self.guard.begin_loop()
+            self.guard.begin_loop(total)
 
     def listen(self, is_on: bool = True) -> None:
         """Only a program that reaches step boundaries can answer a signal."""
@@ -192,7 +257,7 @@ class SaveTrigger:
 
     def _flags(self, metrics: Metrics) -> int:
         now_s = self._monotonic()
-        flags = _DUE if self._schedule.is_due(now_s) else 0
+        flags = self._companion.asked_to_leave | (_DUE if self._schedule.is_due(now_s) else 0)
         if metrics and self._options.best and self._pending.is_best(metrics):
             flags |= _BEST
         if self._session.failure is not None:
@@ -213,7 +278,7 @@ class SaveTrigger:
         """Whether the options call for a save before the last step's, which waits."""
         cadences = filter(None, (self._schedule.every_steps, self._options.keep_every))
         is_timed = self._schedule.interval_s < math.inf or self._options.best is not None
-        return step < self._total and (is_timed or any(step - step % each + each < self._total for each in cadences))
+        return step < self.total and (is_timed or any(step - step % each + each < self.total for each in cadences))
 
     def step(self, step: int, *, is_last: bool = False) -> bool:
         session, options = self._session, self._options
@@ -227,7 +292,10 @@ class SaveTrigger:
             step = durations.count(step, "step", 0)
         if session.watchdog is not None:
             session.watchdog.end_step(step)
-        metrics = self._end_step(step, is_final=True)
+        if self._companion.is_unstarted:
+            self._check_generators(step)
+        self._companion.ended(step)
+        metrics, self._has_unsaved_steps = self._end_step(step, is_final=True), True
         if options.best:
             self._pending.observe(metrics)
         if self._schedule.is_auto and (choice := self._schedule.stepped(self._monotonic())):
@@ -245,8 +313,9 @@ class SaveTrigger:
             flags = session.call(poll) if at_once or session.votes.is_due else poll()
         if is_last:
             flags &= ~(_DEADLINE | _STOP_FILE)
-        if flags & _LEAVE and not self._leaving:
-            self._leaving, self._leaving_s = flags & _LEAVE, self._monotonic()
+        if flags & _LEAVE or self._leaving:
+            self._companion.leaving = self._leaving or flags & _LEAVE
+            self._leaving_s = min(self._leaving_s, self._monotonic())
         every = self._schedule.every_steps
         is_milestone = options.keep_every is not None and step > 0 and step % options.keep_every == 0
         is_fixed = is_last or is_milestone or (every is not None and step % every == 0) or self._hooks.should_save(step)
@@ -260,7 +329,7 @@ class SaveTrigger:
             return False
         if not is_wanted and not flags & (_BEST | _FAILED):
             return False
-        start_s, request = self._monotonic(), self._request(step, metrics)
+        start_s, request = self._monotonic(), dataclasses.replace(self._request(step, metrics), is_final=is_last)
 
         def save() -> bool:
             # An earlier failure must not cost the job a checkpoint that it would keep, or its last chance to save.
@@ -278,6 +347,17 @@ class SaveTrigger:
             return is_saved
 
         return session.call(save)
+
+    def _check_generators(self, step: int) -> None:
+        """The first step shows which of several Checkpointers the loop has followed."""
+        own, holder = self._companion, self._companion.holder_of_generators()
+        if holder and own.step == step - 1 and holder.is_unstarted and holder.step != own.step:
+            self._session.run.reporter.warn(
+                f"the loop goes on from step {own.step}, but the global generators are those of step {holder.step} in "
+                f"{holder.location}, so random numbers differ from here on. Have both Checkpointers save the same "
+                "steps, or resume the other one first and then loop over this one's steps()."
+            )
+        own.is_unstarted = False
 
     def save(self, step: Any, metrics: Mapping[str, Any] | None, tag: str | None, wait: bool) -> None:
         self._hooks.on_step(step)
@@ -305,7 +385,7 @@ class SaveTrigger:
             ):
                 self.observe(given[guard.metric])
             reported = self._end_step(number, is_final=False)
-            if guard and not guard.review(may_wait=False, may_act=guard.roll_back is None):
+            if guard and not guard.review(may_wait=False, may_act=guard.rewinder is None):
                 session.run.reporter.say(f"the save of step {number} is put off, as {guard.metric!r} is in doubt")
                 self._owed = self._request(number, reported | given, name)
                 return
@@ -354,13 +434,13 @@ class SaveTrigger:
             milestone=request.milestone or pending.owes_milestone,
         )
         pending.make(request)
-        with session.calling(SaveError, f"saving step {request.step}"):
+        with session.telling_failure(request.step), session.calling(SaveError, f"saving step {request.step}"):
             if session.watchdog is not None:
                 with session.watched():
                     finish_device_work()
             with session.watched(after_s=self._options.timeout_s):  # a state_dict() may be slow, or may hang
                 is_hidden, is_mid_step = self._gradient_state(may_wait)
-                snapshot = None if (is_hidden and not is_last) else session.capture()
+                snapshot = None if (is_hidden and not is_last) else self._capture()
             is_patient = not self._leaving or start_s - self._leaving_s < self._options.grace_s / 8
             votes = session.control.all_gather("capture", [request.step, is_hidden, is_mid_step, is_patient])
             steps, hidden, mid_step, patient = zip(*votes, strict=True)
@@ -379,6 +459,7 @@ class SaveTrigger:
         session.votes.forget(_DUE)
         self._schedule.saved(start_s)
         session.save(snapshot, request, start_s, wait=wait)
+        self._has_unsaved_steps = False
         self._hooks.on_save(request.step)
         self._schedule.restart(self._monotonic())
         return True
@@ -401,16 +482,26 @@ class SaveTrigger:
             self._prefers_whole_steps = False
 
     def _leave(self, step: int) -> None:
-        reason = next(text for flag, text in _REASONS.items() if self._leaving & flag)
-        reporter = self._session.run.reporter
+        """Unless another Checkpointer of this loop has yet to save, which then leaves for both."""
+        session = self._session
+        with session.calling(SaveError, "leaving"):
+            if any(session.control.all_gather("leaving", self._companion.must_wait())):
+                return
+        for each in self._companion.in_same_loop():
+            each.leave()
+        raise Preempted(step, self._close_to_leave())
+
+    def _close_to_leave(self) -> str:
+        session, step = self._session, self._companion.step
+        reason = session.ending = next(text for flag, text in _REASONS.items() if self._leaving & flag)
         left_s = min(self._leaving_s + self._options.grace_s, self._deadline.at_s) - self._monotonic()
-        reporter.say(f"step {step} is saved; leaving because of {reason}")
-        self._session.ending = reason
+        text = f"step {step} is saved; leaving because of {reason}"
+        session.run.reporter.event("preempted", text, step=step, cause=reason)
         try:
-            self._session.close(archive_patience_s=max(left_s, 0.0))
+            session.close(archive_patience_s=max(left_s, 0.0))
         except SaveError as error:
-            reporter.warn(str(error))
-        raise Preempted(step, reason)
+            session.run.reporter.warn(str(error))
+        return reason
 
     def _report(self) -> None:
         if self._owed is not None:

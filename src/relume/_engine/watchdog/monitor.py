@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from relume._engine import events
+from relume._engine import events, frames
 from relume._engine.watchdog import blame, sentinel
 from relume._engine.watchdog.limit import Limit
 from relume._group import Group
@@ -26,7 +26,7 @@ from relume._group.star import arrivals, connect_star
 from relume._policy.signals import termination_put_off
 
 EXIT_CODE = 76
-UNWATCHED, IN_RELUME, IN_VOTE, STEPPING = "unwatched", "in Relume", "in a vote", "stepping"
+UNWATCHED, BUSY, IN_RELUME, IN_VOTE, STEPPING = "unwatched", "busy", "in Relume", "in a vote", "stepping"
 _WARM_UP_STEPS = 2  # DDP and torch.compile do their work again in the second
 _LONGEST_TICK_S, _ANSWER_S, _LOG_S, _LINGER_S = 1.0, 1.5, 3.0, 0.5
 _MAX_UNSENT_BYTES = 1 << 16
@@ -65,7 +65,10 @@ class Watchdog:
         self._tick_s = min((given_s or math.inf) / 10, _LONGEST_TICK_S)
         self._thread = threading.get_ident()
         self._step = self._boundaries = self._steps_in_loop = self._pauses = 0
-        self._is_closed, self._counts_from_s = False, math.inf
+        self._is_closed, self._is_outside, self._counts_from_s = False, False, math.inf
+        self._stack: frames.Stack = []
+        """Of the last step's end."""
+        self._busy: list[None] = []
         self._turn, self._has_news = threading.Lock(), threading.Event()
         self._links = connect_star(session.control)
         self._ranks = {rank: _Rank() for rank in (self._rank, *self._links)}
@@ -85,6 +88,9 @@ class Watchdog:
     def end_step(self, step: int) -> None:
         self._thread, self._step = threading.get_ident(), step + 1
         self._boundaries += 1
+        self._stack = frames.stack_of(sys._getframe(2))
+        if self._is_outside:  # so this is another loop
+            self._is_outside, self._steps_in_loop = False, 0
         self._steps_in_loop += 1
         if self._steps_in_loop == _WARM_UP_STEPS:
             self._announce()
@@ -104,6 +110,23 @@ class Watchdog:
         finally:
             self._pauses -= 1
             self._announce()
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Work of Relume's, on any thread, that may keep all other threads from running for up to the timeout."""
+        self._busy.append(None)
+        try:
+            self._announce()
+            yield
+        finally:
+            self._busy.pop()
+            self._announce()
+
+    def _has_left_loop(self) -> bool:
+        """A loop can end without a word: over `step()`, or by a `break` while a progress bar holds on to `steps()`."""
+        ended, now = self._stack, frames.stack_of(sys._current_frames().get(self._thread))
+        loops = frames.loops_around(ended)
+        return bool(loops) and not frames.is_inside(loops, now) and ended is self._stack
 
     @contextmanager
     def counting(self, after_s: float) -> Iterator[None]:
@@ -129,9 +152,12 @@ class Watchdog:
             self._sentinel.communicate()
 
     def _state(self) -> str:
-        if self._pauses or self._steps_in_loop < _WARM_UP_STEPS:
+        if self._pauses or self._steps_in_loop < _WARM_UP_STEPS or self._is_outside:
             return UNWATCHED
-        if not self._session.open_calls or time.monotonic() >= self._counts_from_s:
+        is_overdue = time.monotonic() >= self._counts_from_s
+        if self._busy and not is_overdue:
+            return BUSY
+        if not self._session.open_calls or is_overdue:
             return STEPPING
         return IN_VOTE if self._session.control.is_waiting else IN_RELUME
 
@@ -143,7 +169,11 @@ class Watchdog:
             for link in self._links.values():
                 if len(link.unsent) < _MAX_UNSENT_BYTES:
                     link.send({"kind": "status", **status})
-            self._allow_silence(math.inf if state == UNWATCHED else self._limit_s + self._tick_s)
+            self._allow_silence(self._limit_s + self._tick_s + self._patience_s(state))
+
+    def _patience_s(self, state: str) -> float:
+        """How much longer than the limit a rank in that state may be silent."""
+        return {UNWATCHED: math.inf, BUSY: self._session.control.timeout_s}.get(state, 0.0)
 
     def _allow_silence(self, duration_s: float) -> None:
         with suppress(OSError, ValueError, AttributeError):  # it has been ended
@@ -194,6 +224,7 @@ class Watchdog:
         own, step_s = self._ranks[self._rank], 0.0
         while not self._is_closed:
             start_s, start_cpu_s, boundaries = time.monotonic(), time.process_time(), self._boundaries
+            self._is_outside = self._has_left_loop()
             self._announce()
             self._listen(self._tick_s)
             gap_s = time.monotonic() - start_s
@@ -211,7 +242,7 @@ class Watchdog:
 
     def _is_excused(self) -> bool:
         """Whether some rank is at work that the others may have to wait for."""
-        return any(each.state in (UNWATCHED, IN_RELUME) for each in self._ranks.values())
+        return any(each.state in (UNWATCHED, BUSY, IN_RELUME) for each in self._ranks.values())
 
     def _count(self, passed_s: float) -> float:
         """Add to each rank's clocks. Returns the longest that is this rank's to judge."""
@@ -219,11 +250,11 @@ class Watchdog:
             return 0.0
         ranks, is_excused = self._ranks.values(), self._is_excused()
         for each in ranks:
-            each.silent_s += passed_s if each.state != UNWATCHED else 0.0
+            each.silent_s += passed_s
             each.stalled_s += passed_s if each.state == STEPPING and not is_excused else 0.0
         if self._rank and 0 in self._ranks:
-            return self._ranks[0].silent_s
-        return max(max(each.stalled_s, each.silent_s) for each in ranks)
+            return self._ranks[0].silent_s - self._patience_s(self._ranks[0].state)
+        return max(max(each.stalled_s, each.silent_s - self._patience_s(each.state)) for each in ranks)
 
     def _report(self) -> blame.Report:
         return blame.report_on(self._thread, self._state() == IN_VOTE)
@@ -250,7 +281,7 @@ class Watchdog:
             f"watchdog: step {self._step} has taken over {self._limit_s:g} s. "
             f"{blame.describe(culprits, why, self._nodes)}{blame.stacks(reports, culprits)}\n"
             f"Exiting with code {EXIT_CODE}, so that the job is restarted. If it was only slow, raise watchdog=, or "
-            "put the slow part in `with ckpt.unwatched():`. If the loop had ended, call ckpt.close() right after it."
+            "put the slow part in `with ckpt.unwatched():`."
         )
 
         def tell() -> None:
