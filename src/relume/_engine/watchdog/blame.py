@@ -27,8 +27,8 @@ class Report(NamedTuple):
     stack: str
     is_waiting: bool
     """Whether it is inside a call that waits for other ranks."""
-    collectives: int | None
-    """How many it has entered on torch's default group."""
+    collectives: dict[str, int]
+    """How many it has entered on each of torch's groups. Under NCCL it has only queued them, and waits elsewhere."""
 
 
 def report_on(thread: int, is_in_vote: bool) -> Report:
@@ -41,11 +41,29 @@ def report_on(thread: int, is_in_vote: bool) -> Report:
     return Report("".join(frames.format()), is_in_vote or is_in_collective, _collectives())
 
 
-def _collectives() -> int | None:
-    distributed: Any = sys.modules.get("torch.distributed")
-    with suppress(AttributeError, RuntimeError):
-        return int(distributed.group.WORLD._get_sequence_number_for_group())
-    return None
+def _collectives() -> dict[str, int]:
+    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
+    counts = {}
+    for group, ranks in tuple(getattr(getattr(c10d, "_world", None), "pg_group_ranks", {}).items()):
+        with suppress(AttributeError, RuntimeError):
+            counts[f"{group.group_name} of rank {min(ranks)}"] = int(group._get_sequence_number_for_group())
+    return counts
+
+
+def _behind(reports: Mapping[int, Report]) -> list[int]:
+    """The ranks that others wait for in some group, but for those that themselves wait in another."""
+    groups: defaultdict[str, dict[int, int]] = defaultdict(dict)
+    for rank, report in reports.items():
+        for group, count in report.collectives.items():
+            groups[group][rank] = count
+    behind: set[int] = set()
+    ahead: set[int] = set()
+    for counts in groups.values():
+        fewest = min(counts.values())
+        if further := {rank for rank, count in counts.items() if count > fewest}:
+            ahead |= further
+            behind |= counts.keys() - further
+    return sorted(behind - ahead or behind)
 
 
 def find_culprits(reports: Mapping[int, Report], silent: Sequence[int]) -> tuple[list[int], str]:
@@ -54,10 +72,7 @@ def find_culprits(reports: Mapping[int, Report], silent: Sequence[int]) -> tuple
         return sorted(silent), "it does not answer: it is frozen, dead, cut off, or stuck with the GIL held"
     if len(reports) == 1:
         return list(reports), "its step has not ended"
-    counts = {rank: each.collectives for rank, each in reports.items() if each.collectives is not None}
-    if len(counts) == len(reports) and len(set(counts.values())) > 1:
-        fewest = min(counts.values())
-        behind = [rank for rank, count in counts.items() if count == fewest]
+    if behind := _behind(reports):
         working = [rank for rank in behind if not reports[rank].is_waiting]
         return working or behind, "it has not entered a collective that others have"
     working = [rank for rank, each in reports.items() if not each.is_waiting]
@@ -66,7 +81,9 @@ def find_culprits(reports: Mapping[int, Report], silent: Sequence[int]) -> tuple
     (usual, count), *_ = Counter(each.stack for each in reports.values()).most_common()
     if len(reports) / 2 < count < len(reports):
         return [rank for rank in reports if reports[rank].stack != usual], "its stack differs from that of most ranks"
-    return [], "all are waiting for one another, or for the network" if not working else "none is waiting for another"
+    if not working:
+        return [], "all are waiting for one another, or for the network"
+    return [], "none is behind the others, so all may have stopped alike, or be waiting for a GPU or the network"
 
 
 def describe(culprits: Sequence[int], why: str, nodes: Sequence[str]) -> str:
