@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -106,8 +106,12 @@ class BarePath(Saver):
         self._file = torch.from_numpy(np.memmap(folder / "data", np.uint8, "w+", shape=sum(rooms))).zero_()
         self._stream = torch.cuda.Stream() if self._sources[0].is_cuda else None
         self._snapshot = torch.empty_like(self._file, device="cuda") if self._stream else self._file
-        if self._stream:
-            torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(self._file.data_ptr(), sum(rooms), 1)))
+        self._pinned = self._file
+        if self._stream and int(torch.cuda.cudart().cudaHostRegister(self._file.data_ptr(), sum(rooms), 1)):
+            # Linux refuses to pin a file on a disk, so the copy needs a stop on its way there.
+            with suppress(RuntimeError):  # CUDA repeats the error at the next kernel
+                torch.zeros(1, device="cuda")
+            self._pinned = torch.empty_like(self._file, pin_memory=True)
         self._places = [
             room[: len(each)] for room, each in zip(self._snapshot.split(rooms), self._sources, strict=True)
         ]
@@ -123,18 +127,21 @@ class BarePath(Saver):
         self.is_done = lambda: drained.done() and bool(drained.result())
 
     def _drain(self) -> list[object]:
-        def hash_blocks(part: torch.Tensor) -> list[bytes]:
+        def hash_blocks(part: torch.Tensor, in_file: torch.Tensor) -> list[bytes]:
+            if self._pinned is not self._file:
+                in_file.copy_(part)
             return [checksum(block.numpy().data) for block in part.split(BLOCK_BYTES)]
 
         hashing = []
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            for target, source in zip(self._file.split(64 << 20), self._snapshot.split(64 << 20), strict=True):
+            parts = (each.split(64 << 20) for each in (self._snapshot, self._pinned, self._file))
+            for source, target, in_file in zip(*parts, strict=True):
                 if self._stream:
                     target.copy_(source, non_blocking=True)
                     self._stream.synchronize()
-                hashing.append(self._hashers.submit(hash_blocks, target))
+                hashing.append(self._hashers.submit(hash_blocks, target, in_file))
         return [each.result() for each in hashing]
 
     def close(self) -> None:
-        if self._stream:
+        if self._stream and self._pinned is self._file:
             torch.cuda.cudart().cudaHostUnregister(self._file.data_ptr())

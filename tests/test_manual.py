@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 import relume
 from tests.launch import jobs
@@ -111,3 +112,9 @@ def test_the_api_page_names_every_option_and_method():
     members = [name for kind in (relume.Checkpointer, relume.Checkpoint) for name in vars(kind) if name[0] != "_"]
     names = [*relume.__all__, *members, *inspect.signature(relume.Checkpointer).parameters]
     assert [name for name in names if not re.search(rf"[`.# ]{name}[`(:\n]", page)] == []
+
+
+def test_the_kubernetes_job_has_shared_memory_for_nccl_and_loaders():
+    pod = yaml.safe_load((ROOT / "examples/kubernetes/job.yaml").read_text())["spec"]["template"]["spec"]
+    (name,) = (each["name"] for each in pod["containers"][0]["volumeMounts"] if each["mountPath"] == "/dev/shm")
+    assert {"name": name, "emptyDir": {"medium": "Memory"}} in pod["volumes"]

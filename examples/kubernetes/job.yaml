@@ -24,7 +24,10 @@ spec:
               nvidia.com/gpu: 8
           volumeMounts:
             - { name: runs, mountPath: /runs }
+            - { name: shm, mountPath: /dev/shm }
       volumes:
         - name: runs
           persistentVolumeClaim:
             claimName: runs
+        - name: shm # a container's own 64 MB are too little for NCCL and for a loader's workers
+          emptyDir: { medium: Memory }
