@@ -9,6 +9,7 @@ import relume
 from relume._engine.save import copies
 from relume._engine.save.staged import Handover
 from relume._format.sizes import sizes
+from relume._state.handlers.torch import devices
 from tests.support.alone import resume, save
 
 seeded = pytest.mark.parametrize("gpus", range(3), indirect=True)
@@ -123,14 +124,56 @@ def test_where_pinning_fails_there_is_one_warning_and_the_same_bits(tmp_path, gp
         with pytest.warns(relume.CheckpointWarning, match="could not be pinned") as said:
             action()
         assert len(said) == 1
+        gpus.launch(add_one, gpus.place(torch.zeros(2)))  # the error is not left for the job's next kernel
     assert bits(fresh) == bits(state)
 
 
 def test_the_buffer_is_pinned_before_the_first_save(tmp_path, gpus):
     with relume.Checkpointer(tmp_path, every=5) as ckpt:
-        ckpt.track(tensor=gpus.place(torch.zeros(2 << 20)))
+        ckpt.track(state=[gpus.place(torch.zeros(2 << 20))])
         ckpt.step(1)
         ckpt._session._staging._host._preparing.wait()
+        ckpt.step(2)
         before = dict(gpus.pinned)
         assert ckpt.step(5)
         assert gpus.pinned == before and sum(before.values()) >= 8 << 20
+    assert not gpus.side_calls, "with default options, only the job's thread calls CUDA"
+
+
+@pytest.mark.parametrize(
+    "options", [{"overlap": True}, {"device_staging": "auto"}, {"device_staging": "auto", "staging": 0}], ids=str
+)
+@pytest.mark.parametrize("index", [0, 1])
+def test_the_job_captures_a_graph_while_a_save_reads_its_gpu(tmp_path, monkeypatch, gpus, options, index):
+    may_begin, real = threading.Event(), Handover.copy
+    monkeypatch.setattr(Handover, "copy", lambda self: (self.gate or may_begin.wait(60)) and real(self))
+    model = gpus.place(torch.nn.ParameterList([torch.ones(64 * KIB), torch.ones(128, 128).T]), index)
+    optimizer = torch.optim.SGD(model.parameters())
+    with sizes.scaled(block_bytes=16 * KIB), relume.Checkpointer(tmp_path, every=2, **options) as ckpt:
+        ckpt.track(model=model, optimizer=optimizer)
+        for step in (1, 2):
+            optimizer.step()
+            ckpt.step(step)
+        gpus.capture(lambda: may_begin.set() or ckpt._session._saving.wait())
+    assert "synchronize" in gpus.side_calls
+    assert "cudaHostUnregister" not in gpus.side_calls, "it may wait for the job's kernels"
+    assert gpus.contexts == {index} and not gpus.pinned
+    with sizes.scaled(block_bytes=16 * KIB):
+        assert bits(relume.open(tmp_path)["model"].values()) == bits(each.detach() for each in model)
+
+
+def test_an_emptied_cache_is_not_taken_for_a_surge_of_the_jobs(tmp_path, gpus, racing):
+    gpus.total_bytes, gpus.job_bytes = 200 * KIB, 108 * KIB
+    state = [gpus.place(torch.zeros(12 * KIB))]
+    with relume.Checkpointer(tmp_path, device_staging="auto") as ckpt:
+        ckpt.track(state=state)
+        racing(ckpt, tmp_path, state, 1)
+        for step in (2, 3, 4, 5):
+            assert racing(ckpt, tmp_path, state, step) == 48 * KIB
+            if step % 2:
+                gpus.empty_cache()
+
+
+def test_the_job_never_gets_the_stream_of_a_save(gpus):
+    stream = devices.DeviceMemory.of_tensor(gpus.place(torch.zeros(1))).device.stream
+    assert stream not in [gpus.Stream() for _ in range(64)]

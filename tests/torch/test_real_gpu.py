@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import relume
-from tests.support.alone import resume, save
+from tests.support.alone import heard, resume, save
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -96,7 +96,8 @@ def test_an_optimizer_goes_on_from_the_other_device(tmp_path, flag, order):
     train(old, optimizer.step)
     save(tmp_path, model=old, optimizer=optimizer)
     optimizer = torch.optim.Adam(model.parameters(), **settings)
-    with pytest.warns(relume.CheckpointWarning, match=f"keeps {flag}="):
+    with heard() as texts:
         resume(tmp_path, model=model, optimizer=optimizer)
+    assert any(f"keeps {flag}=" in each for each in texts)
     train(model, optimizer.step)
     assert {(str(each["step"].device), each["step"].item()) for each in optimizer.state.values()} == {(device, 2)}

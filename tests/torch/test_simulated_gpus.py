@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import sys
+import threading
 import warnings
 from contextlib import ExitStack
 from functools import partial
@@ -12,14 +13,17 @@ import pytest
 import torch
 
 import relume
+from relume._drill.checksums import Checksums
 from relume._engine import save as saving
 from relume._engine.options import DEFAULTS, Options
 from relume._engine.runtime import Runtime
 from relume._engine.save.staging import Staging
+from relume._format.sizes import sizes
 from relume._state.capture import Capture
-from relume._state.handlers.torch import devices
+from relume._state.handlers.torch import devices, transfers
 from relume._state.handlers.torch.gradients import watch_optimizers
-from tests.support.alone import resume, save
+from relume._state.registry import describe
+from tests.support.alone import heard, resume, run, save
 from tests.support.overlaps import delay_copies
 
 SIZE = 8192
@@ -108,8 +112,8 @@ def test_kernels_that_state_dict_and_load_state_dict_queue_are_waited_for(tmp_pa
 @seeded
 @pytest.mark.parametrize("is_on_host", [False, True])
 def test_a_restore_comes_after_all_queued_work(tmp_path, gpus, is_on_host):
-    save(tmp_path, tensor=torch.full([SIZE], 7.0))
     tensor, side = torch.zeros(SIZE) if is_on_host else gpus.place(torch.zeros(SIZE)), gpus.Stream()
+    save(tmp_path, tensor=torch.full([SIZE], 7.0))
     for _ in range(5):
         gpus.launch(add_one, tensor, stream=side)
     resume(tmp_path, tensor=tensor)
@@ -401,3 +405,133 @@ def test_a_new_buffer_follows_its_module_if_it_was_with_it(tmp_path, gpus, was_o
     save(tmp_path, model=old)
     resume(tmp_path, model=fresh)
     assert [str(each.device) for each in (fresh.mean, fresh.cache)] == [expected] * 2
+
+
+@pytest.mark.parametrize("has_stray_context", [False, True])
+@pytest.mark.parametrize(
+    ("before", "after"), [([1], [0]), ([0], [1]), ([1], [1]), ([0, 1], [1, 0])], ids=lambda each: str(each)
+)
+def test_a_random_stream_follows_the_job_to_another_gpu(tmp_path, gpus, before, after, has_stray_context):
+    def job(folder, indexes, total):
+        gpus.contexts.intersection_update(())
+        gpus.contexts.update([0] * has_stray_context)
+        state, drawn = [gpus.place(torch.zeros(4), index) for index in indexes], []
+        for generator in gpus.generators:
+            generator.manual_seed(0)
+
+        def step(number):
+            drawn.append(
+                [torch.rand(at + 1, generator=gpus.generators[index]).tolist() for at, index in enumerate(indexes)]
+            )
+
+        assert run(tmp_path / folder, {"state": state}, total, step) == []
+        return drawn
+
+    assert job("parts", before, 2) + job("parts", after, 4) == job("whole", before, 4)
+
+
+def test_a_gpu_that_gets_no_random_state_is_named(tmp_path, gpus):
+    save(tmp_path, tensor=torch.zeros(4))
+    with said("no random state for cuda:1"):
+        resume(tmp_path, tensor=gpus.place(torch.zeros(4), 1))
+
+
+def test_a_new_tensor_goes_to_the_one_gpu_in_use(tmp_path, gpus):
+    save(tmp_path, made=[gpus.place(torch.ones(3), 1)])
+    resume(tmp_path, made=(made := [None]))
+    assert str(made[0].device) == "cuda:1"
+
+
+@pytest.mark.parametrize("kind", ["mps", "privateuseone"])
+def test_another_kind_of_device_is_left_asleep_until_it_is_used_and_then_has_its_generator_saved(tmp_path, gpus, kind):
+    backend = gpus.others[kind]
+    save(tmp_path / "host", tensor=torch.zeros(4))
+    assert not backend.calls
+    save(tmp_path / "device", tensor=(tensor := gpus.place(torch.zeros(4), 0, kind)))
+    expected = torch.rand(4, generator=backend.generator)
+    resume(tmp_path / "device", tensor=tensor)
+    assert torch.equal(torch.rand(4, generator=backend.generator), expected)
+
+
+def test_a_single_element_is_saved_whatever_its_strides(tmp_path, gpus):
+    model = gpus.place(torch.nn.Conv2d(128, 128, 1).to(memory_format=torch.channels_last))
+    optimizer, column = torch.optim.SGD(model.parameters()), gpus.place(torch.ones(1, 4))[:, 0]
+    with relume.Checkpointer(tmp_path, overlap=True) as ckpt:
+        ckpt.track(model=model, optimizer=optimizer, column=column)
+        optimizer.step()
+        ckpt.save(1)
+    found = relume.open(tmp_path)
+    assert torch.equal(found["model"]["weight"], model.weight) and values(found["column"]) == {1}
+
+
+def test_no_two_threads_meet_in_mps(tmp_path, gpus, monkeypatch):
+    def copy(target, source, real=gpus.copy_on_other):
+        turn = devices.DeviceMemory.of_tensor(model[0]).device._turn
+        other = threading.Thread(target=lambda: could_enter.append(turn.acquire(False) and not turn.release()))
+        other.start(), other.join()
+        return real(target, source)
+
+    model, could_enter = gpus.place(torch.nn.ParameterList([torch.ones(128, 128).T]), 0, "mps"), []
+    optimizer = torch.optim.SGD(model.parameters())
+    monkeypatch.setattr(gpus, "copy_on_other", copy)
+    with sizes.scaled(block_bytes=16384), relume.Checkpointer(tmp_path, overlap=True) as ckpt:
+        ckpt.track(model=model, optimizer=optimizer)
+        optimizer.step()
+        with said("can't be read beside the job's own work"):
+            ckpt.save(1)
+        ckpt.resume()
+    assert len(could_enter) >= 8 and not any(could_enter)
+
+
+def test_addresses_on_mps_are_compared_only_within_a_storage(tmp_path, gpus, monkeypatch):
+    def state(first):
+        whole, other = (gpus.place(torch.full([128], first + at), 0, "mps") for at in (0.0, 1.0))
+        return [whole[:64], whole[64:], other[:64]]
+
+    saved, fresh, untracked = state(1), state(7), gpus.place(torch.zeros(128), 0, "mps")
+    assert saved[1].data_ptr() == saved[2].data_ptr()
+    save(tmp_path, state=saved)
+    monkeypatch.setattr("relume._engine.restore.loader.Comparison", None)  # nothing is read twice
+    with relume.Checkpointer(tmp_path) as ckpt:
+        ckpt.track(state=fresh, long=(long := gpus.place(torch.zeros(SIZE), 0, "mps")))
+        with heard():
+            ckpt.resume(skip=["long"])
+        checksums, later = Checksums([ckpt._session]), gpus.place(torch.zeros(4), 0, "mps")
+    assert [values(each) for each in fresh] == [{1}, {1}, {2}]
+    found = [checksums.path_at(describe(each).span) for each in (untracked, later, long[5:9])]
+    assert found == [None, None, "long"]
+
+
+@pytest.mark.parametrize("options", [{}, {"background": False}, {"device_staging": "auto"}], ids=str)
+def test_a_save_waits_for_the_jobs_streams_but_not_for_a_receive_that_is_posted_ahead(
+    tmp_path, gpus, monkeypatch, options
+):
+    monkeypatch.setattr(transfers, "_PATIENCE_S", 0)
+    tensor = gpus.place(torch.zeros(SIZE))
+    with relume.Checkpointer(tmp_path, keep=None, **options) as ckpt:
+        ckpt.track(tensor=tensor)
+        for step in (1, 2, 3):
+            send = gpus.receive()
+            for stream in [gpus.Stream(), gpus.Stream(priority=-1), None] * 5:
+                gpus.launch(add_one, tensor, stream=stream)
+            ckpt.save(step)
+            send()
+    assert [values(relume.open(tmp_path, step=step)["tensor"]) for step in (1, 2, 3)] == [{15}, {30}, {45}]
+
+
+def test_a_graph_still_reaches_the_gradients_after_a_resume(tmp_path, gpus):
+    def job(total):
+        model = layers(gpus)
+        for each in model:
+            each.grad = torch.zeros_like(each)
+        replay = gpus.capture(lambda: gpus.launch(lambda half: half.fill_(-1), *(each.grad for each in model)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        run(
+            tmp_path,
+            {"model": model, "optimizer": optimizer},
+            total,
+            lambda _: (replay(), gpus.drain(), optimizer.step()),
+        )
+        return values(*model)
+
+    assert [job(total) for total in (1, 4, 6)] == [{1}, {4}, {6}]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from relume._engine.events import warn
 from relume._engine.runtime import Runtime
@@ -19,23 +20,44 @@ def pin(runtime: Runtime, device: Device, buffer: Bytes) -> None:
             warn(f"memory could not be pinned, so copies to and from the GPU will be slower: {failure}")
 
 
+class PinnedBlocks:
+    """The threads' blocks. While one thread waits for its copy, the others read, hash or write theirs."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._blocks: dict[int, tuple[Device, Bytes]] = {}
+
+    @contextmanager
+    def pinning(self, devices: Collection[Device], *, is_thread_passing: bool = False) -> Iterator[None]:
+        """Pin each block that is used meanwhile. That of a calling thread which is about to end is left out."""
+        seen = {threading.get_ident()} if is_thread_passing else set()
+
+        def pin_once(block: Bytes) -> None:
+            if threading.get_ident() not in seen:
+                seen.add(threading.get_ident())
+                device, _ = self._blocks.setdefault(id(block), (next(iter(devices)), block))
+                pin(self._runtime, device, block)
+
+        if not devices:
+            yield
+            return
+        try:
+            self._runtime.on_scratch = pin_once
+            yield
+        finally:
+            self._runtime.on_scratch = None
+
+    def release(self) -> None:
+        """Not beside the job's steps, since unpinning may wait for its kernels."""
+        for device, block in list(self._blocks.values()):
+            device.unpin(block)
+        self._blocks.clear()
+
+
 @contextmanager
 def pinned_blocks(runtime: Runtime, devices: Collection[Device]) -> Iterator[None]:
-    """Have each thread's block pinned. While one waits for its copy, the others read, hash or write theirs."""
-    if (device := next(iter(devices), None)) is None:
+    """Have each thread's block pinned for a while."""
+    with ExitStack() as stack:
+        stack.callback((blocks := PinnedBlocks(runtime)).release)
+        stack.enter_context(blocks.pinning(devices))
         yield
-        return
-    blocks: dict[int, Bytes] = {}
-
-    def pin_once(block: Bytes) -> None:
-        if id(block) not in blocks:
-            blocks[id(block)] = block
-            pin(runtime, device, block)
-
-    try:
-        runtime.on_scratch = pin_once
-        yield
-    finally:
-        runtime.on_scratch = None
-        for block in list(blocks.values()):
-            device.unpin(block)

@@ -73,7 +73,9 @@ class GlooGroup(Group):
         if self._pending is not None and not self._pending.is_completed():
             # Its destructor would wait for peers that may never answer this vote.
             with suppress(Exception):
-                gloo.recv([torch.empty(1)], (self.rank + 1) % self.size, 1).wait(timedelta(milliseconds=1))
+                gloo.recv([torch.empty(1, device="cpu")], (self.rank + 1) % self.size, 1).wait(
+                    timedelta(milliseconds=1)
+                )
         self._pending = None
 
     def _gather(self, mine: Bytes, everyone: Bytes) -> Wait:
@@ -94,5 +96,5 @@ class GlooGroup(Group):
 
 def _tensor(data: Bytes) -> torch.Tensor:
     if not len(data):
-        return torch.empty(0, dtype=torch.uint8)
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
     return torch.from_numpy(data if data.flags.writeable else data.copy())

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from relume._state import registry, values
-from relume._state.memory import Device, devices_of
+from relume._state.memory import Device
 from relume._state.nodes import UnsupportedError
 
 
-def estimate(objects: Mapping[str, Any]) -> tuple[int, set[Device]]:
-    """This rank's bytes, and the devices that they lie on. What only a `state_dict()` would show is left out."""
+def estimate(objects: Mapping[str, Any]) -> tuple[int, list[Device]]:
+    """This rank's bytes, and their devices, the fullest first. What only a `state_dict()` would show is left out."""
     sizes: dict[Hashable, int] = {}
-    devices: set[Device] = set()
+    devices: Counter[Device] = Counter()
     seen: dict[int, Any] = {}
     waiting = [(each, 1) for each in objects.values()]
     while waiting:
@@ -30,5 +31,7 @@ def estimate(objects: Mapping[str, Any]) -> tuple[int, set[Device]]:
             sizes[live.identity] = sum(each.size_bytes for each in memories) // (
                 len(live.mesh[1]) if live.mesh else holders
             )
-            devices |= devices_of(memories)
-    return sum(sizes.values()), devices
+            for memory in memories:
+                if memory.device is not None:
+                    devices[memory.device] += memory.size_bytes
+    return sum(sizes.values()), [device for device, _ in devices.most_common()]

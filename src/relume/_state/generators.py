@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,10 @@ class GeneratorHandler(registry.TypeHandler):
         """The library's global generators, by name: those in use, and those `wanted`."""
         raise NotImplementedError
 
+    def globals_by_role(self, objects: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the devices that hold `objects`, under second names that do not depend on the devices' indexes."""
+        return {}
+
     def node_of(self, generator: Any) -> Node:
         return {"type": "generator", "kind": self.kind_of(generator), **self.encode(generator)}
 
@@ -58,22 +62,34 @@ class GeneratorHandler(registry.TypeHandler):
         return live
 
 
-def _globals(wanted: Collection[str] = ()) -> Iterator[tuple[str, GeneratorHandler, Any]]:
+def _globals(
+    wanted: Collection[str] = (), objects: Mapping[str, Any] | None = None
+) -> Iterator[tuple[str, GeneratorHandler, Any]]:
     for handler in reversed(registry.handlers()):
         if isinstance(handler, GeneratorHandler):
-            yield from ((name, handler, generator) for name, generator in handler.globals(wanted).items())
+            found = handler.globals(wanted) | ({} if objects is None else handler.globals_by_role(objects))
+            yield from ((name, handler, generator) for name, generator in found.items())
 
 
-def encode_globals() -> dict[str, Node]:
-    """The state of the global generators."""
-    return {name: handler.node_of(generator) for name, handler, generator in _globals()}
+def encode_globals(objects: Mapping[str, Any] | None = None) -> dict[str, Node]:
+    """The state of the global generators. With the tracked `objects`, a device's can follow them to another."""
+    return {name: handler.node_of(generator) for name, handler, generator in _globals((), objects)}
 
 
-def restore_globals(saved: dict[str, Node]) -> None:
-    """The reverse of `encode_globals`."""
-    for name, handler, generator in _globals(saved):
+def restore_globals(saved: dict[str, Node], objects: Mapping[str, Any] | None = None) -> list[str]:
+    """The reverse of `encode_globals`. Returns a warning for each of the job's devices that gets no state."""
+    restored, needed = set(), []
+    for name, handler, generator in _globals(saved, objects):  # a role comes last, and so wins over an index
         if name in saved:
             handler.restore(generator, saved[name])
+            restored.add(str(generator))
+        elif "#" in name:
+            needed.append(str(generator))
+    return [
+        f"the checkpoint has no random state for {device}, so its stream starts from the script's seed"
+        for device in needed
+        if device not in restored
+    ]
 
 
 def reseed_globals(source: Any, rank: int) -> None:

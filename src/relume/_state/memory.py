@@ -230,9 +230,12 @@ class Device(ABC):
     It owns the streams and the pinning that copies need. No copy waits for the job's streams: `synchronize` first.
     """
 
+    is_thread_safe = False
+    """Whether another thread may use it while the job does."""
+
     @abstractmethod
     def synchronize(self) -> None:
-        """Wait for all work queued so far, on every stream."""
+        """Wait for all work queued so far, on every stream but those that wait for another rank's next step."""
 
     @abstractmethod
     def copy_out(self, words: Any, out: np.ndarray) -> None:

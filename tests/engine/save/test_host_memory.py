@@ -1,5 +1,8 @@
 """How much host memory a background save takes, and when it takes it."""
 
+import errno
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +12,8 @@ from relume._engine.runtime import Runtime
 from relume._engine.save.host_memory import HostMemory
 from relume._policy.amounts import size_bytes
 from relume._storage.pages import free_memory_bytes
+from tests.support import processes
+from tests.support.alone import heard
 from tests.support.ranks import run_ranks
 
 MIB = 1 << 20
@@ -121,6 +126,57 @@ def test_a_job_is_told_before_a_save_that_would_not_fit(tmp_path, monkeypatch, b
         save_and_overwrite(ckpt, state, 2)
     assert max(buffers) < 7 * MIB
     assert_is(relume.open(tmp_path)["state"], build())
+
+
+@pytest.mark.parametrize("options", [{}, {"every": 1}], ids=["at the save", "ahead of it"])
+@pytest.mark.parametrize("error", [OSError(errno.ENOMEM, "Cannot allocate memory"), MemoryError()], ids=repr)
+def test_a_rank_that_is_refused_its_buffer_blocks_while_the_others_go_on(tmp_path, monkeypatch, error, options):
+    def buffer(self, size_bytes, real=Runtime.buffer):
+        if size_bytes > 10 * MIB:
+            raise error
+        return real(self, size_bytes)
+
+    def job(group):
+        state = build(group.rank)
+        if group.rank == 0:
+            del state["large"]
+        with relume.Checkpointer(tmp_path, group=group, **options) as ckpt:
+            ckpt.track(state=state)
+            ckpt.step(1)
+            save_and_overwrite(ckpt, state, 2)
+            assert ckpt.resume() == 2
+        assert_is(state, {key: each for key, each in build(group.rank).items() if key in state})
+
+    monkeypatch.setattr(Runtime, "buffer", buffer)
+    with heard() as texts:
+        run_ranks(2, job)
+    assert sum("So saves will block" in each for each in texts) == 1
+
+
+LIMITED = """
+import re, resource, sys
+import numpy as np, relume
+
+kind, label = {"-v": (resource.RLIMIT_AS, "VmSize"), "-d": (resource.RLIMIT_DATA, "VmData")}[sys.argv[2]]
+grid = np.zeros(200 << 20, np.uint8)
+with relume.Checkpointer(sys.argv[1], every=2, keep=1) as ckpt:
+    ckpt.track(grid=grid)
+    ckpt.save(ckpt.resume(), wait=True)
+    used = int(re.search(label + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+    resource.setrlimit(kind, (used + (400 << 20),) * 2)
+    for step in ckpt.steps(3):
+        grid[-1] = step
+        if step > 1:  # the job's own need, which shows only once a buffer could have been taken
+            np.empty(250 << 20, np.uint8)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("limit", ["-v", "-d"])
+def test_under_ulimit_the_address_space_is_left_to_the_job(tmp_path, limit):
+    _, output = processes.run([sys.executable, "-c", LIMITED, str(tmp_path), limit])
+    assert "ulimit leaves it only" in output and "saved step 2" in output and "saved step 3" in output
 
 
 @pytest.mark.parametrize(

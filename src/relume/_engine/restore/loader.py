@@ -76,7 +76,8 @@ def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
         plan.changes.given.in_force.pop(RENAMES, None)  # each start records its own
     if request.is_training and request.sets_global_generators and source:
         if group.rank in reader.manifests:
-            generators.restore_globals(reader.manifests[group.rank].trees[GLOBALS])
+            saved = reader.manifests[group.rank].trees[GLOBALS]
+            plan.warnings += generators.restore_globals(saved, plan.tracked.objects)
         else:
             generators.reseed_globals(source, group.rank)
     lines, warnings = _summary(plan, request)

@@ -17,6 +17,7 @@ from relume._engine.tasks import Task
 from relume._format.sizes import sizes
 from relume._state.memory import Device
 from relume._storage import Bytes, Folder, Spare
+from relume._storage.address_space import spare_address_bytes
 
 _TOUCH_BYTES = 32 << 20
 
@@ -28,10 +29,13 @@ class HostMemory:
         self.spares: dict[str, Spare] = {}
         """By label, the mapped files that the next save can be staged in."""
         self._runtime, self._folder, self._limit_bytes = runtime, folder, limit_bytes
+        self._is_limit_given = limit_bytes is not None
         self._buffer: Bytes = np.empty(0, np.uint8)
         self._devices: set[Device] = set()
         """Those that may have pinned the buffer, or be copying into it."""
         self._preparing: Task | None = None
+        self._to_pin: Collection[Device] = ()
+        """The devices that the buffer is being prepared for."""
         self._is_wanted = True
         self._has_warned = False
 
@@ -39,42 +43,69 @@ class HostMemory:
     def overlap_room(self) -> Bytes:
         return self._buffer[-ROOM_BYTES:]
 
+    @property
+    def is_refused(self) -> bool:
+        """Whether the machine has no room for any of it."""
+        return self._has_warned and self._limit_bytes == 0
+
     def _allowed_bytes(self, size_bytes: int) -> int:
         """How much of a save to stage. Being told, and a longer stall, are better than being killed."""
         wanted_bytes = size_bytes if self._limit_bytes is None else min(size_bytes, self._limit_bytes)
         held_bytes = len(self._buffer) + sum(len(cast(Bytes, each.memory)) for each in self.spares.values())
         if wanted_bytes <= held_bytes:
             return wanted_bytes
+        text = events.size_text
+        # Under `ulimit -v` it is the job's next allocation that fails, and its largest may be yet to come.
+        spare_bytes = spare_address_bytes(held_bytes)
+        if wanted_bytes > spare_bytes * (0.9 if self._is_limit_given else 0.125):
+            self._bound(
+                0,
+                f"a background save would take {text(wanted_bytes)} of memory on this rank, but ulimit leaves it only "
+                f"{text(spare_bytes)} to spare. So saves will block. Set staging= to choose the amount, or raise the "
+                "limit.",
+            )
+            return 0
         free_bytes = self._runtime.free_memory_bytes() + held_bytes
         file_bytes = size_bytes if self._folder.spares is not None else 0
         if wanted_bytes + file_bytes <= 0.9 * free_bytes:
             return wanted_bytes
-        self._limit_bytes = min(wanted_bytes, max(free_bytes - file_bytes, 0) // 2)
+        limit_bytes = min(wanted_bytes, max(free_bytes - file_bytes, 0) // 2)
+        in_ram = f", and its files another {text(file_bytes)}, since the folder is in RAM" if file_bytes else ""
+        way_out = "Use a folder on a disk" if file_bytes > free_bytes else "Set staging= to choose the amount"
+        self._bound(
+            limit_bytes,
+            f"a background save would take {text(wanted_bytes)} of memory on this rank{in_ram}, but its share of "
+            f"what is free is {text(free_bytes)}. So saves will copy only {text(limit_bytes)}, and block "
+            f"until the rest is written. {way_out}, or give the job more memory.",
+        )
+        return limit_bytes
+
+    def _bound(self, limit_bytes: int, why: str) -> None:
+        self._limit_bytes = limit_bytes
         if not self._has_warned:
             self._has_warned = True
-            text = events.size_text
-            in_ram = f", and its files another {text(file_bytes)}, since the folder is in RAM" if file_bytes else ""
-            way_out = "Use a folder on a disk" if file_bytes > free_bytes else "Set staging= to choose the amount"
-            events.warn(
-                f"a background save would take {text(wanted_bytes)} of memory on this rank{in_ram}, but its share of "
-                f"what is free is {text(free_bytes)}. So saves will copy only {text(self._limit_bytes)}, and block "
-                f"until the rest is written. {way_out}, or give the job more memory."
-            )
-        return self._limit_bytes
+            events.warn(why)
 
     def _resize(self, size_bytes: int, file_count: int) -> bool:
-        """Returns whether the buffer is a new one."""
+        """Returns whether the buffer is a new one. If the system refuses it, it is empty, and the limit is 0."""
         needed_bytes = size_bytes + sizes.page_bytes * file_count + ROOM_BYTES
         most_bytes = 4 * needed_bytes if self._limit_bytes is None else self._limit_bytes + (16 << 20)
         if needed_bytes <= len(self._buffer) <= min(4 * needed_bytes, most_bytes):
             return False
         self._free_buffer()
-        self._buffer = self._runtime.buffer(needed_bytes + min(needed_bytes // 16, 8 << 20))
-        return True
+        try:
+            self._buffer = self._runtime.buffer(needed_bytes + min(needed_bytes // 16, 8 << 20))
+        except (OSError, MemoryError) as error:
+            self._bound(
+                0,
+                f"this rank could not get {events.size_text(size_bytes)} of memory for a background save ({error!r}). "
+                "So saves will block. Set staging= to a smaller amount, or give the job more memory.",
+            )
+        return len(self._buffer) > 0
 
     def _pin(self, devices: Collection[Device]) -> None:
         self._devices.update(devices)
-        for device in devices:
+        for device in devices if len(self._buffer) else ():
             pin(self._runtime, device, self._buffer)
 
     def _touch(self) -> None:
@@ -83,18 +114,19 @@ class HostMemory:
                 self._buffer[start : start + _TOUCH_BYTES : sizes.page_bytes] = 0
 
     def prepare(self, size_bytes: int, devices: Collection[Device]) -> None:
-        """Before a first save: have a thread fault in and pin a buffer of about that size."""
+        """Before a first save: have a thread fault in a buffer of about that size."""
         if (size_bytes := self._allowed_bytes(size_bytes)) <= max(len(self._buffer), sizes.block_bytes):
             return
         self._stop_preparing()
         self._resize(size_bytes, 1)
-
-        def prepare() -> None:
-            self._touch()
-            self._pin(devices if self._is_wanted else ())
-
-        self._preparing = Task(self._runtime, prepare)
+        self._preparing, self._to_pin = Task(self._runtime, self._touch), devices
         self._preparing.start("relume-prepare")
+
+    def pin_prepared(self) -> None:
+        """Pin it once it is ready. Only between two steps is the job sure not to be capturing a graph."""
+        if self._to_pin and self._preparing is not None and self._preparing.is_done:
+            devices, self._to_pin = self._to_pin, ()
+            self._pin(devices)
 
     def _stop_preparing(self) -> None:
         if self._preparing is not None:
@@ -138,6 +170,7 @@ class HostMemory:
                 self.give_back([label])
         self.give_back(self.spares.keys() - regions.keys())
         self._resize(left_bytes, len(regions))
+        left_bytes = min(left_bytes, len(self._buffer))
         self._pin(devices)
         position = 0
         for label in reversed([label for label in regions if label not in self.spares]):
@@ -151,7 +184,7 @@ class HostMemory:
     def _free_buffer(self) -> None:
         for device in self._devices:
             device.finish_copies()
-        for device in self._devices:
+        for device in self._devices if len(self._buffer) else ():
             device.unpin(self._buffer)
         self._devices = set()
         self._buffer = np.empty(0, np.uint8)

@@ -98,6 +98,8 @@ class Overlaps:
         if array.steady is None or memory.size_bytes < TINY_BYTES:
             return None
         doubt = self._distrust or array.steady.doubt(self._since_tick)
+        if memory.device is not None and not memory.device.is_thread_safe:
+            doubt = "its device can't be read beside the job's own work"
         if doubt and not self._has_warned:
             self._has_warned = True
             events.warn(

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 
 import numpy as np
 
+from relume._engine.pinning import PinnedBlocks
 from relume._engine.save.overlap import Overlap
 from relume._engine.save.plan import Planner, SavePlan
 from relume._engine.tasks import POLL_S, Task, Threads
 from relume._plan.boxes import Box, Extent, flat_range
-from relume._state.memory import Memory
+from relume._state.memory import Device, Memory
 from relume._storage import Bytes, Spare
 from relume.errors import SaveError
 
@@ -112,8 +114,9 @@ class Gate:
 class Handover:
     """What is left to the writer of a save. For a blocking one, that is nothing but to plan."""
 
-    def __init__(self, planner: Planner, *, is_background: bool = False) -> None:
+    def __init__(self, planner: Planner, blocks: PinnedBlocks, *, is_background: bool = False) -> None:
         self.planner = planner
+        self._blocks = blocks
         self.is_background = is_background
         self.plan: SavePlan | None = None
         """The one that the pieces were staged by."""
@@ -124,6 +127,12 @@ class Handover:
         self.overlap: Overlap | None = None
         self.drain: Callable[[], None] = lambda: None
         self.gate: Gate | None = None
+        self.is_inline = False
+        """Whether the job's thread is to write it: it would only wait, and a new thread takes address space too."""
+
+    def pinning(self, devices: Collection[Device]) -> AbstractContextManager[None]:
+        """For as long as the writer reads from those devices."""
+        return self._blocks.pinning(devices, is_thread_passing=self.is_background)
 
     def copy(self) -> None:
         """Make the copies that the call has left."""

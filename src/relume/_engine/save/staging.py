@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from relume._engine.options import Options
+from relume._engine.pinning import PinnedBlocks
 from relume._engine.runtime import Runtime
 from relume._engine.save.copies import start_copies
 from relume._engine.save.device_staging import DeviceStaging
@@ -50,6 +51,7 @@ class Staging:
         self._host = HostMemory(runtime, options.folder, options.staging_bytes)
         self._device = DeviceStaging(options.device_staging_bytes)
         self._overlaps = Overlaps()
+        self._blocks = PinnedBlocks(runtime)
         self._layout: _Layout | None = None
         self._has_trained = False
         """Until the job has taken a step, its devices' memory only looks spare."""
@@ -59,6 +61,10 @@ class Staging:
         self._has_trained = True
         if self._layout is None:
             self._host.prepare(*estimate(objects))
+
+    def on_step(self) -> None:
+        """On the job's thread, between two steps."""
+        self._host.pin_prepared()
 
     def hold(self) -> None:
         """Wait until the live tensors of the last `fill` may change."""
@@ -76,13 +82,14 @@ class Staging:
         self.abandon()
         holds.discard(self.hold)
         self._host.release()
+        self._blocks.release()
         self._overlaps.last = self._layout = None
 
     def bypass(self, snapshot: Snapshot) -> Handover:
         """For a blocking save, which reads live memory."""
         finish_device_work(memory for array in snapshot.arrays for _, memory in array.blocks)
         self._host.give_back(self._host.spares)
-        return Handover(self._planner)
+        return Handover(self._planner, self._blocks)
 
     def fill(self, snapshot: Snapshot) -> Handover:
         """Point `snapshot` at a copy of its arrays, as far as there is room. The writer makes some of the copies."""
@@ -120,11 +127,11 @@ class Staging:
         if later:
             holds.add(self.hold)
         self._overlaps.start(later, self._host.overlap_room, partial(start_copies, self._runtime))
-        handover = Handover(self._planner, is_background=True)
+        handover = Handover(self._planner, self._blocks, is_background=True)
         handover.plan, handover.spares = plan, self._host.spares
         handover.overlap, handover.drain = self._overlaps.last, self._device.drain
         if any(each.live_bytes for each in unstaged.values()):
-            handover.gate = Gate(self._runtime)
+            handover.gate, handover.is_inline = Gate(self._runtime), self._host.is_refused
         return handover
 
     def conclude(self, handover: Handover) -> None:

@@ -11,7 +11,6 @@ from relume._engine.catalog import claims, gc
 from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import warn
-from relume._engine.pinning import pinned_blocks
 from relume._engine.repair.encode import PlacedSet, lay_out, protect, read_whole, register_copies
 from relume._engine.repair.rebuild import intact_sets
 from relume._engine.repair.scrub import Problems, Scrubber
@@ -81,7 +80,7 @@ class CheckpointWriter:
         try:
             with topology.group.collective(SaveError, doing), _telling_full(self._folder, doing):
                 handover.copy()
-                with pinned_blocks(topology.runtime, devices_of(memory for _, _, memory in snapshot.pieces())):
+                with handover.pinning(devices_of(memory for _, _, memory in snapshot.pieces())):
                     with topology.runtime.busy():
                         builders = self._builders(snapshot, draft.id, handover)
                     sets, planned = self._write(builders, draft, handover, is_final)

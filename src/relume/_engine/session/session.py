@@ -264,7 +264,7 @@ class Session:
                 snapshot.trees[GIVEN] = self.given.record(capture)
             take_shares(snapshot.arrays)
             if self.runtime.has_generators:
-                snapshot.trees[GLOBALS] = encode_globals()
+                snapshot.trees[GLOBALS] = encode_globals(self.objects)
         except UnsupportedError as error:
             raise SaveError(f"cannot save: a tracked module {error}") from None
         return snapshot
@@ -279,7 +279,7 @@ class Session:
 
         def timing() -> dict[str, Any]:
             commit_s = monotonic() - start_s
-            times = {"stall_s": stall_s[0] if stall_s else commit_s, "commit_s": commit_s}
+            times = {"stall_s": min([*stall_s, commit_s]), "commit_s": commit_s}
             if stall_s or not self._has_background:  # a wait=True says nothing of what automatic saves cost
                 self.on_commit(*times.values())
             return times
@@ -317,13 +317,14 @@ class Session:
             gate = handover.gate if handover else None
             stall_s.append(monotonic() - start_s)
             # Not a daemon: the interpreter waits for it, however the script ends.
-            is_started = saving.start("relume-save", is_daemon=False)
+            is_started = not (handover and handover.is_inline) and saving.start("relume-save", is_daemon=False)
             if gate is not None:
                 if is_started:
                     gate.wait(saving)
                 stall_s[0] = monotonic() - start_s
                 gate.answer(True)
             if not is_started:
+                stall_s[0] = math.inf
                 saving.run()
         except BaseException:
             if handover is not None and handover.gate is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partial
@@ -11,14 +12,17 @@ import numpy as np
 import torch
 
 from relume._plan.boxes import Extent
+from relume._state.handlers.torch import cuda_runtime
+from relume._state.handlers.torch.transfers import Transfers
 from relume._state.memory import Copy, Device, DeviceBuffer, Memory, device_finders, word_bytes
 from relume._storage import Bytes
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-KINDS = ("cuda", "xpu", "mps")
 _T = TypeVar("_T")
 _pinned: dict[int, Bytes] = {}
 """By address. If one were freed, the driver would go on copying to its pages, whatever came to lie there."""
+_kinds_met: set[str] = set()
+"""The kinds of device that a tracked tensor has lain on."""
 
 
 def _host(words: np.ndarray) -> torch.Tensor:
@@ -62,20 +66,23 @@ class TorchDevice(Device):
     def __init__(self, where: torch.device) -> None:
         self.where = where
         self.backend = _module(where.type)
+        self._turn = threading.RLock()
+
+    def call(self, action: Callable[[], _T]) -> _T:
+        """Every call to the device goes through this. MPS aborts the process if two threads meet in it."""
+        with self._turn:
+            return action()
 
     def synchronize(self) -> None:
-        if self.where.type == "mps":
-            self.backend.synchronize()
-        else:
-            self.backend.synchronize(self.where)
+        self.call(partial(self.backend.synchronize, *([] if self.where.type in ("mps", "hpu") else [self.where])))
 
     def copy_out(self, words: Any, out: np.ndarray) -> None:
-        _host(out).copy_(words)
+        self.call(lambda: _host(out).copy_(words))
 
     def copy_in(self, words: Any, data: np.ndarray) -> None:
         # A tensor made in inference mode takes writes only in that mode.
         with torch.inference_mode(words.is_inference()):
-            words.copy_(_host(data))
+            self.call(lambda: words.copy_(_host(data)))
         if not words.is_contiguous():  # torch has only waited for the upload, not for the kernel that spreads it
             self.synchronize()
 
@@ -83,9 +90,26 @@ class TorchDevice(Device):
 class CudaDevice(TorchDevice):
     """A GPU, which can also copy to pinned memory on a stream of its own, beside the job's kernels."""
 
+    is_thread_safe = True
+
+    def __init__(self, where: torch.device) -> None:
+        super().__init__(where)
+        self._transfers = Transfers(self.backend, where)
+
     @cached_property
-    def _stream(self) -> Any:
-        return self.backend.Stream(self.where)
+    def stream(self) -> Any:
+        return self.call(partial(cuda_runtime.new_stream, self.backend, self.where))
+
+    def call(self, action: Callable[[], _T]) -> _T:
+        """A new thread's device is GPU 0, and the job's thread may be capturing a graph."""
+        with self.backend.device(self.where), cuda_runtime.beside_captures():
+            return action()
+
+    def synchronize(self) -> None:
+        if not self._transfers.wait_for_the_rest():
+            super().synchronize()
+        elif "stream" in vars(self):
+            self.finish_copies()
 
     def can_queue(self, memory: Memory) -> bool:
         # A strided tensor would be made contiguous on the device first, all at once.
@@ -94,48 +118,54 @@ class CudaDevice(TorchDevice):
     def aside(self, action: Callable[[], _T]) -> _T:
         """Run `action` with Relume's stream as the current one."""
         cuda = self.backend
-        job_stream = cuda.current_stream(self.where)
-        with cuda.device(self.where):
+
+        def run() -> _T:
+            job_stream = cuda.current_stream(self.where)
             try:  # not `with cuda.stream()`, whose entry an interrupt could cut short, leaving the job on our stream
-                cuda.set_stream(self._stream)
+                cuda.set_stream(self.stream)
                 result = action()
                 cuda.set_stream(job_stream)
             except BaseException:
                 cuda.set_stream(job_stream)
                 raise
-        return result
+            return result
+
+        return self.call(run)
 
     def queue_copies(self, copies: Sequence[Copy]) -> Callable[[], None]:
-        sources = [memory.words.view(-1).view(torch.uint8) for memory, _ in copies]
+        # Not `view(-1)`, which keeps the stride of a single element, whatever that is.
+        sources = [memory.words.as_strided([memory.words.numel()], [1]).view(torch.uint8) for memory, _ in copies]
 
-        def queue() -> None:
+        def queue() -> Any:
             for source, (_, out) in zip(sources, copies, strict=True):
                 torch.from_numpy(out).copy_(source, non_blocking=True)
+            return self.stream.record_event(self.backend.Event(blocking=True))
 
-        self.aside(queue)
-        event = self._stream.record_event(self.backend.Event(blocking=True))
+        event = self.aside(queue)
 
         def wait() -> None:
-            event.synchronize()
+            self.call(event.synchronize)
             sources.clear()  # until here, they kept their memory from being reused
 
         return wait
 
     def finish_copies(self) -> None:
-        self._stream.synchronize()
+        self.call(self.stream.synchronize)
 
     def new_buffer(self) -> DeviceBuffer:
         return _CudaBuffer(self)
 
     def pin(self, buffer: Bytes) -> str | None:
+        return self.call(partial(self._pin, buffer))
+
+    def _pin(self, buffer: Bytes) -> str | None:
         cuda = self.backend
         if _is_pinned(buffer):
             return None
         _pinned[buffer.ctypes.data] = buffer
         try:
-            with cuda.device(self.where):
-                portable = 1  # pinned for every GPU
-                cuda.check_error(int(cuda.cudart().cudaHostRegister(buffer.ctypes.data, len(buffer), portable)))
+            portable = 1  # pinned for every GPU
+            cuda.check_error(int(cuda.cudart().cudaHostRegister(buffer.ctypes.data, len(buffer), portable)))
         except RuntimeError as error:
             with suppress(RuntimeError):  # CUDA repeats the error at the next kernel, which must not be the job's
                 torch.zeros(1, device=self.where)
@@ -143,9 +173,7 @@ class CudaDevice(TorchDevice):
         return None if _is_pinned(buffer) else "the driver does not report it as pinned"
 
     def unpin(self, buffer: Bytes) -> None:
-        if _is_pinned(buffer):
-            with self.backend.device(self.where):
-                self.backend.cudart().cudaHostUnregister(buffer.ctypes.data)
+        self.call(lambda: _is_pinned(buffer) and self.backend.cudart().cudaHostUnregister(buffer.ctypes.data))
         _pinned.pop(buffer.ctypes.data, None)
 
 
@@ -174,18 +202,29 @@ class _CudaBuffer(DeviceBuffer):
         self._whole: Any = None
         self._layout: list[Any] = []
         self._copies: list[Memory] = []
-        self._cached_bytes = self._surge_bytes = 0
+        self._reserved_bytes = self._own_bytes = self._most_own_bytes = self._job_peak_bytes = 0
 
-    def _slack_bytes(self) -> int:
-        """What is free, less what the job has needed beyond what it holds now, less a tenth of the device."""
+    def _measure(self) -> None:
+        """Tell the job's memory from ours, which torch counts together, and may free at any time."""
         cuda, where = self._device.backend, self._device.where
-        free_bytes, total_bytes = cuda.mem_get_info(where)
-        # It never shrinks, since from the first fill on our own memory hides it.
-        self._surge_bytes = max(self._surge_bytes, cuda.max_memory_reserved(where) - cuda.memory_reserved(where))
-        return int(free_bytes - self._surge_bytes - total_bytes // 10)
+        reserved_bytes = cuda.memory_reserved(where)
+        if reserved_bytes != self._reserved_bytes:  # listing the segments is slow
+            ours = where.index, self._device.stream.cuda_stream
+            with suppress(RuntimeError):  # the allocator cudaMallocAsync has no list
+                segments = cuda.memory_snapshot()
+                self._own_bytes = sum(
+                    each["total_size"] for each in segments if (each["device"], each["stream"]) == ours
+                )
+        self._reserved_bytes = reserved_bytes
+        self._most_own_bytes = max(self._most_own_bytes, self._own_bytes)
+        peak_bytes = cuda.max_memory_reserved(where) - self._most_own_bytes
+        self._job_peak_bytes = max(self._job_peak_bytes, peak_bytes, reserved_bytes - self._own_bytes)
 
     def room_bytes(self) -> int:
-        return self._slack_bytes() + self._cached_bytes
+        """What torch could have of the device, less the most that the job has needed, less a tenth of the device."""
+        self._measure()
+        free_bytes, total_bytes = self._device.backend.mem_get_info(self._device.where)
+        return int(free_bytes + self._reserved_bytes - self._job_peak_bytes - total_bytes // 10)
 
     def _take(self, size_bytes: int) -> bool:
         if self._whole is None or len(self._whole) != size_bytes:
@@ -198,15 +237,13 @@ class _CudaBuffer(DeviceBuffer):
                 self._whole.untyped_storage().resize_(size_bytes)
         except torch.OutOfMemoryError:
             return False
-        return self._slack_bytes() >= 0  # it may not have come from the cache after all
+        self._measure()
+        return True
 
     def fill(self, memories: Sequence[Memory], starts: Sequence[int]) -> tuple[Memory, list[Memory]] | None:
         device, size_bytes = self._device, starts[-1] + memories[-1].size_bytes
         if not device.aside(lambda: self._take(size_bytes)):
-            self.free()
-            self._whole, self._cached_bytes = None, 0
             return None
-        self._cached_bytes = size_bytes
         layout = [(start, each.shape, each.item_bytes) for start, each in zip(starts, memories, strict=True)]
         if layout != self._layout:
             self._layout = []
@@ -242,27 +279,37 @@ def _is_pinned(buffer: Bytes) -> bool:
 
 @cache
 def _device(where: torch.device) -> Device:
+    _kinds_met.add(where.type)
     return CudaDevice(where) if where.type == "cuda" else TorchDevice(where)
 
 
+def kinds() -> list[str]:
+    """The kinds of accelerator that torch may have. A plug-in, such as that for "npu", gives its own the last name."""
+    return list(dict.fromkeys(["cuda", "xpu", "mps", "hpu", "mtia", torch._C._get_privateuse1_backend_name()]))
+
+
 def is_awake(kind: str) -> bool:
-    """Whether this process has used a device of that kind."""
-    return bool(getattr(_module(kind), "is_initialized", lambda: kind == "mps")())
+    """Whether this process has used a device of that kind. MPS can't be asked without waking it."""
+    return bool(getattr(_module(kind), "is_initialized", lambda: kind in _kinds_met)())
 
 
 def backend_of(kind: str) -> Any:
     """torch's module for that kind of device, or None if this machine has none."""
-    backend = _module(kind) if kind in KINDS else None
+    backend = _module(kind) if kind in kinds() else None
     return backend if backend is not None and backend.is_available() else None
 
 
+def used(kind: str) -> list[torch.device]:
+    """The devices of that kind that this process has used. Only CUDA tells which; of any other, it is the current."""
+    if (backend := backend_of(kind) if is_awake(kind) else None) is None:
+        return []
+    if kind != "cuda":
+        return [current(kind)]
+    return [torch.device(kind, index) for index in range(backend.device_count()) if has_context(index)]
+
+
 def _in_use() -> Iterator[Device]:
-    for kind in KINDS:
-        backend = backend_of(kind) if is_awake(kind) else None
-        if backend is not None and kind == "cuda":
-            yield from (_device(torch.device(kind, at)) for at in range(backend.device_count()) if has_context(at))
-        elif backend is not None:
-            yield _device(available(kind))
+    return (_device(where) for kind in kinds() for where in used(kind))
 
 
 device_finders.append(_in_use)
@@ -273,12 +320,16 @@ def is_capturing() -> bool:
     return is_awake("cuda") and bool(_module("cuda").is_current_stream_capturing())
 
 
+def current(kind: str) -> torch.device:
+    """It stays the first until `set_device` is called, wherever the job's tensors are."""
+    return torch.device(kind, getattr(_module(kind), "current_device", int)())
+
+
 def available(kind: str) -> torch.device:
     """This process's device of that kind, or the CPU if it has none. Never another rank's."""
-    backend = backend_of(kind)
-    if backend is None:
+    if backend_of(kind) is None:
         return torch.device("cpu")
-    return torch.device(kind, backend.current_device() if hasattr(backend, "current_device") else 0)
+    return found[0] if len(found := used(kind)) == 1 else current(kind)
 
 
 def has_context(index: int) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -231,6 +231,9 @@ class TorchGeneratorHandler(GeneratorHandler):
 
     def globals(self, wanted: Collection[str]) -> dict[str, Any]:
         return {"torch": torch.default_generator, **device_generators.generators(wanted)}
+
+    def globals_by_role(self, objects: Mapping[str, Any]) -> dict[str, Any]:
+        return device_generators.by_role(objects)
 
 
 objects.vouched.add("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook.PowerSGDState")

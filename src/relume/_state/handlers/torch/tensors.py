@@ -64,7 +64,7 @@ def plain(tensor: torch.Tensor) -> Plain | None:
     if form is None or not address or tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
         return None
     if device is not None:
-        return form, address, devices.DeviceMemory.of_tensor(tensor)
+        return None if device.type == "mps" else (form, address, devices.DeviceMemory.of_tensor(tensor))
     # Not by `Tensor.numpy()`, which would forbid resizing the tensor ever after.
     return form, address, Addressed(form.shape, dtype.itemsize, form.size_bytes, address, tensor.untyped_storage())
 
@@ -113,6 +113,8 @@ def describe(tensor: torch.Tensor) -> ArrayInfo:
         memory = Memory(shape, item_bytes, None, view)
     device = "cpu" if is_on_host else str(tensor.device)
     form = None if strides else _form(tensor.dtype, tensor.shape, None if is_on_host else tensor.device)
+    if device.startswith("mps"):  # the address is that of a Metal object, and says nothing between two storages
+        device, form = f"{device} {tensor.untyped_storage()._cdata}", None
     live = ArrayInfo("torch", dtype, memory, (address, form.name) if form else (address, shape, strides, dtype, device))
     live.is_fillable = is_literal
     base = tensor._base
@@ -164,7 +166,7 @@ def owns_its_memory(tensor: Any) -> bool:
     """Whether no other tensor, array or autograd graph can still reach this one's memory."""
     try:
         uses = torch._C._storage_Use_Count
-        alone: Any = torch.empty(1)
+        alone: Any = torch.empty(1, device="cpu")
         return bool(
             type(tensor) in _PLAIN
             and tensor._use_count() <= alone._use_count()
