@@ -245,6 +245,10 @@ class Session:
             with self._in_relume(), self.runtime.busy(), without_collection():
                 self._staging.prepare(self.objects)
 
+    def on_step(self) -> None:
+        """Between two steps."""
+        self._staging.on_step()
+
     def capture(self, *, is_ending: bool = False) -> Snapshot:
         if self.refusal:
             raise SaveError(self.refusal)

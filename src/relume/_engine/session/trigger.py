@@ -301,6 +301,7 @@ class SaveTrigger:
         if self._schedule.is_auto and (choice := self._schedule.stepped(self._monotonic())):
             session.run.reporter.say(choice)
         self._steps_seen += 1
+        session.on_step()
         # Ever more rarely, since an optimizer makes its state at its first step, which may be many of these away.
         if self._steps_seen.bit_count() == 1 and self._will_save_in_background(step):
             session.prepare()
