@@ -269,6 +269,7 @@ def save_wide(folder):
         ckpt.track(model=model, optimizer=optimizer)
         model(torch.randn(4, 512)).square().mean().backward()
         optimizer.step()
+        optimizer.zero_grad()
         ckpt.save(1)
     return frozen(model), frozen(optimizer)
 

@@ -147,7 +147,7 @@ def test_a_used_scaler_takes_the_saved_scale(tmp_path):
         assert (scaler.get_scale(), scaler.state_dict()["_growth_tracker"]) == (2468.0, 3)
 
 
-def test_only_gradients_that_await_a_step_are_stored(tmp_path):
+def test_gradients_that_the_loop_drops_are_not_stored(tmp_path):
     def large():
         return network(nn.Linear(WIDTH, 30_000), nn.Linear(30_000, WIDTH))
 
@@ -159,13 +159,18 @@ def test_only_gradients_that_await_a_step_are_stored(tmp_path):
     }
     copies = {}
     for name, job in jobs.items():
-        save(tmp_path / name, **trained(job, 3).objects)
+        with relume.Checkpointer(tmp_path / name) as ckpt:
+            ckpt.track(**job.objects)
+            trained(job, 3)
+            ckpt.save(1)
         size_bytes = sum(each.stat().st_size for each in (tmp_path / name).rglob("*.safetensors"))
         copies[name] = round(size_bytes / sum(each.nbytes for each in job.model.parameters()))
     assert copies == {"none": 3, "zeroed": 3, "spent": 3, "pending": 4}
 
     # Nor does a gradient from before the resume live on.
     resume(tmp_path / "spent", **jobs["pending"].objects)
+    assert not any(each.grad.any() for each in jobs["pending"].model.parameters())
+    resume(tmp_path / "none", **jobs["pending"].objects)
     assert all(each.grad is None for each in jobs["pending"].model.parameters())
 
 

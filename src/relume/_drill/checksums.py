@@ -91,7 +91,8 @@ class Checksums:
             self.state[path] = self._leaf(node)
             return
         for part, key, child in inside:  # DDP's bucket order is no child: it shows in the parameters
-            if part != "gradient" or type(child) is dict:
+            # Whether a used gradient is stored depends on how long this process has seen the loop.
+            if part != "gradient" or (type(child) is dict and not node.get("spent")):
                 name = f"{path}/{key}" if kind == "optimizer" else join(path, tree.describe(key))
                 self._flatten(child, path if key is ABSENT else name)
 

@@ -83,6 +83,8 @@ def _merge(variants: list[Variant], prefer: int | None) -> Any:
         return first
     if all(type_of(node) == "each" for _, node in variants):
         return first | {part: [each for _, node in variants for each in node[part]] for part in ("ranks", "values")}
+    if prefer not in variants[0][0]:
+        variants = _without_used_gradients(variants)
     merged = _merge_alike(variants, prefer) if len({_outline(node) for _, node in variants}) == 1 else None
     if merged is not None:
         return merged[0]
@@ -93,6 +95,23 @@ def _merge(variants: list[Variant], prefer: int | None) -> Any:
         "ranks": [ranks for ranks, _ in variants],
         "values": [node for _, node in variants],
     }
+
+
+def _without_used_gradients(variants: list[Variant]) -> list[Variant]:
+    """Gradients that await no step are no reason for a conflict. Where the ranks differ in them, they are left out."""
+    used = [type_of(node) == "graded" and (node.get("spent") or node["gradient"] == "zeros") for _, node in variants]
+    if not any(used) or (
+        all(used) and len({(_outline(node), *map(_outline, arrays_in(node["gradient"]))) for _, node in variants}) == 1
+    ):
+        return variants
+    return [
+        (ranks, _as_spent(node["value"]) if is_used else node)
+        for (ranks, node), is_used in zip(variants, used, strict=True)
+    ]
+
+
+def _as_spent(node: Any) -> Any:
+    return node | {"spent": True} if type_of(node) == "array" else node
 
 
 def _outline(node: Any) -> Any:

@@ -52,6 +52,7 @@ class ArrayNode(TypedDict, total=False):
     part: list[int]
     device: str
     trains: str
+    spent: bool
     sharded: str
     axes: list[int | None]
     weak: bool

@@ -60,6 +60,9 @@ class TypeHandler:
         """The value that `path` is to have: `live` if it can be restored in place. Nothing may change yet."""
         raise NotImplementedError
 
+    def plan_gradient(self, plan: Any, node: Any, value: Any) -> None:
+        """In a resume, once an array's node has been bound to `value`."""
+
     def assign(self, plan: Any, value: Any, live: Any) -> Any:
         """As `plan_restore`, for a value that is in memory already."""
         return value

@@ -115,6 +115,8 @@ class RestorePlan:
         """Set by a handler that knows better how the new arrays under it are to be laid out."""
         self.companion: Any = None
         """Set by a handler: the live array that the values under it belong with."""
+        self.gradients: Any = None
+        """Set by a handler: what the tensors' gradients are to become."""
         self.is_detached = False
         """Whether values are being made on their own, with no live objects."""
         self.is_immediate = False
@@ -148,6 +150,9 @@ class RestorePlan:
                 value = self._array(node, live, path, place)
                 if "int" in node["dtype"]:
                     self.vectors.append((path, live, value))
+                if self.is_training and not self.is_detached:
+                    local = value.local if type(value) is Shard else value
+                    registry.handler_of(local).plan_gradient(self, node, local)
                 return value
             except UnsupportedError as error:
                 return self._misfit(error, live, path)
@@ -181,6 +186,7 @@ class RestorePlan:
         """Drop the actions, which refer back to the plan. The garbage collector takes long to free a large one."""
         for actions in (self.actions, self.last_actions, self.joint_actions):
             actions.clear()
+        self.gradients = None
 
     def _misfit(self, error: UnsupportedError, live: Any, path: str) -> Any:
         self.problems.append(Problem(path, str(error), isinstance(error, LargerError)))
@@ -268,7 +274,7 @@ class RestorePlan:
         if self.is_detached:
             return self._read_ahead(node, live, path, is_detached=True)
         if place != COPY and not self.is_growing and self.targets.take_plain(node, live, path, place == DIRECT):
-            return self._without_gradient(live)
+            return live
         return self._any_array(node, live, path, place)
 
     def _any_array(self, node: ArrayNode, live: Any, path: str, place: int) -> Any:
@@ -294,11 +300,6 @@ class RestorePlan:
             self._check_swap(node, live, path)
         if isinstance(value, Shard):
             self.tracked.declare(value)
-        return self._without_gradient(value)
-
-    def _without_gradient(self, value: Any) -> Any:
-        if self.is_training and getattr(value, "requires_grad", False) and value.is_leaf:
-            self.actions.append(partial(setattr, value, "grad", None))
         return value
 
     def grow(self, node: ArrayNode, live: Any, path: str) -> ArrayNode:

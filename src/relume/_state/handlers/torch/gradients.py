@@ -1,30 +1,28 @@
-"""Gradients that an optimizer has yet to use, and sparse tensors, which gradients often are."""
+"""Gradients that the loop may still need, and sparse tensors, which gradients often are."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 
 from relume._state.capture import Capture
-from relume._state.handlers.torch import steps
-from relume._state.handlers.torch.tensors import allocate_like, is_dtensor, local_of, version_of
+from relume._state.handlers.torch import spent, steps
+from relume._state.handlers.torch.tensors import allocate_like, is_dtensor, is_wrapper, local_of
+from relume._state.handlers.torch.views import TorchIndex
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError, type_of
-from relume._state.restore_plan import STATE, RestorePlan, resolved
+from relume._state.restore_plan import DIRECT, STATE, RestorePlan, resolved
+from relume.errors import SaveError
 
 _ZEROS = "zeros"
 
 
 def _after_step(optimizer: Any) -> None:
     steps.after_step(optimizer)
-    gradients = [each.grad for each in steps.parameters_of(optimizer) if each.grad is not None]
-    # A tensor that is marked twice belongs to a loop that zeroes its gradients in place, new ones too.
-    is_kept = any(hasattr(gradient, "_relume_spent") for gradient in gradients)
-    for gradient in gradients:
-        gradient._relume_spent = version_of(gradient), is_kept
+    spent.note_step(optimizer)
 
 
 _hooks = steps.hooks(steps.before_step, _after_step)
@@ -36,14 +34,9 @@ def watch_optimizers(objects: Iterable[Any], end: ExitStack) -> None:
     steps.watch(objects, end)
 
 
-def _is_spent(gradient: Any) -> bool:
-    return bool(getattr(gradient, "_relume_spent", (None,))[0] == version_of(gradient))
-
-
 def copy_mark(gradient: Any, successor: Any) -> None:
     """Have `successor` count as spent, unless it stands for a `gradient` that awaits its step."""
-    if gradient is None or _is_spent(gradient):
-        successor._relume_spent = version_of(successor), gradient is not None
+    spent.set_spent(successor, gradient is None or spent.is_spent(gradient))
 
 
 def _is_zero(gradient: Any) -> bool:
@@ -69,19 +62,91 @@ def capture_tensor(capture: Capture, tensor: Any, path: str, node: Node | None =
     gradient = tensor.grad if tensor.is_leaf else None
     if gradient is None:
         return node
-    saved: Any
-    if _is_spent(gradient):
+    is_spent = spent.is_spent(gradient)
+    if not (is_spent and spent.mark_of(gradient).is_disposable):
         # An optimizer steps a parameter whose gradient is zero, and skips one that has none.
-        saved = _ZEROS if gradient._relume_spent[1] else None
-    elif not is_dtensor(gradient) and not gradient.is_sparse and _is_zero(gradient):
-        saved = _ZEROS
-    else:
+        if not is_dtensor(gradient) and not gradient.is_sparse and _is_zero(gradient):
+            return {"type": "graded", "value": node, "gradient": _ZEROS}
         name, capture.name = capture.name, f"{capture.name}/(grad)"
-        saved = capture.encode(gradient.detach() if gradient.requires_grad else gradient, f"{path}/(grad)")
-        capture.name = name
-    if saved == _ZEROS and gradient.is_sparse:
-        saved = _capture_sparse(capture, gradient.detach().clone().zero_(), f"{path}/(grad)")
-    return node if saved is None else {"type": "graded", "value": node, "gradient": saved}
+        try:
+            # A used one matters only to a loop that adds to it, which is no reason to refuse a save.
+            with suppress(*[SaveError] * is_spent):
+                saved = capture.encode(gradient.detach() if gradient.requires_grad else gradient, f"{path}/(grad)")
+                return {"type": "graded", "value": node, "gradient": saved} | ({"spent": True} if is_spent else {})
+        finally:
+            capture.name = name
+    if node["type"] == "array":
+        node["spent"] = True
+    return node
+
+
+class Gradients:
+    """The gradients that a restore is to leave. A live one stays, since a CUDA graph or a flat buffer may hold it."""
+
+    def __init__(self, plan: RestorePlan) -> None:
+        self._wanted: dict[int, tuple[Any, Any, bool]] = {}
+        """By `id`: a tensor; its gradient, which may be `_ZEROS` or None; and whether a step had used that."""
+        self._targets, self._index = plan.targets, plan.tracked.index(TorchIndex)
+        plan.last_actions.append(self._apply)
+
+    @classmethod
+    def of(cls, plan: RestorePlan) -> Gradients:
+        gradients: Gradients = plan.gradients or cls(plan)
+        plan.gradients = gradients
+        return gradients
+
+    def want(self, tensor: Any, gradient: Any, is_spent: bool) -> None:
+        self._wanted[id(tensor)] = tensor, gradient, is_spent
+
+    def hand_over(self, copy: Any, tensor: Any) -> None:
+        """Give `tensor` what was meant for the `copy` that it has been loaded from."""
+        _, gradient, is_spent = self._wanted.get(id(copy), (None, None, False))
+        self.want(tensor, gradient if getattr(copy, "shape", None) == tensor.shape else None, is_spent)
+
+    def _apply(self) -> None:
+        with torch.no_grad():
+            for tensor, gradient, is_spent in self._wanted.values():
+                if (made := self._make(tensor, resolved(gradient), is_spent)) is not tensor.grad:
+                    tensor.grad = made
+        for tensor, gradient, is_spent in self._wanted.values():  # only now, as views share a version counter
+            if tensor.grad is not None:
+                spent.set_spent(tensor.grad, is_spent or gradient is None or isinstance(gradient, str))
+        spent.start_over(self._wanted)
+
+    def _make(self, tensor: Any, gradient: Any, is_spent: bool) -> Any:
+        live = _fillable_gradient(tensor)
+        if isinstance(gradient, torch.Tensor):
+            if live is None or live is gradient or gradient.is_sparse or gradient.dtype != live.dtype:
+                return gradient.to(tensor.device)
+            return live.copy_(gradient)
+        if live is not None and (gradient == _ZEROS or is_spent or self._is_held(live)):
+            return live if self._targets.claimant(live) else live.zero_()
+        return torch.zeros_like(tensor) if gradient == _ZEROS else None
+
+    def _is_held(self, gradient: Any) -> bool:
+        """Whether the loop has come to rely on its memory since the checkpoint. DDP ties its own views anew."""
+        mark = spent.mark_of(gradient)
+        wrappers = (each for view in self._index.views.values() for each in view.wrappers.values())
+        is_view = mark.is_kept and gradient._base is not None
+        return mark.is_replayed or (is_view and not any(each.gradient_as_bucket_view for each in wrappers))
+
+
+def _fillable_gradient(tensor: Any) -> Any:
+    """The live gradient, if it is laid out as its tensor is and takes writes."""
+    live = tensor.grad
+    if live is None or live.layout is not torch.strided or live.requires_grad or live.is_inference():
+        return None
+    if live.shape != tensor.shape or getattr(live, "placements", None) != getattr(tensor, "placements", None):
+        return None
+    is_broadcast = any(length > 1 and not step for length, step in zip(live.shape, live.stride(), strict=True))
+    return None if is_broadcast else live
+
+
+def plan_no_gradient(plan: RestorePlan, node: Node, tensor: Any) -> None:
+    """For a tensor whose own node has been bound. A "graded" node around that has the last word."""
+    is_spent = node.get("spent") is True
+    if tensor.is_leaf and (is_spent or tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
+        Gradients.of(plan).want(tensor, None, is_spent)
 
 
 def bind_graded(plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
@@ -99,24 +164,28 @@ def bind_graded(plan: RestorePlan, node: Node, live: Any, path: str, place: int)
             )
         return allocate_like(tensor, saved)
 
-    gradient = node["gradient"]
-    if type_of(gradient) == "array" and list(value.shape) != gradient["shape"] == _saved_shape(node["value"]):
+    gradient, is_spent = node["gradient"], node.get("spent") is True
+    is_dense = type_of(gradient) == "array"
+    if is_dense and list(value.shape) != gradient["shape"] == _saved_shape(node["value"]):
         gradient = gradient | {"shape": list(value.shape), "within": gradient["shape"]}  # its tensor has been grown
-    if gradient != _ZEROS:
+    if is_spent and type(gradient) is dict and list(tensor.shape) != gradient.get("shape"):
+        gradient = None  # it can't be split anew, and on another layout no later step is exact anyway
+    elif gradient != _ZEROS:
+        present = _fillable_gradient(tensor) if is_dense and "within" not in gradient else None
+        is_filled = (
+            present is not None
+            and (list(present.shape), str(present.dtype)) == (gradient["shape"], f"torch.{gradient['dtype']}")
+            and not is_wrapper(local_of(present))
+            and not plan.targets.claimant(present)
+        )
         outer, plan.new_array = plan.new_array, beside
-        gradient = plan.bind(gradient, ABSENT, f"{path}/(grad)", STATE)
+        gradient = plan.bind(
+            gradient, present if is_filled else ABSENT, f"{path}/(grad)", DIRECT if is_filled else STATE
+        )
         plan.new_array = outer
-
-    def attach() -> None:
-        if gradient is ABSENT:
-            tensor.grad = None
-        elif isinstance(gradient, str):
-            tensor.grad = torch.zeros_like(tensor)
-            tensor.grad._relume_spent = version_of(tensor.grad), True  # type: ignore[attr-defined]
-        else:
-            tensor.grad = resolved(gradient).to(tensor.device)
-
-    plan.actions.append(attach)
+        if plan.is_cutting and plan.surgery.leaves(f"{path}/(grad)"):
+            gradient = None
+    Gradients.of(plan).want(tensor, gradient, is_spent)
     return value
 
 
@@ -138,7 +207,7 @@ def _capture_sparse(capture: Capture, tensor: Any, path: str) -> Node:
 def is_accumulating(optimizers: Iterable[Any]) -> bool:
     """Whether some gradient waits for its optimizer's step."""
     gradients = (each.grad for optimizer in optimizers for each in steps.parameters_of(optimizer))
-    return any(each is not None and not _is_spent(each) and not _is_zero(each) for each in gradients)
+    return any(each is not None and not spent.is_spent(each) and not _is_zero(each) for each in gradients)
 
 
 def has_hidden_gradients(roots: Iterable[Any]) -> bool:

@@ -91,6 +91,8 @@ class TensorHandler(registry.ArrayHandler):
             return plan.assign(tensor, live)
         return tensor.to(plan.tracked.index(TorchIndex).device_for(node["values"], live))
 
+    plan_gradient = staticmethod(gradients.plan_no_gradient)  # type: ignore[assignment]
+
     def assign(self, plan: RestorePlan, value: Any, live: Any) -> Any:
         is_alike = tuple(getattr(value, "shape", ())) == tuple(live.shape)
         if tensors.is_dtensor(live):

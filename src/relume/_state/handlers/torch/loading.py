@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from relume._state.handlers.torch.gradients import Gradients
 from relume._state.handlers.torch.partitions import is_partitioned
 from relume._state.handlers.torch.steps import replace_parameters
 from relume._state.handlers.torch.views import ModuleTree, ModuleView, TorchIndex
@@ -28,12 +29,12 @@ class Loading:
         """The names that the checkpoint lacks, or that the module would not take."""
         self.is_needed = False
         self._view, self._path, self._is_training = view, path, plan.is_training
+        self._gradients = Gradients.of(plan)
         self._warnings, self._optimizers = plan.warnings, plan.tracked.index(TorchIndex).optimizers
 
     def run(self) -> None:
         view, path = self._view, self._path
         values = {name: resolved(each) for name, each in self.values.items()}
-        gradients = {name: getattr(getattr(each, "local", each), "grad", None) for name, each in values.items()}
         state = self._state(values)
         try:
             with torch.inference_mode(False):
@@ -66,7 +67,7 @@ class Loading:
                 after[name].requires_grad_(False)  # a new Parameter is trainable by default, not by choice
         self._follow({id(old): after[name] for name, old in view.parameters.items() if after.get(name, old) is not old})
         for name, each in loaded.items() if self._is_training else ():
-            each.grad = gradients[name] if getattr(gradients[name], "shape", None) == each.shape else None
+            self._gradients.hand_over(getattr(values[name], "local", values[name]), each)
         view.parameters = after
 
     def _state(self, values: dict[str, Any]) -> Any:

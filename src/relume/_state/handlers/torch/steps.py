@@ -143,6 +143,11 @@ def after_step(optimizer: Any) -> None:
         history.versions = {id(each): _version(each) for each in parameters_of(optimizer)}
 
 
+def last_step_tick(optimizer: Any) -> int:
+    """When its latest step began."""
+    return (_histories.get(optimizer) or _History()).step_tick
+
+
 class Stepped(Steady):
     """A parameter or its optimizer state. Writes to `parameter` between steps cast doubt on either."""
 

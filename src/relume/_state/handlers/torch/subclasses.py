@@ -9,7 +9,7 @@ import torch
 
 from relume._state import registry, values
 from relume._state.capture import Capture
-from relume._state.handlers.torch.gradients import capture_tensor, mark_trained
+from relume._state.handlers.torch.gradients import capture_tensor, mark_trained, plan_no_gradient
 from relume._state.handlers.torch.tensors import DTYPES, allocate, is_dtensor, is_wrapper, local_of, spread_like
 from relume._state.nodes import ABSENT, Node, UnsupportedError, join, type_of
 from relume._state.restore_plan import COPY, DIRECT, STATE, RestorePlan, misfit, resolved
@@ -136,8 +136,6 @@ class SubclassHandler(registry.TypeHandler):
             made = kind.__tensor_unflatten__(inner, context, torch.Size(shape), tuple(stride))
             if is_alike and (stays or place != COPY) and made.dtype == live.dtype:
                 vars(local_of(live)).update(vars(made))  # such a tensor is nothing but its attributes
-                if plan.is_training and live.is_leaf:
-                    live.grad = None
                 return live
             if stays:
                 raise MismatchError(
@@ -149,6 +147,8 @@ class SubclassHandler(registry.TypeHandler):
                 torch.nn.Parameter(made) if node.get("trains") == "parameter" else made.requires_grad_("trains" in node)
             )
 
+        if plan.is_training and is_alike and (stays or place != COPY):
+            plan_no_gradient(plan, node, live)
         value = plan.later(make)
         return live if stays else value
 
