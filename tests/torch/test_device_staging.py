@@ -156,7 +156,6 @@ def test_the_job_captures_a_graph_while_a_save_reads_its_gpu(tmp_path, monkeypat
             ckpt.step(step)
         gpus.capture(lambda: may_begin.set() or ckpt._session._saving.wait())
     assert "synchronize" in gpus.side_calls
-    assert "cudaHostUnregister" not in gpus.side_calls, "it may wait for the job's kernels"
     assert gpus.contexts == {index} and not gpus.pinned
     with sizes.scaled(block_bytes=16 * KIB):
         assert bits(relume.open(tmp_path)["model"].values()) == bits(each.detach() for each in model)

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import relume
+import relume.torch
 from relume._drill.checksums import Checksums
 from relume._engine import save as saving
 from relume._engine.options import DEFAULTS, Options
@@ -430,6 +431,16 @@ def test_a_random_stream_follows_the_job_to_another_gpu(tmp_path, gpus, before, 
     assert job("parts", before, 2) + job("parts", after, 4) == job("whole", before, 4)
 
 
+@pytest.mark.parametrize("is_moved_first", [True, False])
+def test_a_random_stream_follows_a_plain_load_too(tmp_path, gpus, is_moved_first):
+    gpus.generators[1].manual_seed(5)
+    path = relume.torch.save_checkpoint(tmp_path, layers(gpus, 1), None, None, 1, 0, 0.0)
+    gpus.contexts.clear()
+    model = torch.nn.ParameterList(torch.zeros(SIZE) for _ in range(4))
+    relume.torch.load_checkpoint(path, gpus.place(model) if is_moved_first else model)
+    assert gpus.generators[0].initial_seed() == 5
+
+
 def test_a_gpu_that_gets_no_random_state_is_named(tmp_path, gpus):
     save(tmp_path, tensor=torch.zeros(4))
     with said("no random state for cuda:1"):
@@ -524,14 +535,30 @@ def test_a_graph_still_reaches_the_gradients_after_a_resume(tmp_path, gpus):
         model = layers(gpus)
         for each in model:
             each.grad = torch.zeros_like(each)
-        replay = gpus.capture(lambda: gpus.launch(lambda half: half.fill_(-1), *(each.grad for each in model)))
+        batch = torch.zeros(())
+        replay = gpus.capture(lambda: gpus.launch(lambda half: half.fill_(batch), *(each.grad for each in model)))
         optimizer = torch.optim.SGD(model.parameters(), lr=1)
-        run(
-            tmp_path,
-            {"model": model, "optimizer": optimizer},
-            total,
-            lambda _: (replay(), gpus.drain(), optimizer.step()),
-        )
+
+        def step(number):
+            batch.fill_(-number)
+            replay()
+            gpus.drain()
+            optimizer.step()
+
+        run(tmp_path, {"model": model, "optimizer": optimizer}, total, step)
         return values(*model)
 
-    assert [job(total) for total in (1, 4, 6)] == [{1}, {4}, {6}]
+    assert [job(total) for total in (1, 4, 6)] == [{1}, {10}, {21}]
+
+
+def test_the_blocks_of_lasting_threads_are_unpinned_only_at_the_end(gpus, staged):
+    """Beside the job's steps, that might wait for its kernels."""
+    stage, snapshot, model = staged
+    handover, before = stage.fill(snapshot()), len(gpus.pinned)
+    with handover.pinning([devices.DeviceMemory.of_tensor(model[0]).device]):
+        worker = threading.Thread(target=lambda: stage._runtime.scratch)
+        worker.start(), worker.join()
+        assert stage._runtime.scratch.ctypes.data not in gpus.pinned
+    assert len(gpus.pinned) == before + 1
+    stage.release()
+    assert not gpus.pinned

@@ -166,7 +166,7 @@ def load_checkpoint(
             request.lone_rank = job_rank() if ranks.size == 1 else None
             restore(reader, request)
             saved["rng"] = _own_generators(reader, saved["progress"].pop(_SAVERS, None), job_rank() or ranks.rank)
-            restore_globals(saved["rng"])
+            restore_globals(saved["rng"], given)
             small.update(saved)
 
         found = run_reader.first_whole(run_reader.candidates(Choice()), load, is_newest=True)

@@ -46,6 +46,8 @@ def generators(wanted: Collection[str]) -> dict[str, Any]:
             name = f"cuda:{index}"
             if index != current.index and (name in wanted or devices.has_context(index)):
                 found[name] = _DeviceGenerator(backend, torch.device(name))
+        if f"{kind}#0" in wanted and not devices.used(kind):  # the script has yet to choose one
+            found[f"{kind}#0"] = found[kind]
     return found
 
 
