@@ -13,7 +13,8 @@ from pathlib import Path
 
 from tests.support.processes import ROOT, environment, kill_tree
 
-_MODULES = [f"tests.frameworks.{each}_jobs" for each in ("lightning", "lightning_resume", "transformers", "healing")]
+_JOBS = ("lightning", "lightning_resume", "transformers", "healing", "released")
+_MODULES = [f"tests.frameworks.{each}_jobs" for each in _JOBS]
 
 
 @dataclass

@@ -168,6 +168,18 @@ def with_reference(total):
     return [each.tolist() for each in jax.tree.leaves([first, state["train"].params, state["average"], held])]
 
 
+def plain_arrays(kill=None):
+    """As a script had to keep them for the first release. Its sums are exact on any CPU."""
+    state, fate = {"params": {"w": jnp.arange(6.0).reshape(2, 3)}, "key": jax.random.PRNGKey(1)}, Fate(kill)
+    with relume.Checkpointer("run", every=2, on_event=fate.on_event) as ckpt:
+        ckpt.track(state=state)
+        for step in ckpt.steps(4):
+            fate.during(step)
+            state["key"], key = jax.random.split(state["key"])
+            state["params"] = {"w": state["params"]["w"] + jax.random.randint(key, (2, 3), 0, 100)}
+    return bits(state)
+
+
 def manual_page():
     def train_step(state, key):
         return state.apply_gradients(grads={"w": jax.random.normal(key)})

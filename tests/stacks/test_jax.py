@@ -53,6 +53,12 @@ def test_a_run_of_format_2_is_loaded_whole(launch, tmp_path, job):
     assert launch(f"jax_jobs.{job}_train", tmp_path).finished == expected
 
 
+def test_a_run_of_format_1_goes_on_as_its_whole_run_did(launch, tmp_path):
+    expected = unpack("jax", tmp_path, 1)
+    assert launch("jax_jobs.plain_arrays", tmp_path).finished == expected
+    assert read_steps(tmp_path) == [3, 4]
+
+
 def test_a_resume_leaves_the_first_parameters_that_a_script_keeps(launch, tmp_path):
     for total in (1, 2, 4):
         [found] = launch("jax_jobs.with_reference", tmp_path, total=total).finished
