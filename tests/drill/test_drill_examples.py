@@ -19,7 +19,8 @@ def test_heat_with_a_checkpointer():
     report = drill([*mpiexec(2), HEAT / "with_checkpointer.py", "--size", 32], "--erase-node")
     assert_exact(report, ranks=2)
     assert (report["notes"], os.listdir()) == ([], [])
-    assert [each["kind"] for each in report["unreached"]] == ["steps"], unreached(report)
+    crash = "with_checkpointer.py:28-29, under `if step == options.crash_at`"
+    assert unreached(report) == [("steps 9 to 500", 500), (crash, None)]
 
 
 def test_heat_with_comb():
@@ -49,4 +50,8 @@ def test_language_model_alone():
     report = drill([sys.executable, LANGUAGE_MODEL, "run"])
     assert_exact(report)
     assert (report["notes"], os.listdir()) == ([], [])
-    assert unreached(report) == [("steps 9 to 300", 300), ("train.py:52, past `if step < WARM_UP_STEPS`", 12)]
+    assert unreached(report) == [
+        ("steps 9 to 300", 300),
+        ("train.py:114, under `if ranks > 1`", None),
+        ("train.py:52, past `if step < WARM_UP_STEPS`", None),
+    ]

@@ -71,7 +71,7 @@ def test_transformers():
         ("steps 9 to 50", 50),
         ("an evaluation", 22),
         ("the milestone at 30 of the schedule `scheduler`", 32),
-        ("train.py:18, under `if state.global_step % 40 == 0`", 42),
+        ("train.py:18, under `if state.global_step % 40 == 0`", None),
         ("train.py:19-20, Decay.on_evaluate()", None),
     ]
 

@@ -30,36 +30,30 @@ BRANCHES = """
         state["best"] += 1
 
     class Mixer:
-        def __init__(self):
-            self.has_bias = False
+        def is_available(self):
+            return True
         def mix(self, epoch):
-            if self.has_bias:
-                state["x"] += 1
             if epoch > 3:
                 state["x"] *= 0.5
 
     def main():
-        ranks, mixer = 1, Mixer()
+        mixer = Mixer()
         step = ckpt.resume()
         for epoch in range(step // 100, 10):
             for _ in range(step % 100, 100):
                 step += 1
                 state["x"] += rate(step)
                 mixer.mix(epoch)
-                if step == 1:
-                    state["x"] += 2
                 if options.is_noisy and state["x"].any():
                     continue
-                if ranks > 1 or (ranks is None and 2**step < 0):
-                    state["x"] /= ranks
                 if step % 30 == 0:
                     print(step, state["x"].mean())
                 if not np.isfinite(state["x"]).all():
                     raise ValueError(step)
                 if step % options.every == 0:
                     evaluate()
-                if step % 70 == 1: evaluate()
-                if step % 2: evaluate()
+                if not mixer.is_available():
+                    evaluate()
                 ckpt.step(step)
                 if step % 8 == 0:
                     evaluate()
@@ -79,24 +73,24 @@ def test_lines_that_could_matter_are_listed_and_no_others():
     assert_exact(report)
     assert unreached(report) == [
         ("any step after 8", None),
-        ("train.py:45, under `if step % options.every == 0`", 52),
-        ("train.py:46, under `if step % 70 == 1`", 73),
-        ("train.py:50, under `if step % 8 == 0`", 11),  # it comes after the last step's end
-        ("train.py:51", None),
-        ("train.py:52-53, the later loop `while step < 2000`", None),
-        ("train.py:29, the next round of `for epoch in range(step // 100, 10)`", None),
-        ("train.py:12, past `if step < 20`", 22),
-        ("train.py:24, under `if epoch > 3`", None),
+        ("train.py:33, under `if options.is_noisy and state['x'].any()`", None),
+        ("train.py:39, under `if step % options.every == 0`", None),
+        ("train.py:44, under `if step % 8 == 0`", None),  # it comes after the last step's end
+        ("train.py:45", None),
+        ("train.py:46-47, the later loop `while step < 2000`", None),
+        ("train.py:27, the next round of `for epoch in range(step // 100, 10)`", None),
+        ("train.py:12, past `if step < 20`", None),
+        ("train.py:22, under `if epoch > 3`", None),
     ]
 
 
 @pytest.mark.slow
-def test_the_manual_and_the_flag_that_it_gives():
+def test_the_manual_and_the_flag_that_it_advises():
     page = (ROOT / "docs/drill.md").read_text().partition("## What it did not reach")[2]
     Path("train.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     shown = re.search(r"```text\n(.*?)```", page, re.DOTALL)[1]
     assert invoke([sys.executable, "train.py"]).stdout == shown
-    report = drill([sys.executable, "train.py"], "--steps", shown.split()[-1])
+    report = drill([sys.executable, "train.py"], "--steps", re.search(r"with `--steps (\d+)`", page)[1])
     assert report["verdict"] == "diverged"
 
 

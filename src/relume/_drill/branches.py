@@ -7,12 +7,9 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from itertools import dropwhile
-from typing import NamedTuple
 
-from relume._drill import conditions, flow
-from relume._drill.conditions import Condition, Outlook, Reading
+from relume._drill import flow
 from relume._drill.trace import Place, StepLines
 
 _LOOPS = (ast.For, ast.While)
@@ -21,15 +18,7 @@ _PRINTING = re.compile(
 )
 _STEPPING = ("steps", "step", "save")
 _SET_UP = ("is_available", "is_initialized", "get_rank", "get_world_size", "Get_rank", "Get_size")
-"""Calls that ask how the job was launched."""
 _MAX_LETTERS = 60
-
-
-class Branch(NamedTuple):
-    """Lines that never ran, and the step after which they will, if that can be told."""
-
-    text: str
-    step: int | None = None
 
 
 def _span(node: ast.stmt) -> range:
@@ -51,31 +40,23 @@ def _header(node: ast.stmt) -> str:
     return f"`{text}`" if len(text) <= _MAX_LETTERS else f"`{text[: _MAX_LETTERS - 1]}…`"
 
 
-def _stores(nodes: Iterable[ast.AST]) -> set[str]:
-    """The names that they assign to, with a dot before an attribute's."""
-    return {
-        each.id if isinstance(each, ast.Name) else f".{each.attr}"
-        for node in nodes
-        for each in ast.walk(node)
-        if isinstance(each, (ast.Name, ast.Attribute)) and not isinstance(each.ctx, ast.Load)
-    }
+def _asks_about_launch(test: ast.AST) -> bool:
+    """Whether it reads only how the job was launched, which no later step changes."""
+    if isinstance(test, ast.Call):
+        return _called(test) in _SET_UP
+    return not isinstance(test, ast.Name) and all(map(_asks_about_launch, ast.iter_child_nodes(test)))
 
 
 class Coverage:
-    """What all ranks ran in all restarts. Each of `launches` has one rank's steps, by the step before."""
+    """The script's lines that ran in all restarts. Each of `launches` has one rank's steps, in order."""
 
-    def __init__(self, launches: Sequence[dict[int, StepLines]], steps: Sequence[int], total: int | None) -> None:
-        self._steps, self._total = steps, total
-        everything = [each for launch in launches for each in launch.values()]
+    def __init__(self, launches: Sequence[Sequence[StepLines]]) -> None:
+        everything = [each for launch in launches for each in launch]
         self._files = flow.parse_files(path for each in everything for path in (*each.files, *dict(each.stack)))
         self._ran = {place for each in everything for place in each.ran}
         self._compiled = {place for each in everything for place in each.compiled}
-        self._repeated = {place for launch in launches for each in [*launch.values()][1:] for place in each.ran}
+        self._repeated = {place for launch in launches for each in launch[1:] for place in each.ran}
         """What ran after a launch's first step, and so is no set-up."""
-        self._readings: defaultdict[Place, defaultdict[int, list[Reading]]] = defaultdict(lambda: defaultdict(list))
-        for step, each in (item for launch in launches for item in launch.items()):
-            for path, line, some in each.readings:
-                self._readings[path, line][step] += some
         positions = {(*each.resumed_at, None, *each.stack): each for each in everything}.values()
         self._nests = {(*self._nest(each),) for each in positions} - {()}
         self._outermost = {nest[0] for nest in self._nests}
@@ -85,22 +66,9 @@ class Coverage:
         self._in_loop = set(self._repeated)
         for each in everything:
             self._in_loop.update(dropwhile(lambda place: place not in bodies, each.ran))
-        self._study_names()
-
-    def _study_names(self) -> None:
-        nodes = [node for each in self._files.values() for node in each]
-        functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
-        constructors = [each for each in functions if each.name in ("__init__", "__post_init__")]
-        in_loops = _stores(node for node in nodes if isinstance(node, _LOOPS))
-        shared = {name for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal)) for name in node.names}
-        in_methods = {name for name in _stores(set(functions) - set(constructors)) if name[0] == "."}
-        self._changing = in_loops | shared | in_methods
-        statements = (each for node in nodes if isinstance(node, (ast.ClassDef, ast.Module)) for each in node.body)
-        assigned = _stores(each for each in statements if isinstance(each, (ast.Assign, ast.AnnAssign)))
-        self._declared = _stores(constructors) | {f".{name}" for name in assigned}
         self._functions: defaultdict[str, list[ast.FunctionDef]] = defaultdict(list)
-        for function in functions:
-            self._functions[function.name].append(function)
+        for node in (node for nodes in self._files.values() for node in nodes if isinstance(node, ast.FunctionDef)):
+            self._functions[node.name].append(node)
 
     def _around(self, places: Iterable[Place]) -> list[tuple[str, ast.stmt]]:
         """The statements that each place lies in, outermost first."""
@@ -132,38 +100,13 @@ class Coverage:
                 return False
         return all(self._is_idle(each, depth) for each in ast.iter_child_nodes(node))
 
-    def _is_fixed(self, is_in_main_loop: bool, text: str, place: str) -> bool:
-        """Whether the source shows that nothing changes an operand while the loop runs."""
-        root, *names = text.split(".")
-        attributes = {f".{name}" for name in names}
-        if place == conditions.OTHER or self._changing.intersection([root, *attributes]):
-            return False
-        if place == conditions.ATTRIBUTE:  # what the script does not declare, a base class may change
-            return attributes <= self._declared
-        return place != conditions.LOCAL or is_in_main_loop
-
-    def _condition(self, path: str, node: ast.If, wanted: bool) -> Condition:
-        return Condition(node.test, wanted, self._readings.get((path, node.test.lineno), {}))
-
-    def _missed(self, path: str, block: Sequence[ast.stmt], owner: ast.stmt | None, is_taken: bool) -> Iterator[Branch]:
+    def _missed(self, path: str, block: Sequence[ast.stmt], owner: ast.stmt | None, is_taken: bool) -> Iterator[str]:
         """`block` never ran. It lies in `owner`'s body if `is_taken`, and else in its `else` or after it."""
-        if all(map(self._is_idle, block)):
+        if all(map(self._is_idle, block)) or (isinstance(owner, ast.If) and _asks_about_launch(owner.test)):
             return
-        outlook, relation = Outlook(), "under" if is_taken else "past"
-        if isinstance(owner, ast.If):
-            if all(isinstance(each, ast.Call) and _called(each) in _SET_UP for each in conditions.operands(owner.test)):
-                return
-            is_in_main_loop = any(own == path and owner.lineno in _span(loop) for own, loop in self._outermost)
-            condition = self._condition(path, owner, is_taken)
-            outlook = condition.outlook(partial(self._is_fixed, is_in_main_loop), self._steps, self._total)
-        if outlook.is_possible:
-            yield Branch(_where(path, block) + (f", {relation} {_header(owner)}" if owner else ""), outlook.step)
+        yield _where(path, block) + (f", {'under' if is_taken else 'past'} {_header(owner)}" if owner else "")
 
-    def _walk(self, path: str, block: Sequence[ast.stmt], owner: ast.stmt, is_body: bool = True) -> Iterator[Branch]:
-        if isinstance(owner, ast.If) and is_body and block[0].lineno == owner.test.end_lineno:
-            if self._condition(path, owner, True).has_surely_failed():  # it shares its line with the test
-                yield from self._missed(path, block, owner, True)
-            return
+    def _walk(self, path: str, block: Sequence[ast.stmt], owner: ast.stmt, is_body: bool = True) -> Iterator[str]:
         ran = [at for at, node in enumerate(block) if self._has_run(path, node)]
         if not ran:
             yield from self._missed(path, block, owner, is_body)
@@ -179,7 +122,7 @@ class Coverage:
         is_early_exit = isinstance(last, ast.If) and isinstance(last.body[-1], (ast.Return, ast.Continue))
         yield from self._missed(path, block[ran[-1] + 1 :], last if is_early_exit else None, False)
 
-    def _later_loops(self, path: str, loop: ast.stmt) -> Iterator[Branch]:
+    def _later_loops(self, path: str, loop: ast.stmt) -> Iterator[str]:
         """Those after `loop` in its function that seem to end steps too, as a second phase of training does."""
         holders = [node for _, node in self._around([(path, loop.lineno)]) if isinstance(node, ast.FunctionDef)]
         waiting = list(ast.iter_child_nodes(holders[-1] if holders else self._files[path][0]))
@@ -187,19 +130,19 @@ class Coverage:
             if isinstance(node, _LOOPS):
                 steps = (each for each in ast.walk(node) if isinstance(each, ast.Call) and _called(each) in _STEPPING)
                 if node.lineno >= _span(loop).stop and not self._has_run(path, node) and any(steps):
-                    yield Branch(f"{_where(path, [node])}, the later loop {_header(node)}")
+                    yield f"{_where(path, [node])}, the later loop {_header(node)}"
             elif not isinstance(node, (ast.FunctionDef, ast.ClassDef)):
                 waiting += ast.iter_child_nodes(node)
 
-    def branches(self, hooks: Iterable[tuple[str, int, str]]) -> list[Branch]:
+    def branches(self, hooks: Iterable[tuple[str, int, str]]) -> list[str]:
         """All that never ran in the loop, in the functions that it called, and of a trainer's `hooks`."""
-        found: list[Branch] = []
+        found: list[str] = []
         for nest in sorted(self._nests, key=lambda nest: (nest[0][0], nest[0][1].lineno)):
             path, loop = nest[0]
             found += [*self._walk(path, loop.body, loop), *self._later_loops(path, loop)]
             for path, loop in nest[:-1]:
                 if not any((path, line) in self._repeated for line in range(loop.lineno, loop.body[0].lineno)):
-                    found.append(Branch(f"{os.path.basename(path)}:{loop.lineno}, the next round of {_header(loop)}"))
+                    found.append(f"{os.path.basename(path)}:{loop.lineno}, the next round of {_header(loop)}")
         names = {(path, line): name for path, line, name in hooks}
         for path, nodes in self._files.items():
             for node in nodes:
@@ -213,5 +156,5 @@ class Coverage:
                 if lines & (self._ran if name else self._in_loop):
                     found += self._walk(path, node.body, node)
                 elif name and not all(self._is_idle(each, 1) for each in node.body):
-                    found.append(Branch(f"{_where(path, [node])}, {name}()"))
+                    found.append(f"{_where(path, [node])}, {name}()")
         return list(dict.fromkeys(found))

@@ -37,7 +37,7 @@ class Unreached:
 
     kind: str
     text: str
-    steps: int | None
+    steps: int | None = None
     """The --steps that would reach it, if that can be told."""
 
 

@@ -79,8 +79,6 @@ class StepLines(NamedTuple):
 
     ran: list[Place]
     """In the order of their first runs."""
-    readings: list[tuple[str, int, list[Any]]]
-    """What each `if` read."""
     compiled: list[Place]
     """The functions that torch.compile ran."""
     resumed_at: list[Place]
@@ -91,8 +89,8 @@ class StepLines(NamedTuple):
     @classmethod
     def decode(cls, fields: list[Any]) -> StepLines:
         """From JSON, which has made lists of the tuples."""
-        ran, readings, compiled, resumed_at, stack = ([*map(tuple, rows)] for rows in fields[:-1])
-        return cls(ran, readings, compiled, resumed_at, stack, fields[-1])
+        ran, compiled, resumed_at, stack = ([*map(tuple, rows)] for rows in fields[:-1])
+        return cls(ran, compiled, resumed_at, stack, fields[-1])
 
 
 class Milestone(NamedTuple):

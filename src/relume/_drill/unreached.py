@@ -47,17 +47,11 @@ class _Survey:
         stride = max(self._steps[-1] - self._steps[-2], 1)
         return len(self._steps) + math.ceil((step - self._steps[-1]) / stride)
 
-    def _row(self, kind: str, text: str, count: int | None) -> Unreached:
-        if count is None:
-            return Unreached(kind, text, None)
-        most = math.inf if self._total is None else self._count_to(self._total)
-        return Unreached(kind, text, int(min(count + _STEPS_PAST, most)))
-
     def steps(self) -> Iterator[Unreached]:
         """The steps that were left."""
         last, total = self._steps[-1], self._total
         if total is None:
-            yield Unreached("steps", f"any step after {last}", None)
+            yield Unreached("steps", f"any step after {last}")
         elif total > last:
             text = f"step {total}" if total == last + 1 else f"steps {last + 1} to {total}"
             yield Unreached("steps", text, self._count_to(total))
@@ -77,23 +71,20 @@ class _Survey:
         for what, rank in waiting.items():
             if what != END and what not in passed:
                 more = _steps_to(rank, what)
-                count = None if more is None else len(self._steps) + more
-                if count is None or self._total is None or count <= self._count_to(self._total):
-                    yield self._row("milestone", what, count)
+                most = math.inf if self._total is None else self._count_to(self._total)
+                if more is None:
+                    yield Unreached("milestone", what)
+                elif len(self._steps) + more <= most:
+                    yield Unreached("milestone", what, int(min(len(self._steps) + more + _STEPS_PAST, most)))
 
-    def lines(self, restarts: Sequence[RankTrace]) -> Iterator[Unreached]:
-        """The script's own lines that never ran after a restart."""
-        launches = []
-        for rank in restarts:
-            steps = [moment.step for moment in (rank.restored, *rank.steps) if moment is not None]
-            if not all(rank.lines):
-                text = "perhaps some of the script's lines: another tracer was at work, or tracing was too slow"
-                yield Unreached("unwatched", text, None)
-                return
-            launches.append({step: each for step, each in zip(steps, rank.lines, strict=False) if each})
-        hooks = [(path, line, name) for rank in restarts for path, line, name in rank.hooks]
-        for text, step in Coverage(launches, self._steps, self._total).branches(hooks):
-            yield self._row("lines", text, None if step is None else self._count_to(step + 1))
+
+def _lines(restarts: Sequence[RankTrace]) -> list[Unreached]:
+    """The script's own lines that never ran after a restart."""
+    if not all(each for rank in restarts for each in rank.lines):
+        text = "perhaps some of the script's lines: another tracer was at work, or tracing was too slow"
+        return [Unreached("unwatched", text)]
+    coverage = Coverage([[*filter(None, rank.lines)] for rank in restarts])
+    return [Unreached("lines", text) for text in coverage.branches(hook for rank in restarts for hook in rank.hooks)]
 
 
 def find_unreached(
@@ -101,4 +92,4 @@ def find_unreached(
 ) -> list[Unreached]:
     """`reference` is the run with no kill, by rank, and `restarts` has every rank of every restart."""
     survey = _Survey(reference, most_steps)
-    return [*survey.steps(), *survey.milestones(first_restart), *survey.lines(restarts)]
+    return [*survey.steps(), *survey.milestones(first_restart), *_lines(restarts)]
