@@ -141,3 +141,60 @@ def test_the_manual():
     line, shown = re.search(r"```console\n\$ relume drill -- (.*?)\n(.*?)```", page, re.DOTALL).groups()
     result = invoke([sys.executable, *shlex.split(line)[1:]])
     assert re.sub("#[0-9a-f]+", "#", result.stderr + result.stdout) == re.sub("#[0-9a-f]+", "#", shown)
+
+
+LOADER = """
+    import torch, relume.torch
+    x = torch.zeros(4)
+    data = relume.torch.DataLoader(torch.arange(400.0).reshape(100, 4), 2, shuffle=%s)
+    ckpt = relume.Checkpointer("run")
+    ckpt.track(x=x, data=data)
+    for step, batch in zip(ckpt.steps(100), data.cycle()):
+        x += batch.sum(0)
+"""
+
+
+@slow
+def test_a_loader_needs_no_seed_unless_it_draws():
+    assert_exact(drill(script(LOADER % False), "--steps", 3))
+    report = drill(script(LOADER % True), "--steps", 3)
+    assert (report["verdict"], named(report)[0]) == ("not deterministic", ("seed", "data/seed"))
+
+
+@slow
+@pytest.mark.parametrize("holder", ["[side]", "[side]; held.append(held)"], ids=["at once", "in a cycle"])
+def test_a_second_checkpointer_that_is_dropped(holder):
+    words = script(f"""
+        import gc
+
+        def main():
+            x, y = np.ones(3), np.ones(3)
+            side, ckpt = relume.Checkpointer("side"), relume.Checkpointer("run")
+            side.track(y=y)
+            side.resume()
+            held = {holder}
+            del side
+            ckpt.track(x=x)
+            for count, step in enumerate(ckpt.steps(20)):
+                x += 1
+                if step >= 6:
+                    held = None
+                if count == 6:  # as the collector runs at other steps after a restart
+                    gc.collect()
+        main()
+    """)
+    assert_exact(drill(words))
+
+
+@slow
+def test_a_new_checkpointer_for_each_phase():
+    words = script("""
+        x = np.ones(3)
+        for end in (2, 4, 6):
+            ckpt = relume.Checkpointer("run", every=1)
+            ckpt.track(x=x)
+            for step in range(ckpt.resume() + 1, end + 1):
+                x += 1
+                ckpt.step(step)
+    """)
+    assert_exact(drill(words))

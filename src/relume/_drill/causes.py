@@ -207,10 +207,15 @@ def of_nondeterminism(reference: Reference, differences: list[Difference]) -> li
     for path in sorted(filter(reference.moves, reference.unseeded)):
         text = f"the script draws from the global generator {path}, which is not seeded. Give it a fixed seed."
         causes.append(Cause("seed", path, text))
+    if causes:
+        return causes[:_MAX_CAUSES]
+    for path in sorted(path for path in reference.unseeded if not path.startswith(GLOBALS)):
+        text = f"`{path}` is a loader's seed, and is not fixed. Call torch.manual_seed, or pass seed= to the loader."
+        causes.append(Cause("seed", path, text))
     unseeded = listed(sorted(reference.unseeded))
     idle = f"a draw during set-up from {unseeded} (not seeded), " if unseeded else ""
     text = (
         f"look for {idle}the clock, the order of a set of strings (set PYTHONHASHSEED), a file that an earlier "
         "job left, or kernels that need torch.use_deterministic_algorithms(True)."
     )
-    return causes[:_MAX_CAUSES] or [Cause("unknown", "", text)]
+    return [*causes[: _MAX_CAUSES - 1], Cause("unknown", "", text)]

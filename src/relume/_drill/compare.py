@@ -12,6 +12,12 @@ GLOBALS = "(generators)/"
 ABSENT = "absent"
 
 
+def _is_loaders_seed(path: str, state: Mapping[str, str]) -> bool:
+    """Whether it is where Relume's loader keeps a seed, which is torch's unless the script gives one."""
+    loader, _, name = path.rpartition("/")
+    return name in ("seed", "batch_seed") and f"{loader}/batch_index" in state and f"{loader}/digest" in state
+
+
 class Reference:
     """The two runs that were left alone."""
 
@@ -21,12 +27,12 @@ class Reference:
         patterns = [".*".join(map(re.escape, pattern.split("*"))) for pattern in ignored]
         self._ignored = re.compile(rf"(?:{'|'.join(patterns)})(?:$|[/.\[])" if patterns else "(?!)")
         self.unseeded: set[str] = set()
-        """Global generators that start anywhere. If the script draws from one, other values show it."""
+        """Global generators and loaders' seeds that start anywhere. Other values show if the script draws on one."""
         self.unsteady: dict[str, Variable] = {}
         """Variables that differ even without a kill, such as timers."""
         for number in first.keys() & second.keys():
             for ours, theirs in zip(first[number].steps, second[number].steps, strict=False):
-                paths = (path for path in ours.state if path.startswith(GLOBALS))
+                paths = (path for path in ours.state if path.startswith(GLOBALS) or _is_loaders_seed(path, ours.state))
                 self.unseeded |= {path for path in paths if ours.state[path] != theirs.state.get(path)}
                 self.unsteady |= {
                     key: each for key, each in ours.variables.items() if each != theirs.variables.get(key)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import glob
 import os
 import signal
@@ -15,7 +16,7 @@ from relume._drill import flow, trace
 from relume._drill.checksums import Checksums
 from relume._drill.lines import LineWatch
 from relume._drill.milestones import find_hooks, find_milestones
-from relume._drill.variables import find_variables
+from relume._drill.variables import find_variables, running_frames
 from relume._engine import hooks
 from relume._engine.session.controller import Controller
 from relume._group import launched_ranks
@@ -54,7 +55,15 @@ class _Follower:
     def _open(self) -> list[_Probe]:
         return [each for each in self.probes if each.is_open]
 
+    def _let_go(self) -> None:
+        """Have every launch notice a dropped Checkpointer at the same step."""
+        for frame in running_frames():
+            _ = frame.f_locals  # renews the copy that an earlier look has left in the frame, before Python 3.13
+        gc.collect()
+
     def moment(self, step: int) -> dict[str, Any]:
+        if len(self._open()) > 1:
+            self._let_go()
         checksums = Checksums([each.controller.session for each in self._open()])
         return {"step": step, "state": checksums.state, "variables": find_variables(checksums)}
 
@@ -69,6 +78,8 @@ class _Follower:
             size = max(session.control.size, (launched_ranks() or ("", 1))[1])
             trace.write(_plan, self._rank, hooks=find_hooks(), node=session.options.node, job_size=size, **facts)
         if self.lead is None or (not self.lead.is_open and self.lead.directory == probe.directory):
+            if self.lead and probe.saved_step is None:
+                probe.saved_step = self.lead.saved_step
             self.lead = probe
         if probe is not self.lead:
             return
@@ -122,7 +133,9 @@ class _Probe(hooks.Hooks):
 
     @property
     def is_open(self) -> bool:
-        return hasattr(self.controller, "session") and not self.controller.session.is_closed
+        return hasattr(self.controller, "session") and not (
+            self.controller.session.is_closed or self.controller.session.is_dropped
+        )
 
     @staticmethod
     def open_storages(location: Any, timeout_s: float = 600.0) -> list[Storage]:
