@@ -199,6 +199,22 @@ def test_a_tracked_clock_can_be_ignored():
     assert drill(words, "--ignore", "stats/t*", "--steps", 3)["verdict"] == "exact"
 
 
+@pytest.mark.parametrize(
+    ("ignored", "verdict"),
+    [
+        (["times/0", "box/rngs/eval"], "exact"),
+        (["times[0]", "box.rngs['eval']"], "exact"),
+        (["times", "box"], "exact"),
+        (["times", "box/rng"], "diverged"),
+    ],
+)
+def test_ignore_takes_paths_and_the_names_of_variables(ignored, verdict):
+    setup = "import types; times, box = [0.0], types.SimpleNamespace(rngs={'eval': np.random.default_rng(0)})"
+    body = "x += 1; times[0] = time.time(); box.rngs['eval'].normal()"
+    words = script(LOOP.format(setup=setup, tracked="times=times", body=body))
+    assert drill(words, *(f"--ignore={each}" for each in ignored), "--steps", 3)["verdict"] == verdict
+
+
 def test_state_that_never_changes_proves_nothing():
     report = drill(script(LOOP.format(setup="", tracked="", body="pass")), "--steps", 3)
     assert (report["verdict"], report["exit_code"]) == ("not drilled", 2)

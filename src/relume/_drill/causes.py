@@ -6,10 +6,13 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from relume._drill.compare import ABSENT, GLOBALS, Reference
+from relume._drill.compare import ABSENT, Reference
 from relume._drill.flow import CARRIED, IDLE, SET_LATE
-from relume._drill.report import Cause, Difference, listed
-from relume._drill.trace import RankTrace, Variable
+from relume._drill.report import Cause, Difference
+from relume._drill.trace import RankTrace, Variable, as_path
+from relume._state.nodes import GLOBALS
+from relume._state.paths import is_under
+from relume._text import some
 
 _MAX_CAUSES = 4
 _TRACK = "Pass it to track()."
@@ -113,7 +116,7 @@ def _lost_on_rank(reference: Reference, number: int, rank: RankTrace, start: int
     expected = [moment.variables for moment in reference.ranks[number].steps]
     restored = rank.restored.variables if rank.restored else {}
     for key, variable in rank.steps[0].variables.items():
-        if key in reference.unsteady or reference.is_ignored(variable.name) or start >= len(expected):
+        if key in reference.unsteady or reference.ignored.match(as_path(variable.name)) or start >= len(expected):
             continue
         history = [each[key].value if key in each else None for each in expected]
         before, wanted = history[start - 1], history[start]
@@ -138,7 +141,7 @@ def _causes(found: list[LostVariable]) -> list[Cause]:
     for loss in sorted(found, key=lambda loss: _ORDER.index(loss.kind)):
         cause = loss.cause()
         # The items of a list are no news once the list has been named.
-        if not any(cause.name.startswith(f"{name}[") for name in causes):
+        if cause.kind not in _DATA or not any(is_under(as_path(cause.name), as_path(name)) for name in causes):
             causes.setdefault(cause.name, cause)
     return list(causes.values())
 
@@ -166,9 +169,9 @@ def of_divergence(
     unrestored = reference.differences(start - 1, {key: rank.restored for key, rank in ranks.items() if rank.restored})
     paths = {each.path for each in differences}
     if names := [each.path for each in unrestored if each.path in paths and each.found != ABSENT]:
-        text = f"{listed(names)} did not come back as saved. Make load_state_dict() restore all of state_dict()."
+        text = f"{some(names)} did not come back as saved. Make load_state_dict() restore all of state_dict()."
         causes = [Cause("load", names[0], text), *(cause for cause in causes if weight == 5 and cause.kind in _STATE)]
-    elif weight < 5 and (drawn := [path for path in paths if path.startswith(GLOBALS)]):
+    elif weight < 5 and (drawn := [path for path in paths if is_under(path, GLOBALS)]):
         text = (
             f"something draws from the global generator {drawn[0]} after resume() but only once in each process, "
             "as set-up code and iter() on a plain DataLoader do. Do that before resume()."
@@ -209,10 +212,10 @@ def of_nondeterminism(reference: Reference, differences: list[Difference]) -> li
         causes.append(Cause("seed", path, text))
     if causes:
         return causes[:_MAX_CAUSES]
-    for path in sorted(path for path in reference.unseeded if not path.startswith(GLOBALS)):
+    for path in sorted(path for path in reference.unseeded if not is_under(path, GLOBALS)):
         text = f"`{path}` is a loader's seed, and is not fixed. Call torch.manual_seed, or pass seed= to the loader."
         causes.append(Cause("seed", path, text))
-    unseeded = listed(sorted(reference.unseeded))
+    unseeded = some(sorted(reference.unseeded))
     idle = f"a draw during set-up from {unseeded} (not seeded), " if unseeded else ""
     text = (
         f"look for {idle}the clock, the order of a set of strings (set PYTHONHASHSEED), a file that an earlier "

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 
 from relume._drill.report import Difference
-from relume._drill.trace import RankTrace, StepState, Variable
+from relume._drill.trace import RankTrace, StepState, Variable, as_path
+from relume._state.nodes import GLOBALS
+from relume._state.paths import Patterns, is_under
 
-GLOBALS = "(generators)/"
 ABSENT = "absent"
 
 
@@ -24,28 +24,23 @@ class Reference:
     def __init__(self, first: Mapping[int, RankTrace], second: Mapping[int, RankTrace], ignored: Iterable[str]) -> None:
         self.ranks = first
         self.steps = [moment.step for moment in next(iter(first.values())).steps]
-        patterns = [".*".join(map(re.escape, pattern.split("*"))) for pattern in ignored]
-        self._ignored = re.compile(rf"(?:{'|'.join(patterns)})(?:$|[/.\[])" if patterns else "(?!)")
+        self.ignored = Patterns(each for name in ignored for each in (name, as_path(name)))
         self.unseeded: set[str] = set()
         """Global generators and loaders' seeds that start anywhere. Other values show if the script draws on one."""
         self.unsteady: dict[str, Variable] = {}
         """Variables that differ even without a kill, such as timers."""
         for number in first.keys() & second.keys():
             for ours, theirs in zip(first[number].steps, second[number].steps, strict=False):
-                paths = (path for path in ours.state if path.startswith(GLOBALS) or _is_loaders_seed(path, ours.state))
+                paths = (path for path in ours.state if is_under(path, GLOBALS) or _is_loaders_seed(path, ours.state))
                 self.unseeded |= {path for path in paths if ours.state[path] != theirs.state.get(path)}
                 self.unsteady |= {
                     key: each for key, each in ours.variables.items() if each != theirs.variables.get(key)
                 }
 
-    def is_ignored(self, name: str) -> bool:
-        """Whether --ignore covers this path or variable."""
-        return self._ignored.match(name) is not None
-
     def paths(self) -> set[str]:
         """All that are compared."""
         paths = {path for rank in self.ranks.values() for moment in rank.steps for path in moment.state}
-        return {path for path in paths - self.unseeded if not self.is_ignored(path)}
+        return {path for path in paths - self.unseeded if not self.ignored.match(path)}
 
     def moves(self, path: str) -> bool:
         """Whether a tracked value changes from step to step."""
@@ -59,8 +54,8 @@ class Reference:
             for path in expected | moment.state:
                 ours, theirs = expected.get(path, ABSENT), moment.state.get(path, ABSENT)
                 # A library that is imported late brings its generator late.
-                is_moot = path in self.unseeded or (path.startswith(GLOBALS) and ABSENT in (ours, theirs))
-                if ours != theirs and not is_moot and not self.is_ignored(path):
+                is_moot = path in self.unseeded or (is_under(path, GLOBALS) and ABSENT in (ours, theirs))
+                if ours != theirs and not is_moot and not self.ignored.match(path):
                     found.setdefault(path, Difference(path, [], ours, theirs)).ranks.append(number)
         # Plain values say more than checksums do.
         return sorted(found.values(), key=lambda each: "#" in each.expected)

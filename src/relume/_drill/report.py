@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field
 
-from relume._text import printable
+from relume._text import printable, some
 
 _EXIT_CODES = {"exact": 0, "diverged": 1, "not resumed": 1, "not deterministic": 1, "not drilled": 2}
 _MAX_SHOWN = 8
@@ -78,7 +78,7 @@ class Report(Exception):
         width = max((len(each.path) for each in shown), default=0)
         for each in shown:
             noun = "rank" if len(each.ranks) == 1 else "ranks"
-            ranks = f"  ({noun} {listed(each.ranks)})" if self.ranks > 1 and each.ranks else ""
+            ranks = f"  ({noun} {some([*map(str, each.ranks)])})" if self.ranks > 1 and each.ranks else ""
             lines.append(f"  {each.path:{width}}  {_brief(each.found)}, not {_brief(each.expected)}{ranks}")
         if len(self.differences) > len(shown):
             lines.append(f"  and {len(self.differences) - len(shown)} more; --json lists all")
@@ -102,12 +102,6 @@ class Report(Exception):
         is_open = any(each.steps is None and each.kind != "unwatched" for each in shown)
         advice = " (to reach more, raise --steps or have the script get there sooner)" if is_open else ""
         return [f"not reached, and so not proved{advice}:", *lines]
-
-
-def listed(items: list[int] | list[str]) -> str:
-    """As in "a, b and c", cut short if there are many."""
-    words = [*map(str, items[:_MAX_SHOWN]), *([f"{len(items) - _MAX_SHOWN} more"] if items[_MAX_SHOWN:] else [])]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def _brief(value: str) -> str:

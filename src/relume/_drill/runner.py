@@ -11,13 +11,15 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from relume._drill import causes
-from relume._drill.compare import GLOBALS, Reference
+from relume._drill.compare import Reference
 from relume._drill.launch import Launch, Launcher, why_unsupported
-from relume._drill.report import Cause, Report, listed
+from relume._drill.report import Cause, Report
 from relume._drill.trace import RankTrace
 from relume._drill.unreached import find_unreached
 from relume._policy import durations
-from relume._text import printable
+from relume._state.nodes import GLOBALS
+from relume._state.paths import is_under
+from relume._text import printable, some
 from relume.errors import CheckpointError
 
 _LAUNCHES = 5
@@ -197,21 +199,22 @@ class Drill:
 
     def _exact(self, reference: Reference) -> Report:
         paths = reference.paths()
-        if not any(reference.moves(path) for path in paths if not path.startswith(GLOBALS)):
-            lost = f" Not tracked: {listed(self._lost_values)}." if self._lost_values else ""
+        if not any(reference.moves(path) for path in paths if not is_under(path, GLOBALS)):
+            lost = f" Not tracked: {some(self._lost_values)}." if self._lost_values else ""
             summary = "nothing that is tracked and not ignored changes from step to step, so there is nothing to prove."
             return Report("not drilled", summary + lost)
         ranks = f" on {self._rank_count} ranks" if self._rank_count > 1 else ""
-        erased = f", with {listed(self._erased)} erased in turn" if self._erased else ""
+        erased = f", with {' and '.join(self._erased)} erased in turn" if self._erased else ""
+        first, second = self._resumed_from
         summary = (
-            f"after restarts from steps {listed(self._resumed_from)}{erased}, all {len(paths)} values{ranks} were "
+            f"after restarts from steps {first} and {second}{erased}, all {len(paths)} values{ranks} were "
             f"bit-identical at each of {len(self._compared)} steps."
         )
         note = (
-            f"a restart loses {listed(self._lost_values)}. That changed nothing tracked in these steps; "
+            f"a restart loses {some(self._lost_values)}. That changed nothing tracked in these steps; "
             "track whatever steers the run later."
         )
-        unreached = find_unreached(reference.ranks, self._restarts, self._resumed_from[0], self._steps)
+        unreached = find_unreached(reference.ranks, self._restarts, first, self._steps)
         return Report("exact", summary, notes=[note] if self._lost_values else [], unreached=unreached)
 
 

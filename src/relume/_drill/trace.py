@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,6 +60,11 @@ class Variable(NamedTuple):
     value: str
     use: str = ""
     """What the loop does with it, as `flow.py` tells after the first step of a restart."""
+
+
+def as_path(name: str) -> str:
+    """A variable's name as a path: `box.rows[0]['a']` is "box/rows/0/a"."""
+    return re.sub(r"""(?<!/)\[['"]?(.*?)['"]?\]""", r"/\1", name).replace(".", "/")
 
 
 @dataclass

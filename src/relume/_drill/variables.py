@@ -16,7 +16,7 @@ import sysconfig
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from types import FrameType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
+from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ from relume._drill.checksums import Checksums, array_text, json_checksum, shorte
 from relume._drill.trace import Variable
 from relume._state import registry
 from relume._state.generators import GeneratorHandler
-from relume._state.handlers.objects import has_fields
+from relume._state.handlers.objects import attributes, has_fields
 
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 12
@@ -35,6 +35,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _OURS = ("relume", "sitecustomize")
 _LIBRARIES = {*_OURS, *sys.stdlib_module_names, "torch", "lightning", "transformers", "accelerate"}
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
+_HIDDEN = ("__", "_relume")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -68,18 +69,6 @@ def _scopes() -> Iterator[tuple[str, dict[str, Any]]]:
     for name, module in list(sys.modules.items()):
         if isinstance(module, ModuleType) and is_users(name):
             yield os.path.basename(vars(module).get("__file__") or name), vars(module)
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    found = {}
-    for kind in type(value).__mro__:
-        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
-            if isinstance(slot, MemberDescriptorType):
-                with suppress(AttributeError):
-                    found[name] = slot.__get__(value)
-    with suppress(AttributeError):
-        found.update(object.__getattribute__(value, "__dict__"))
-    return {name: each for name, each in found.items() if not name.startswith(("__", "_relume"))}
 
 
 def _kind_of(value: Any) -> str | None:
@@ -204,7 +193,7 @@ class _Scanner:
             cells = (value.__closure__ or ()) if is_users(value.__module__) else ()
             parts = {name: cell.cell_contents for name, cell in zip(value.__code__.co_freevars, cells, strict=False)}
         elif "module" in registry.handler_of(value).names:
-            parts = {name: each for name, each in _attributes(value).items() if not name.endswith("_hooks")}
+            parts = {name: each for name, each in attributes(value).items() if not name.endswith("_hooks")}
             tables = [parts.pop(name) for name in _MODULE_TABLES]
             parts = {name: each for name, each in parts.items() if not name.startswith("_") or _is_users_own(value)}
             parts |= {name: each for table in tables for name, each in table.items()}
@@ -212,15 +201,15 @@ class _Scanner:
             entries = itertools.islice(value.state.values(), _MAX_ITEMS)
             parts = {"state": tuple(entries), "param_groups": tuple(value.param_groups)}
         elif _is_users_own(value) or has_fields(type(value)) or kind is not None:
-            parts = _attributes(value)
+            parts = attributes(value)
         else:
             parts = {}
-        self._waiting += [(each, place.inner(f".{name}")) for name, each in parts.items() if name[:2] != "__"]
+        self._waiting += [(parts[name], place.inner(f".{name}")) for name in parts if not name.startswith(_HIDDEN)]
 
     def _draws_on_tracked(self, iterator: Any) -> bool:
         """An iterator over a tracked loader is new after a restart, and has lost nothing by that."""
         frame = getattr(iterator, "gi_frame", None) if isinstance(iterator, GeneratorType) else None
-        parts = frame.f_locals if frame else _attributes(iterator)
+        parts = frame.f_locals if frame else attributes(iterator)
         return any(id(each) in self._tracked and _kind_of(each) == "loader" for each in parts.values())
 
     def _position(self, value: Any, place: _Path) -> None:
