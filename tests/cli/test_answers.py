@@ -46,7 +46,7 @@ def foreign(folder):
     [
         (lambda folder: None, ["does not exist"]),
         (lambda folder: folder.mkdir(), ["is empty"]),
-        (foreign, ["is not a Relume run", "is not a DCP or safetensors folder"]),
+        (foreign, ["is not a Relume run", "is no folder of DCP's or Hugging Face's"]),
         (lambda folder: folder.write_text("some text"), ["is a file", "is neither"]),
     ],
     ids=["missing", "empty", "foreign", "file"],

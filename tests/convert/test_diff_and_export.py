@@ -130,7 +130,7 @@ def test_export_keeps_odd_arrays_and_converts_only_floats(tmp_path, small_window
     assert all(
         np.array_equal(same[name], each) and same[name].dtype.name == each.dtype.name for name, each in state.items()
     )
-    answer = relume_("export", run, "--dtype", "fp16", "-o", tmp_path / "half.safetensors")
+    answer = relume_("export", run, "--dtype", "float16", "-o", tmp_path / "half.safetensors")
     half = load_file(tmp_path / "half.safetensors")
     assert (half["model.scalar"], half["model.layers.0"].dtype) == (np.float16(0.1), np.int64)
     assert "became infinite in model.huge" in answer.err

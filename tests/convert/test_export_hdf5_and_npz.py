@@ -141,8 +141,8 @@ def test_times_and_text(tmp_path, out):
 def test_dtype_converts_only_arrays_of_floats(tmp_path, out):
     state = {"huge": np.array([1e30, 1.0]), "brain": np.ones(2, ml_dtypes.bfloat16), "count": np.arange(2)}
     folder = save_alone(tmp_path / "run", **state)
-    assert "can't hold bfloat16" in relume_("export", folder, "-o", out, "--dtype", "bf16", code=2).err
-    assert "became infinite in huge" in relume_("export", folder, "-o", out, "--dtype", "fp16").err
+    assert "can't hold bfloat16" in relume_("export", folder, "-o", out, "--dtype", "bfloat16", code=2).err
+    assert "became infinite in huge" in relume_("export", folder, "-o", out, "--dtype", "float16").err
     assert {name: each.dtype for name, each in load(out).items()} == {"huge": "f2", "brain": "f2", "count": "i8"}
 
 

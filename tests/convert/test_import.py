@@ -130,10 +130,10 @@ def test_parts_are_taken_by_path_and_given_a_kind(tmp_path):
     ):
         assert cause in relume_("import", source, tmp_path / "run", "--step", 3, *arguments, code=2).err
     takes = ["model=state_dict", "optimizer=optimizer_states/0", "scheduler=lr_schedulers/0", "sums=sums"]
-    arguments = [*(f"--take={each}" for each in takes), "--kind", "sums=plain", "--step", 3, "--tag", "start"]
+    arguments = [*(f"--take={each}" for each in takes), "--kind", "sums=plain", "--step", 3]
     relume_("import", source, tmp_path / "run", *arguments)
     assert "holds checkpoints already" in relume_("import", source, tmp_path / "run", *arguments, code=2).err
-    assert relume.open(tmp_path / "run", tag="start").step == 3
+    assert relume.open(tmp_path / "run").step == 3
     assert_trains_on(tmp_path, job, build(1) | {"sums": (sums := {})})
     assert torch.equal(sums["loss"], torch.ones(2))
 

@@ -83,7 +83,7 @@ def export(
     locations: Locations,
     destination: Annotated[
         str,
-        Option("-o", "--output", metavar="PATH", help="A .safetensors, .h5 or .npz file, or a Hugging Face folder."),
+        Option("-o", metavar="PATH", help="A .safetensors, .h5 or .npz file, or a Hugging Face folder."),
     ],
     only: Only = None,
     skip: Skip = None,
@@ -124,7 +124,7 @@ def export(
             output.line(f"Left out, since they are not arrays: {some(facts['left_out'], 4)}.")
         if facts["overflowed"]:
             output.warn(
-                f"values too large for {exporter.dtype} became infinite in {some(facts['overflowed'])}. To keep them, "
+                f"values too large for {dtype} became infinite in {some(facts['overflowed'])}. To keep them, "
                 "choose a wider --dtype."
             )
         if exporter.lacks_config:

@@ -39,7 +39,6 @@ def import_(
         list[str] | None, Option(metavar="ABSENT=PRESENT", help="A tied weight that the file has under one name only.")
     ] = None,
     keep_names: Annotated[bool, Option("--keep-names", help="Leave a module's names as they were saved.")] = False,
-    tag: Annotated[str | None, Option(metavar="NAME", help="Tag the new checkpoint.")] = None,
     is_json: Json = False,
 ) -> None:
     """Turn another tool's checkpoint into a run that resume(init_from=RUN) continues.
@@ -49,7 +48,7 @@ def import_(
     with answering(is_json) as output:
         launch.insist_on_one_process("import")
         pairs = _pairs(take, "--take NAME=PATH"), _pairs(kind, "--kind NAME=KIND"), _pairs(tie, "--tie ABSENT=PRESENT")
-        plan = import_run(source, destination, ImportOptions(*pairs, keep_names, step), tag, output.watch)
+        plan = import_run(source, destination, ImportOptions(*pairs, keep_names, step), output.watch)
         rows = [(name, each.kind, each.path, size_of(each.value)) for name, each in plan.objects.items()]
         objects = [dict(zip(("name", "kind", "from", "size_bytes"), row, strict=True)) for row in rows]
         output.document({"step": plan.step, "objects": objects, "metrics": plan.metrics, "notes": plan.notes})

@@ -33,7 +33,7 @@ class Adapter(NamedTuple):
 
 @dataclass
 class Adapters:
-    """Those to export. With none, the selected values are exported as they are."""
+    """The adapters to export, and warnings about them. With none, the selected values are exported as they are."""
 
     chosen: list[Adapter] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Saved values as NumPy sees them, for the formats that are written from NumPy's arrays."""
+"""Saved values as NumPy arrays to export, and their elements as a stream."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from relume._state.arrays import numpy_dtype
 from relume._state.nodes import Node, UnsupportedError, type_of
 from relume._state.tree import describe
 
-FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+FLOATS = ("float16", "bfloat16", "float32", "float64")
 _ELEMENTS_AT_ONCE = 1 << 20
 _PLAIN = (None, "int", "float", "complex", "scalar", "list", "tuple", "deque")
 _WIDER = {"uint": "uint8", "int": "int8", "complex": "complex64"}
@@ -26,10 +26,10 @@ class Dataset(NamedTuple):
     """An array as it will be exported, and where it comes from."""
 
     name: str
-    dtype: np.dtype
     shape: tuple[int, ...]
     source: Node | np.ndarray
     source_dtype: np.dtype
+    dtype: np.dtype
     lacking: str | None = None
     """The saved dtype, if another must stand in for it."""
 
@@ -43,28 +43,28 @@ Contents = Iterator[tuple[Dataset, Iterator[np.ndarray]]]
 
 
 def dataset_of(name: str, leaf: Leaf, floats: str | None) -> Dataset | None:
-    """None for a value that no array holds exactly."""
-    if leaf.is_array:
-        source, shape, saved = leaf.node, tuple(leaf.node["shape"]), leaf.node["dtype"]
-        try:
-            dtype = numpy_dtype(saved)
-        except UnsupportedError:  # one of torch's, so its bits are all that NumPy can hold
-            size_bytes = leaf.node["item_bytes"]
-            bits = np.dtype(f"u{size_bytes}" if size_bytes in (1, 2, 4, 8) else f"V{size_bytes}")
-            return Dataset(name, bits, shape, source, bits, saved)
-        if dtype.itemsize != leaf.node["item_bytes"]:
-            raise FormatError(f"{leaf.path} has a dtype and an item size that do not match")
-        if floats and dtype.name in FLOATS.values():
-            return Dataset(name, np.dtype(floats), shape, source, dtype)
-    elif not leaf.ranks and (source := _plain(leaf.node)) is not None:
-        shape, dtype = source.shape, source.dtype
-    else:
-        return None
-    if not dtype.type.__module__.startswith("ml_dtypes"):
-        return Dataset(name, dtype, shape, source, dtype)
-    # Each of these holds every value of the narrow ones.
-    wide = next((each for kind, each in _WIDER.items() if kind in dtype.name), "float32")
-    return Dataset(name, np.dtype(wide), shape, source, dtype, dtype.name)
+    """None for a value that no array holds exactly. With `floats`, that is the dtype for any of `FLOATS`."""
+    if not leaf.is_array:
+        array = None if leaf.ranks else _plain(leaf.node)
+        return None if array is None else Dataset(name, array.shape, array, array.dtype, array.dtype)
+    node, item_bytes = leaf.node, leaf.node["item_bytes"]
+    try:
+        dtype = numpy_dtype(node["dtype"])
+    except UnsupportedError:  # one of torch's, so its bits are all that NumPy can hold
+        bits = np.dtype(f"u{item_bytes}" if item_bytes in (1, 2, 4, 8) else f"V{item_bytes}")
+        return Dataset(name, tuple(node["shape"]), node, bits, bits, node["dtype"])
+    if dtype.itemsize != item_bytes:
+        raise FormatError(f"{leaf.path} has a dtype and an item size that do not match")
+    wanted = numpy_dtype(floats) if floats and dtype.name in FLOATS else dtype
+    return Dataset(name, tuple(node["shape"]), node, dtype, wanted)
+
+
+def widened(dataset: Dataset) -> Dataset:
+    """For a format that has only NumPy's own dtypes. The one that stands in holds every value of the narrow one."""
+    if not dataset.dtype.type.__module__.startswith("ml_dtypes"):
+        return dataset
+    wide = next((each for kind, each in _WIDER.items() if kind in dataset.dtype.name), "float32")
+    return dataset._replace(dtype=np.dtype(wide), lacking=dataset.dtype.name)
 
 
 def _plain(node: Node) -> np.ndarray | None:
@@ -98,14 +98,14 @@ def contents(reader: CheckpointReader, datasets: Sequence[Dataset], advance: Adv
     def parts(dataset: Dataset) -> Iterator[np.ndarray]:
         for values in saved_parts(dataset):
             is_same = values.dtype == dataset.dtype
-            for part in [values] if is_same else converted(values, dataset.name, dataset.dtype, overflowed):
+            for part in [values] if is_same else _converted(values, dataset.name, dataset.dtype, overflowed):
                 yield part
                 advance(part.nbytes)
 
     return ((dataset, parts(dataset)) for dataset in datasets)
 
 
-def converted(values: np.ndarray, name: str, dtype: np.dtype, overflowed: set[str]) -> Iterator[np.ndarray]:
+def _converted(values: np.ndarray, name: str, dtype: np.dtype, overflowed: set[str]) -> Iterator[np.ndarray]:
     """Numbers as another dtype, in small parts. `name` is added to `overflowed` if one becomes infinite."""
     for start in range(0, len(values), _ELEMENTS_AT_ONCE):
         before = values[start : start + _ELEMENTS_AT_ONCE]

@@ -7,58 +7,46 @@ import json
 import os
 import posixpath
 import re
+import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
-from math import prod
-from types import ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
-from relume._convert import adapters, datasets, safetensors, scratch
-from relume._convert.datasets import FLOATS, Dataset
-from relume._convert.leaves import Leaf, Paths, leaves_of, modules_of, path_within, read_arrays, select
+from relume._convert import adapters
+from relume._convert.datasets import FLOATS, Dataset, contents, dataset_of, widened
+from relume._convert.leaves import Leaf, Paths, leaves_of, modules_of, path_within, select
 from relume._engine.repair.progress import Advance, Watch
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.container import SAFETENSORS_DTYPES, export_header
 from relume._format.document import FormatError, parse
+from relume._policy import amounts
 from relume._state.arrays import numpy_dtype
-from relume._state.nodes import Node, UnsupportedError
-from relume._storage import Bytes, Folder, Storage, open_storage
+from relume._storage import Folder, Storage, open_storage
+from relume._storage.system import System
 from relume._text import count, some
 from relume.errors import _OptionError
 
-_UNITS = {"": 1, "B": 1} | {
-    f"{letter}{kind}B": base**power
-    for power, letter in enumerate("KMGT", 1)
-    for kind, base in (("", 1000), ("I", 1024))
-}
 _WEIGHTS = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors(\.index\.json)?")
-CONFIG = "config.json"
+CONFIG, _INDEX = "config.json", "model.safetensors.index.json"
+_CHUNK_BYTES = 8 << 20
 _WRITERS = {".h5": "hdf5", ".hdf5": "hdf5", ".npz": "npz"}
-"""The modules of the formats that hold NumPy's arrays."""
-
-
-class _Tensor(NamedTuple):
-    """A tensor as it will be exported, and the saved array that it comes from."""
-
-    name: str
-    dtype: str
-    shape: Sequence[int]
-    item_bytes: int
-    size_bytes: int
-    node: Node
+"""The modules of the formats other than safetensors."""
 
 
 class Exporter:
-    """Writes one file, or a folder in Hugging Face's layout or PEFT's. Making it checks the options."""
+    """An export to one file, or to a folder in Hugging Face's layout or PEFT's. Making it checks the options."""
 
     def __init__(self, destination: str, dtype: str | None, shard_size: str, config: str | None, force: bool) -> None:
-        if dtype is not None and dtype not in (*FLOATS, *FLOATS.values()):
-            raise _OptionError(f"--dtype must be one of {', '.join(FLOATS.values())}, not {dtype!r}")
-        self.dtype = dtype and FLOATS.get(dtype, dtype)
-        self._destination, self._shard_bytes, self._force = destination, _parse_size(shard_size), force
+        if dtype is not None and dtype not in FLOATS:
+            raise _OptionError(f"--dtype must be one of {', '.join(FLOATS)}, not {dtype!r}")
+        self._shard_bytes = amounts.size_bytes(shard_size, "--shard-size")
+        if not self._shard_bytes:
+            raise _OptionError(f"--shard-size must be like 500MB or 2GiB, not {shard_size!r}")
+        self._destination, self._dtype, self._force = destination, dtype, force
         self._storage, self._lone_name = _open_destination(destination)
         if config is not None and self._lone_name:
             raise _OptionError(
@@ -67,9 +55,9 @@ class Exporter:
             )
         self._format = _WRITERS.get(_suffix(self._lone_name or ""))
         self._writer = importlib.import_module(f"relume._convert.{self._format}") if self._format else None
-        if self._format and self.dtype == "bfloat16":
+        if self._format and dtype == "bfloat16":
             raise _OptionError(f"{self._lone_name} can't hold bfloat16. Use --dtype float16, or a .safetensors file.")
-        self._config = None if config is None else _read_config(config, self.dtype)
+        self._config = None if config is None else _read_config(config, dtype)
         self._overflowed: set[str] = set()
         self.lacks_config = False
 
@@ -92,16 +80,10 @@ class Exporter:
             found = adapters.Adapters()
             if not self._lone_name and self._config is None:
                 found = adapters.find_adapters(modules_of(reader, rank), leaves, bool(only))
-            files: Mapping[str, Sequence[_Tensor | Dataset]]
-            if self._writer and self._lone_name:
-                written, left_out = self._export_datasets(reader, self._writer, self._lone_name, leaves, only, watch)
-                files = {self._lone_name: written}
-                found.warnings.extend(_stand_ins(written))
-            elif found.chosen:
-                files, left_out = self._export_adapters(reader, found.chosen, watch), []
+            if found.chosen:
+                files, left_out = self._export_adapters(reader, found.chosen, watch), list[str]()
             else:
-                files = self._export_arrays(reader, leaves, only or (), watch)
-                left_out = [leaf.path for leaf in leaves if not leaf.is_array]
+                files, left_out = self._export_values(reader, leaves, only or (), watch)
         self.lacks_config &= not found.warnings  # a config.json would not help
         tensors = [each for members in files.values() for each in members]
         return {
@@ -112,25 +94,27 @@ class Exporter:
             "left_out": left_out,
             "overflowed": sorted(self._overflowed),
             "adapters": {each.name: each.folder for each in found.chosen},
-            "warnings": found.warnings,
+            "warnings": [*found.warnings, *_stand_ins(tensors)],
         }
 
     def _check_room(self, storage: Storage, earlier: Sequence[str]) -> None:
         if earlier and not self._force:
             raise _OptionError(f"{storage.location} has {earlier[0]} already. Add --force to replace it.")
 
-    def _export_arrays(
+    def _export_values(
         self, reader: CheckpointReader, leaves: Sequence[Leaf], only: Sequence[str], watch: Watch
-    ) -> dict[str, list[_Tensor]]:
+    ) -> tuple[dict[str, list[Dataset]], list[str]]:
+        """Returns what each file holds, and the paths of the rest."""
         storage, lone_name = self._storage, self._lone_name
         present = storage.list("")
         earlier = sorted(name for name in present if (name == lone_name if lone_name else _WEIGHTS.fullmatch(name)))
         self._check_room(storage, earlier)
-        tensors = _tensors([(_name(leaf.path, only), leaf) for leaf in leaves if leaf.is_array], self.dtype)
-        files = {lone_name: tensors} if lone_name else _cut(tensors, self._shard_bytes)
-        size_bytes = sum(each.size_bytes for each in tensors)
-        if safetensors.INDEX in earlier:  # so that a failure can't leave it naming a mix of old and new files
-            storage.delete(safetensors.INDEX)
+        separator = "/" if self._format == "hdf5" else "."
+        written, left_out = self._datasets([(_name(leaf.path, only, separator), leaf) for leaf in leaves])
+        files = {lone_name: written} if lone_name else _cut(written, self._shard_bytes)
+        size_bytes = sum(each.size_bytes for each in written)
+        if _INDEX in earlier:  # so that a failure can't leave it naming a mix of old and new files
+            storage.delete(_INDEX)
         with watch("exporting", size_bytes) as advance:
             for name, members in files.items():
                 self._write(reader, storage, name, members, advance)
@@ -141,33 +125,17 @@ class Exporter:
             index = {"metadata": {"total_size": size_bytes}, "weight_map": weights}
             if self._config is not None:
                 storage.put(CONFIG, self._config)
-            storage.put(safetensors.INDEX, json.dumps(index, indent=2).encode())
+            storage.put(_INDEX, json.dumps(index, indent=2).encode())
             self.lacks_config = self._config is None and CONFIG not in present
-        return files
-
-    def _export_datasets(
-        self, reader: CheckpointReader, writer: ModuleType, name: str, leaves: Sequence[Leaf], only: Paths, watch: Watch
-    ) -> tuple[list[Dataset], list[str]]:
-        """Returns what was written, and the paths of the rest."""
-        self._check_room(self._storage, [name] if self._storage.exists(name) else [])
-        _check_alike(leaf for leaf in leaves if leaf.is_array)
-        separator = "/" if self._format == "hdf5" else "."
-        found = [datasets.dataset_of(_name(leaf.path, only or (), separator), leaf, self.dtype) for leaf in leaves]
-        written = [each for each in found if each is not None]
-        _check_names([each.name for each in written])
-        writer.check_names(dict.fromkeys(each.name for each in written))
-        size_bytes = sum(each.size_bytes for each in written)
-        with watch("exporting", size_bytes) as advance, scratch.becoming(self._storage, name) as path:
-            writer.write(path, datasets.contents(reader, written, advance, self._overflowed), reader.record.step)
-        return written, [*dict.fromkeys(leaf.path for leaf, each in zip(leaves, found, strict=True) if each is None)]
+        return files, left_out
 
     def _export_adapters(
         self, reader: CheckpointReader, chosen: Sequence[adapters.Adapter], watch: Watch
-    ) -> dict[str, list[_Tensor]]:
+    ) -> dict[str, list[Dataset]]:
         files, storages = {}, []
         for each in chosen:
             named = [(name, leaf) for name, versions in each.tensors.items() for leaf in versions]
-            files[posixpath.join(each.folder, adapters.WEIGHTS)] = _tensors(named, self.dtype)
+            files[posixpath.join(each.folder, adapters.WEIGHTS)] = self._datasets(named)[0]
             storages.append(
                 open_storage(posixpath.join(self._destination, each.folder)) if each.folder else self._storage
             )
@@ -180,38 +148,44 @@ class Exporter:
                 storage.put(adapters.CONFIG, json.dumps(each.config, indent=2, sort_keys=True).encode())
         return files
 
+    def _datasets(self, named: Sequence[tuple[str, Leaf]]) -> tuple[list[Dataset], list[str]]:
+        """The values as this format holds them, and the paths of those that it leaves out."""
+        if own := [*dict.fromkeys(leaf.path for _, leaf in named if leaf.is_array and leaf.ranks)]:
+            raise _OptionError(
+                f"the ranks saved different values of {some(own, 4)}. Choose one with --rank, or use --skip."
+            )
+        written, left_out = [], []
+        for name, leaf in named:
+            if dataset := dataset_of(name, leaf, self._dtype) if leaf.is_array or self._writer else None:
+                written.append(widened(dataset) if self._writer else _as_tensor(dataset, leaf.path))
+            else:
+                left_out.append(leaf.path)
+        if not written:
+            raise _OptionError(
+                "there is no array to export; `relume show` lists what the checkpoint has, and --only and --skip "
+                "choose from that"
+            )
+        names = Counter(each.name for each in written)
+        [(name, uses)] = (names if self._writer else names + Counter(["__metadata__"])).most_common(1)
+        if uses > 1:
+            raise _OptionError(f"two values would both be named {name!r} in the file. Leave one out with --skip.")
+        if self._writer:
+            self._writer.check_names(names)
+        return written, [*dict.fromkeys(left_out)]
+
     def _write(
-        self, reader: CheckpointReader, storage: Storage, name: str, tensors: Sequence[_Tensor], advance: Advance
+        self, reader: CheckpointReader, storage: Storage, name: str, datasets: Sequence[Dataset], advance: Advance
     ) -> None:
-        tensors = sorted(tensors, key=lambda each: -each.item_bytes)  # which keeps every one aligned
-        header = export_header([each[:5] for each in tensors], reader.record.step)
-        nodes = [each.node for each in tensors]
-
-        def chunks() -> Iterator[Bytes]:
-            yield np.frombuffer(header, np.uint8)
-            for number, data in read_arrays(reader, nodes, [node["item_bytes"] for node in nodes]):
-                for chunk in self._converted(tensors[number], data):
-                    yield chunk
-                    advance(len(chunk))
-
-        storage.store(name, len(header) + sum(each.size_bytes for each in tensors), chunks())
-
-    def _converted(self, tensor: _Tensor, data: Bytes) -> Iterator[Bytes]:
-        if tensor.node["dtype"] == tensor.dtype:
-            if tensor.node["item_bytes"] != tensor.item_bytes:
-                raise FormatError(f"{tensor.name} has a dtype and an item size that do not match")
-            yield data
+        if self._writer:
+            with _becoming(storage, name) as path:
+                self._writer.write(path, contents(reader, datasets, advance, self._overflowed), reader.record.step)
             return
-        values = data.view(numpy_dtype(tensor.node["dtype"]))
-        for part in datasets.converted(values, tensor.name, numpy_dtype(tensor.dtype), self._overflowed):
-            yield part.view(np.uint8)
-
-
-def _parse_size(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([A-Z]*)", text.upper())
-    if match is None or match[2] not in _UNITS or float(match[1]) == 0:
-        raise _OptionError(f"--shard-size must be like 500MB or 2GiB, not {text!r}")
-    return int(float(match[1]) * _UNITS[match[2]])
+        datasets = sorted(datasets, key=lambda each: -each.dtype.itemsize)  # which keeps every one aligned
+        entries = [(each.name, each.dtype.name, each.shape, each.dtype.itemsize, each.size_bytes) for each in datasets]
+        header = np.frombuffer(export_header(entries, reader.record.step), np.uint8)
+        stream = contents(reader, datasets, advance, self._overflowed)
+        chunks = chain([header], (part.view(np.uint8) for _, parts in stream for part in parts))
+        storage.store(name, len(header) + sum(each.size_bytes for each in datasets), chunks)
 
 
 def _suffix(name: str) -> str:
@@ -236,7 +210,7 @@ def _open_destination(destination: str) -> tuple[Storage, str | None]:
 def _read_config(path: str, dtype: str | None) -> bytes:
     folder, name = (path, CONFIG) if os.path.isdir(path) else os.path.split(path)
     try:
-        settings = parse(Folder(folder).read(name, 0, safetensors.MAX_HEADER_BYTES).tobytes())
+        settings = parse(Folder(folder).read(name, 0, 1 << 30).tobytes())
     except (OSError, FormatError) as error:
         raise _OptionError(f"--config {path} can't be read: {error}. Name a model's config.json.") from None
     for key in {"dtype", "torch_dtype"} & settings.keys() if dtype else ():
@@ -244,45 +218,16 @@ def _read_config(path: str, dtype: str | None) -> bytes:
     return json.dumps(settings, indent=2).encode()
 
 
-def _name(path: str, only: Sequence[str], separator: str = ".") -> str:
+def _name(path: str, only: Sequence[str], separator: str) -> str:
     path = path_within(path, only[0]) if len(only) == 1 else path
     return re.sub(r"(^|/)\[([0-9]+)\](?=/|$)", r"\1\2", path).replace("/", separator)
 
 
-def _tensor(name: str, leaf: Leaf, floats: str | None) -> _Tensor:
-    dtype, shape = leaf.node["dtype"], leaf.node["shape"]
-    with suppress(UnsupportedError):
-        dtype = numpy_dtype(dtype).name  # without its byte order
-    if dtype not in SAFETENSORS_DTYPES:
-        raise _OptionError(f"{leaf.path} has dtype {dtype[:60]}, which safetensors lacks. Leave it out with --skip.")
-    dtype = floats if floats and dtype in FLOATS.values() else dtype
-    item_bytes = SAFETENSORS_DTYPES[dtype][1]
-    return _Tensor(name, dtype, shape, item_bytes, prod(shape) * item_bytes, leaf.node)
-
-
-def _tensors(arrays: Sequence[tuple[str, Leaf]], dtype: str | None) -> list[_Tensor]:
-    _check_alike(leaf for _, leaf in arrays)
-    tensors = [_tensor(name, leaf, dtype) for name, leaf in arrays]
-    _check_names([each.name for each in tensors], safetensors.METADATA)
-    return tensors
-
-
-def _check_alike(arrays: Iterable[Leaf]) -> None:
-    if own := [*dict.fromkeys(leaf.path for leaf in arrays if leaf.ranks)]:
-        raise _OptionError(
-            f"the ranks saved different values of {some(own, 4)}. Choose one with --rank, or use --skip."
-        )
-
-
-def _check_names(names: Sequence[str], *reserved: str) -> None:
-    if not names:
-        raise _OptionError(
-            "there is no array to export; `relume show` lists what the checkpoint has, and --only and --skip choose "
-            "from that"
-        )
-    [(name, uses)] = Counter([*reserved, *names]).most_common(1)
-    if uses > 1:
-        raise _OptionError(f"two values would both be named {name!r} in the file. Leave one out with --skip.")
+def _as_tensor(dataset: Dataset, path: str) -> Dataset:
+    """For safetensors, which has one byte order."""
+    if (dtype := dataset.lacking or dataset.dtype.name) not in SAFETENSORS_DTYPES:
+        raise _OptionError(f"{path} has dtype {dtype[:60]}, which safetensors lacks. Leave it out with --skip.")
+    return dataset._replace(dtype=numpy_dtype(dtype))
 
 
 def _stand_ins(written: Sequence[Dataset]) -> Iterator[str]:
@@ -296,8 +241,8 @@ def _stand_ins(written: Sequence[Dataset]) -> Iterator[str]:
     return (f"{text} in {some(alike, 4)}" for text, alike in names.items())
 
 
-def _cut(tensors: Sequence[_Tensor], most_bytes: int) -> dict[str, list[_Tensor]]:
-    shards: list[list[_Tensor]] = []
+def _cut(tensors: Sequence[Dataset], most_bytes: int) -> dict[str, list[Dataset]]:
+    shards: list[list[Dataset]] = []
     room_bytes = 0
     for tensor in tensors:
         if not shards or tensor.size_bytes > room_bytes:
@@ -306,3 +251,31 @@ def _cut(tensors: Sequence[_Tensor], most_bytes: int) -> dict[str, list[_Tensor]
         shards[-1].append(tensor)
         room_bytes -= tensor.size_bytes
     return {f"model-{at:05}-of-{len(shards):05}.safetensors": shard for at, shard in enumerate(shards, 1)}
+
+
+@contextmanager
+def _becoming(storage: Storage, name: str) -> Iterator[str]:
+    """A path to write, which becomes `name` if the block ends well. For a bucket it lies in the temporary folder."""
+    system = System()
+    folder = storage if isinstance(storage, Folder) else Folder(tempfile.gettempdir())
+    temporary = f"{name}.{system.token()}.tmp"
+    path = os.path.join(folder.location, temporary)
+    try:
+        folder.touch(temporary)
+        yield path
+        descriptor = system.open(path, os.O_RDWR)
+        try:
+            size_bytes = system.size(descriptor)
+            system.sync_file(descriptor)
+        finally:
+            system.close(descriptor)
+        if folder is storage:
+            system.rename(path, os.path.join(folder.location, name))
+            folder.sync("")
+        else:
+            chunks = (folder.read(temporary, at, _CHUNK_BYTES) for at in range(0, size_bytes, _CHUNK_BYTES))
+            storage.store(name, size_bytes, chunks)
+    except OSError as error:
+        raise error if error.filename or not error.errno else OSError(error.errno, error.strerror, path) from None
+    finally:
+        folder.delete(temporary)

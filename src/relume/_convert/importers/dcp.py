@@ -7,7 +7,6 @@ other is refused, so nothing that the file names is imported or called.
 from __future__ import annotations
 
 import io
-import pickle
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
@@ -17,10 +16,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from relume._convert import safetensors
-from relume._convert.importers import torch_save
+from relume._convert.importers import pickles, safetensors, torch_save
 from relume._convert.importers.files import Mapped
-from relume._convert.lazy import LazyTensor
+from relume._convert.importers.source import LazyTensor
 from relume._format.document import FormatError
 from relume._format.manifest import check_extent
 from relume._plan.boxes import tiling_fault
@@ -30,53 +28,31 @@ from relume.errors import CheckpointError
 _MAX_METADATA_BYTES = 4 << 30
 _MAX_ITEMS = 1 << 20
 _CACHED_CHUNKS = 4
-
-
-class _Fields:
-    """Stands for any of DCP's dataclasses."""
-
-    state: Any = None
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-def _ignore(*arguments: Any) -> None:
-    """Stands for what an import has no use for."""
-
-
 _METADATA = "torch.distributed.checkpoint.metadata"
-_CLASSES = (
-    "Metadata",
-    "MetadataIndex",
-    "StorageMeta",
-    "TensorStorageMetadata",
-    "BytesStorageMetadata",
-    "ChunkStorageMetadata",
-    "TensorProperties",
+_INERT = (
+    *(f"{_METADATA}.{name}" for name in ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties")),
+    *(f"{_METADATA}.{kind}StorageMetadata" for kind in ("Tensor", "Bytes", "Chunk")),
+    f"{_METADATA}._MEM_FORMAT_ENCODING",
+    "torch.distributed.checkpoint.filesystem._StorageInfo",
+    "torch.serialization._get_layout",
+    "pathlib.PosixPath",
+    "pathlib.WindowsPath",
 )
-_ALLOWED: dict[tuple[str, str], Any] = {
-    **{(_METADATA, name): _Fields for name in _CLASSES},
-    (_METADATA, "_MEM_FORMAT_ENCODING"): _ignore,
-    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"): _Fields,
-    ("torch.serialization", "_get_layout"): _ignore,
-    ("torch", "Size"): tuple,
-    ("collections", "OrderedDict"): OrderedDict,
-    **{(module, name): _ignore for module in ("pathlib", "pathlib._local") for name in ("PosixPath", "WindowsPath")},
-    **{("torch", name): each for name, each in vars(torch).items() if isinstance(each, torch.dtype)},
+_ALLOWED: dict[str, Any] = {
+    "torch.Size": tuple,
+    "collections.OrderedDict": OrderedDict,
+    **{f"torch.{name}": each for name, each in vars(torch).items() if isinstance(each, torch.dtype)},
+    **{name: pickles.stand_in(name) for name in _INERT},
 }
 
 
-class _Unpickler(pickle.Unpickler):
-    """Loads DCP's metadata with the allowed stand-ins alone."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in _ALLOWED:
-            raise CheckpointError(
-                f"DCP's metadata names {module}.{name}, which is not on the allow-list, since loading it could run "
-                "code. If you trust it, load it with torch and import a torch.save file of it."
-            )
-        return _ALLOWED[module, name]
+def _allowed(name: str) -> Any:
+    if name not in _ALLOWED:
+        raise CheckpointError(
+            f"DCP's metadata names {name}, which is not on the allow-list, since loading it could run code. If you "
+            "trust it, load it with torch and import a torch.save file of it."
+        )
+    return _ALLOWED[name]
 
 
 class _Item(NamedTuple):
@@ -89,7 +65,7 @@ class _Item(NamedTuple):
 
 
 class _Reader:
-    """Loads items from DCP's data files, and keeps the last few chunks."""
+    """A reader of DCP's data files, which keeps the last few chunks."""
 
     def __init__(self, folder: Folder, files: Mapping[str, int]) -> None:
         self._folder, self._files = folder, files
@@ -125,10 +101,14 @@ def read(folder: Folder, name: str, files: Mapping[str, int]) -> dict[Any, Any]:
     """The state that was given to `dcp.save`, nested as it was."""
     data = folder.read(name, 0, _MAX_METADATA_BYTES).tobytes()
     try:
-        return _rebuild(_Reader(folder, files), _Unpickler(io.BytesIO(data)).load().state, files)
+        metadata = pickles.load(io.BytesIO(data), answer=_allowed)
+    except FormatError as error:
+        raise FormatError(f"{name} is not DCP's metadata: {error}") from None
+    try:
+        return _rebuild(_Reader(folder, files), metadata.state, files)
     except (CheckpointError, FormatError, OSError):
         raise
-    except Exception as error:  # a broken pickle can raise anything, and be any shape
+    except Exception as error:  # a pickle can have any shape
         raise FormatError(f"{name} is not DCP's metadata ({type(error).__name__}: {str(error)[:100]})") from None
 
 

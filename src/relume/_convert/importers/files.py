@@ -22,7 +22,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 class Mapped(NamedTuple):
-    """The same bytes as a stream and as memory. The memory outlives the stream."""
+    """A file's bytes, both as a stream and as memory. The memory outlives the stream."""
 
     stream: IO[bytes]
     data: Bytes

@@ -8,8 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from relume._convert import safetensors
-from relume._convert.importers import adapters, live_names
+from relume._convert.importers import live_names, safetensors
 from relume._convert.importers.single import read_file
 from relume._convert.importers.source import MODULE, OPTIMIZER, STATEFUL, ImportedObject, Source, is_optimizer, listed
 from relume._format.document import FormatError, parse, typed
@@ -44,7 +43,7 @@ def _naming(name: str) -> Iterator[None]:
 
 
 class _Reader:
-    """Reads one folder, and remembers which of its files it has not."""
+    """A reader of one folder, which remembers the files that it has not read."""
 
     def __init__(self, folder: Folder, files: Collection[str]) -> None:
         self._folder, self._files = folder, files
@@ -93,7 +92,7 @@ def read(folder: Folder, files: Collection[str], inner: Collection[str], *, keep
     reader, names = _Reader(folder, files), weight_files(files)
     model = reader.weights(names)
     if names[0].startswith("adapter_model") and not keep_names:
-        model = adapters.with_live_names(model, reader.json("adapter_config.json"))
+        model = live_names.of_adapter(model, reader.json("adapter_config.json"))
         reader.notes.append(
             "This is a PEFT adapter, without its base. Load the base as before, and give it the adapter under the "
             "name 'default': its frozen weights stay as the script has them."

@@ -1,4 +1,4 @@
-"""A Hugging Face model's saved tensors as its class has them, by the rules of `from_pretrained`.
+"""The saved tensors of a Hugging Face model or a PEFT adapter, as `from_pretrained` would name and shape them.
 
 The class is always one of the installed library's, and is made on the meta device. The library's rules are not
 public, so wherever they fail, the names stay as they were saved.
@@ -15,8 +15,7 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
-from relume._convert.importers.source import Weights, listed
-from relume._convert.lazy import LazyTensor
+from relume._convert.importers.source import LazyTensor, Weights, listed
 from relume._storage import Bytes
 
 _NAMES_CODE = re.compile("auto_map|custom_pipelines|implementation|kernel_config|trust_remote|use_pretrained_backbone")
@@ -24,6 +23,10 @@ _NAMES_CODE = re.compile("auto_map|custom_pipelines|implementation|kernel_config
 _HEAD = "lm_head.weight"
 _STALE = re.compile(r"(^|\.)(position_ids|token_type_ids|inv_freq|masked_bias|(attn|attention)\.bias|causal_mask)$")
 """Constants that models once saved."""
+_ADAPTER = "default"
+_PREFIXES = {"ADALORA": "lora_", "LOHA": "hada_"}
+"""How an adapter's layers are named, where that is not after its type."""
+_LAYER_ENTRIES = ("weight", "bias")
 
 
 def convert(saved: dict[str, Any], read_config: Callable[[], dict[str, Any]], notes: list[str]) -> dict[str, Any]:
@@ -99,9 +102,8 @@ def _convert(saved: dict[str, Any], config: dict[str, Any]) -> tuple[Weights, li
     extra = {name: inside[key] for key, name in others.items() if key not in stale}
     weights = Weights({prefix + name: each for name, each in (found | extra).items()})
     for key in saved.keys() - {prefix + key for key in inside}:  # the heads of a class that the library lacks
-        weights[key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")] = saved[
-            key
-        ]
+        name = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+        weights[name] = saved[key]
     notes = []
     if changed := [key for key in inside if key not in others and found.get(key) is not inside[key]]:
         notes.append(f"Renamed or converted as from_pretrained does for {kind}: {listed(changed[:3])}, and the like.")
@@ -196,12 +198,7 @@ class _Conversions:
 
             made = self._run(first, tensor_of)
         return {
-            name: LazyTensor(
-                str(each.dtype).removeprefix("torch."),
-                each.element_size(),
-                list(each.shape),
-                [(([0] * each.ndim, list(each.shape)), partial(self._read, first, name))],
-            )
+            name: LazyTensor.whole(each.dtype, each.element_size(), each.shape, partial(self._read, first, name))
             for name, each in made.items()
         }
 
@@ -221,3 +218,29 @@ class _Conversions:
         with self._turn:
             tensor = self._converted(first)[name]
         tensor.blocks[0][1](start, out)
+
+
+def of_adapter(saved: Mapping[str, Any], config: Mapping[str, Any]) -> Weights:
+    """The state of a `PeftModel` with that adapter, but for its frozen base. The file omits the adapter's name."""
+    kind = str(config.get("peft_type", "LORA"))
+    own = (_PREFIXES.get(kind, f"{kind.lower()}_"), "trainable_tokens_")
+    copies = [str(each) for each in config.get("modules_to_save") or ()]
+    weights = Weights({_with_adapter_name(key, own, copies): each for key, each in saved.items()})
+    weights.is_partial = True
+    return weights
+
+
+def _with_adapter_name(key: str, own: tuple[str, ...], copies: list[str]) -> str:
+    if key == "prompt_embeddings":
+        return f"prompt_encoder.{_ADAPTER}.embedding.weight"
+    if key.endswith(".lora_magnitude_vector"):
+        return f"{key}.{_ADAPTER}.weight"
+    parts = key.split(".")
+    if "original_module" in parts or "modules_to_save" in parts:  # with bias="all", biases are saved once more
+        return key.replace(".modules_to_save.", f".modules_to_save.{_ADAPTER}.")
+    if any(each.startswith(own) for each in parts):
+        parts.insert(len(parts) - (parts[-1] in _LAYER_ENTRIES), _ADAPTER)
+        return ".".join(parts)
+    ends = (found.end() for each in copies if (found := re.search(rf"{re.escape(each)}\.", key)))
+    at = min(ends, default=None)
+    return key if at is None else f"{key[:at]}modules_to_save.{_ADAPTER}.{key[at:]}"

@@ -17,12 +17,12 @@ from relume._convert.importers.source import (
     PLAIN,
     STATEFUL,
     ImportedObject,
+    LazyTensor,
     Settings,
     Source,
     is_optimizer,
     listed,
 )
-from relume._convert.lazy import LazyTensor
 from relume._format.record import MAX_STEPS, Metrics
 from relume._state import registry
 from relume._state.arrays import numpy_dtype
@@ -36,11 +36,12 @@ _STEP_KEYS = ("step", "global_step", "iteration", "iter_num")
 _STATEFUL_KEYS = ("last_epoch", "_schedulers", "_growth_tracker")
 """What torch's schedulers and its gradient scaler keep."""
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+_LIGHTNING_PARTS = ("state_dict", "optimizer_states", "lr_schedulers")
 
 
 @dataclass(frozen=True)
 class ImportOptions:
-    """What --take, --kind, --tie, --keep-names and --step ask for."""
+    """The options of an import: --take, --kind, --tie, --keep-names and --step."""
 
     take: dict[str, str]
     kinds: dict[str, str]
@@ -107,23 +108,21 @@ def _is_trackable(value: Any) -> bool:
 
 def plan_import(source: Source, options: ImportOptions) -> ImportPlan:
     """Choose the objects, their names and kinds, and the step."""
-    plan, top = ImportPlan(notes=source.notes), source.value
+    if _is_lightnings(source.value):
+        _arrange_for_lightning(source)
+    plan = ImportPlan(notes=source.notes)
     if source.objects and not options.take:
         plan.objects, plan.usage = source.objects, source.usage
     else:
-        _choose_objects(
-            plan,
-            source,
-            {str(at): each for at, each in enumerate(top)} if type(top) in (list, tuple) else top,
-            options.take,
-        )
+        _choose_objects(plan, source, options.take)
     _apply_kinds(plan, options.kinds)
     _normalize_names(plan, options)
     _choose_step(plan, source.step if options.step is None else options.step)
     return plan
 
 
-def _choose_objects(plan: ImportPlan, source: Source, top: Any, take: dict[str, str]) -> None:
+def _choose_objects(plan: ImportPlan, source: Source, take: dict[str, str]) -> None:
+    top = _children(source.value) if type(source.value) in (list, tuple) else source.value
     if not isinstance(top, dict) or not top:
         kind = "lone tensor" if isinstance(top, LazyTensor) else type(top).__name__
         what = "nothing" if top is None or isinstance(top, dict) else f"a {kind}"
@@ -144,13 +143,8 @@ def _choose_objects(plan: ImportPlan, source: Source, top: Any, take: dict[str, 
         plan.objects[name] = ImportedObject(kind, path, value)
     if not plan.objects:
         raise _OptionError(" ".join(["the source holds no tensor, state_dict or container to import.", *plan.notes]))
-    if take and (
-        rest := [
-            each
-            for each in _untaken(top, "", [path or source.main for path in take.values()])
-            if each not in plan.metrics
-        ]
-    ):
+    untaken = _untaken(top, "", [path or source.main for path in take.values()]) if take else []
+    if rest := [each for each in untaken if each not in plan.metrics]:
         plan.notes.append(f"Not taken: {listed(rest)}.")
 
 
@@ -267,3 +261,51 @@ def _choose_step(plan: ImportPlan, step: int | None) -> None:
     plan.step = next(iter(values), 0) if step is None else step
     if not 0 <= plan.step <= MAX_STEPS:
         raise _OptionError(f"{plan.step} is not a number of steps. Give one with --step.")
+
+
+def _is_lightnings(value: Any) -> bool:
+    """Whether a Lightning `Trainer` has written it."""
+    if not isinstance(value, dict) or not isinstance(value.get("state_dict"), dict):
+        return False
+    return "pytorch-lightning_version" in value or value.keys() >= {*_LIGHTNING_PARTS, "global_step", "epoch"}
+
+
+def _arrange_for_lightning(source: Source) -> None:
+    """Make a .ckpt file into the objects that `CheckpointCallback` tracks."""
+    saved = source.value
+    source.objects = {"model": ImportedObject(MODULE, "state_dict", saved["state_dict"])}
+    source.step = _lightning_step(saved)
+    optimizers, schedulers = saved.get("optimizer_states"), saved.get("lr_schedulers")
+    if type(optimizers) is not list or type(schedulers) is not list or not all(map(is_optimizer, optimizers)):
+        rest = listed(str(key) for key in saved if key != "state_dict")
+        source.notes.append(f"It has no optimizer state to go on with, so only the model is taken, and not {rest}.")
+        source.usage = ['CheckpointCallback(..., resume={{"init_from": {run}, "init_only": ["model"]}})']
+        return
+    others = {
+        key: dict(each) if type(each) is Settings else each
+        for key, each in saved.items()
+        if key not in _LIGHTNING_PARTS
+    }
+    source.objects |= {
+        "optimizers": ImportedObject(OPTIMIZER, "optimizer_states", tuple(optimizers)),
+        "schedulers": ImportedObject(STATEFUL, "lr_schedulers", tuple(schedulers)),
+        "trainer": ImportedObject(STATEFUL, "all the rest", {"imported": others}),
+        "data": ImportedObject(STATEFUL, "", None),
+    }
+    source.usage = ['CheckpointCallback(..., resume={{"init_from": {run}}})']
+    source.notes.append(
+        "A .ckpt file has no generators and no order of samples, so random draws and shuffles will differ from those "
+        "that the old run would have made."
+    )
+
+
+def _lightning_step(saved: dict[str, Any]) -> int | None:
+    """As the callback counts: under manual optimization, in batches."""
+    try:
+        loop = saved["loops"]["fit_loop"]
+        if any(key.endswith("optim_step_progress") and each["total"]["completed"] for key, each in loop.items()):
+            return int(loop["epoch_loop.batch_progress"]["total"]["processed"])
+    except (LookupError, TypeError, AttributeError):
+        pass  # before version 1.5
+    step = saved.get("global_step")
+    return step if type(step) is int else None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import IO, Any, ClassVar
 
 from relume._format.document import FormatError
+from relume.errors import CheckpointError
 
 _MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "pathlib._local": "pathlib"}
 _CLASS_MAKERS = ("getattr", "_load_type", "_create_type", "_create_namedtuple", "_make_skeleton_class", "_builtin_type")
@@ -54,24 +55,24 @@ def name_of(value: Any) -> str | None:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Answers every name with a stand-in."""
+    """An unpickler that imports nothing: `answer` says what each name stands for."""
 
-    def __init__(self, file: IO[bytes], refer: Callable[[Any], Any]) -> None:
+    def __init__(self, file: IO[bytes], refer: Callable[[Any], Any], answer: Callable[[str], Any]) -> None:
         super().__init__(file, encoding="utf-8", errors="surrogateescape")  # Python 2 has bytes in its strings
-        self._refer = refer
+        self._refer, self._answer = refer, answer
 
-    def find_class(self, module: str, name: str) -> type[Call]:
-        return stand_in(f"{_MODULES.get(module, module).replace('numpy._core', 'numpy.core')}.{name}")
+    def find_class(self, module: str, name: str) -> Any:
+        return self._answer(f"{_MODULES.get(module, module).replace('numpy._core', 'numpy.core')}.{name}")
 
     def persistent_load(self, reference: Any) -> Any:
         return self._refer(reference)
 
 
-def load(file: IO[bytes], refer: Callable[[Any], Any] | None = None) -> Any:
+def load(file: IO[bytes], refer: Callable[[Any], Any] | None = None, answer: Callable[[str], Any] = stand_in) -> Any:
     """The next pickle in `file`. `refer` gives what stands for a value that lies outside it."""
     try:
-        return _Unpickler(file, refer or stand_in("reference to another file")).load()
-    except OSError:
+        return _Unpickler(file, refer or stand_in("reference to another file"), answer).load()
+    except (OSError, CheckpointError):
         raise
     except Exception as error:  # a broken pickle can raise anything
         raise FormatError(f"its pickle is cut short or garbled ({str(error)[:100] or type(error).__name__})") from None

@@ -37,7 +37,7 @@ def as_bytes(value: str | bytes | bytearray) -> bytes | bytearray:
 
 
 class Rebuilder:
-    """Turns the record of one pickle into data, with an `Unread` for each part that is none."""
+    """A builder of data from the record of one pickle, with an `Unread` for each part that is none."""
 
     def __init__(self, builders: Mapping[str, Builder], constants: Mapping[str, Any]) -> None:
         """`constants` are the values of bare names."""

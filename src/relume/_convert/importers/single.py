@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from relume._convert import safetensors
-from relume._convert.importers import npz
+from relume._convert.importers import safetensors
 from relume._convert.importers.files import ZIP, Mapped, Zip, mapped
+from relume._convert.importers.numpy_values import NPY, read_npy, read_npz
 from relume._convert.importers.source import without_unread
 from relume._storage import Folder
 from relume.errors import _missing_extra, _OptionError
@@ -37,12 +37,12 @@ def _read(file: Mapped, path: str, notes: list[str]) -> Any:
     start, (folder, name) = file.data[:512].tobytes(), os.path.split(path)
     if start.startswith(b"version https://git-lfs"):
         raise _OptionError("it only points to the real file. Fetch that with `git lfs pull`.")
-    if start.startswith(npz.NPY):
-        return {name.removesuffix(".npy"): npz.read_array(file.data, name)}
+    if start.startswith(NPY):
+        return {name.removesuffix(".npy"): read_npy(file.data, name)}
     if start.startswith((ZIP, b"PK\x05\x06")):
         archive = Zip(file)
         if not archive.members or any(each.endswith(".npy") for each in archive.members):
-            return npz.read(archive)
+            return read_npz(archive)
     elif safetensors.is_header(start) or (name.endswith(".safetensors") and not start.startswith(_PICKLES)):
         return safetensors.read(Folder(folder), [name], notes)
     elif not start.startswith(_PICKLES) and start[257:262] != b"ustar":

@@ -9,8 +9,7 @@ from typing import Any
 import xxhash
 
 from relume._convert.importers.objects import ImportPlan
-from relume._convert.importers.source import MODULE, OPTIMIZER, STATEFUL, Weights
-from relume._convert.lazy import LazyTensor, Read
+from relume._convert.importers.source import MODULE, OPTIMIZER, STATEFUL, LazyTensor, Read, Weights
 from relume._engine.repair.progress import Advance
 from relume._format.container import read_blocks
 from relume._state import registry
@@ -42,7 +41,7 @@ class _Streamed(Memory):
 
 
 class _LazyHandler(registry.ArrayHandler):
-    """Saves a `LazyTensor` as the torch tensor that it stands for."""
+    """The handler that saves a `LazyTensor` as the torch tensor that it stands for."""
 
     types = (LazyTensor,)
 

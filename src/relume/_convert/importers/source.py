@@ -4,18 +4,44 @@ from __future__ import annotations
 
 import re
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from math import prod
+from typing import Any, TypeAlias
 
+from relume._plan.boxes import Box
+from relume._storage import Bytes
 from relume._text import some
 
 MODULE, OPTIMIZER, STATEFUL, PLAIN = KINDS = ("module", "optimizer", "stateful", "plain")
+Read: TypeAlias = Callable[[int, Bytes], None]
+"""Fills a buffer from an offset into a block's bytes, in C order. Threads may call it at once."""
+
+
+@dataclass(eq=False)
+class LazyTensor:
+    """A tensor that stays in the source's files until the save streams it, with a way to read each block."""
+
+    dtype: str
+    item_bytes: int
+    shape: Sequence[int]
+    blocks: list[tuple[Box, Read]]
+
+    @classmethod
+    def whole(cls, dtype: object, item_bytes: int, shape: Sequence[int], read: Read) -> LazyTensor:
+        """A tensor of one block. `dtype` is torch's, or its name."""
+        return cls(
+            str(dtype).removeprefix("torch."), item_bytes, list(shape), [(([0] * len(shape), list(shape)), read)]
+        )
+
+    @property
+    def size_bytes(self) -> int:
+        return prod(self.shape) * self.item_bytes
 
 
 @dataclass(eq=False)
 class Unread:
-    """Stands for a value that is not data."""
+    """A placeholder for a value that is not data."""
 
     what: str
 

@@ -12,8 +12,7 @@ import torch
 from relume._convert.importers import numpy_values
 from relume._convert.importers.pickles import Call, name_of
 from relume._convert.importers.rebuilding import Build, Builder, Rebuilder, of_arguments
-from relume._convert.importers.source import Unread
-from relume._convert.lazy import LazyTensor
+from relume._convert.importers.source import LazyTensor, Unread
 from relume._format.document import FormatError
 from relume._format.manifest import check_extent
 from relume._state.handlers.torch.tensors import DTYPES, describe
@@ -66,9 +65,9 @@ def tensor_of(lazy: LazyTensor) -> torch.Tensor:
 
 
 class Views:
-    """Makes tensors, and the same one for the same memory."""
+    """A maker of lazy tensors over a file's storages. The same memory gives the same tensor."""
 
-    def __init__(self, is_swapped: bool = False) -> None:
+    def __init__(self, is_swapped: bool) -> None:
         """`is_swapped` says that the file has another byte order than this machine."""
         self._is_swapped = is_swapped
         self._known: dict[Hashable, LazyTensor] = {}
@@ -77,23 +76,22 @@ class Views:
         self, storage: Storage, offset: int, shape: Sequence[int], strides: Sequence[int], dtype: Any = None
     ) -> LazyTensor:
         """The tensor at `offset` in a storage, with both that and `strides` counted in items."""
-        dtype, shape = dtype or storage.dtype, list(shape)
-        name, item_bytes = str(dtype).removeprefix("torch."), dtype.itemsize
+        dtype = dtype or storage.dtype
+        shape, item_bytes = list(shape), dtype.itemsize
         check_extent(shape)
         last = offset + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
         if prod(shape) and (min((offset, *strides)) < 0 or (last + 1) * item_bytes > len(storage.data)):
             raise FormatError("a tensor does not lie inside its storage")
         if not prod(shape):
-            return LazyTensor(name, item_bytes, shape, [(([0] * len(shape), shape), lambda start, out: None)])
-        identity = (storage.data.ctypes.data + offset * item_bytes, name, *shape, *strides)
+            return LazyTensor.whole(dtype, item_bytes, shape, lambda start, out: None)
+        identity = (storage.data.ctypes.data + offset * item_bytes, dtype, *shape, *strides)
         if identity not in self._known:
             steps = [stride * item_bytes for stride in strides]
             array: np.ndarray = np.ndarray(shape, f"V{item_bytes}", storage.data, offset * item_bytes, steps)
             if self._is_swapped:
                 word = f"u{item_bytes // 2 if dtype.is_complex else item_bytes}"
                 array = array.copy().reshape(-1).view(word).byteswap().view(array.dtype).reshape(shape)
-            block = ([0] * len(shape), shape), Memory.of(array).read
-            self._known[identity] = LazyTensor(name, item_bytes, shape, [block])
+            self._known[identity] = LazyTensor.whole(dtype, item_bytes, shape, Memory.of(array).read)
         return self._known[identity]
 
     def _second(self, *arguments: Any) -> LazyTensor:

@@ -6,7 +6,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from relume._convert.lazy import LazyTensor
+from relume._convert.importers.source import LazyTensor
 from relume._format.container import SAFETENSORS_DTYPES
 from relume._format.document import FormatError, integer, parse, row, typed
 from relume._format.manifest import check_extent
@@ -14,9 +14,7 @@ from relume._plan.boxes import tiling_fault
 from relume._storage import Bytes, Folder
 from relume.errors import CheckpointError, _OptionError
 
-INDEX = "model.safetensors.index.json"
-METADATA = "__metadata__"
-MAX_HEADER_BYTES = 100_000_000
+_MAX_HEADER_BYTES = 100_000_000
 
 _DTYPES = {code: (name, item_bytes) for name, (code, item_bytes) in SAFETENSORS_DTYPES.items()} | {
     "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1),
@@ -59,9 +57,9 @@ def read_at(
 ) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
     """The tensors and the metadata under the header at `position` in a file."""
     header_bytes = int.from_bytes(folder.read(name, position, 8).tobytes(), "little")
-    integer(header_bytes, "its header's size", 2, min(MAX_HEADER_BYTES, file_bytes - position - 8))
+    integer(header_bytes, "its header's size", 2, min(_MAX_HEADER_BYTES, file_bytes - position - 8))
     fields = parse(folder.read(name, position + 8, header_bytes).tobytes())
-    metadata = typed(fields.pop(METADATA, None) or {}, dict, "its metadata")
+    metadata = typed(fields.pop("__metadata__", None) or {}, dict, "its metadata")
     tensors, body = {}, position + 8 + header_bytes
     for key, entry in fields.items():
         code, shape = typed(typed(entry, dict, key).get("dtype"), str, f"the dtype of {key}"), entry.get("shape", ())
@@ -77,8 +75,7 @@ def read_at(
         else:
             notes.append(f"torch has no dtype for {key}, which is {code[:20]}{shape}, so it is kept as its bytes.")
             dtype, item_bytes, shape = "uint8", 1, [stop - start]
-        read_range = partial(_read_range, folder, name, body + start)
-        tensors[key] = LazyTensor(dtype, item_bytes, shape, [(([0] * len(shape), shape), read_range)])
+        tensors[key] = LazyTensor.whole(dtype, item_bytes, shape, partial(_read_range, folder, name, body + start))
     return tensors, metadata
 
 
