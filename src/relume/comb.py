@@ -55,7 +55,7 @@ _P = _typing.ParamSpec("_P")
 
 
 class _State:
-    """What lies between `COMB_Init` and `COMB_Finalize`."""
+    """The state that the calls share, from `COMB_Init` to `COMB_Finalize`."""
 
     def __init__(self, controller: _Controller) -> None:
         self.controller = controller

@@ -1,4 +1,8 @@
-"""The `relume` command."""
+"""The `relume` command. It only parses and prints.
+
+Each verb is a function that runs inside `output.answering`, which makes a failure one line and an exit code. `places`
+turns its arguments into a run, with the other processes of a `launch` if there are any, and the engine does the work.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,12 @@ import typer
 from typer.core import TyperGroup
 
 import relume
-from relume._cli import checking, converting, drilling, importing, installing, listing, pruning, showing, stats, tagging
+from relume._cli import checking, converting, drilling, installing, listing, showing, stats, tending
 from relume._storage import bare
 
 
 class _Verbs(TyperGroup):
-    """Takes the secrets out of every URL before a verb or a usage error can repeat them."""
+    """The group of verbs. It takes the secrets out of every URL before a verb or a usage error can repeat them."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if args[:1] != ["drill"]:  # whose words are another program's
@@ -62,10 +66,10 @@ app.command("verify")(checking.verify)
 app.command("repair")(checking.repair)
 app.command("diff")(converting.diff)
 app.command("export")(converting.export)
-app.command("import")(importing.import_)
-app.command("prune")(pruning.prune)
-app.command("tag")(tagging.tag)
-app.command("mark-bad")(tagging.mark_bad)
+app.command("import")(converting.import_)
+app.command("prune")(tending.prune)
+app.command("tag")(tending.tag)
+app.command("mark-bad")(tending.mark_bad)
 app.command("drill")(drilling.drill)
 app.command("comb-install")(installing.comb_install)
 

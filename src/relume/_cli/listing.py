@@ -9,7 +9,7 @@ from typing import Any
 
 from relume._cli.arguments import Archive, Json, Locations
 from relume._cli.output import Output, answering
-from relume._cli.places import NAME_THE_REST, is_archived, opened, volume_name
+from relume._cli.places import NAME_THE_REST, describe_verdict, opened, volume_name
 from relume._engine.catalog.scan import logged_saves
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import size_text
@@ -67,24 +67,17 @@ def _describe(run_reader: RunReader, verdict: Verdict, best: Record | None) -> d
     for file in record.files:
         for copy in run_reader.catalog.inventory.get(file.name, ()):
             copies.setdefault(volume_name(run_reader.topology, copy.volume), []).append(copy.name)
-    return {
-        "id": record.id,
-        "step": record.step,
+    return describe_verdict(run_reader, verdict) | {
         "created": record.created,
-        "size_bytes": record.size_bytes,
         "ranks": len(record.ranks),
         "metrics": record.metrics,
         "tags": sorted({*history.tags_of(record.id), *(["best"] if record is best else [])}),
         "milestone": record.milestone,
         "base": record.base,
         "partial": record.partial,
-        "bad": history.is_bad(record.id),
         "abandoned": history.notes.is_abandoned(record.id),
-        "state": verdict.state,
         "mark": history.notes.mark(record.id),
-        "redundancy": str(verdict.scheme),
         "copies": dict(sorted(copies.items())),
-        "archived": is_archived(run_reader, record),
     }
 
 

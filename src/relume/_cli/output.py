@@ -39,7 +39,7 @@ def _finite(value: Any) -> Any:
 
 
 class Output:
-    """Lines and tables, or one JSON document. Under a launcher only rank 0 speaks."""
+    """A verb's answer: lines and tables, or one JSON document. Under a launcher only rank 0 speaks."""
 
     def __init__(self, is_json: bool) -> None:
         self.is_json = is_json

@@ -12,7 +12,7 @@ from relume._cli import launch
 from relume._cli.output import Output
 from relume._engine.catalog.history import Choice
 from relume._engine.cluster.topology import Topology, local_topology, lock, reading_topology, unlock, writing_topology
-from relume._engine.repair.verify import SOUND, Leftover, Verifier
+from relume._engine.repair.verify import SOUND, Leftover, Verdict, Verifier
 from relume._engine.restore.loader import malformed_as_damage
 from relume._engine.restore.reader import CheckpointReader
 from relume._engine.restore.run_reader import RunReader
@@ -184,9 +184,18 @@ def describe_leftovers(topology: Topology, files: Sequence[Leftover]) -> list[di
     ]
 
 
-def is_archived(run_reader: RunReader, record: Record) -> bool:
-    """Whether the archive has that checkpoint's record."""
-    return run_reader.archived is not None and record.id in run_reader.archived.records
+def describe_verdict(run_reader: RunReader, verdict: Verdict) -> dict[str, Any]:
+    """What the `--json` of both `ls` and `verify` says of a checkpoint."""
+    record = verdict.record
+    return {
+        "id": record.id,
+        "step": record.step,
+        "state": verdict.state,
+        "bad": run_reader.history.is_bad(record.id),
+        "size_bytes": record.size_bytes,
+        "redundancy": str(verdict.scheme),
+        "archived": run_reader.archived is not None and record.id in run_reader.archived.records,
+    }
 
 
 def choose(run_reader: RunReader, choice: Choice, output: Output) -> Record:

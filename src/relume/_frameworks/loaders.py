@@ -26,7 +26,7 @@ START_OVER = 'To start the epoch\'s data over, pass resume={"skip": ["data"]}.'
 
 
 class ResumableLoader(ABC):
-    """What a framework iterates. It is no DataLoader, so that the framework leaves it as it is."""
+    """The loader that a framework iterates. It is no DataLoader, so that the framework leaves it as it is."""
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -64,7 +64,7 @@ class ResumableLoader(ABC):
 
 
 class MapStyleLoader(ResumableLoader):
-    """A map-style dataset, through Relume's loader."""
+    """A resumable loader of a map-style dataset, through Relume's own."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)
@@ -132,7 +132,7 @@ class MapStyleLoader(ResumableLoader):
 
 
 class IterableLoader(ResumableLoader):
-    """Any other iterable. Each epoch is made repeatable, and a resume reads up to its place again."""
+    """A resumable loader of any other iterable. Each epoch is made repeatable, and a resume reads up to its place."""
 
     def __init__(self, loader: Any, seed: int, rank: int, ranks: int) -> None:
         super().__init__(loader)

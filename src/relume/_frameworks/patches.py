@@ -17,14 +17,14 @@ Original = Callable[..., Any]
 
 
 class StandIn(partial[Any]):
-    """Calls a wrapper with the original method as its first argument. A copy or a pickle of it is that method."""
+    """A wrapper, bound to the original method as its first argument. A copy or a pickle of it is that method."""
 
     def __reduce__(self) -> Any:
         return operator.getitem, (self.args, 0)
 
 
 class Patches(ExitStack):
-    """Changes instances or a module, never classes. Closing it undoes them."""
+    """A set of changes to instances or a module, never to classes. Closing it undoes them."""
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Give an attribute or a property another value, without keeping `owner` alive."""

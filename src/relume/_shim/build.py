@@ -11,11 +11,12 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
+from string import Template
 from typing import NamedTuple
 
 import relume
-from relume._shim import fortran
 from relume._shim.start import INTERFACE
 from relume._storage import Folder
 from relume.errors import CheckpointError
@@ -33,10 +34,29 @@ Version: {version}
 Cflags: -I${{includedir}}
 Libs: -L${{libdir}} -Wl,-rpath,${{libdir}} -lcombined
 """
+_FORTRAN_TYPES = (
+    *(f"integer(c_int{bits}_t)" for bits in (8, 16, 32, 64)),
+    *("real(c_float)", "real(c_double)", "complex(c_float_complex)", "complex(c_double_complex)"),
+    *("logical", "character(*)"),
+)
+_MAX_RANK = 7
+
+# A contiguous pointer makes the compiler refuse what would be restored wrongly: a temporary copy, a strided section,
+# or a variable that is no target, and so may be kept in a register. An argument of any type and rank can't be one.
+_PROTECT = """
+  integer function {name}(data) result(status)
+    {declaration}
+    if (associated(data)) then
+      status = protect_bytes(c_loc(data), {elements} * (storage_size(data, c_size_t) / 8))
+    else
+      status = protect_bytes(c_null_ptr, 1_c_size_t)
+    end if
+  end function
+"""
 
 
 class Installed(NamedTuple):
-    """What was installed, and with what."""
+    """The result of an installation: its files, and the programs that it was made with."""
 
     prefix: str
     files: list[str]
@@ -153,8 +173,22 @@ def _settings(c: list[str]) -> str:
     )
 
 
+def _fortran_source(template: str) -> str:
+    """`template`, with a `COMB_Protect` for each type and rank."""
+    functions = {}
+    for number, (kind, rank) in enumerate(product(_FORTRAN_TYPES, range(_MAX_RANK + 1))):
+        name, array = f"protect_{number}", f"contiguous, dimension({','.join(':' * rank)}), " if rank else ""
+        functions[name] = _PROTECT.format(
+            name=name,
+            declaration=f"{kind}, pointer, {array}intent(in) :: data",
+            elements="size(data, kind=c_size_t)" if rank else "1",
+        )
+    names = "\n".join(f"    module procedure {name}" for name in functions)
+    return Template(template).substitute(protect_names=names, protect_functions="".join(functions.values()))
+
+
 def _build_with_fortran(compiler: list[str], scratch: str) -> list[str]:
-    Path(scratch, "combined.F90").write_text(fortran.module_source((_SOURCES / "combined.F90.in").read_text()))
+    Path(scratch, "combined.F90").write_text(_fortran_source((_SOURCES / "combined.F90.in").read_text()))
     command = [*compiler, "-O1", "-fPIC", "-c", "combined.F90", "-o", "module.o"]
     try:
         _run([*command, "-DHAS_MPI_F08"], scratch, "compile Fortran")

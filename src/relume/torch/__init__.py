@@ -7,6 +7,7 @@
     for step in ckpt.steps(100_000):
         train(next(batches))
 
+An epoch's order follows from the seed and the epoch alone, so the loader's state is little more than an offset in it.
 `save_checkpoint` and `load_checkpoint` are for a script that decides by itself when to save and to load.
 """
 

@@ -13,8 +13,8 @@ from torch.utils import data
 
 from relume._state.handlers.torch.workers import shield_loader
 from relume.torch._order import EpochOrder
+from relume.torch._position import EpochSplit
 from relume.torch._seeding import derive_seed, forked_generators, seed_generators
-from relume.torch._split import EpochSplit
 
 WORKER_OPTIONS = ("num_workers", "pin_memory", "pin_memory_device", "timeout", "multiprocessing_context")
 OUT_OF_ORDER = "in_order=False makes the order depend on timing, so it can't be resumed. Leave it at True."
@@ -39,7 +39,7 @@ def list_tasks(order: EpochOrder, split: EpochSplit, offset: int, key: int) -> I
 
 
 class BatchFetcher:
-    """Turns tasks into batches with the options of `loader`. Persistent workers live as long as it does."""
+    """A stock loader that turns tasks into batches, with the options of `loader`. It owns any persistent workers."""
 
     def __init__(self, loader: data.DataLoader[Any], whole_batches: bool) -> None:
         self._tasks = _Tasks()

@@ -16,11 +16,9 @@ from relume._format.strikes import Place
 from relume.errors import CheckpointError, CheckpointWarning, MismatchError, _OptionError
 from relume.torch._fetch import OUT_OF_ORDER, BatchFetcher, list_tasks
 from relume.torch._order import EpochOrder, OrderFactory
-from relume.torch._position import Position, fit_to_length
+from relume.torch._position import EpochSplit, Position, Skips, fit_to_length, own_items
 from relume.torch._script_seed import ScriptSeed, has_peers
 from relume.torch._seeding import derive_seed
-from relume.torch._skips import Skips, own_items
-from relume.torch._split import EpochSplit
 
 _Sample = TypeVar("_Sample", covariant=True)
 
@@ -409,7 +407,7 @@ class _EpochBatches:
 
 
 class _Iterator:
-    """Hands out the batches at the loader's position. Nothing happens before the first `next`."""
+    """An iterator over the batches at the loader's position. Nothing happens before the first `next`."""
 
     def __init__(self, loader: DataLoader[Any], endless: bool) -> None:
         self._loader = loader

@@ -44,7 +44,7 @@ class EpochOrder:
 
 
 class OrderFactory:
-    """Makes each epoch's order from a sampler, or from a batch sampler's whole batches."""
+    """The maker of each epoch's order, from a sampler or from a batch sampler's whole batches."""
 
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler

@@ -1,18 +1,61 @@
-"""How far a loader has come, and what becomes of that when its dataset has another length."""
+"""Places in an epoch's order: which are this rank's, how far the loader has come, and which the guard skips."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from relume.torch._order import OrderFactory
-from relume.torch._split import EpochSplit
+from relume._format.strikes import Place
+from relume.torch._order import EpochOrder, OrderFactory
+
+
+@dataclass(frozen=True)
+class EpochSplit:
+    """One rank's part in an epoch of `size` items.
+
+    Every step takes the next items of the epoch's order, so a single offset says what all ranks
+    have seen, however many ranks there were.
+    """
+
+    size: int
+    rank: int
+    ranks: int
+    batch_size: int
+    drop_multiple: int  # the end of the epoch is cut so that what is left is a multiple of this
+    deals_runs: bool = False  # each rank gets neighbouring items, so that the gathered batches are in order
+
+    def __len__(self) -> int:
+        return self.steps_left(0)
+
+    def steps_left(self, offset: int) -> int:
+        """How many batches each rank gets from `offset` on."""
+        return -(-self._left(offset) // (self.ranks * self.batch_size))
+
+    def step_size(self, offset: int) -> int:
+        """How many items all ranks together take at `offset`; 0 at the end of the epoch."""
+        left, full = self._left(offset), self.ranks * self.batch_size
+        if self.batch_size > 1 and full < left < full + self.ranks:
+            return left - self.ranks  # leave an item for each rank, so that none is repeated
+        return min(left, full)
+
+    def places(self, offset: int) -> range:
+        """This rank's places in the order, for the step at `offset`."""
+        if self.deals_runs and self.step_size(offset) == self.ranks * self.batch_size:
+            return range(offset + self.rank * self.batch_size, offset + (self.rank + 1) * self.batch_size)
+        own = range(offset + self.rank, offset + self.step_size(offset), self.ranks)
+        wrapped = (offset + self.rank) % self.size
+        return own or range(wrapped, wrapped + 1)
+
+    def _left(self, offset: int) -> int:
+        left = max(self.size - offset, 0)
+        return left - left % self.drop_multiple
 
 
 @dataclass(frozen=True)
 class Position:
-    """How far the loader has come; the same on all ranks."""
+    """A loader's position in its data; the same on all ranks."""
 
     epoch: int = 0
     offset: int = 0  # items of the epoch's order that all ranks together have been given
@@ -52,3 +95,40 @@ def fit_to_length(
         return replace(position, size=order.size, known_length=length), f"{change} {outcome}"
     why = "Some that it had left may be gone" if length < before else "The sampler gives another order for it"
     return Position(position.epoch), f"{change} {why}, so that epoch starts over on the dataset as it is now."
+
+
+@dataclass(frozen=True)
+class Skips:
+    """The stretches that the guard has a loader leave out. They are not in its state, so a rollback keeps them."""
+
+    stretches: Sequence[tuple[Place, Place]] = ()
+    substitutes: bool = False
+    """Whether other samples take their place, so that the epoch keeps its number of batches."""
+
+    def _cover(self, epoch: int, start: int, end: int) -> bool:
+        return any((epoch, start) < last and (epoch, end) > first for first, last in self.stretches)
+
+    def drop(self, epoch: int, start: int, end: int) -> bool:
+        """Whether the batch between these offsets is to be left out."""
+        return bool(self.stretches) and not self.substitutes and self._cover(epoch, start, end)
+
+    def applied(self, order: EpochOrder, epoch: int) -> EpochOrder:
+        """The order with its substitutes, which come from half an epoch away."""
+        if not self.substitutes or not self._cover(epoch, 0, order.size):
+            return order
+
+        def substitute(place: int) -> int:
+            others = ((place + order.size // 2 + turn) % order.size for turn in range(order.size))
+            sound = (each for each in others if not self._cover(epoch, each, each + 1))
+            return next(sound, place) if self._cover(epoch, place, place + 1) else place
+
+        return replace(order, take=lambda places: order.take([*map(substitute, places)]))
+
+
+def own_items(order: EpochOrder, split: EpochSplit, offset: int, end: int) -> Iterator[Any]:
+    """This rank's indices into the dataset, between two offsets."""
+    while offset < end and (size := split.step_size(offset)):
+        for item in order.take([*split.places(offset)]):
+            for index in item if isinstance(item, list) else [item]:
+                yield int(index) if isinstance(index, numbers.Integral) else str(index)
+        offset += size

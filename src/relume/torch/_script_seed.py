@@ -30,7 +30,7 @@ def has_peers() -> bool:
 
 
 class ScriptSeed:
-    """Settled when it is first needed, since a script may seed or join its group after it has made the loader."""
+    """A loader's default seed. It is settled late: a script may seed or join its group after making the loader."""
 
     def __init__(self) -> None:
         calls = traceback.walk_stack(inspect.currentframe())
