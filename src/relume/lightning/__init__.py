@@ -5,7 +5,8 @@
     trainer = lightning.Trainer(max_epochs=3, callbacks=[CheckpointCallback("runs/gpt", every="10min")])
     trainer.fit(model, loader)
 
-Run the same script again, and it goes on at the next batch.
+Run the same script again, and it goes on at the next batch. The callback wraps the methods of the Trainer's loops for
+one `fit`, saves between two batches, and puts the loops' counters back as if they had never stopped.
 """
 
 from relume.errors import _missing_extra

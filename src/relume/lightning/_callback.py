@@ -30,7 +30,7 @@ _REFUSED_CALLBACKS = {
 
 
 class CheckpointCallback(callbacks.Checkpoint):
-    """Saves `Trainer.fit` through a `Checkpointer`, and resumes it when the script is run again.
+    """A callback that saves `Trainer.fit` through a `Checkpointer`, and resumes it when the script is run again.
 
         trainer = lightning.Trainer(callbacks=[CheckpointCallback("runs/gpt", every="10min")])
         trainer.fit(model, loader)

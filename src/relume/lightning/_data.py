@@ -21,7 +21,7 @@ from relume.torch._seeding import derive_seed, forked_generators
 
 
 class TrainingData:
-    """Stands between Lightning and the program's loaders, and keeps their positions."""
+    """The training loaders as Lightning sees them: resumable ones, in place of the program's."""
 
     def __init__(self, trainer: Any, internals: Internals, patches: Patches) -> None:
         self._trainer = trainer

@@ -30,7 +30,7 @@ def state_owners(trainer: Any) -> dict[str, list[Any]]:
 
 
 class LoadHooks:
-    """Made before the restore, since a hook may ask for what the script has set up."""
+    """One run of the load hooks. It is made before the restore, since a hook may ask for what the script set up."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module

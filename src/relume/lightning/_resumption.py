@@ -5,17 +5,22 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from lightning.pytorch.callbacks import EarlyStopping, Timer
+from lightning.pytorch.utilities.migration.utils import migrate_checkpoint
 
+from relume._engine.events import warn
 from relume._frameworks.checkpointer import Gather, TrainerCheckpointer
 from relume.errors import CheckpointWarning, MismatchError
-from relume.lightning import _imported, _user_state
+from relume.lightning import _user_state
 from relume.lightning._data import TrainingData
 from relume.lightning._internals import Internals
 from relume.lightning._load_hooks import LoadHooks
+
+_BATCHES = "epoch_loop.batch_progress"
 
 
 class Resumption:
@@ -53,12 +58,10 @@ class Resumption:
             is_finished = self._restore(state, data)
         except MismatchError as error:
             raise MismatchError(f"{error}\nWithout the hooks, {misfit}") from error
-        warnings.warn(
+        warn(
             "The checkpoint did not fit the module and its optimizers, so they were loaded as Lightning loads them: "
             "through on_load_checkpoint and strict_loading, and with optimizer state by position. The saved rates "
-            "hold. Running torchmetrics, unsaved buffers and flipped flags start over.",
-            CheckpointWarning,
-            stacklevel=2,
+            "hold. Running torchmetrics, unsaved buffers and flipped flags start over."
         )
         return is_finished
 
@@ -121,8 +124,8 @@ class Resumption:
     def _restore_imported(self, imported: Mapping[str, Any]) -> tuple[Mapping[str, Any], Any]:
         """Returns the counters, and the state that the data would have there."""
         trainer, internals = self._trainer, self._internals
-        fit_loop = self._run_hooks(_imported.migrated(imported))
-        place = _imported.locate(fit_loop, internals.epoch_length, trainer.accumulate_grad_batches)
+        fit_loop = self._run_hooks(_migrated(imported))
+        place = _locate(fit_loop, internals.epoch_length, trainer.accumulate_grad_batches)
         every = trainer.reload_dataloaders_every_n_epochs
         counters = {"fit_loop": place.fit_loop, "loaded_in_epoch": place.epoch // every * every if every else 0}
         internals.restore_counters(counters)
@@ -130,5 +133,68 @@ class Resumption:
         data = self._data.state_after(counters, place.batches) if place.batches else None
         has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
         if trainer.is_global_zero and (doubt := place.doubt(self._data.is_in_fixed_order, has_plateau)):
-            warnings.warn(doubt, CheckpointWarning, stacklevel=2)
+            warn(doubt)
         return counters, data
+
+
+def _migrated(imported: Mapping[str, Any]) -> dict[str, Any]:
+    """What `relume import` has kept of the file, in the form of this release of Lightning."""
+    checkpoint, _ = migrate_checkpoint({"pytorch-lightning_version": "0.0.0", **imported})
+    if "loops" not in imported:  # before version 1.5, and Lightning would count batches and logs from 0 again
+        loop, step = checkpoint["loops"]["fit_loop"], checkpoint["global_step"]
+        loop[_BATCHES]["total"]["processed"] = loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step
+    return {"callbacks": {}, **checkpoint}
+
+
+@dataclass(frozen=True)
+class _ImportedPosition:
+    """The point between two batches at which an imported .ckpt file goes on."""
+
+    fit_loop: dict[str, Any]
+    """The loops' counters there."""
+    epoch: int
+    batches: int
+    """How many of that epoch's are done."""
+    was_unfinished: bool
+    """Whether the epoch before had yet to end when the file was written."""
+
+    def doubt(self, is_in_fixed_order: bool, has_plateau: bool) -> str | None:
+        """What will not be as in the run that wrote the file, beside its random draws."""
+        if self.batches:
+            order = " The file has no order of samples, so some may come twice in this epoch, and others not at all."
+            return (
+                f"The imported checkpoint goes on after batch {self.batches} of epoch {self.epoch}, whose logged "
+                f"averages and metrics cover only the rest.{'' if is_in_fixed_order else order}"
+            )
+        if self.was_unfinished and has_plateau:
+            return (
+                f"The imported checkpoint was written before epoch {self.epoch - 1} had ended, and has no metrics. "
+                "As in Lightning's own resume, the scheduler that waits for a plateau misses that epoch."
+            )
+        return None
+
+
+def _locate(saved: Mapping[str, Any], epoch_length: Callable[[], float], accumulation: int) -> _ImportedPosition:
+    """Lightning saves inside its hooks, so the fit loop's `saved` counters stand within a batch or an epoch's end."""
+    loop = copy.deepcopy(dict(saved))
+    epochs, progress = loop["epoch_progress"]["current"], loop[_BATCHES]
+    epoch, batches, total = epochs["completed"], progress["current"]["processed"], progress["total"]["processed"]
+    is_open = epochs["started"] > epoch
+    if not is_open and (epochs["ready"] > epoch or not epoch):  # the count is still that of the epoch before
+        batches = 0
+    elif batches and not is_open:  # max_steps may have cut it short, and then it is taken up again
+        epoch -= 1
+    is_last = progress["is_last_batch"] and batches == progress["current"]["ready"]
+    is_over = batches > 0 and (is_last or batches >= epoch_length())
+    # The gradients of the batches since the last step are in no file.
+    lost = 0 if is_over else batches % accumulation
+    if is_open and batches and not lost and epochs["processed"] == epoch and batches == progress["current"]["ready"]:
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] += 1  # loggers' count, which goes up after the hooks
+    epoch, batches = (epoch + 1, 0) if is_over else (epoch, batches - lost)
+    for tracker in loop["epoch_progress"].values():
+        tracker.update(ready=epoch + bool(batches), started=epoch + bool(batches), processed=epoch, completed=epoch)
+    progress["is_last_batch"] = False
+    progress["current"], progress["total"] = (
+        dict.fromkeys(progress["current"], each) for each in (batches, total - lost)
+    )
+    return _ImportedPosition(loop, epoch, batches, is_over and is_open)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torchmetrics import Metric
 
-from relume.errors import CheckpointWarning
+from relume._engine.events import warn
 from relume.lightning._internals import set_update_count
 from relume.lightning._load_hooks import LoadHooks, state_owners
 
@@ -62,11 +61,9 @@ def restore(trainer: Any, checkpoint: dict[str, Any], hooks: LoadHooks) -> None:
         if saved.get(key):
             callback.load_state_dict(_with_best_files(trainer, callback, saved[key]))
     if gone := sorted(map(str, saved.keys() - {*keys})):
-        warnings.warn(
+        warn(
             f"The Trainer no longer has the saved callbacks {gone}. Their state is dropped; to keep it, give the "
-            "Trainer those callbacks again.",
-            CheckpointWarning,
-            stacklevel=2,
+            "Trainer those callbacks again."
         )
     if scaling := next(filter(None, map(checkpoint.get, (type(precision).__qualname__, *_OLD_SCALERS))), None):
         precision.load_state_dict(scaling)

@@ -4,7 +4,8 @@
     relume.transformers.attach(trainer, every="10min")
     trainer.train()
 
-Run the same script again, and it goes on at the next batch.
+Run the same script again, and it goes on at the next batch. For one `train`, the Trainer's methods are wrapped so that
+it saves between two steps, and starts at the restored epoch and batch.
 """
 
 from relume.errors import _missing_extra

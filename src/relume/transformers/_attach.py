@@ -12,7 +12,7 @@ from transformers import Trainer
 from relume._frameworks.checkpointer import TrainerCheckpointer, check_options, check_tracked
 from relume._frameworks.patches import Original, StandIn
 from relume.errors import _OptionError
-from relume.transformers import _exports, _trl
+from relume.transformers import _trl
 from relume.transformers._internals import Internals
 from relume.transformers._training import OWN_NAMES, Training
 
@@ -96,10 +96,22 @@ def _check_supported(trainer: Any, is_exporting: bool) -> None:
             raise _OptionError(f"Relume does not support {name}=True, which {why}.")
     _trl.check(trainer)
     if is_exporting:
-        _exports.check_possible(trainer)
+        _check_exportable(trainer)
     elif args.push_to_hub and args.hub_strategy != "end":
         raise _OptionError('push_to_hub sends checkpoint-N folders. Pass export=True, or set hub_strategy="end".')
     if accelerator.split_batches:
         raise _OptionError("Relume does not support split_batches=True. Divide the batch size by the number of ranks.")
     if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
         raise _OptionError('Relume does not support train_sampling_strategy="batch_rebalance". Use "group_by_length".')
+
+
+def _check_exportable(trainer: Any) -> None:
+    """Refuse the settings under which `save_model` writes no weights."""
+    state = trainer.accelerator.state
+    if trainer.is_fsdp_enabled and "FULL_STATE_DICT" not in str(state.fsdp_plugin.state_dict_type):
+        raise _OptionError('With FSDP, export=True needs state_dict_type="FULL_STATE_DICT". Or use `relume export`.')
+    zero = state.deepspeed_plugin.deepspeed_config.get("zero_optimization", {}) if trainer.is_deepspeed_enabled else {}
+    if zero.get("stage") == 3 and not zero.get("stage3_gather_16bit_weights_on_model_save"):
+        raise _OptionError(
+            "With ZeRO 3, export=True needs stage3_gather_16bit_weights_on_model_save. Or use `relume export`."
+        )

@@ -15,9 +15,9 @@ from relume._frameworks.checkpointer import TrainerCheckpointer
 from relume._frameworks.patches import Original, Patches
 from relume.errors import MismatchError
 from relume.torch import DataLoader
-from relume.transformers import _exports, _progress, _trl
+from relume.transformers import _progress, _trl
+from relume.transformers._advice import Subclass, warn_of_callbacks
 from relume.transformers._internals import Internals
-from relume.transformers._subclass import Subclass
 
 OWN_NAMES = ("model", "optimizer", "scheduler", "scaler", "trainer", "data")
 
@@ -215,7 +215,7 @@ class Training(Patches):
         self._rewind(is_last_time=not self._is_reentering)
         self._subclass = Subclass(self._trainer, self._objects, _trl.known_names(self._trainer))
         if not self._is_exporting and self._trainer.args.save_strategy != "no":
-            _exports.warn_of_callbacks(self._trainer)
+            warn_of_callbacks(self._trainer)
         return control
 
     def _rewind(self, is_last_time: bool) -> None:

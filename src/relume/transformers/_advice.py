@@ -1,21 +1,23 @@
-"""Noticing the state that a subclass of `Trainer` keeps, and that no checkpoint has."""
+"""Warnings of what a run will lack: the state of a subclass of `Trainer`, and the folders that a callback needs."""
 
 from __future__ import annotations
 
 import dis
 import inspect
+import re
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 import torch
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from relume._engine.events import warn
 from relume._state.tracked import Tracked
 from relume.torch._fingerprint import fingerprint
 
 _NO_DATA = fingerprint(object())
+_UPLOAD_SWITCH = re.compile(r"_?log_(model|artifacts|assets|checkpoints)")
 
 
 @cache
@@ -28,7 +30,7 @@ def _trainer_names(kind: Any) -> set[str]:
 
 
 class Subclass:
-    """Compares the attributes that a subclass has added with what they were at the start."""
+    """A watch on the attributes that a subclass has added, which compares them with what they were at the start."""
 
     def __init__(self, trainer: Any, tracked: dict[str, Any], known_names: Iterable[str]) -> None:
         self._trainer, self._tracked = trainer, tracked
@@ -62,3 +64,25 @@ class Subclass:
                 "attach(track={...}); for a number, give the trainer state_dict() and load_state_dict(), and pass "
                 'track={"own": trainer}.'
             )
+
+
+def _seems_to_need_folders(callback: Any) -> bool:
+    kind = type(callback)
+    if kind.on_save is TrainerCallback.on_save:
+        return False
+    if kind.on_save.__module__.startswith("transformers."):  # the loggers upload only if they are told to
+        switches = (each for name, each in vars(callback).items() if _UPLOAD_SWITCH.fullmatch(name))
+        return any(str(getattr(each, "value", each)).lower() not in ("false", "none", "end") for each in switches)
+    functions = (each for _, each in inspect.getmembers(kind, inspect.isfunction))
+    codes = [each.__code__ for each in functions if not each.__module__.startswith("transformers.")]
+    words = repr([(*each.co_names, *each.co_consts) for each in codes])
+    return re.search(r"checkpoint-|output_dir|_checkpoint'|CHECKPOINT_DIR", words) is not None
+
+
+def warn_of_callbacks(trainer: Any) -> None:
+    """For a run that writes no `checkpoint-N` folders."""
+    if names := [type(each).__name__ for each in trainer.callback_handler.callbacks if _seems_to_need_folders(each)]:
+        warn(
+            f"on_save of {', '.join(names)} seems to need Trainer's checkpoint-N folders, which are not written. "
+            "To have them, call attach(trainer, export=True)."
+        )
