@@ -137,6 +137,31 @@ def test_what_has_changed_in_the_base_goes_along(tmp_path, base, kind):
     assert_loads(resized(), tmp_path / "out", model)
 
 
+@pytest.mark.parametrize("is_stepped", [True, False], ids=["between two saves", "by hand, over a save"])
+def test_what_was_trained_and_frozen_again_goes_along_after_a_restart_too(tmp_path, base, is_stepped):
+    for job in range(3):
+        model = peft.get_peft_model(base(), peft.LoraConfig(**TARGETS))
+        norm = model.get_base_model().model.norm
+        with relume.Checkpointer(tmp_path / "run") as ckpt:
+            ckpt.track(model=model)
+            step = ckpt.resume()
+            if not job:
+                norm.requires_grad_(True)
+                if is_stepped:
+                    model(input_ids=TOKENS, labels=TOKENS).loss.backward()
+                    torch.optim.SGD(model.parameters(), lr=1).step()
+                    model.zero_grad()
+                else:
+                    moved(model)
+                    ckpt.save(1)
+                norm.requires_grad_(False)
+            ckpt.save(step + 2)
+        relume_("export", tmp_path / "run", "-o", tmp_path / "out", "--force")
+        assert_loads(base(), tmp_path / "out", model)
+        names = load_file(tmp_path / "out/adapter_model.safetensors")
+        assert [each for each in names if "lora_" not in each] == ["base_model.model.model.norm.weight"]
+
+
 def test_adalora_after_pruning(tmp_path, base):
     model = moved(peft.get_peft_model(base(), peft.AdaLoraConfig(target_r=2, total_step=4, tfinal=1, **TARGETS)))
     for step in range(4):

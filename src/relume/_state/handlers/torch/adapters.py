@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from relume._state.handlers.torch.steps import is_trained
 from relume._state.handlers.torch.views import ModuleView
 from relume._state.nodes import ModuleNode
 
@@ -27,6 +28,8 @@ _COMPUTED = "PEFT computes some of its tensors as it saves them"
 
 _known: Any = WeakIdKeyDictionary()
 """For each PEFT model, its last record and all that went into it. Asking PEFT takes too long for every save."""
+_changed: Any = WeakIdKeyDictionary()
+"""For each PEFT model, the names that a save or a restore has found trained. Frozen again, they still differ."""
 
 
 def with_adapters(node: ModuleNode, view: ModuleView) -> ModuleNode:
@@ -44,6 +47,14 @@ def with_adapters(node: ModuleNode, view: ModuleView) -> ModuleNode:
     if found:
         node["adapters"] = found
     return node
+
+
+def note_restored(node: ModuleNode, view: ModuleView) -> None:
+    """Have later saves keep in each adapter what the restored one had of the base model."""
+    with suppress(AttributeError, KeyError, TypeError):  # it only serves an export, and must not cost a restore
+        for prefix, record in node.get("adapters", {}).items():
+            for adapter in record.get("by_name", {}).values():
+                _changed.setdefault(view.owners[prefix], set()).update(adapter.get("tensors", {}).values())
 
 
 def _plain(value: Any) -> Any:
@@ -73,7 +84,9 @@ class _Model:
         """The model's entry in `adapters`."""
         configs = {name: self._as_exported(config) for name, config in self._module.peft_config.items()}
         texts = {name: json.dumps(each.to_dict(), default=_plain, allow_nan=False) for name, each in configs.items()}
-        trained = [name for name, each in self._parameters.items() if each.requires_grad]
+        changed = _changed.setdefault(self._module, set())
+        changed.update(name for name, each in self._parameters.items() if is_trained(each))
+        trained = [name for name in self._parameters if name in changed]
         active = getattr(self._module, "active_adapters", [*configs])
         active = [*(active() if callable(active) else active)]
         basis = texts, self._names, trained, active

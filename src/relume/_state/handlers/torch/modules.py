@@ -217,6 +217,8 @@ class _ModulePlan:
         if view.self_loading or self._loading.is_needed:
             plan.actions.append(self._loading.run)
         plan.actions += self._after
+        if "adapters" in node:
+            plan.actions.append(partial(adapters.note_restored, node, view))
         metrics.plan_restore(plan, view, node, path)
         if view.engine is not None:
             deepspeed.EnginePlan(plan, view, path).make(node.get("engine"))

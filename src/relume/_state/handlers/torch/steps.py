@@ -48,6 +48,8 @@ class _History:
 _histories: Any = WeakIdKeyDictionary()
 _watched: dict[ExitStack, set[int]] = {}
 """For each Checkpointer, the `id`s of its optimizers and parameters. References would keep them alive."""
+_trained: set[int] = set()
+"""The `id`s of the parameters that were trainable in a step that the hooks saw."""
 
 
 def parameters_of(optimizer: Any) -> Iterator[Any]:
@@ -91,6 +93,7 @@ def hooks(before: Callable[[Any], None], after: Callable[[Any], None]) -> Shared
 
     def register(undo: ExitStack) -> None:
         undo.callback(_histories.clear)
+        undo.callback(_trained.clear)
         undo.enter_context(register_optimizer_step_pre_hook(as_hook(before)))
         undo.enter_context(register_optimizer_step_post_hook(as_hook(after)))
 
@@ -134,6 +137,7 @@ def before_step(optimizer: Any) -> None:
     history.step_tick = tick = next(ticks)
     history.is_in_graph |= devices.is_capturing()
     history.write_ticks |= {id(each): tick for each in parameters_of(optimizer) if history.is_written(each)}
+    _trained.update(id(each) for each in parameters_of(optimizer) if each.requires_grad)
     history.versions = {}  # a subclass's step may call its base's, which runs the hooks again
 
 
@@ -146,6 +150,11 @@ def after_step(optimizer: Any) -> None:
 def last_step_tick(optimizer: Any) -> int:
     """When its latest step began."""
     return (_histories.get(optimizer) or _History()).step_tick
+
+
+def is_trained(parameter: Any) -> bool:
+    """Whether it is trainable now, or was in a step that the hooks saw."""
+    return bool(parameter.requires_grad) or id(parameter) in _trained
 
 
 class Stepped(Steady):
