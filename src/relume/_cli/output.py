@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import sys
 import threading
 import time
@@ -27,15 +26,6 @@ NEEDS_ATTENTION, WRONG_USAGE, DATA_LOST = 1, 2, 3
 _COLOURS = {"sound": "green", "repairable": "yellow", "lost": "red"}
 _UNLIMITED_COLUMNS = 100_000
 _LOG_EVERY_S = 30.0
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [*map(_finite, value)]
-    return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 class Output:
@@ -75,7 +65,8 @@ class Output:
     def document(self, value: dict[str, Any]) -> None:
         """Print the answer, if it is to be JSON."""
         if self.is_speaker and self.is_json:
-            print(json.dumps(_finite(value), indent=2), flush=True)
+            finite = json.loads(json.dumps(value), parse_constant=lambda name: repr(float(name)))  # JSON has no NaN
+            print(json.dumps(finite, indent=2), flush=True)
 
     def fail(self, error: Exception) -> None:
         """Report `error` in one line, and set the exit code for it."""

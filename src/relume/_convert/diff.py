@@ -47,7 +47,7 @@ def pair_up(ours: Sequence[Leaf], theirs: Sequence[Leaf]) -> list[Pair]:
 
 @dataclass
 class _ArrayDiff:
-    """How two arrays of one shape differ, in the parts seen so far."""
+    """The difference between two arrays of one shape, in the parts seen so far."""
 
     a: Node
     b: Node

@@ -52,7 +52,7 @@ class ImportOptions:
 
 @dataclass
 class ImportPlan:
-    """What the new checkpoint will hold, and notes on what was inferred."""
+    """The contents of the new checkpoint, and notes on what was inferred."""
 
     objects: dict[str, ImportedObject] = field(default_factory=dict)
     step: int = 0
