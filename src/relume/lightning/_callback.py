@@ -74,6 +74,7 @@ class CheckpointCallback(callbacks.Checkpoint):
         on_event: Callable[[dict[str, Any]], object] | None = None,
         watchdog: str | float | timedelta | None = None,
         guard: str | None = None,
+        skip_spikes: bool = False,
         **misspelt: NoReturn,
     ) -> None:
         options = {name: value for name, value in locals().items() if name not in _OWN_ARGUMENTS}
