@@ -1,9 +1,10 @@
-"""Kills and restarts a user's own script, and compares it with a run that was left alone.
+"""The drill: it kills and restarts a user's own script, and compares it with a run that was left alone.
 
-In the drill's process, `runner` orders the launches, `launch` and `supervisor` run one, `compare` and
-`causes` judge it, and `report` words the result. In the script's processes, `startup` loads `probe`,
-which writes what `checksums`, `variables` and `flow` find to a `trace`.
-
-What a drill that passed has not proved is worked out by `unreached`, with `branches`,
-from what `lines` and `milestones` have seen in the script's processes.
+1. `runner` orders five launches: two with no kill, one that is killed after a save, and two restarts.
+2. `launch` runs each under `supervisor`, which ends every process that the command has started.
+3. In those processes, `startup` installs `probe`, which sends the checkpoints to a scratch folder. After each step it
+   adds the `checksums` of the tracked state and the script's `variables` to a `trace`, or halts for the kill.
+4. `compare` finds the first step that differs. `causes` names the variables that a restart has lost, and `flow` reads
+   the script's source to tell which of them the loop uses.
+5. If nothing differs, `unreached` lists the steps, `milestones` and `lines` that no restart met. `report` words it all.
 """

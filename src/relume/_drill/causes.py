@@ -46,7 +46,7 @@ _CLOCK = re.compile(r"time|elapsed|second|duration|clock|per_s|_s$|_ms$", re.IGN
 
 @dataclass(frozen=True)
 class LostVariable:
-    """A variable that a restarted rank has otherwise than the reference."""
+    """A variable whose value after a restart differs from that in the run with no kill."""
 
     variable: Variable
     kind: str

@@ -19,7 +19,7 @@ def _is_loaders_seed(path: str, state: Mapping[str, str]) -> bool:
 
 
 class Reference:
-    """The two runs that were left alone."""
+    """The two runs with no kill, against which every other launch is compared."""
 
     def __init__(self, first: Mapping[int, RankTrace], second: Mapping[int, RankTrace], ignored: Iterable[str]) -> None:
         self.ranks = first

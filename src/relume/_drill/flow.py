@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import CodeType
 
-from relume._drill.trace import Variable
+from relume._drill.trace import Place, Variable
 from relume._drill.variables import is_users, running_frames
 
 CARRIED = "carried"
@@ -25,6 +25,7 @@ IDLE = "idle"
 """The loop overwrites the value first, or only counts with it and logs it."""
 
 Lines = dict[CodeType, int]
+LOOPS = (ast.For, ast.While)
 
 _LOGGING = re.compile(r"(?:^|[._])(?:p?print|log|logger|logging|warn|write|writer|flush|report|p?bar|tqdm)(?:$|[._])")
 PURE = re.compile(r"abs|float|format|int|item|len|max|mean|min|round|str|sum|time|monotonic|perf_counter")
@@ -38,6 +39,37 @@ def running_lines() -> Lines:
         if is_users(str(frame.f_globals.get("__name__"))):
             lines.setdefault(frame.f_code, frame.f_lineno)
     return lines
+
+
+def script_files() -> list[str]:
+    """The files of the script's own modules."""
+    paths = (getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if is_users(name))
+    return [path for path in paths if isinstance(path, str)]
+
+
+def lines_of(node: ast.stmt) -> range:
+    """The numbers of a statement's lines, with its decorators'."""
+    first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+    return range(first, (node.end_lineno or first) + 1)
+
+
+class Source:
+    """The script's code, parsed: each readable file's nodes, outermost first, and its functions by name."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.files: dict[str, list[ast.AST]] = {}
+        self.functions: dict[str, list[ast.FunctionDef]] = {}
+        for path in dict.fromkeys(paths):
+            with suppress(OSError, SyntaxError, ValueError, TypeError):
+                self.files[path] = list(ast.walk(ast.parse(Path(path).read_bytes())))
+            for node in self.files.get(path, ()):
+                if isinstance(node, ast.FunctionDef):
+                    self.functions.setdefault(node.name, []).append(node)
+
+    def around(self, places: Iterable[Place]) -> list[tuple[str, ast.stmt]]:
+        """The statements that each place lies in, outermost first."""
+        nodes = ((path, line, node) for path, line in places for node in self.files.get(path, []))
+        return [(path, node) for path, line, node in nodes if isinstance(node, ast.stmt) and line in lines_of(node)]
 
 
 def _path_keys(path: str) -> list[str]:
@@ -56,19 +88,19 @@ def _key(node: ast.AST) -> str | None:
 
 
 class _Flow:
-    """Runs through source code, and follows the first value of each name to whatever has an effect."""
+    """A pass through the script's code that follows the first value of each name to whatever has an effect."""
 
-    def __init__(self, functions: Iterable[ast.FunctionDef], variables: Iterable[Variable]) -> None:
+    def __init__(self, source: Source, past: set[ast.FunctionDef], variables: Iterable[Variable]) -> None:
+        """The functions in `past` have run by now, and so have constructors."""
         self.used: set[str] = set()
         self.written: set[str] = set()
-        self.unread = list(functions)
+        self._functions = {name: [each for each in some if each not in past] for name, some in source.functions.items()}
+        self._functions.pop("__init__", None)
+        self.unread = [each for some in self._functions.values() for each in some]
         self.sources: dict[str, set[str]] = {}
         """The names whose first values each name holds by now, if that is not just its own."""
         self._locals: dict[str, set[str]] = {}
         self._items: defaultdict[str | None, set[str]] = defaultdict(set)
-        self._functions: defaultdict[str, list[ast.FunctionDef]] = defaultdict(list)
-        for function in self.unread:
-            self._functions[function.name].append(function)
         plain: set[str] = set()
         others: set[str] = set()
         for variable in variables:
@@ -77,6 +109,15 @@ class _Flow:
             if len(keys) > 1 and variable.name.endswith("]"):
                 self._items[keys[-2]].add(keys[-1])
         self._untracked = plain - others
+
+    def use_of(self, variable: Variable, late: set[str | None]) -> str:
+        """What the code has done with its first value. `late` has the names that are set after the restore."""
+        keys = _path_keys(variable.name)
+        if not self.written.intersection(keys) <= self.used:
+            return IDLE
+        if not self.used.intersection(keys):
+            return ""
+        return SET_LATE if late.intersection(keys) else CARRIED
 
     def _held(self, key: str | None) -> set[str]:
         return set() if key is None else self._locals.get(key, self.sources.get(key, {key}))
@@ -98,9 +139,9 @@ class _Flow:
 
     def _call(self, name: str, deciders: set[str], given: set[str]) -> bool:
         """Runs the script's functions of that name. Returns whether it has any."""
-        for function in self._functions[name]:
+        for function in self._functions.get(name, ()):
             self.enter(function, deciders, given)
-        return bool(self._functions[name])
+        return bool(self._functions.get(name))
 
     def enter(self, function: ast.FunctionDef, deciders: set[str], given: set[str]) -> None:
         """Runs one of the script's functions on arguments that hold `given`, unless it has run before."""
@@ -148,9 +189,8 @@ class _Flow:
                     self._write(target, self.read(value, deciders) | deciders, is_update=True)
                 case ast.Expr(ast.Call(func=name, args=args, keywords=named)) if _LOGGING.search(ast.unparse(name)):
                     given = set[str]().union(*(self.read(each, deciders, is_logged=True) for each in (*args, *named)))
-                    self._call(
-                        ast.unparse(name).rpartition(".")[2], deciders, given
-                    )  # it may do more than its name says
+                    # It may do more than its name says.
+                    self._call(ast.unparse(name).rpartition(".")[2], deciders, given)
                 case ast.If(test=test, body=body, orelse=orelse):
                     inner, before = deciders | self.read(test, deciders), dict(self.sources)
                     self.run(body, inner)
@@ -171,37 +211,15 @@ class _Flow:
                     self.run(ast.iter_child_nodes(node), deciders)
 
 
-def script_files() -> list[str]:
-    """The files of the script's own modules."""
-    paths = (getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if is_users(name))
-    return [path for path in paths if isinstance(path, str)]
-
-
-def parse_files(paths: Iterable[str]) -> dict[str, list[ast.AST]]:
-    """The nodes of each file that can be read, outermost first."""
-    nodes = {}
-    for path in dict.fromkeys(paths):
-        with suppress(OSError, SyntaxError, ValueError, TypeError):
-            nodes[path] = list(ast.walk(ast.parse(Path(path).read_bytes())))
-    return nodes
-
-
 def _uses(variables: Mapping[str, Variable], resumed_at: Lines) -> dict[str, str]:
     lines = running_lines()
-    files = parse_files([*(code.co_filename for code in lines), *script_files()])
-    around: list[tuple[CodeType, ast.stmt]] = [
-        (code, node)
-        for code, line in lines.items()
-        for node in reversed(files.get(code.co_filename, []))
-        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
-    ]
-    loops = [(code, node) for code, node in around if isinstance(node, (ast.For, ast.While))]
+    source = Source([*(code.co_filename for code in lines), *script_files()])
+    around = [(code, node) for code in lines for _, node in reversed(source.around([(code.co_filename, lines[code])]))]
+    loops = [(code, node) for code, node in around if isinstance(node, LOOPS)]
     if not loops:  # the loop is a library's
         return {}
-    # The set-up around the loop has run by now, and so have constructors.
-    past = {node for _, node in around if isinstance(node, ast.FunctionDef) and loops[0][1] in ast.walk(node)}
-    functions = [node for nodes in files.values() for node in nodes if isinstance(node, ast.FunctionDef)]
-    flow = _Flow((each for each in functions if each not in past and each.name != "__init__"), variables.values())
+    set_up = {node for _, node in around if isinstance(node, ast.FunctionDef) and loops[0][1] in ast.walk(node)}
+    flow = _Flow(source, set_up, variables.values())
     for at, (code, loop) in enumerate(loops):
         rest = [each for each in loop.body if at and each.lineno > lines[code]]
         flow.run([*rest, loop, loop], set())  # twice, for a value that takes a step to arrive
@@ -211,18 +229,11 @@ def _uses(variables: Mapping[str, Variable], resumed_at: Lines) -> dict[str, str
     late = {
         _key(node)
         for code, line in resumed_at.items()
-        for node in files.get(code.co_filename, [])
+        for node in source.files.get(code.co_filename, [])
         if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store)
         if line <= node.lineno < next((loop.lineno for own, loop in loops if own is code), lines.get(code, 0))
     }
-    uses = {}
-    for name, variable in variables.items():
-        keys = _path_keys(variable.name)
-        if not flow.written.intersection(keys) <= flow.used:
-            uses[name] = IDLE
-        elif flow.used.intersection(keys):
-            uses[name] = SET_LATE if late.intersection(keys) else CARRIED
-    return uses
+    return {name: flow.use_of(variable, late) for name, variable in variables.items()}
 
 
 def with_uses(variables: Mapping[str, Variable], resumed_at: Lines) -> dict[str, Variable]:

@@ -26,7 +26,7 @@ _UNREACHED = (
 
 @dataclass
 class Launch:
-    """What came of running the command once."""
+    """The outcome of running the command once."""
 
     ranks: dict[int, RankTrace]
     refusal: str | None
@@ -67,7 +67,7 @@ def _shell_text(word: str) -> str:
 
 
 class Launcher:
-    """Runs the command again and again over one scratch folder."""
+    """The user's command with its scratch folder, ready to be run again and again."""
 
     def __init__(self, words: list[str], scratch: Path, timeout_s: float, splits_nodes: bool) -> None:
         self.count = 0

@@ -6,6 +6,7 @@ A library's objects are known by their classes' names, so that nothing is import
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -100,12 +101,9 @@ _TRAINERS: dict[str, tuple[Callable[[Any], Iterator[Milestone]], Callable[[Any],
 
 
 def _running_trainer() -> tuple[Any, str] | None:
-    for frame in running_frames():
-        for package in _TRAINERS:
-            if package in str(frame.f_globals.get("__package__")) and _is(
-                frame.f_locals.get("self"), package, "Trainer"
-            ):
-                return frame.f_locals["self"], package
+    for frame, package in itertools.product(running_frames(), _TRAINERS):
+        if package in str(frame.f_globals.get("__package__")) and _is(frame.f_locals.get("self"), package, "Trainer"):
+            return frame.f_locals["self"], package
     return None
 
 

@@ -41,7 +41,7 @@ def _mirror(location: Any, disk: str) -> Any:
 
 
 class _Follower:
-    """Follows the first Checkpointer that ends a step. Any others are saved and compared along with it."""
+    """The recorder of this process's steps. The first Checkpointer to end one leads, and any others go along."""
 
     def __init__(self) -> None:
         self.probes: list[_Probe] = []
@@ -189,5 +189,8 @@ def _await_kill() -> NoReturn:
 
 def install() -> None:
     """Called once the engine is loaded. A launcher that only imports Relume must still pass the tripwire on."""
-    trace.lift_tripwire()
+    if os.environ.get("RELUME_NODE") == trace.TRIPWIRE:
+        del os.environ["RELUME_NODE"]
+        if _plan.real_node is not None:
+            os.environ["RELUME_NODE"] = _plan.real_node
     hooks.installed = _Probe

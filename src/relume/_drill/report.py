@@ -33,7 +33,7 @@ class Cause:
 
 @dataclass
 class Unreached:
-    """Something that the compared steps never met."""
+    """A part of the run that the compared steps never met."""
 
     kind: str
     text: str

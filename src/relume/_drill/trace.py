@@ -17,7 +17,7 @@ probe has missed fails before it opens the real folder."""
 
 @dataclass(frozen=True)
 class Plan:
-    """What the processes of one launch are to do."""
+    """The drill's orders to the processes of one launch."""
 
     disks: str
     """Stands in for the root of every path that a Checkpointer writes to."""
@@ -38,16 +38,8 @@ class Plan:
         return cls(**json.loads(os.environ[PLAN_VARIABLE]))
 
 
-def lift_tripwire() -> None:
-    """Give $RELUME_NODE its real value back."""
-    if os.environ.get("RELUME_NODE") == TRIPWIRE:
-        del os.environ["RELUME_NODE"]
-        if (node := Plan.current().real_node) is not None:
-            os.environ["RELUME_NODE"] = node
-
-
 class Variable(NamedTuple):
-    """Something that the script holds, tracked or not."""
+    """A value that the script holds, tracked or not."""
 
     name: str
     where: str
@@ -69,7 +61,7 @@ def as_path(name: str) -> str:
 
 @dataclass
 class StepState:
-    """One rank at the end of a step, or right after a restore. Values are short texts, equal if the bits are."""
+    """One rank's values at the end of a step or right after a restore, as short texts: equal if the bits are."""
 
     step: int
     state: dict[str, str]
@@ -100,7 +92,7 @@ class StepLines(NamedTuple):
 
 
 class Milestone(NamedTuple):
-    """Something that a run comes to now and then, or once."""
+    """A point that a run comes to now and then, or once, such as the end of an epoch."""
 
     what: str
     passed: int
@@ -111,7 +103,7 @@ class Milestone(NamedTuple):
 
 @dataclass
 class RankTrace:
-    """What one rank did in one launch."""
+    """The record of what one rank did in one launch."""
 
     steps: list[StepState] = field(default_factory=list)
     milestones: list[list[Milestone]] = field(default_factory=list)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
-from relume._drill.branches import Coverage
+from relume._drill.lines import Coverage
 from relume._drill.milestones import END
 from relume._drill.report import Unreached
 from relume._drill.trace import RankTrace
@@ -35,7 +35,7 @@ def _last_step(rank: RankTrace, most_steps: int) -> int | None:
 
 
 class _Survey:
-    """Goes through one drill's launches."""
+    """The steps and milestones that lay ahead when the run with no kill was ended."""
 
     def __init__(self, reference: Mapping[int, RankTrace], most_steps: int) -> None:
         self._reference, self._first = reference, next(iter(reference.values()))

@@ -13,6 +13,7 @@ import operator
 import os
 import sys
 import sysconfig
+import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -52,12 +53,7 @@ def is_users(module_name: str) -> bool:
 
 def running_frames() -> list[FrameType]:
     """The caller's frame and those that have led to it, innermost first."""
-    frames = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
 
 
 def _scopes() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -88,7 +84,7 @@ def _kind_of(value: Any) -> str | None:
 
 
 class _Path(NamedTuple):
-    """How a value is reached from one of the script's variables."""
+    """The way from one of the script's variables to a value."""
 
     name: str
     where: str
@@ -111,7 +107,7 @@ class _Scanner:
         self._seen: dict[int, Any] = {}
         self._waiting: deque[tuple[Any, _Path]] = deque()
 
-    def run(self) -> None:
+    def run(self) -> dict[str, Variable]:
         # Tracked objects first, so that their parts go by the names that the checkpoint has.
         for name, value in self._checksums.objects.items():
             self._waiting.append((value, _Path(name, "", name, owner=("attribute", name, type(value).__name__))))
@@ -120,6 +116,7 @@ class _Scanner:
             names = [name for name in scope if isinstance(name, str) and not name.startswith("__")]
             self._waiting += [(scope[name], _Path(name, where, f"{where}:{name}")) for name in names]
         self._drain()
+        return self.found
 
     def _drain(self) -> None:
         for _ in range(_MAX_VALUES):
@@ -182,28 +179,7 @@ class _Scanner:
             place = place._replace(owner=(kind, place.name, type(value).__name__))
         if kind == "loader":
             self._position(value, place)
-        if isinstance(value, type):
-            parts = dict(vars(value)) if is_users(value.__module__) else {}
-        elif isinstance(value, GeneratorType):
-            frame = value.gi_frame
-            parts = dict(frame.f_locals) if frame and is_users(frame.f_globals.get("__name__", "")) else {}
-        elif isinstance(value, MethodType):
-            parts = {"self": value.__self__}
-        elif isinstance(value, FunctionType):
-            cells = (value.__closure__ or ()) if is_users(value.__module__) else ()
-            parts = {name: cell.cell_contents for name, cell in zip(value.__code__.co_freevars, cells, strict=False)}
-        elif "module" in registry.handler_of(value).names:
-            parts = {name: each for name, each in attributes(value).items() if not name.endswith("_hooks")}
-            tables = [parts.pop(name) for name in _MODULE_TABLES]
-            parts = {name: each for name, each in parts.items() if not name.startswith("_") or _is_users_own(value)}
-            parts |= {name: each for table in tables for name, each in table.items()}
-        elif "optimizer" in registry.handler_of(value).names:
-            entries = itertools.islice(value.state.values(), _MAX_ITEMS)
-            parts = {"state": tuple(entries), "param_groups": tuple(value.param_groups)}
-        elif _is_users_own(value) or has_fields(type(value)) or kind is not None:
-            parts = attributes(value)
-        else:
-            parts = {}
+        parts = _parts(value, is_state=kind is not None)
         self._waiting += [(parts[name], place.inner(f".{name}")) for name in parts if not name.startswith(_HIDDEN)]
 
     def _draws_on_tracked(self, iterator: Any) -> bool:
@@ -225,8 +201,29 @@ def _is_users_own(value: Any) -> bool:
     return any(is_users(kind.__module__) for kind in type(value).__mro__)
 
 
+def _parts(value: Any, *, is_state: bool) -> dict[str, Any]:
+    """What to look into, by name. Of a library's objects, that is only those that hold state."""
+    if isinstance(value, type):
+        return dict(vars(value)) if is_users(value.__module__) else {}
+    if isinstance(value, GeneratorType):
+        frame = value.gi_frame
+        return dict(frame.f_locals) if frame and is_users(frame.f_globals.get("__name__", "")) else {}
+    if isinstance(value, MethodType):
+        return {"self": value.__self__}
+    if isinstance(value, FunctionType):
+        cells = (value.__closure__ or ()) if is_users(value.__module__) else ()
+        return {name: cell.cell_contents for name, cell in zip(value.__code__.co_freevars, cells, strict=False)}
+    if "module" in registry.handler_of(value).names:
+        parts = {name: each for name, each in attributes(value).items() if not name.endswith("_hooks")}
+        tables = [parts.pop(name) for name in _MODULE_TABLES]
+        parts = {name: each for name, each in parts.items() if not name.startswith("_") or _is_users_own(value)}
+        return parts | {name: each for table in tables for name, each in table.items()}
+    if "optimizer" in registry.handler_of(value).names:
+        entries = itertools.islice(value.state.values(), _MAX_ITEMS)
+        return {"state": tuple(entries), "param_groups": tuple(value.param_groups)}
+    return attributes(value) if is_state or _is_users_own(value) or has_fields(type(value)) else {}
+
+
 def find_variables(checksums: Checksums) -> dict[str, Variable]:
     """All that the script holds now, by scope and name."""
-    walk = _Scanner(checksums)
-    walk.run()
-    return walk.found
+    return _Scanner(checksums).run()
