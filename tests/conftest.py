@@ -31,8 +31,8 @@ def _close_checkpointers():
     yield
     from relume._engine.runtime import Runtime
 
-    for each in list(Runtime.sessions.values()):
-        each.end_quietly(is_failing=True)
+    for each in list(Runtime.jobs.values()):
+        each.end(KeyboardInterrupt())
 
 
 class S3Server:

@@ -12,7 +12,7 @@ from relume._engine import hooks
 from relume._engine.catalog.history import Choice, History
 from relume._engine.cluster.topology import local_topology
 from relume._engine.events import warn
-from relume._engine.restore.loader import detach, malformed_as_damage, restore
+from relume._engine.restore.loader import decode, malformed_as_damage, restore
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.restore.reader import CheckpointReader
 from relume._engine.restore.run_reader import RunReader
@@ -105,7 +105,7 @@ class Checkpoint:
             raise KeyError(f"{name!r} is not in this checkpoint, which has {', '.join(map(repr, self))}")
         node = self._merged()[name]
         with self._open() as reader:
-            return detach(reader, node, name, self._rules)
+            return decode(reader, node, name, self._rules)
 
     def __contains__(self, name: object) -> bool:
         return name in self._merged()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -12,9 +11,9 @@ from types import TracebackType
 from typing import Any
 
 from relume._checkpoint import Checkpoint
-from relume._engine import frames
+from relume._engine.job import steps
+from relume._engine.job.job import Job
 from relume._engine.runtime import Runtime
-from relume._engine.session.controller import Controller
 from relume._policy import durations
 from relume._state.reducers import Reduce
 
@@ -94,12 +93,9 @@ class Checkpointer:
         skip_spikes: bool = False,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
-        self._controller = Controller(self._new_runtime(), notes_start=True, **arguments)
-        self._session, self._trigger = self._controller.session, self._controller.trigger
+        self._job = Job(self._new_runtime(), notes_start=True, **arguments)
         self._restored: Checkpoint | None = None
-        self._is_stopping = False
-        self._loops = 0
-        weakref.finalize(self, self._controller.drop).atexit = False
+        weakref.finalize(self, self._job.drop).atexit = False
 
     def track(self, **objects: Any) -> None:
         """Name the objects that make up the job's state.
@@ -111,7 +107,7 @@ class Checkpointer:
         objects of those and of plain values. Containers are read anew at each save. The global generators
         are always tracked.
         """
-        self._controller.track(objects)
+        self._job.track(objects)
 
     def resume(
         self,
@@ -152,7 +148,7 @@ class Checkpointer:
         return self._resume(**{name: value for name, value in locals().items() if name != "self"})
 
     def _resume(self, **arguments: Any) -> int:
-        found = self._controller.resume(**arguments)
+        found = self._job.resume(**arguments)
         self._restored = found and Checkpoint._restored_from(found.source, found.record, arguments.get("reduce"))
         return found.step if found else 0
 
@@ -182,7 +178,7 @@ class Checkpointer:
         Returns once the live state may change; with `wait=True`, once the checkpoint is committed.
         A `tag` names the checkpoint and keeps it from rotation, until that tag is used again.
         """
-        self._trigger.save(step, metrics, tag, wait)
+        self._job.save(step, metrics, tag, wait)
 
     def step(self, step: int) -> bool:
         """End a step: save if it is time, on a new best, or on preemption. Returns whether it saved.
@@ -193,7 +189,7 @@ class Checkpointer:
 
         After a save on preemption it raises `Preempted`.
         """
-        return self._trigger.step(step)
+        return self._job.step(step)
 
     def report(self, **metrics: Any) -> None:
         """Give metrics of the step under way. They are stored if that step is saved; rank 0's count.
@@ -202,7 +198,7 @@ class Checkpointer:
 
         Once `step()` has ended a step, give its metrics to `save()` instead.
         """
-        self._trigger.report(metrics)
+        self._job.report(metrics)
 
     def steps(self, total: int) -> Iterator[int]:
         """Resume unless `resume()` has, and yield the steps that are left of 1 to `total`.
@@ -212,44 +208,17 @@ class Checkpointer:
 
         Calls `step()` after each, and saves the last one durably.
         """
-        total = durations.count(total, "total", 0)
-        self._controller.settle_open_step(total)
-        has_resumed = self._trigger.ended is None
-        done = self._resume(leads=True) if self._trigger.ended is None else self._trigger.ended
-        if self._restored is not None and 0 < total <= done == self._restored.step:
-            self._controller.say_finished(done)
-        return self._steps(done, total, has_resumed)
+        job, total = self._job, durations.count(total, "total", 0)
+        steps.settle_open_step(job, total)
+        if has_resumed := job.loop.ended is None:
+            self._resume(leads=True)
+        if self._restored is not None and 0 < total <= self._restored.step == job.loop.ended:
+            job.say_finished(self._restored.step)
+        return self._holding(steps.steps(job, total, has_resumed=has_resumed))
 
-    def _steps(self, done: int, total: int, has_resumed: bool) -> Iterator[int]:
-        self._is_stopping = False
-        loop = self._loops = self._loops + 1  # a progress bar may keep an earlier one from ending until much later
-        stack = frames.stack_of(sys._getframe())
-        try:
-            self._controller.begin_loop(done, total, has_resumed=has_resumed)
-            while done < total and not self._is_stopping:
-                resumes = self._controller.resumes
-                self._trigger.begun, self._trigger.was_broken_off = done + 1, None
-                try:
-                    yield done + 1
-                except GeneratorExit:
-                    if loop == self._loops and not self._session.is_closed and not sys.is_finalizing():
-                        self._note_way_out(stack)
-                    raise
-                if self._controller.resumes == resumes:  # or else the body has rolled back
-                    self._trigger.step(done + 1, is_last=done + 1 == total or self._is_stopping)
-                    self._is_stopping &= self._controller.resumes == resumes  # the guard undoes a stop() too
-                done = done + 1 if self._controller.resumes == resumes else self._trigger.ended or 0
-        finally:
-            if loop == self._loops:
-                self._trigger.end_loop()
-
-    def _note_way_out(self, stack: frames.Stack) -> None:
-        self._trigger.was_broken_off = frames.is_breaking(frames.loops_around(stack), frames.stack_of(sys._getframe()))
-        if (step := self._trigger.open_step) is not None:
-            self._session.run.reporter.warn(
-                f"the loop was left during step {step}, so a restart repeats the steps since the last whole "
-                "checkpoint. To end early for good, call ckpt.stop() instead of break."
-            )
+    def _holding(self, loop: Iterator[int]) -> Iterator[int]:
+        """A loop keeps its Checkpointer from being dropped."""
+        yield from loop
 
     def unwatched(self) -> AbstractContextManager[None]:
         """A block of work that may take any time, whatever `watchdog` says.
@@ -259,7 +228,7 @@ class Checkpointer:
 
         While any one rank is inside it, the time counts for none.
         """
-        return self._session.unwatched()
+        return self._job.watchdog.paused()
 
     def stop(self) -> None:
         """Make this step the last of `steps()`. It is saved whole, so a restart does not repeat it.
@@ -269,7 +238,7 @@ class Checkpointer:
 
         Every rank must call it in the same step.
         """
-        self._is_stopping = True
+        self._job.loop.is_stopping = True
 
     def mark_bad(self, *, step: int | None = None, tag: str | None = None) -> None:
         """Have `resume()` pass over a checkpoint, by default the newest.
@@ -278,7 +247,7 @@ class Checkpointer:
 
         Its files stay for inspection, until `relume prune --bad`.
         """
-        self._controller.mark_bad(step, tag)
+        self._job.mark_bad(step, tag)
 
     def wait(self) -> None:
         """Return once the save in flight is committed, or raise its failure.
@@ -289,7 +258,7 @@ class Checkpointer:
 
         It does not wait for the archive; `close()` does.
         """
-        self._controller.wait()
+        self._job.call(lambda: self._job.agree("wait", "waiting"))
 
     def close(self) -> None:
         """Save what a loop has left unsaved, wait for that and for the archive, and free the folder.
@@ -299,7 +268,7 @@ class Checkpointer:
 
         Raises `SaveError` if the last save has failed, or if the archive lacks something.
         """
-        self._controller.close()
+        self._job.close()
 
     def __enter__(self) -> Checkpointer:
         return self
@@ -307,4 +276,4 @@ class Checkpointer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._controller.close(error)
+        self._job.close(error)

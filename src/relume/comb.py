@@ -32,7 +32,7 @@ from contextlib import closing as _closing
 
 from relume import _ini
 from relume._engine import events as _events
-from relume._engine.session.controller import Controller as _Controller
+from relume._engine.job.job import Job as _Job
 from relume._group import connect as _connect
 from relume._storage import Folder as _Folder
 from relume.errors import CheckpointError as _Error
@@ -57,8 +57,8 @@ _P = _typing.ParamSpec("_P")
 class _State:
     """The state that the calls share, from `COMB_Init` to `COMB_Finalize`."""
 
-    def __init__(self, controller: _Controller) -> None:
-        self.controller = controller
+    def __init__(self, job: _Job) -> None:
+        self.job = job
         self.buffers: dict[str, memoryview] = {}
         self.version = 0
         self.has_recovered = False
@@ -127,7 +127,7 @@ def COMB_Init(comm: _typing.Any, config_path: str | _os.PathLike[str]) -> None:
         directory = _os.path.expanduser(config.cp_path.replace("{node}", node))
         if not _os.path.isdir(directory):
             raise _Error(f"cp_path {directory} does not exist. Create it, or correct {config_path}.")
-    controller = _Controller(
+    job = _Job(
         directory=directory,
         keep=config.cp_history,
         redundancy=config.redundancy or f"partner:{config.partner_group_size}+xor:{config.xor_group_size}",
@@ -137,19 +137,19 @@ def COMB_Init(comm: _typing.Any, config_path: str | _os.PathLike[str]) -> None:
         node=node if config.consider_ranks_per_node else f"rank{group.rank}",
     )
     try:
-        controller.check_fit()
+        job.run.check_fit()
     except _Error as error:
-        controller.close()
+        job.close()
         if not isinstance(error, _OptionError):
             raise
         sizes = f"partner_group_size {config.partner_group_size} and xor_group_size {config.xor_group_size} need"
-        scheme = controller.session.options.scheme
+        scheme = job.options.scheme
         raise _Error(
             f"{f'redundancy {scheme} needs' if config.redundancy else sizes} {scheme and scheme.width} nodes, and this "
-            f"job has {controller.node_count}. Use more nodes, smaller groups or redundancy = auto; with "
+            f"job has {len(set(job.run.topology.nodes))}. Use more nodes, smaller groups or redundancy = auto; with "
             "consider_ranks_per_node = 0, each rank counts as a node."
         ) from error
-    _state = _State(controller)
+    _state = _State(job)
 
 
 @_with_status
@@ -178,7 +178,7 @@ def COMB_Protect(data: _typing.Any, size: int | None = None) -> None:
         raise _Error(f"size is {size!r}, and must be a whole number from 0 to the buffer's {len(view)} bytes")
     name = f"buffer{len(state.buffers)}"
     state.buffers[name] = view[:size]
-    state.controller.track({name: state.buffers[name]})
+    state.job.track({name: state.buffers[name]})
 
 
 def _as_bytes(data: _typing.Any) -> memoryview:
@@ -207,7 +207,7 @@ def COMB_Recover() -> tuple[int, int]:
     try:
         state = _current()
         state.is_in_doubt = True
-        state.version = found.step if (found := state.controller.resume(reshard=False)) else 0
+        state.version = found.step if (found := state.job.resume(reshard=False)) else 0
     except _Error as error:
         return _failed("COMB_Recover", error), 0
     state.has_recovered, state.is_in_doubt = True, False
@@ -228,8 +228,8 @@ def COMB_Checkpoint() -> None:
     state = _current()
     state.is_in_doubt |= not state.has_recovered and not state.version
     if state.refusal:
-        state.controller.session.refusal = state.refusal  # which fails the save on every rank
-    state.controller.trigger.save(state.version + 1, None, None, wait=True)
+        state.job.tracking.refusal = state.refusal  # which fails the save on every rank
+    state.job.save(state.version + 1)
     state.version, state.is_in_doubt = state.version + 1, False
 
 
@@ -244,5 +244,5 @@ def COMB_Finalize(cleanup: bool | int) -> None:
     """
     global _state
     state, _state = _current(), None
-    with state.controller as controller:
-        controller.erase("COMB_Finalize", bool(cleanup), keeps_any=state.is_in_doubt)
+    with state.job as job:
+        job.erase("COMB_Finalize", bool(cleanup), keeps_any=state.is_in_doubt)

@@ -38,7 +38,7 @@ def job(folder, clock, total, dies_in=None, harms=None, ranks=1, **options):
                 ckpt.report(loss=(harms or {}).pop(step, 1.0))
                 if step == dies_in:
                     clock[1:] = clock[:1]
-                    ckpt._session.run.reporter.close_log()  # as a kill leaves it
+                    ckpt._job.run.reporter.close_log()  # as a kill leaves it
                     raise SystemExit(1)
 
     return outcomes(ranks, body)

@@ -77,8 +77,8 @@ def test_no_alarm_from_warming_up_evaluating_saving_or_a_suspension(tmp_path):
 
 AUTO = """
 import sys, time, relume
-from relume._engine.watchdog import limit, monitor
-limit._FLOOR_S, limit._MARGIN, monitor._LONGEST_TICK_S = 0.5, 3, 0.05
+from relume._engine.healing import watchdog
+watchdog._FLOOR_S, watchdog._MARGIN, watchdog._LONGEST_TICK_S = 0.5, 3, 0.05
 with relume.Checkpointer(sys.argv[1], every=8, watchdog="auto") as ckpt:
     ckpt.track(state={})
     for step in ckpt.steps(14):
@@ -97,7 +97,7 @@ def test_auto_learns_and_remembers_and_makes_room_for_a_step_that_is_really_long
 def test_a_launchers_sigterm_waits_until_a_lost_peer_has_been_named():
     script = """
 import os, signal, types
-from relume._engine.watchdog.monitor import Watchdog
+from relume._engine.healing.watchdog import Watchdog
 
 def wait(timeout_s):
     os.kill(os.getpid(), signal.SIGTERM)

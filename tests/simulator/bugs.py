@@ -9,13 +9,13 @@ from relume._engine.archive.uploader import Uploader
 from relume._engine.archive.worker import UploadWorker
 from relume._engine.catalog import claims, gc
 from relume._engine.catalog.catalog import Catalog
+from relume._engine.job.loop import Loop
+from relume._engine.job.pending import PendingSaves
 from relume._engine.repair import encode
 from relume._engine.restore import run_reader
+from relume._engine.run import housekeeping, run
 from relume._engine.save.staged import Gate
 from relume._engine.save.writer import CheckpointWriter
-from relume._engine.session import housekeeping, run
-from relume._engine.session.pending import PendingSaves
-from relume._engine.session.trigger import SaveTrigger
 from relume._engine.tasks import Task
 from relume._format import names
 from relume._format.container import DataFile
@@ -147,14 +147,14 @@ def _no_room_no_deletion(real, *arguments, **keywords):
         raise SaveError(str(error)) from None
 
 
-def _metrics_stick(real, trigger, step, *, is_final):
-    trigger.metrics = metrics = real(trigger, step, is_final=is_final)
+def _metrics_stick(real, loop, step, *, is_final):
+    loop.metrics = metrics = real(loop, step, is_final=is_final)
     return dict(metrics)
 
 
-def _step_leaves_no_trace(real, trigger, step, *, is_final):
-    ended, metrics = trigger.ended, real(trigger, step, is_final=is_final)
-    trigger.ended = ended
+def _step_leaves_no_trace(real, loop, step, *, is_final):
+    ended, metrics = loop.ended, real(loop, step, is_final=is_final)
+    loop.ended = ended
     return metrics
 
 
@@ -231,8 +231,8 @@ BUGS = {
     "a job let go before its live arrays are read": Bug(
         Gate, "wait", _nothing, _every("staging", "kill"), ("wrong checkpoint",)
     ),
-    "metrics that stick": Bug(SaveTrigger, "_end_step", _metrics_stick, _seeded("loop"), ("wrong label",)),
+    "metrics that stick": Bug(Loop, "end_step", _metrics_stick, _seeded("loop"), ("wrong label",)),
     "steps() that repeats what step() ended": Bug(
-        SaveTrigger, "_end_step", _step_leaves_no_trace, _seeded("loop"), ("repeated step",)
+        Loop, "end_step", _step_leaves_no_trace, _seeded("loop"), ("repeated step",)
     ),
 }

@@ -51,7 +51,7 @@ class SimulatedRuntime(Runtime):
         self._epoch_s = job.random.uniform(1e9, 2e9)  # no two clocks agree, and they go back between jobs
         self.has_threads, self.pool_size = job.plan.has_threads, job.plan.pool_size
         self.signals = job.signals[rank]
-        self.sessions = {}
+        self.jobs = {}
         super().__init__()
 
     def token(self):

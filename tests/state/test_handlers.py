@@ -22,9 +22,7 @@ class Frozen:
         self.data.flags.writeable = False
 
 
-class FrozenHandler(registry.ArrayHandler):
-    types = (Frozen,)
-    names = ("array frozen",)
+class FrozenArrays(registry.Arrays):
     is_immutable = True
 
     def describe(self, value):
@@ -37,6 +35,10 @@ class FrozenHandler(registry.ArrayHandler):
 
     def finish(self, filled, like):
         return Frozen(filled, getattr(like, "device", "host"))
+
+
+class FrozenHandler(registry.TypeHandler):
+    types, names, arrays, is_immutable = (Frozen,), ("array frozen",), FrozenArrays(), True
 
 
 registry.register(FrozenHandler())

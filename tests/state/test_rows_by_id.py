@@ -132,7 +132,7 @@ def test_ids_are_written_once_and_a_change_of_them_or_of_a_ghost_is_seen(tmp_pat
 
     with sizes.scaled(trip_bytes=1 << 16):
         run_ranks(2, body)
-        assert [round(each["bytes"] / 160_000) for each in events] == [3, 2, 3]
+        assert [round(each["bytes"] / 160_000) for each in events[:-1]] == [3, 2, 3]
         assert np.array_equal(relume.open(tmp_path)["v"], np.arange(20_000))
 
 

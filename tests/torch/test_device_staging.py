@@ -132,7 +132,7 @@ def test_the_buffer_is_pinned_before_the_first_save(tmp_path, gpus):
     with relume.Checkpointer(tmp_path, every=5) as ckpt:
         ckpt.track(state=[gpus.place(torch.zeros(2 << 20))])
         ckpt.step(1)
-        ckpt._session._staging._host._preparing.wait()
+        ckpt._job._saver.staging._host._preparing.wait()
         ckpt.step(2)
         before = dict(gpus.pinned)
         assert ckpt.step(5)
@@ -154,7 +154,7 @@ def test_the_job_captures_a_graph_while_a_save_reads_its_gpu(tmp_path, monkeypat
         for step in (1, 2):
             optimizer.step()
             ckpt.step(step)
-        gpus.capture(lambda: may_begin.set() or ckpt._session._saving.wait())
+        gpus.capture(lambda: may_begin.set() or ckpt._job._saver._saving.wait())
     assert "synchronize" in gpus.side_calls
     assert gpus.contexts == {index} and not gpus.pinned
     with sizes.scaled(block_bytes=16 * KIB):

@@ -507,7 +507,7 @@ def test_addresses_on_mps_are_compared_only_within_a_storage(tmp_path, gpus, mon
         ckpt.track(state=fresh, long=(long := gpus.place(torch.zeros(SIZE), 0, "mps")))
         with heard():
             ckpt.resume(skip=["long"])
-        checksums, later = Checksums([ckpt._session]), gpus.place(torch.zeros(4), 0, "mps")
+        checksums, later = Checksums([ckpt._job]), gpus.place(torch.zeros(4), 0, "mps")
     assert [values(each) for each in fresh] == [{1}, {1}, {2}]
     found = [checksums.path_at(describe(each).span) for each in (untracked, later, long[5:9])]
     assert found == [None, None, "long"]

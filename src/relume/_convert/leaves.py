@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -20,7 +20,6 @@ from relume._state.paths import Patterns, nearest, prefixes
 from relume._state.targets import ArrayRead
 from relume._state.tree import children, describe
 from relume._storage import Bytes
-from relume._text import some
 from relume.errors import _OptionError
 
 WINDOW_BYTES = 32 << 20
@@ -113,28 +112,13 @@ def modules_of(reader: CheckpointReader, rank: int | None = None) -> list[Leaf]:
     return [leaf for leaf in found if type_of(leaf.node) == "module"]
 
 
-def _matcher(text: str, known: Sequence[Leaf]) -> Callable[[str], bool]:
-    """Tells the paths that `text` names: as it is spelled if any is, and otherwise as `resume(skip=...)` reads it."""
-    starts = (f"{text.rstrip('/')}/", f"{text.rstrip('/')}.")
-
-    def is_spelled(path: str) -> bool:
-        return f"{path}/".startswith(starts)
-
-    for matches in (is_spelled, Patterns(text).match):
-        if any(matches(leaf.path) for leaf in known):
-            return matches
-    tracked, hint = sorted({leaf.keys[0] for leaf in known}), nearest(text, (leaf.path for leaf in known))
-    hint = f". {hint}" if hint.endswith("?") else ""  # with nothing near, it only lists the names again
-    raise _OptionError(f"there is no {text!r} in the checkpoint, which has {some(tracked, 20) or 'nothing'}{hint}")
-
-
 def select(leaves: Sequence[Leaf], only: Paths, skip: Paths = None, others: Sequence[Leaf] = ()) -> list[Leaf]:
     """Apply --only and --skip. A path that matches none of `leaves` and `others` is an error."""
-    known = [*leaves, *others]
-    wanted = [_matcher(text, known) for text in only or ()]
-    unwanted = [_matcher(text, known) for text in skip or ()]
-    taken = (leaf for leaf in leaves if not wanted or any(matches(leaf.path) for matches in wanted))
-    return [leaf for leaf in taken if not any(matches(leaf.path) for matches in unwanted)]
+    known, wanted, unwanted = [leaf.path for leaf in (*leaves, *others)], Patterns(only), Patterns(skip)
+    for text in (*wanted.texts, *unwanted.texts):
+        if not any(map(Patterns(text).match, known)):
+            raise _OptionError(f"there is no {text!r} in the checkpoint. {nearest(text, known)}")
+    return [leaf for leaf in leaves if (not wanted or wanted.match(leaf.path)) and not unwanted.match(leaf.path)]
 
 
 def path_within(path: str, only: str) -> str:

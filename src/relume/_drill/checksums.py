@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from relume._engine.session.session import Session
+from relume._engine.job.job import Job
 from relume._format.container import block_count, read_blocks
 from relume._state import tree
-from relume._state.capture import Capture
 from relume._state.generators import encode_globals
 from relume._state.memory import Memory
 from relume._state.nodes import ABSENT, GLOBALS, join, type_of
@@ -51,15 +50,15 @@ def array_text(dtype: str, shape: Sequence[int], blocks: Iterable[Memory], most_
 class Checksums:
     """The tracked state of this process's Checkpointers at one instant, by path."""
 
-    def __init__(self, sessions: Sequence[Session]) -> None:
+    def __init__(self, jobs: Sequence[Job]) -> None:
         self.state: dict[str, str] = {}
         self.objects: dict[str, Any] = {}
         self._arrays: dict[str, str] = {}
         spans: list[tuple[str, int, int, str]] = []
-        for number, session in enumerate(sessions):
+        for number, job in enumerate(jobs):
             prefix = f"(checkpointer {number + 1})/" if number else ""
-            # Not `session.capture()`, which keeps only this rank's share of a replicated array.
-            capture = Capture(session.objects, session.control.rank, session.ranks_by_torch_rank)
+            # Not the job's snapshot, which keeps only this rank's share of a replicated array.
+            capture = job.tracking.new_capture()
             snapshot = capture.run()
             for array, value in capture.arrays.values():
                 node, live = array.nodes[0], describe(value)
@@ -69,7 +68,7 @@ class Checksums:
             for name, node in snapshot.trees.items():
                 self._flatten(node, prefix + name)
             self.state |= {f"{GLOBALS}/{name}": json_checksum(each) for name, each in encode_globals().items()}
-            self.objects |= {prefix + name: value for name, value in session.objects.items()}
+            self.objects |= {prefix + name: value for name, value in job.tracking.objects.items()}
         self._spans = sorted(spans)
         # For each span, the one up to it that reaches furthest.
         self._furthest = list(

@@ -16,7 +16,6 @@ from typing import Any
 
 from relume._drill.trace import Milestone
 from relume._drill.variables import is_users, running_frames
-from relume._state.nodes import join
 from relume._state.tracked import Tracked
 
 END = "the end"
@@ -110,8 +109,7 @@ def _running_trainer() -> tuple[Any, str] | None:
 def find_milestones(objects: Mapping[str, Any]) -> list[Milestone]:
     """Those of the running trainer and of the tracked `objects`, at this moment."""
     sources = [_TRAINERS[running[1]][0](running[0])] if (running := _running_trainer()) else []
-    for parent, key, value in Tracked(objects).found:
-        path = key if parent is None else join(parent, key)
+    for path, value in ((each.path, each.value) for each in Tracked(objects).found):
         if _is(value, "relume", "DataLoader"):
             sources.append(_of_loader(value, path))
         elif _is(value, "torch", "LRScheduler"):

@@ -18,7 +18,7 @@ from relume._drill.lines import LineWatch
 from relume._drill.milestones import find_hooks, find_milestones
 from relume._drill.variables import find_variables, running_frames
 from relume._engine import hooks
-from relume._engine.session.controller import Controller
+from relume._engine.job.job import Job
 from relume._group import launched_ranks
 from relume._group.job import job_rank
 from relume._storage import Storage, bare, is_url, open_storages
@@ -64,7 +64,7 @@ class _Follower:
     def moment(self, step: int) -> dict[str, Any]:
         if len(self._open()) > 1:
             self._let_go()
-        checksums = Checksums([each.controller.session for each in self._open()])
+        checksums = Checksums([each.job for each in self._open()])
         return {"step": step, "state": checksums.state, "variables": find_variables(checksums)}
 
     @property
@@ -73,10 +73,10 @@ class _Follower:
 
     def end_step(self, probe: _Probe, step: int, is_last: bool) -> None:
         if self.lead is None:
-            self._rank, session = _job_rank(), probe.controller.session
+            self._rank, job = _job_rank(), probe.job
             facts = {name: getattr(probe, name) for name in ("directory", "has_called_resume", "restored")}
-            size = max(session.control.size, (launched_ranks() or ("", 1))[1])
-            trace.write(_plan, self._rank, hooks=find_hooks(), node=session.options.node, job_size=size, **facts)
+            size = max(job.control.size, (launched_ranks() or ("", 1))[1])
+            trace.write(_plan, self._rank, hooks=find_hooks(), node=job.options.node, job_size=size, **facts)
         if self.lead is None or (not self.lead.is_open and self.lead.directory == probe.directory):
             if self.lead and probe.saved_step is None:
                 probe.saved_step = self.lead.saved_step
@@ -93,7 +93,7 @@ class _Follower:
             moment = self.moment(step)
             if self._count == 1 and probe.restored:
                 moment["variables"] = flow.with_uses(moment["variables"], self.resumed_at)
-            tracked = {name: value for each in self._open() for name, value in each.controller.session.objects.items()}
+            tracked = {name: value for each in self._open() for name, value in each.job.tracking.objects.items()}
             progress = {"milestones": find_milestones(tracked), "lines": lines, "total": probe.total}
             trace.write(_plan, self._rank, step=moment, **progress)
             if self.watch:
@@ -101,7 +101,7 @@ class _Follower:
             is_last = is_last or self.is_saved or self._count >= _plan.most_steps
         if is_last:  # also spares the user's files from what follows the loop
             for each in self._open():
-                each.controller.finish_saves(with_archive=_plan.splits_nodes)
+                each.job.finish_saves(with_archive=_plan.splits_nodes)
             trace.write(_plan, self._rank, saved_step=probe.saved_step, is_halted=True)
             _await_kill()
 
@@ -114,9 +114,9 @@ class _Probe(hooks.Hooks):
 
     follows_clock = False  # or the saves would differ from launch to launch
 
-    def __init__(self, controller: Controller, arguments: dict[str, Any]) -> None:
+    def __init__(self, job: Job, arguments: dict[str, Any]) -> None:
         directory, disk = arguments["directory"], "nodes/{node}" if _plan.splits_nodes else "shared"
-        self.controller, self.directory = controller, str(getattr(directory, "location", directory))
+        self.job, self.directory = job, str(getattr(directory, "location", directory))
         self.has_called_resume = False
         self.restored: dict[str, Any] | None = None
         self.saved_step: int | None = None
@@ -133,9 +133,7 @@ class _Probe(hooks.Hooks):
 
     @property
     def is_open(self) -> bool:
-        return hasattr(self.controller, "session") and not (
-            self.controller.session.is_closed or self.controller.session.is_dropped
-        )
+        return hasattr(self.job, "loop") and not (self.job.is_closed or self.job.is_dropped)
 
     @staticmethod
     def open_storages(location: Any, timeout_s: float = 600.0) -> list[Storage]:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_WATCHED = "relume._engine.session.controller"
+_WATCHED = "relume._engine.job.job"
 
 
 class _Finder:

@@ -133,7 +133,7 @@ class _Scanner:
     def _visit(self, value: Any, place: _Path) -> None:
         if isinstance(value, _PLAIN):
             self._note(place, "value", value, shorten(repr(value)))
-        elif (handler := registry.handler_of(value)).turn == registry.ArrayHandler.turn:
+        elif (handler := registry.handler_of(value)).turn == 0:
             self._array(value, place)
         elif place.where and not place.depth and id(value) in self._tracked:
             self._note(place, "tracked", value, self._tracked[id(value)])

@@ -13,7 +13,7 @@ class Hooks:
     follows_clock = True
     """Whether time alone may make the job save or leave."""
 
-    def __init__(self, controller: Any, arguments: dict[str, Any]) -> None:
+    def __init__(self, job: Any, arguments: dict[str, Any]) -> None:
         """Called before anything is opened. It may change the Checkpointer's `arguments`."""
 
     @staticmethod

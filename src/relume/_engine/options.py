@@ -7,11 +7,14 @@ import socket
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from relume._engine.catalog.history import Choice
 from relume._format.redundancy import Scheme
 from relume._policy import amounts, durations, retention
 from relume._redundancy.schemes import parse_scheme
+from relume._state.reducers import Reducers
+from relume._state.surgery import Surgery
 from relume._storage import Folder, Storage, is_url, open_storage
 from relume.errors import _OptionError
 
@@ -112,6 +115,46 @@ class Options:
         watchdog = self.has_watchdog and (self.watchdog_s or "auto")
         return {"redundancy": str(self.scheme), "archive": self.archive is not None, "watchdog": watchdog} | {
             name: getattr(self, name) for name in (*alike, "skip_spikes")
+        }
+
+
+class ResumeOptions(NamedTuple):
+    """The arguments of one `resume`."""
+
+    choice: Choice
+    init_from: str | os.PathLike[str] | None
+    is_required: bool
+    may_reshard: bool
+    takes_new_settings: bool
+    rules: Reducers
+    surgery: Surgery
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        init_from: Any = None,
+        required: bool = False,
+        reshard: bool = True,
+        settings: str = "saved",
+        **given: Any,
+    ) -> ResumeOptions:
+        choice = Choice.of(given.get("step"), given.get("tag"))
+        surgery = Surgery.of(*map(given.get, ("skip", "rename", "grow", "init_only")))
+        if settings not in ("saved", "new"):
+            raise _OptionError(f'settings must be "saved" or "new", not {settings!r}')
+        if surgery.only and init_from is None:
+            raise _OptionError("init_only says what to take from another run, so it needs init_from=")
+        rules = Reducers(given.get("reduce"))
+        return cls(choice, init_from, bool(required), bool(reshard), settings == "new", rules, surgery)
+
+    def shared(self) -> dict[str, Any]:
+        """What all ranks must have alike."""
+        surgery = self.surgery
+        return vars(self.choice) | {
+            **{"init_from": self.init_from is not None, "required": self.is_required, "reshard": self.may_reshard},
+            **{"settings": "new" if self.takes_new_settings else "saved", "rename": list(surgery.rename.items())},
+            **{"init_only": surgery.only.texts, "grow": surgery.grow.texts},
         }
 
 

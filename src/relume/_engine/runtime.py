@@ -27,8 +27,8 @@ class Runtime(Threads):
     signals = signals.watch
     has_generators = True
     """Whether the process's global generators are the job's, and so are saved."""
-    sessions: dict[Any, Any] = {}  # noqa: RUF012
-    """The process's open sessions, by folder and rank."""
+    jobs: dict[Any, Any] = {}  # noqa: RUF012
+    """The process's open jobs, by folder and rank."""
 
     def __init__(self) -> None:
         self._local = threading.local()
@@ -42,8 +42,19 @@ class Runtime(Threads):
         self.may_pin = True
         self.busy: Callable[[], AbstractContextManager[None]] = nullcontext
         """Goes around work of Relume's that may hold the GIL for long, which a watchdog must not take for a hang."""
+        self.open_calls = 0
+        """How many of Relume's calls the job's thread is in."""
         self.neighbours = 1
         """How many of the job's ranks share this machine."""
+
+    @contextmanager
+    def in_call(self) -> Iterator[None]:
+        open_calls = self.open_calls
+        try:
+            self.open_calls += 1
+            yield
+        finally:
+            self.open_calls = open_calls
 
     def now(self) -> float:
         return time.time()

@@ -104,18 +104,18 @@ class TrainerCheckpointer:
     @property
     def guarded(self) -> str | None:
         """The name of the metric that `guard=` watches."""
-        return self.checkpointer._session.options.guard
+        return self.checkpointer._job.options.guard
 
     def guard(self, loaders: Iterable[Any], scaler: Any, *, is_fed: bool = True) -> None:
         """Tell the guard of what the framework holds. With `is_fed`, its values come through `observe` alone."""
-        if (guard := self.checkpointer._trigger.guard) is not None:
-            guard.is_fed, guard.scalers = is_fed, [scaler] if hasattr(scaler, "_growth_tracker") else []
+        if (guard := self.checkpointer._job.guard) is not None:
             ours = {f"data/{at}": each.loader for at, each in enumerate(loaders) if isinstance(each, MapStyleLoader)}
-            guard.take_loaders(ours, substitutes=True)
+            guard.take_framework(ours, scaler, is_fed=is_fed)
 
     def observe(self, value: Any) -> None:
         """Give the guard a value of the step under way."""
-        self.checkpointer._trigger.observe(value)
+        if (guard := self.checkpointer._job.guard) is not None:
+            guard.observe(value)
 
     def unwatched(self, work: Callable[..., Any], *others: Any, **named: Any) -> Any:
         """Do work that may take any time."""
@@ -124,17 +124,15 @@ class TrainerCheckpointer:
 
     def end_loop(self) -> None:
         """What follows is no step."""
-        if (watchdog := self.checkpointer._session.watchdog) is not None:
-            watchdog.end_loop()
-        self.checkpointer._trigger.conclude()
+        self.checkpointer._job.conclude()
 
     def track_optional(self, objects: Mapping[str, Any]) -> None:
         """Track what the checkpoints of an earlier release lack."""
-        self.checkpointer._controller.track(objects, is_optional=True)
+        self.checkpointer._job.track(objects, is_optional=True)
 
     def say_finished(self, step: int) -> None:
         """Say that the restored run has no step left."""
-        self.checkpointer._controller.say_finished(step)
+        self.checkpointer._job.say_finished(step)
 
     @contextmanager
     def repeating_hooks(self, further: Mapping[str, Any]) -> Iterator[None]:

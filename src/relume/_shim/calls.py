@@ -55,7 +55,7 @@ def _before_mpi_ends() -> int:
     """Finish what a program with no `COMB_Finalize` has under way. Python's own exit never comes."""
     state, comb._state = comb._state, None
     if state is not None:
-        state.controller.session.end_quietly(is_failing=False)
+        state.job.end()
     return comb.COMB_SUCCESS
 
 

@@ -90,7 +90,7 @@ class Capture:
         self, value: Any, path: str, replicas: list[int] | None = None, plain: Plain | None = None
     ) -> tuple[ArrayNode, Array]:
         """Add an array. `replicas` are the ranks that hold the same bits by contract; `plain` saves asking again."""
-        if plain := plain or registry.handler_of(value).plain(value):
+        if plain := plain or registry.plain(value):
             form, address, memory = plain
             if (identity := (address, form.name)) not in self.arrays and path not in self._keys:
                 node = form.node.copy()

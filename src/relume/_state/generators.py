@@ -30,36 +30,39 @@ class GeneratorHandler(registry.TypeHandler):
 
     def reseed(self, generator: Any, source: Any, rank: int) -> None:
         """Start a stream that only `source` (any JSON) and `rank` decide."""
-        generator.seed(self.seed(generator, source, rank))
+        generator.seed(seed_for(self.kind_of(generator), source, rank))
 
-    def seed(self, generator: Any, source: Any, rank: int) -> int:
-        return xxhash.xxh3_128_intdigest(dumps([self.kind_of(generator), source, rank]).encode())
+    def globals(self, wanted: Collection[str], objects: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The library's global generators, by name: those in use, and those `wanted`.
 
-    def globals(self, wanted: Collection[str]) -> dict[str, Any]:
-        """The library's global generators, by name: those in use, and those `wanted`."""
+        Those of the devices that hold `objects` also get second names, which do not depend on the devices' indexes.
+        """
         raise NotImplementedError
 
-    def globals_by_role(self, objects: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of the devices that hold `objects`, under second names that do not depend on the devices' indexes."""
-        return {}
-
-    def node_of(self, generator: Any) -> Node:
-        return {"type": "generator", "kind": self.kind_of(generator), **self.encode(generator)}
-
     def capture(self, capture: Any, value: Any, path: str) -> Node:
-        return capture.tied(self.node_of(value), value, path)
+        return capture.tied(node_of(self, value), value, path)
+
+    def decode(self, decoder: Any, node: Node, path: str) -> Any:
+        self.restore(generator := self.create(node["kind"]), node)
+        return generator
 
     def plan_restore(self, plan: Any, node: Node, live: Any, path: str, place: int) -> Any:
         layout = plan.layout
         if not self.matches(live) or self.kind_of(live) != node["kind"] or not plan.may_keep(live, place):
             live = self.create(node["kind"])
-        if plan.is_detached:
-            self.restore(live, node)
-        elif layout.rank >= layout.saved_size and (layout.saved_size == 1 or "own" in node):
+        if layout.rank >= layout.saved_size and (layout.saved_size == 1 or "own" in node):
             plan.actions.append(partial(self.reseed, live, node["state"], layout.rank))
         else:
             plan.actions.append(partial(self.restore, live, node))
         return live
+
+
+def seed_for(kind: str, source: Any, rank: int) -> int:
+    return xxhash.xxh3_128_intdigest(dumps([kind, source, rank]).encode())
+
+
+def node_of(handler: GeneratorHandler, generator: Any) -> Node:
+    return {"type": "generator", "kind": handler.kind_of(generator), **handler.encode(generator)}
 
 
 def _globals(
@@ -67,13 +70,12 @@ def _globals(
 ) -> Iterator[tuple[str, GeneratorHandler, Any]]:
     for handler in reversed(registry.handlers()):
         if isinstance(handler, GeneratorHandler):
-            found = handler.globals(wanted) | ({} if objects is None else handler.globals_by_role(objects))
-            yield from ((name, handler, generator) for name, generator in found.items())
+            yield from ((name, handler, each) for name, each in handler.globals(wanted, objects).items())
 
 
 def encode_globals(objects: Mapping[str, Any] | None = None) -> dict[str, Node]:
     """The state of the global generators. With the tracked `objects`, a device's can follow them to another."""
-    return {name: handler.node_of(generator) for name, handler, generator in _globals((), objects)}
+    return {name: node_of(handler, generator) for name, handler, generator in _globals((), objects)}
 
 
 def restore_globals(saved: dict[str, Node], objects: Mapping[str, Any] | None = None) -> list[str]:

@@ -11,18 +11,18 @@ import math
 import re
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from relume._format.manifest import MAX_DEPTH
 from relume._state import registry
 from relume._state.capture import Capture
-from relume._state.nodes import ABSENT, Node, UnsupportedError, join
+from relume._state.nodes import ABSENT, Node, UnsupportedError
 from relume._state.tracked import Tracked
+from relume._state.walk import Visit, walk
 
 REPLACED = "container"
 """In a record's `rebound`: the run has put another container in the place of the script's."""
@@ -79,15 +79,15 @@ def spelt(signature: tuple[Any, Any]) -> list[Any]:
 
 
 def _anchor(array: Any) -> Any:
-    handler = registry.handler_of(array)
-    return handler.anchor(array) if isinstance(handler, registry.ArrayHandler) else None
+    arrays = registry.handler_of(array).arrays
+    return arrays and arrays.anchor(array)
 
 
 class Given:
     """The tracked objects as the script set them up."""
 
-    def __init__(self) -> None:
-        self.is_settled = False
+    def __init__(self, *, is_settled: bool = False) -> None:
+        self.is_settled = is_settled
         """Whether a resume has taken it. What `track` alone has seen may have been trained already."""
         self.is_first_restore = True
         self.settings: dict[str, Node] = {}
@@ -109,7 +109,6 @@ class Given:
         self._containers: dict[str, int] = {}
         """The `id` of each dict and list. A reference would keep the arrays of the first step alive."""
         self._trust = Trust.DATA
-        self._depth = 0
         self._seen: dict[int, Any] = {}
 
     @property
@@ -122,36 +121,46 @@ class Given:
             self.note(value, name)
         self._seen = {}
 
-    def note(self, value: Any, path: str) -> None:
+    def note(self, value: Any, path: str, trust: Trust = Trust.DATA) -> None:
         """Walk one value. Whatever can't be saved is reported by the first save."""
+        outer = self._trust
+        trusts: dict[Visit | None, Trust] = {None: max(trust, outer)}
+        for visit in walk({path: value}, but_first=4 * _MAX_ITEMS):  # a long table of numbers is data
+            if visit.index < 4 * _MAX_ITEMS or not isinstance(visit.value, _NUMBERS):
+                self._trust = trusts[visit.parent]
+                visit.goes_in &= self._note_one(visit)
+                trusts[visit] = self._trust
+        self._trust = outer
+
+    def _note_one(self, visit: Visit) -> bool:
+        """Returns whether to look inside it."""
+        value, path, is_sure = visit.value, visit.path, self._trust == Trust.SETTING
         if value is not None:
             self.paths[path] = type(value) in (list, tuple)
-        if isinstance(handler := registry.handler_of(value), registry.ArrayHandler):
-            handler.note_start(self, value, path)
-            return
+        if visit.handler.arrays:
+            self.note_array(value, path, _anchor)
+            return False
         if type(value) in (dict, list):
             self._containers[path] = id(value)
         items = value.values() if type(value) is Counter else value if type(value) in (list, tuple) else [value]
-        kinds = (*_NUMBERS, str, type(None)) if self._trust == Trust.SETTING else _NUMBERS
+        kinds = (*_NUMBERS, str, type(None)) if is_sure else _NUMBERS
         if len(items) <= _MAX_ITEMS and all(isinstance(each, kinds) for each in items):
-            is_sure = self._trust == Trust.SETTING
             if is_sure or (self.is_settled and _looks_chosen(items, path.rpartition("/")[2], self._trust)):
                 self.settings[path] = Capture({}, 0, {}).encode(value, path)
                 self.guesses.update([] if is_sure else [path])
-        elif id(value) in self._seen:
-            self.paths[path] = False
-        elif self._depth < MAX_DEPTH and not isinstance(value, (str, type(None))):
-            self._seen[id(value)] = value
-            self._depth += 1
+            return False
+        if isinstance(value, (str, type(None))):
+            return False
+        is_first = id(value) not in self._seen
+        self._seen[id(value)], self.paths[path] = value, is_first and visit.is_container
+        if is_first:
             with suppress(UnsupportedError):
-                handler.note_start(self, value, path)
-            self._depth -= 1
+                visit.handler.note_start(self, value, path)
+        return is_first and (self.is_settled or is_sure)
 
-    def note_entries(self, entries: Iterable[tuple[Any, Any]] | None, path: str) -> None:
-        self.paths[path] = entries is not None
-        for at, (key, item) in enumerate(entries or () if self.is_settled or self._trust == Trust.SETTING else ()):
-            if at < _MAX_ITEMS * 4 or not isinstance(item, (*_NUMBERS, str)):  # a long table of those is data
-                self.note(item, join(path, key))
+    def raise_trust(self, trust: Trust) -> None:
+        """For all that lies in the value that is being noted."""
+        self._trust = max(trust, self._trust)
 
     def note_array(self, array: Any, path: str, anchor: Any = None) -> None:
         """With its handler's `anchor`, a later save can tell whether it was resized or replaced."""
@@ -161,14 +170,6 @@ class Given:
                 self.shapes[path] = first[0], weakref.ref(anchor(array))
         except (TypeError, RuntimeError):  # it has no length, is lazy, or takes no weak reference
             pass
-
-    @contextmanager
-    def trusting(self, trust: Trust) -> Iterator[None]:
-        outer, self._trust = self._trust, max(trust, self._trust)
-        try:
-            yield
-        finally:
-            self._trust = outer
 
     def record(self, capture: Capture) -> Node:
         """What the checkpoint of that capture keeps."""

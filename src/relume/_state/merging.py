@@ -10,28 +10,15 @@ from __future__ import annotations
 from typing import Any
 
 from relume._format.document import dumps
-from relume._state.nodes import Node, join, type_of
-from relume._state.reducers import Reducers, split
-from relume._state.splitting import is_splittable
-from relume._state.tree import arrays_in, describe
+from relume._state.nodes import Node, type_of
+from relume._state.reducers import Reducers, is_splittable, split
+from relume._state.tree import WRAPPED, Child, arrays_in, path_of, with_children
 
 Variant = tuple[list[int], Any]
 """The ranks that saved a node, and the node."""
 
 _UNIONS = {"module": ("state", "buffers", "shards"), "optimizer": ("parameters", "state")}
-_COMPOUND = {
-    "dict",
-    "list",
-    "tuple",
-    "deque",
-    "fields",
-    "parts",
-    "stateful",
-    "registered",
-    "graded",
-    "sparse",
-    "long bytes",
-}
+_COMPOUND = {"dict", "list", "tuple", "deque", "fields", "parts", "sparse", *WRAPPED}
 
 
 def merge(variants: list[Variant], prefer: int | None, name: str, rules: Reducers) -> Any:
@@ -53,28 +40,18 @@ def _set_apart(node: Any, ranks: list[int], path: str, rules: Reducers, is_gathe
     """Make "each" nodes of the values that a reducer must see even if the ranks happen to agree."""
     kind, is_split = type_of(node), rules.has_split and rules.find(path) is split
 
-    def inner(child: Node, where: str) -> Node:
-        return _set_apart(child, ranks, where, rules, is_gathering)
+    def inner(child: Child) -> Node:
+        is_apart = kind not in _UNIONS or child.part in ("state", "buffers")
+        return _set_apart(child.node, ranks, path_of(path, child), rules, is_gathering) if is_apart else child.node
 
-    def table(children: Node) -> Node:
-        return {name: inner(child, f"{path}/{name}") for name, child in children.items()}
-
-    if kind == "dict":
-        pairs = zip(node["keys"], node["values"], strict=True)
-        return node | {"values": [inner(child, join(path, describe(key))) for key, child in pairs]}
-    if kind in ("stateful", "registered"):
-        return node | {"state": inner(node["state"], path)}
-    if kind in ("fields", "module", "optimizer") or (kind == "parts" and is_split):
-        return node | {part: table(node[part]) for part in ("fields", "state", "buffers") if part in node}
+    if kind in ("dict", "stateful", "registered", "fields", *_UNIONS) or (kind == "parts" and is_split):
+        return with_children(node, inner)
     is_gathered = (
         is_gathering and kind not in ("graded", "generator") and not _is_job_wide(node) and rules.gathers(path)
     )
     if is_splittable(node) if is_split else is_gathered:
         return {"type": "each", "ranks": [ranks], "values": [node]}
-    if kind in ("list", "tuple") and rules.has_split:
-        items = [inner(child, join(path, at)) for at, child in enumerate(node if type(node) is list else node["items"])]
-        return items if type(node) is list else node | {"items": items}
-    return node
+    return with_children(node, inner) if kind in ("list", "tuple") and rules.has_split else node
 
 
 def _merge(variants: list[Variant], prefer: int | None) -> Any:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
-from collections.abc import Callable, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from relume._state.nodes import UnsupportedError
-from relume._state.paths import dotted
+from relume._state import registry
+from relume._state.arrays import check_array
+from relume._state.nodes import ArrayNode, EachNode, Node, UnsupportedError, type_of
+from relume._state.paths import Patterns
 from relume.errors import _OptionError
 
 Reducer: TypeAlias = Callable[[list[Any]], Any]
@@ -26,9 +26,7 @@ def first(values: list[Any]) -> Any:
 
 def split(values: list[Any]) -> Any:
     """All ranks' rows, end to end. A job reads only its share of them, and does not come here."""
-    if hasattr(values[0], "__array_namespace__") or isinstance(values[0], np.ndarray):
-        return getattr(values[0], "__array_namespace__", lambda: np)().concatenate(values)
-    return sys.modules["torch"].cat(values)
+    return (registry.handler_of(values[0]).arrays or registry.Arrays()).concatenate(values)
 
 
 def _extreme(name: str, plain: Any, values: list[Any]) -> Any:
@@ -60,10 +58,9 @@ class Reducers:
     """The rules of one `reduce=`, by path."""
 
     def __init__(self, reduce: Reduce | None) -> None:
-        self._rules: list[tuple[str, Reducer]] = []
+        self._rules: list[tuple[Patterns, Reducer]] = []
         self.has_split = False
-        self.gathering: list[str] = []
-        """The paths whose reducers may make something else even of equal values, as a sum does."""
+        gathering = []
         if reduce is not None and not isinstance(reduce, Mapping):
             raise _OptionError(f'reduce must map paths to reducers, as in {{"stats/steps": max}}, not {reduce!r}')
         for pattern, rule in (reduce or {}).items():
@@ -72,24 +69,60 @@ class Reducers:
             if not isinstance(pattern, str) or not callable(reducer):
                 raise _OptionError(f"reduce[{pattern!r}] must be a function of a list, or one of {', '.join(_NAMED)}")
             self._rules.append(
-                (_glob(pattern), reducer if reducer in (first, split) else functools.partial(_apply, reducer))
+                (Patterns(pattern), reducer if reducer in (first, split) else functools.partial(_apply, reducer))
             )
             self.has_split |= reducer is split
             if name not in ("first", "max", "min", "mean", "split"):
-                self.gathering.append(_glob(pattern))
-        self._rules.sort(key=lambda rule: -len(rule[0]))
+                gathering.append(pattern)
+        self._rules.sort(key=lambda rule: -len(rule[0].texts[0]))
+        self.gathering = Patterns(gathering)
+        """The paths whose reducers may make something else even of equal values, as a sum does."""
 
     def gathers(self, path: str) -> bool:
-        return any(fnmatchcase(dotted(path), pattern) for pattern in self.gathering)
+        return self.gathering.names(path)
 
     def find(self, path: str) -> Reducer | None:
-        """The longest rule that names `path` or something that holds it. `*` stands for anything."""
-        path = dotted(path)
-        for pattern, reducer in self._rules:
-            if fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*"):
-                return reducer
-        return None
+        """The longest rule that covers `path`."""
+        return next((reducer for pattern, reducer in self._rules if pattern.match(path)), None)
 
 
-def _glob(pattern: str) -> str:
-    return dotted(pattern).replace("[", "[[]")
+def is_splittable(node: Node) -> bool:
+    """Whether it is an array of rows that is its rank's own."""
+    return type_of(node) == "array" and bool(node["shape"]) and "sharded" not in node
+
+
+def _versions(node: EachNode) -> Iterator[tuple[int, Node]]:
+    for ranks, value in zip(node["ranks"], node["values"], strict=True):
+        yield from _versions(value) if type_of(value) == "each" else ((rank, value) for rank in ranks)
+
+
+def parts_of(node: EachNode) -> tuple[ArrayNode, list[ArrayNode]]:
+    """A node for all the rows, and the ranks' arrays that have any, in rank order."""
+    versions = [each for _, each in sorted(_versions(node), key=lambda pair: pair[0]) if each not in (None, [])]
+    if not versions or not all(is_splittable(each) and each["library"] != "buffer" for each in versions):
+        raise UnsupportedError(
+            'differs between the saved ranks, and is no NumPy array or tensor of rows, so "split" does not apply. '
+            "Give this path a reducer of its own, such as max or sum"
+        )
+    parts = [each for each in versions if each["shape"][0]]
+    first = (parts or versions)[0]
+    for each in parts:
+        check_array(each)
+        if (each["dtype"], each["shape"][1:]) != (first["dtype"], first["shape"][1:]):
+            raise UnsupportedError(
+                f"is {first['dtype']}{first['shape']} on one saved rank and {each['dtype']}{each['shape']} on another. "
+                '"split" needs arrays that differ only in their first axis'
+            )
+    whole: Any = {**first, "shape": [sum(each["shape"][0] for each in parts), *first["shape"][1:]]}
+    return whole, parts
+
+
+def share_of(parts: list[ArrayNode], rank: int, size: int) -> list[tuple[ArrayNode, int, int]]:
+    """Which rows of which parts that rank gets, as the first and their number."""
+    total = sum(each["shape"][0] for each in parts)
+    low, high, shares = total * rank // size, total * (rank + 1) // size, []
+    for each in parts:
+        first, last = max(low, 0), min(high, each["shape"][0])
+        shares += [(each, first, last - first)] if first < last else []
+        low, high = low - each["shape"][0], high - each["shape"][0]
+    return shares

@@ -6,20 +6,22 @@ checkpoint names a handler, and never a module.
 
 from __future__ import annotations
 
+import enum
 import importlib
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from relume._format.document import FormatError
 from relume._state.arrays import ArrayInfo, Plain
-from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError, join
+from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
 from relume.errors import _missing_extra
 
-# For each library: the module with its HANDLERS, and the names that need it besides its own and "<library>.*".
+# For each library: the module with its LIBRARY, and the names that need it besides its own and "<library>.*".
 # A later library's handlers are asked before an earlier one's.
 _LIBRARIES = {
     "builtins": ("relume._state.handlers.python", ()),
@@ -29,93 +31,29 @@ _LIBRARIES = {
 }
 
 
-class TypeHandler:
-    """Turns one kind of value into a node, and plans its way back.
+class Reach(enum.IntEnum):
+    """How far a walk goes into an object."""
 
-    `capture` is a `Capture` and `plan` a `RestorePlan`; a handler hands what lies inside its value back to them.
-    """
+    CONTAINERS = 0
+    """Only into what is restored entry by entry."""
+    ARRAYS = 1
+    """Also to the large arrays of a module or an optimizer. None of the program's code runs."""
+    PATHS = 2
+    """To all that a save would name. Objects are asked for their state, and the values may be left out."""
 
-    types: Collection[type] = ()
-    """The exact types that it takes. `matches` is asked about all others."""
-    names: Collection[str] = ()
-    """What stands for it in a file: its nodes' types, "array <library>", "generator <family>" or "parts <kind>"."""
-    turn = 1
-    """Tracked objects are walked in this order. Arrays come first, so that they own their memory."""
+
+class Arrays:
+    """One library's arrays, as memory. The engine moves their bytes, so this only has to describe and make them."""
+
     is_immutable = False
-    """Whether a restore must put a new object in its place."""
-    is_rebound = False
-    """Whether each step makes a new one, and often a new container around it too."""
-    can_rewind = True
-    """Whether a loop that is using it follows a restore."""
-    refusal: str | None = None
-    """Why it can't be tracked or saved at all."""
+    """Whether an array takes its values when it is made, and never again."""
 
-    def matches(self, value: Any) -> bool:
-        return False
-
-    def capture(self, capture: Any, value: Any, path: str) -> Node:
-        raise UnsupportedError(self.refusal)
-
-    def plan_restore(self, plan: Any, node: Any, live: Any, path: str, place: int) -> Any:
-        """The value that `path` is to have: `live` if it can be restored in place. Nothing may change yet."""
+    def describe(self, value: Any) -> ArrayInfo:
         raise NotImplementedError
-
-    def plan_gradient(self, plan: Any, node: Any, value: Any) -> None:
-        """In a resume, once an array's node has been bound to `value`."""
-
-    def assign(self, plan: Any, value: Any, live: Any) -> Any:
-        """As `plan_restore`, for a value that is in memory already."""
-        return value
-
-    def entries(self, value: Any) -> Iterable[tuple[Any, Any]] | None:
-        """The keys and values in a container that can hold objects."""
-        return None
 
     def plain(self, value: Any) -> Plain | None:
         """A quick way to know most arrays. It must agree with `describe`, which is asked where it gives None."""
         return None
-
-    def arrays(self, value: Any) -> Iterable[tuple[Any, int]]:
-        """The values in it that hold large arrays, each with the number of ranks that share its writing.
-
-        It serves to guess a save's size, and must run none of the program's code.
-        """
-        return ((item, 1) for _, item in self.entries(value) or ())
-
-    def paths(self, value: Any, path: str) -> Iterator[str]:
-        """The paths of what lies in a live value, as its node would have them."""
-        for key, item in self.entries(value) or ():
-            if type(item) not in (int, float) or not isinstance(value, (list, tuple, deque)):
-                yield join(path, key)
-                yield from handler_of(item).paths(item, join(path, key))
-
-    def note_start(self, given: Any, value: Any, path: str) -> None:
-        """Tell a `Given` how the script has set the value up, before any restore."""
-        given.note_entries(self.entries(value), path)
-
-    def is_essential(self, value: Any) -> bool:
-        """Whether a restore may neither drop nor replace it."""
-        return False
-
-    def count_non_finite(self, value: Any) -> int:
-        """How many of the arrays that training changes in it hold a NaN or an infinity."""
-        return 0
-
-    def on_track(self, objects: Iterable[Any], undo: ExitStack) -> None:
-        """Called with whatever is being tracked, of any kind. `undo` is closed when the Checkpointer is."""
-
-    def readiness(self, tracked: Callable[[], Any], may_wait: bool) -> tuple[bool, bool]:
-        """Whether some state is out of reach now, and whether a later step would give a better checkpoint."""
-        return False, False
-
-
-class ArrayHandler(TypeHandler):
-    """A library's arrays. The engine moves their bytes, so it only has to describe and make them."""
-
-    turn = 0
-
-    def describe(self, value: Any) -> ArrayInfo:
-        raise NotImplementedError
 
     def allocate(self, node: ArrayNode, shape: Sequence[int], like: Any = ABSENT, tracked: Any = None) -> Any:
         """An unfilled, writable array to replace `like`. With no `tracked` objects, it is for a reader."""
@@ -129,6 +67,16 @@ class ArrayHandler(TypeHandler):
         """If `is_immutable`: the value, from what `allocate` gave."""
         return filled
 
+    def assign(self, plan: Any, value: Any, live: Any) -> Any:
+        """Plan to put a value that is in memory already in the place of `live`. Returns whichever is to be used."""
+        return value
+
+    def concatenate(self, arrays: list[Any]) -> Any:
+        return getattr(arrays[0], "__array_namespace__", lambda: np)().concatenate(arrays)
+
+    def plan_gradient(self, plan: Any, node: Any, value: Any) -> None:
+        """In a resume, once an array's node has been bound to `value`."""
+
     def anchor(self, value: Any) -> Any:
         """What to hold a weak reference to, in order to know the array again after it is resized."""
         return value
@@ -137,13 +85,74 @@ class ArrayHandler(TypeHandler):
         """Whether nothing but `value` itself can reach its memory."""
         return False
 
-    def note_start(self, given: Any, value: Any, path: str) -> None:
-        given.note_array(value, path, self.anchor)
+
+class TypeHandler:
+    """The code for one kind of value: what lies in it, its node, and its way back.
+
+    `capture`, `decoder` and `plan` are the walks. A handler hands what lies inside its value back to them.
+    """
+
+    types: Collection[type] = ()
+    """The exact types that it takes. `matches` is asked about all others."""
+    bases: tuple[type, ...] = ()
+    names: Collection[str] = ()
+    """What stands for it in a file: its nodes' types, "array <library>", "generator <family>" or "parts <kind>"."""
+    arrays: Arrays | None = None
+    """If its values are arrays: their library."""
+    turn = 1
+    """Tracked objects are walked in this order. Arrays come first, so that they own their memory."""
+    is_immutable = False
+    """Whether a restore must put a new object in its place."""
+    is_rebound = False
+    """Whether each step makes a new one, and often a new container around it too."""
+    can_rewind = True
+    """Whether a loop that is using it follows a restore."""
+    refusal: str | None = None
+    """Why it can't be tracked or saved at all."""
+
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, self.bases)
+
+    def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
+        """The keys and values in it; None if a walk of that reach stays outside."""
+        return None
 
     def capture(self, capture: Any, value: Any, path: str) -> Node:
+        if self.arrays is None:
+            raise UnsupportedError(self.refusal)
         return capture.array(value, path)[0]
 
+    def decode(self, decoder: Any, node: Any, path: str) -> Any:
+        """A new value, with no live one to go by."""
+        raise NotImplementedError
 
+    def plan_restore(self, plan: Any, node: Any, live: Any, path: str, place: int) -> Any:
+        """The value that `path` is to have: `live` if it can be restored in place. Nothing may change yet."""
+        return self.decode(plan.decoder, node, path)
+
+    def note_start(self, given: Any, value: Any, path: str) -> None:
+        """Tell a `Given` how the script has set the value up, beyond what its children show."""
+
+    def is_essential(self, value: Any) -> bool:
+        """Whether a restore may neither drop nor replace it."""
+        return False
+
+
+class Library(NamedTuple):
+    """One library's handlers, and what Relume asks of it about all tracked objects at once."""
+
+    handlers: Sequence[TypeHandler]
+    on_track: Callable[[Iterable[Any], ExitStack], object] = lambda objects, undo: None
+    """Gets whatever is being tracked. What it puts on anything outside Relume, it has `undo` take off."""
+    readiness: Callable[[Callable[[], Any], bool], tuple[bool, bool]] = lambda tracked, may_wait: (False, False)
+    """Whether some state is out of reach now, and whether a later step would give a better checkpoint."""
+    count_non_finite: Callable[[Any], int] = lambda value: 0
+    """How many of the arrays that training changes in a value hold a NaN or an infinity."""
+    replicas: Callable[[Any], Mapping[int, int]] = lambda value: {}
+    """By `id`, how many ranks share the writing of a value's arrays."""
+
+
+_libraries: list[Library] = []
 _handlers: list[TypeHandler] = []
 _by_type: dict[type, TypeHandler] = {}
 _by_name: dict[str, TypeHandler] = {}
@@ -179,7 +188,8 @@ def _load(library: str) -> None:
         raise _missing_extra(library, f"Loading {library}'s objects") from error
     with _loading:
         if library in _waiting:
-            _add(module.HANDLERS)
+            _add(module.LIBRARY.handlers)
+            _libraries.append(module.LIBRARY)
             del _waiting[library]
 
 
@@ -188,6 +198,12 @@ def handlers() -> list[TypeHandler]:
     for library in [each for each in tuple(_waiting) if sys.modules.get(each)]:
         _load(library)
     return _handlers
+
+
+def libraries() -> list[Library]:
+    """Those that the program has imported."""
+    handlers()
+    return _libraries
 
 
 def handler_of(value: Any) -> TypeHandler:
@@ -210,13 +226,28 @@ def named(name: str) -> TypeHandler:
     return _by_name[name]
 
 
-def array_handler(node: ArrayNode) -> ArrayHandler:
-    """The handler that makes arrays like this one."""
-    handler: Any = named(f"array {node['library'].partition(':')[0]}")
-    return handler  # type: ignore[no-any-return]
+def handler_for(node: Node) -> TypeHandler:
+    """The handler of a node that is no array."""
+    name = node["type"]
+    return named(f"{name} {node['kind'].partition(':')[0]}" if name in ("generator", "parts") else name)
+
+
+def arrays_for(node: ArrayNode) -> Arrays:
+    """The library that makes arrays like this one."""
+    return named(f"array {node['library'].partition(':')[0]}").arrays or Arrays()
 
 
 def describe(value: Any) -> ArrayInfo | None:
     """`value` as an array, or None if it is no such thing."""
-    handler = _by_type.get(type(value)) or handler_of(value)
-    return handler.describe(value) if isinstance(handler, ArrayHandler) else None
+    arrays = (_by_type.get(type(value)) or handler_of(value)).arrays
+    return arrays.describe(value) if arrays else None
+
+
+def plain(value: Any) -> Plain | None:
+    """The same the quick way, where that will do."""
+    arrays = (_by_type.get(type(value)) or handler_of(value)).arrays
+    return arrays.plain(value) if arrays else None
+
+
+def is_essential(value: Any) -> bool:
+    return handler_of(value).is_essential(value)

@@ -6,6 +6,7 @@ from typing import Any
 
 from relume._state import registry
 from relume._state.changes import Changes
+from relume._state.decode import ReadAhead
 from relume._state.given import Given, signature
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
 from relume._state.restore_plan import DIRECT, Memo, RestorePlan, Terms
@@ -21,7 +22,7 @@ class _Rehearsal(RestorePlan):
 
     def __init__(self, tracked: Tracked, given: Given) -> None:
         terms = Terms(is_training=True, changes=Changes(given, [], {}, is_new=False, is_own=True))
-        super().__init__(tracked, Layout(0, 1, 1), terms, Memo())
+        super().__init__(tracked, Layout(0, 1, 1), terms, Memo(ReadAhead(Layout(0, 1, 1), tracked)))
         self._given = given
 
     def bind(self, node: Any, live: Any, path: str, place: int) -> Any:
@@ -38,7 +39,7 @@ class _Rehearsal(RestorePlan):
             if first is not None and first != signature(live):
                 then, now = (f"{dtype}{list(shape)}" for shape, dtype in (first, signature(live)))
                 raise UnsupportedError(f"is {then} at the start, and has become {now}")
-        is_filled = place == DIRECT and not registry.handler_of(live).is_essential(live)
+        is_filled = place == DIRECT and not registry.is_essential(live)
         if is_filled and (info := registry.describe(live)) and not info.is_fillable:
             raise UnsupportedError("is read-only, and can't be filled; make it writable, or keep it in a dict")
         return live

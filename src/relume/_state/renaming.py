@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from relume._state.nodes import ABSENT, Node, type_of
-from relume._state.paths import dotted, is_under
+from relume._state.paths import dotted, is_under, rest_of
 from relume._state.tree import TABLES, children, paths_in
 from relume.errors import _OptionError
 
@@ -14,7 +14,7 @@ from relume.errors import _OptionError
 def renamed(path: str, moves: Mapping[str, str]) -> str:
     """Where `path` ends up. The longest rule that covers it counts."""
     old = max((each for each in moves if is_under(path, each)), key=len, default=None)
-    return path if old is None else moves[old] + path[len(old) :]
+    return path if old is None else moves[old] + (rest_of(path, old) or "")
 
 
 def rename(trees: dict[str, Node], moves: Mapping[str, str]) -> dict[str, Node]:
@@ -83,6 +83,10 @@ class _Entries:
         self._values.append(node)
 
 
+def _spelt(key: str) -> str:
+    return dotted(f"/{key}")[1:]
+
+
 def _empty(like: Node) -> Node:
     if type_of(like) == "module":
         return {"type": "module", "state": {}, "shards": {}, "buffers": {}, "ddp": {}}
@@ -94,14 +98,14 @@ def _cut(node: Node, rest: str) -> Node:
     part, is_found = _empty(node), False
     for table, into in zip(_tables(node), _tables(part), strict=False):
         for key, child in list(table.items()):
-            if dotted(key) == rest:
+            if (name := _spelt(key)) == rest:
                 return table.pop(key)
-            if is_under(rest, key):
-                found = _cut(child, rest[len(key) + 1 :])
+            if rest.startswith(f"{name}."):
+                found = _cut(child, rest[len(name) + 1 :])
                 if found is not ABSENT and type_of(child) == "module" and not children(child):
                     table.pop(key)  # all of it has moved
                 return found
-            if is_under(key, rest):
+            if name.startswith(f"{rest}."):
                 into[key[len(rest) + 1 :]], is_found = table.pop(key), True
     return part if is_found else ABSENT
 
@@ -111,8 +115,8 @@ def _paste(node: Node, rest: str, part: Node) -> None:
         return
     is_module = type_of(node) == "module"
     for key, child in [] if is_module else tables[0].items():
-        if is_under(rest, key):
-            return _paste(child, rest[len(key) + 1 :], part)
+        if (inside := rest_of(f"/{rest}", f"/{key}")) is not None:
+            return _paste(child, inside[1:], part)
     prefix = f"{dotted(rest)}." if rest else ""
     if not rest or (is_module and type_of(part) == "module"):
         for table, source in zip(tables, _tables(part), strict=False):

@@ -6,17 +6,17 @@ ways in which the objects do not fit.
 
 from __future__ import annotations
 
-import dataclasses
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from relume._format.document import FormatError
 from relume._format.manifest import MAX_DEPTH
-from relume._state import reducers, registry, splitting, values
-from relume._state.arrays import check_array
+from relume._state import reducers, registry
 from relume._state.changes import Changes
+from relume._state.decode import Decoder, Problem, ReadAhead, versions
 from relume._state.given import REPLACED, signature, spelt
 from relume._state.memory import finish_device_work
 from relume._state.nodes import ABSENT, ArrayNode, EachNode, LargerError, Node, UnsupportedError, join
@@ -24,26 +24,14 @@ from relume._state.shard import Shard
 from relume._state.surgery import Surgery
 from relume._state.targets import ArrayRead, Layout, Targets, grown
 from relume._state.tracked import Tracked
-from relume._state.tree import arrays_in
+from relume._state.walk import walk
 
 DIRECT, CONTAINER, STATE, COPY = range(4)
 """Where a value lies: tracked by name, in a container, or in what a `state_dict()` returned. The last is as `STATE`,
 but for code that must be handed arrays of its own."""
 
 MISSING = "is not in the checkpoint"
-
-
-class Problem(NamedTuple):
-    """One way in which the objects do not fit."""
-
-    path: str
-    text: str
-    may_grow: bool = False
-    parameter: str | None = None
-    """For an optimizer's problem: the parameter that it is about."""
-
-    def __str__(self) -> str:
-        return f"{self.path}{'' if self.text[0] == ':' else ' '}{self.text}"
+_REFILLABLE = (list, deque, set, dict, OrderedDict, Counter, defaultdict)
 
 
 class Later:
@@ -76,10 +64,8 @@ class Terms:
 class Memo:
     """What one round of binding learns for the next."""
 
+    ahead: ReadAhead
     reserved: dict[Hashable, Hashable] = field(default_factory=dict)
-    fetched: dict[tuple[str, int, bool], Any] = field(default_factory=dict)
-    """The arrays that have been read ahead, by key, owner and whether they are detached."""
-    finished: dict[int, Any] = field(default_factory=dict)
 
 
 class RestorePlan:
@@ -93,14 +79,15 @@ class RestorePlan:
         self.terms = terms
         self.surgery, self.changes, self.is_training = terms.surgery, terms.changes, terms.is_training
         self.targets = Targets(layout, memo.reserved, tracked)
-        self.early = Targets(dataclasses.replace(layout, may_reshard=True), {}, tracked)
-        """Arrays to read first, since binding needs their values."""
         self.actions: list[Callable[[], object]] = []
         self.last_actions: list[Callable[[], object]] = []
         """Changes that need the parameters that every module has ended up with."""
         self.joint_actions: list[Callable[[], object]] = []
         """Changes that use the job's own group, so that every rank must be known to get there."""
         self.problems: list[Problem] = []
+        self.decoder = Decoder(memo.ahead, terms.rules, self.problems, is_strict=True)
+        """For what is made anew whatever the live objects hold, such as a key."""
+        self._reader = Decoder(memo.ahead, terms.rules, self.problems, is_strict=False)
         self.unclaimed: list[str] = []
         """Saved paths with no live object on this rank. Another rank may have it."""
         self.warnings: list[str] = []
@@ -112,25 +99,19 @@ class RestorePlan:
         self.vectors: list[tuple[str, Any, Any]] = []
         """The path, live value and next value of whatever may hold a Shard's ids."""
         self.new_array: Callable[[ArrayNode], Any] | None = None
-        """Set by a handler that knows better how the new arrays under it are to be laid out."""
         self.companion: Any = None
-        """Set by a handler: the live array that the values under it belong with."""
+        """These two are from `bind_beside`."""
         self.gradients: Any = None
         """Set by a handler: what the tensors' gradients are to become."""
-        self.is_detached = False
-        """Whether values are being made on their own, with no live objects."""
-        self.is_immediate = False
-        """Whether they are keys, which can't wait."""
         self._rules = terms.rules
         self.is_cutting = bool(self.surgery.skip or self.surgery.only)
         self.is_growing = bool(self.surgery.grow)
         self._has_later = False
-        self._memo = memo
+        self._ahead = memo.ahead
         self._taken: set[int] = set()
         self._named = set(map(id, tracked.objects.values()))
         self._values: dict[str, Any] = dict(tracked.objects)
         """What each path outside a `state_dict` is to have."""
-        self._classes: dict[tuple[Any, ...], type | None] = {}
         self._depth = 0
         self._dealt: dict[Hashable, Any] = {}
         self._split_lengths: dict[str, tuple[str, list[int]]] = {}
@@ -150,9 +131,9 @@ class RestorePlan:
                 value = self._array(node, live, path, place)
                 if "int" in node["dtype"]:
                     self.vectors.append((path, live, value))
-                if self.is_training and not self.is_detached:
-                    local = value.local if type(value) is Shard else value
-                    registry.handler_of(local).plan_gradient(self, node, local)
+                local = value.local if type(value) is Shard else value
+                if self.is_training and (arrays := registry.handler_of(local).arrays):
+                    arrays.plan_gradient(self, node, local)
                 return value
             except UnsupportedError as error:
                 return self._misfit(error, live, path)
@@ -168,12 +149,11 @@ class RestorePlan:
             tied = self._values.get(node.get("tie"), ABSENT)
             if tied is not ABSENT and (place == CONTAINER or tied is live):
                 return tied
-            if (name := node["type"]) == "each":
+            if node["type"] == "each":
                 value = self._each(node, live, path, place)
                 self.vectors.append((path, live, value))
             else:
-                name = f"{name} {node['kind'].partition(':')[0]}" if name in ("generator", "parts") else name
-                value = registry.named(name).plan_restore(self, node, live, path, place)
+                value = registry.handler_for(node).plan_restore(self, node, live, path, place)
             if place < STATE:
                 self._values.setdefault(node.get("tie", path), value)
             return value
@@ -181,6 +161,22 @@ class RestorePlan:
             return self._misfit(error, live, path)
         finally:
             self._depth -= 1
+
+    def bind_beside(
+        self, new_array: Callable[[ArrayNode], Any], node: Any, live: Any, path: str, place: int, companion: Any = None
+    ) -> Any:
+        """`bind`, where `new_array` knows how to lay out the new arrays inside, which belong with `companion`."""
+        outer = self.new_array, self.companion
+        self.new_array, self.companion = new_array, self.companion if companion is None else companion
+        try:
+            return self.bind(node, live, path, place)
+        finally:
+            self.new_array, self.companion = outer
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether arrays must be read first. The plan is then incomplete, and is made again."""
+        return bool(self._ahead.targets.reads)
 
     def discard(self) -> None:
         """Drop the actions, which refer back to the plan. The garbage collector takes long to free a large one."""
@@ -197,7 +193,7 @@ class RestorePlan:
 
     def leaves(self, path: str, live: Any, *, is_saved: bool) -> bool:
         """Whether `path` is not to be loaded. If so, that is noted."""
-        if not self.is_cutting or self.is_detached or self.is_immediate or not self.surgery.leaves(path):
+        if not self.is_cutting or not self.surgery.leaves(path):
             return False
         for outcome, is_so in (("left", live is not ABSENT), ("dropped", is_saved)):
             self.outcomes[outcome].update({path: None} if is_so else {})
@@ -219,8 +215,6 @@ class RestorePlan:
 
     def later(self, make: Callable[[], Any]) -> Any:
         """The value that `make` will give, once the arrays are filled and the actions so far have run."""
-        if self.is_detached or self.is_immediate:
-            return make()
         later, self._has_later = Later(), True
         self.actions.append(lambda: setattr(later, "value", make()))
         return later
@@ -238,53 +232,27 @@ class RestorePlan:
     def bind_tracked(self, name: str, node: Any) -> None:
         live = self.tracked.objects[name]
         count = len(self.problems)
-        if self.bind(node, live, name, DIRECT) is not live and len(self.problems) == count and not self.early.reads:
+        if self.bind(node, live, name, DIRECT) is not live and len(self.problems) == count and not self.is_unsettled:
             self.refuse(name, f"is a {type(live).__name__} here, and {_kind(node)} in the checkpoint")
         self.actions.append(finish_device_work)  # the job's other streams know nothing of what its actions queue
 
     def detach(self, node: Any, path: str) -> Any:
         """A node's value on its own, with shards joined. `ABSENT` until its arrays have been read."""
-        for array in arrays_in(node, skip=("gradient", "buffers", "engine")):
-            self._read_ahead(array, ABSENT, path, is_detached=True)
-        if self.early.reads:
-            return ABSENT
-        was_detached, self.is_detached = self.is_detached, True
-        try:
-            return self.bind(node, ABSENT, path, STATE)
-        finally:
-            self.is_detached = was_detached
-
-    def _read_ahead(self, node: ArrayNode, live: Any, path: str, *, is_detached: bool) -> Any:
-        """A new array with its values in it; `ABSENT` until they have been read."""
-        memo, source = self._memo, (node["key"], node.get("domain", self.layout.rank), is_detached)
-        handler = registry.array_handler(node)
-        if source not in memo.fetched:
-            check_array(node)
-            self.layout.check_size(node)
-            new = handler.allocate(node, node["shape"]) if is_detached else self.targets.allocate(node, live)
-            memo.fetched[source] = new
-            self.early.read(node, new, path)
-        if self.early.reads:
-            return ABSENT
-        if id(filled := memo.fetched[source]) not in memo.finished:
-            memo.finished[id(filled)] = handler.finish(filled, live)
-        return memo.finished[id(filled)]
+        return self._reader.decode(node, path)
 
     def _array(self, node: ArrayNode, live: Any, path: str, place: int) -> Any:
-        if self.is_detached:
-            return self._read_ahead(node, live, path, is_detached=True)
         if place != COPY and not self.is_growing and self.targets.take_plain(node, live, path, place == DIRECT):
             return live
         return self._any_array(node, live, path, place)
 
     def _any_array(self, node: ArrayNode, live: Any, path: str, place: int) -> Any:
         if node["library"] == "buffer" and registry.handler_of(live).is_rebound:  # as format 1 has a JAX array
-            found = self._read_ahead(node, ABSENT, path, is_detached=True)
+            found = self._ahead.array(node, path)
             return live if found is ABSENT else self.assign(found, live)
 
         def new() -> Any:
-            if registry.array_handler(node).is_immutable:  # so it must be whole before its container is built
-                return self._read_ahead(node, live, path, is_detached=False)
+            if registry.arrays_for(node).is_immutable:  # so it must be whole before its container is built
+                return self._ahead.array(node, path, live, self.targets)
             value = self.new_array(node) if self.new_array else None
             value = self.targets.allocate(node, live) if value is None else value
             self.targets.read(node, value, path)
@@ -293,7 +261,7 @@ class RestorePlan:
         if self.is_growing and self.surgery.grow.match(path):
             node = self.grow(node, live, path)
         is_grown = "within" in node and live is not ABSENT
-        if place == COPY and not is_grown and not registry.handler_of(live).is_essential(live):
+        if place == COPY and not is_grown and not registry.is_essential(live):
             return self.targets.copy(node, new)
         value = self.targets.bind(node, live, path, place == DIRECT or is_grown, new)
         if value is not live and place == CONTAINER and self._rules.find(path) is not reducers.split:
@@ -338,83 +306,52 @@ class RestorePlan:
         self._taken.add(id(live))
         return True
 
-    def check_droppable(self, live: Any, path: str, depth: int = 0) -> None:
+    def check_droppable(self, live: Any, path: str) -> None:
         """Note a problem if `live`, which the checkpoint lacks, is or holds something essential."""
-        handler = registry.handler_of(live)
-        if handler.is_essential(live):
-            self.refuse(path, MISSING)
-        elif handler.is_rebound:
-            self.warnings.append(f"{path} {MISSING}, and has been dropped. To keep it, pass skip=[{path!r}]")
-        elif depth < MAX_DEPTH:
-            for key, item in handler.entries(live) or ():
-                self.check_droppable(item, join(path, key), depth + 1)
-
-    def find_class(self, node: Node, live: Any, base: type, is_fit: Callable[[type], bool]) -> type | None:
-        """A saved value's class. None for a reader, which need not have the program's classes."""
-        key = (*node["class"], type(live), base, self.is_detached)
-        if key not in self._classes:  # a search visits every class of the program
-            try:
-                self._classes[key] = values.find_class(node, live, base, is_fit)
-            except UnsupportedError:
-                if not self.is_detached:
-                    raise
-                self._classes[key] = None
-        return self._classes[key]
+        for visit in walk({path: live}):
+            if visit.handler.is_essential(visit.value):
+                self.refuse(visit.path, MISSING)
+            elif visit.handler.is_rebound:
+                visit.goes_in, where = False, visit.path
+                self.warnings.append(f"{where} {MISSING}, and has been dropped. To keep it, pass skip=[{where!r}]")
 
     def has_reducer(self, path: str) -> bool:
         return self._rules.find(path) is not None
 
     def _each(self, node: EachNode, live: Any, path: str, place: int) -> Any:
-        by_rank = sorted((rank, at) for at, ranks in enumerate(node["ranks"]) for rank in ranks)
-        variants = node["values"]
-        rule = self._rules.find(path)
-        if rule is None and not self.is_detached and all(_kind(each) == "a generator" for each in variants):
+        by_rank, variants, rule = versions(node), node["values"], self._rules.find(path)
+        if rule is None and all(_kind(each) == "a generator" for each in variants):
             mine = dict(by_rank).get(self.layout.rank, by_rank[0][1])
             return self.bind(variants[mine] | {"own": True}, live, path, place)
         if rule is reducers.first:
             return self.bind(variants[by_rank[0][1]], live, path, place)
         if rule is reducers.split:
             return self._split(node, live, path, place)
-        if rule is None:
-            ranks = " and ".join(str(ranks[0]) for ranks in node["ranks"][:2])
-            raise UnsupportedError(
-                f"differs between the saved ranks ({ranks}), so there is no one value for another layout. Settle it "
-                f'with reduce={{"{path}": max}} (or min, sum, "mean", "first", or a function of the list of all '
-                'ranks\' values), or with "split" if its rows are to be dealt out. Or wrap it in relume.Shard if it '
-                "is a part of one array, or leave it out with skip="
-            )
-        found = [self.detach(each, path) for each in variants]
-        if self.early.reads:
+        if (value := self._reader.settled(node, path)) is ABSENT:
             return live
-        if live is ABSENT and self.new_array and not self.is_detached and _kind(variants[0]) == "an array":
+        if live is ABSENT and self.new_array and _kind(variants[0]) == "an array":
             made = self.new_array(variants[0])  # fresh optimizer state is split as its parameter is
             live = ABSENT if made is None else made
-        return self.assign(rule([found[at] for _, at in by_rank]), live)
+        return self.assign(value, live)
 
     def _split(self, node: EachNode, live: Any, path: str, place: int) -> Any:
-        whole, parts = splitting.parts_of(node)
-        handler, layout = registry.array_handler(whole), self.layout
+        whole, parts = reducers.parts_of(node)
+        arrays, layout = registry.arrays_for(whole), self.layout
         lengths = [each["shape"][0] for each in parts]
         other, its_lengths = self._split_lengths.setdefault(path.rpartition("/")[0] or path, (path, lengths))
-        if lengths != its_lengths and not self.is_detached:
+        if lengths != its_lengths:
             self.warnings.append(
                 f'{other} and {path} have different numbers of rows, so "split" has cut each on its own. If they '
                 "describe the same things, give both one row for each thing, as in the shape (n, 3) and not (3 * n,)."
             )
-        shares = splitting.share_of(parts, *((0, 1) if self.is_detached else (layout.rank, layout.size)))
+        if arrays.is_immutable:
+            return live if (value := self._reader.share(node, path, layout.rank, layout.size)) is ABSENT else value
+        shares = reducers.share_of(parts, layout.rank, layout.size)
         shape = [sum(count for _, _, count in shares), *whole["shape"][1:]]
-        if self.is_detached or handler.is_immutable:
-            found = [self.detach(part, path) for part, _, _ in shares] or [self.detach(node["values"][0], path)]
-            if self.early.reads:
-                return live
-            cuts = [(first, count) for _, first, count in shares] or [(0, 0)]
-            return reducers.split(
-                [each[first : first + count] for each, (first, count) in zip(found, cuts, strict=True)]
-            )
         source = tuple((each["key"], each["domain"]) for each in parts)  # two names for one array stay one
         if parts and place != DIRECT and source in self._dealt:
             return self._dealt[source]
-        value = self._dealt[source] = live if place == DIRECT else handler.allocate(whole, shape, live, self.tracked)
+        value = self._dealt[source] = live if place == DIRECT else arrays.allocate(whole, shape, live, self.tracked)
         target = self.targets.describe(value, True)
         if target is None or (target.shape, target.dtype) != (shape, whole["dtype"]) or not target.is_fillable:
             raise UnsupportedError(
@@ -432,7 +369,15 @@ class RestorePlan:
 
     def assign(self, value: Any, live: Any) -> Any:
         """Put a value that is already in memory in the place of `live`. Returns whichever is to be used."""
-        return value if self.is_detached else registry.handler_of(live).assign(self, value, live)
+        if arrays := registry.handler_of(live).arrays:
+            return arrays.assign(self, value, live)
+        return self.refill(live, value) if type(live) is type(value) and type(live) in _REFILLABLE else value
+
+    def refill(self, live: Any, items: Any) -> Any:
+        """Plan to empty a container, and to fill it with values from `bind`."""
+        self.actions.append(live.clear)
+        self.then(items, getattr(live, "extend", None) or live.update)
+        return live
 
 
 def resolved_items(items: Any) -> Any:

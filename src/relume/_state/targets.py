@@ -93,7 +93,7 @@ class Targets:
     def bind(self, node: ArrayNode, live: Any, path: str, is_strict: bool, new: Callable[[], Any]) -> Any:
         """The array that will hold `node`: `live`, or else what `new` gives."""
         source = self._source(node)
-        is_strict = is_strict or registry.handler_of(live).is_essential(live)
+        is_strict = is_strict or registry.is_essential(live)
         if not is_strict and node.get("same") and source in self._bound:
             return self._bound[source]
         target = self.describe(live, is_strict)
@@ -113,8 +113,7 @@ class Targets:
 
     def take_plain(self, node: ArrayNode, live: Any, path: str, is_strict: bool) -> bool:
         """A short way through `bind`, for a plain array that is saved as one of its form, and has no other claim."""
-        handler = registry.handler_of(live)
-        if (plain := handler.plain(live)) is None or not self._layout.may_reshard:
+        if (plain := registry.plain(live)) is None or not self._layout.may_reshard:
             return False
         form, address, memory = plain
         like, identity = form.node, (address, form.name)
@@ -128,7 +127,7 @@ class Targets:
         ):
             return False
         source, count = (node["key"], node.get("domain", self._layout.rank)), len(self.reads)
-        self._claims[identity] = source, path, is_strict or handler.is_essential(live)
+        self._claims[identity] = source, path, is_strict or registry.is_essential(live)
         self._bound.setdefault(source, live)
         self.reads.append(ArrayRead(*source, form.origin, memory))
         self.filled.append(
@@ -223,20 +222,20 @@ class Targets:
 
     def allocate(self, node: ArrayNode, live: Any) -> Any:
         """An unfilled array to take the place of `live`, split as that is, or as this rank's was."""
-        layout, target, handler = self._layout, self.describe(live, False), registry.array_handler(node)
+        layout, target, arrays = self._layout, self.describe(live, False), registry.arrays_for(node)
         if target is not None and target.mesh and target.shape == node["shape"]:
-            return registry.array_handler({"library": target.library}).allocate_like(live, node)
+            return registry.arrays_for({"library": target.library}).allocate_like(live, node)
         sharded = node.get("sharded")
         if sharded == "shard" and len(layout.held.get(node["key"], ())) == 1:
             offset, shape = layout.held[node["key"]][0]
             layout.check_size({**node, "shape": shape})
-            return Shard(handler.allocate(node, shape, live, self._tracked), offset=offset, shape=node["shape"])
+            return Shard(arrays.allocate(node, shape, live, self._tracked), offset=offset, shape=node["shape"])
         if sharded and layout.size > 1:
             raise UnsupportedError(
                 f"is sharded in the checkpoint ({_text(node)}), and there is no shard of that shape "
                 "to fill here. Allocate this rank's part before resume()"
             )
-        value = handler.allocate(node, node["shape"], live, self._tracked)
+        value = arrays.allocate(node, node["shape"], live, self._tracked)
         return Shard(value, offset=[0] * len(node["shape"]), shape=node["shape"]) if sharded == "shard" else value
 
     def overlapping(self) -> list[tuple[str, ArrayRead]]:

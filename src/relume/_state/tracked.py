@@ -11,8 +11,10 @@ import numpy as np
 
 from relume._format.manifest import MAX_DEPTH
 from relume._state import registry, values
+from relume._state.memory import Device, devices_of
 from relume._state.nodes import RESERVED, UnsupportedError, join
 from relume._state.shard import Shard
+from relume._state.walk import Visit, walk
 from relume.errors import _OptionError
 
 _T = TypeVar("_T")
@@ -24,24 +26,18 @@ class Tracked:
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self.objects = dict(sorted(objects.items(), key=lambda item: (registry.handler_of(item[1]).turn, item[0])))
-        self.found: list[tuple[str | None, Any, Any]] = []
-        """Whatever is no container, with the path of the container that it lies in, and its key there."""
+        self.found: list[Visit] = []
+        """Whatever is no container and no plain value."""
         self._indexes: dict[Any, Any] = {}
         self._shards: dict[Hashable, Shard] = {}
-        self._seen: set[int] = set()
-        self._find(self.objects.items(), None, 0)
-
-    def _find(self, entries: Any, path: str | None, depth: int) -> None:
-        for key, value in entries:
-            if type(value) in _LEAVES:
+        self._containers: set[int] = set()
+        for visit in walk(self.objects, passes_over=_LEAVES):
+            if visit.is_container:
+                self._containers.add(id(visit.value))
                 continue
-            if (inner := registry.handler_of(value).entries(value)) is None:
-                self.found.append((path, key, value))
-                if issubclass(type(value), Shard):
-                    self.declare(value)
-            elif id(value) not in self._seen and depth <= MAX_DEPTH:
-                self._seen.add(id(value))
-                self._find(inner, key if path is None else join(path, key), depth + 1)
+            self.found.append(visit)
+            if issubclass(type(visit.value), Shard):
+                self.declare(visit.value)
 
     def index(self, make: Callable[[Tracked], _T]) -> _T:
         """What a library's handlers need to know of all the objects, worked out once."""
@@ -52,9 +48,9 @@ class Tracked:
 
     def holds(self, value: Any) -> bool:
         """Whether this very object is tracked: by name, in a container, or as an attribute of a tracked object."""
-        found = [each for _, _, each in self.found]
+        found = [each.value for each in self.found]
         inner = [item for each in found for item in getattr(each, "__dict__", {}).values()]
-        return id(value) in self._seen or any(each is value for each in (*found, *inner))
+        return id(value) in self._containers or any(each is value for each in (*found, *inner))
 
     def declare(self, shard: Shard) -> None:
         with suppress(UnsupportedError):  # reported, with its path, when the walk gets there
@@ -99,14 +95,15 @@ def dropped(objects: dict[str, Any]) -> list[str]:
             return False
         if isinstance(value := holder[key], Shard):
             return is_orphan(vars(value), "local")
-        handler = registry.handler_of(value)
-        if isinstance(handler, registry.ArrayHandler):
-            return handler.is_sole_owner(value)
+        if arrays := registry.handler_of(value).arrays:
+            return arrays.is_sole_owner(value)
         return any(each.is_rebound for each in registry.handlers()) and holds_rebound(value, 0)
 
     def holds_rebound(container: Any, depth: int) -> bool:
         """Whether it has such a value of its own, and not only in containers that the program has too."""
-        for _, item in list(registry.handler_of(container).entries(container) or ()) if depth < MAX_DEPTH else ():
+        # Not through `walk`, whose own references would be counted.
+        entries = list(registry.handler_of(container).children(container, registry.Reach.CONTAINERS) or ())
+        for _, item in entries if depth < MAX_DEPTH else ():
             if registry.handler_of(item).is_rebound:
                 return True
             # The container, the list's pair, the variable and the call each refer to it.
@@ -115,3 +112,31 @@ def dropped(objects: dict[str, Any]) -> list[str]:
         return False
 
     return [name for name in objects if is_orphan(objects, name)]
+
+
+def live_paths(objects: Mapping[str, Any]) -> set[str]:
+    """The paths that a save would have, but for the numbers in a list."""
+    return {
+        each.path
+        for each in walk(objects, registry.Reach.PATHS, passes_over=())
+        if type(each.value) not in (int, float)
+        or type(each.key) is not int
+        or isinstance(each.parent and each.parent.value, dict)
+    }
+
+
+def estimate(objects: Mapping[str, Any]) -> tuple[int, set[Device]]:
+    """A guess at the bytes that this rank will copy in a save, and their devices. None of the program's code runs."""
+    sizes: dict[Hashable, int] = {}
+    devices: set[Device] = set()
+    replicas: dict[int, int] = {}
+    for visit in walk(objects, registry.Reach.ARRAYS):
+        for library in registry.libraries() if visit.is_container else ():
+            replicas |= library.replicas(visit.value)
+        with suppress(UnsupportedError):  # the save will tell
+            if live := registry.describe(visit.value):
+                memories = [memory for _, memory in live.blocks]
+                sharers = len(live.mesh[1]) if live.mesh else replicas.get(id(visit.value), 1)
+                sizes[live.identity] = sum(each.size_bytes for each in memories) // sharers
+                devices |= devices_of(memories)
+    return sum(sizes.values()), devices

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from relume._state import values
 from relume._state.nodes import ABSENT, ENGINE, ArrayNode, Node, UnsupportedError, join, type_of
 
-_WRAPPED = {"stateful": "state", "registered": "state", "graded": "value", "long bytes": "array"}
+WRAPPED = {"stateful": "state", "registered": "state", "graded": "value", "long bytes": "array"}
 """The types that stand for what one of their fields holds."""
 TABLES = {
     "fields": ("fields",),
@@ -45,8 +45,8 @@ def children(node: Node) -> list[Child]:
         return [*groups, *found, Child("extra", ABSENT, node["extra"])]
     if kind == "module" and "engine" in node:
         found.append(Child("engine", ENGINE, node["engine"]))
-    if kind in _WRAPPED:
-        found.append(Child(_WRAPPED[kind], ABSENT, node[_WRAPPED[kind]]))
+    if kind in WRAPPED:
+        found.append(Child(WRAPPED[kind], ABSENT, node[WRAPPED[kind]]))
     return [*found, Child("gradient", "(grad)", node["gradient"])] if kind == "graded" else found
 
 
@@ -63,13 +63,34 @@ def arrays_in(node: Node, skip: Collection[str] = ()) -> Iterator[ArrayNode]:
             waiting += [child.node for child in reversed(children(node)) if child.part not in skip]
 
 
+def path_of(path: str, child: Child) -> str:
+    """A child's path, given its parent's."""
+    if child.key is ABSENT:
+        return path
+    # An optimizer's state goes by its parameter's path, slash included.
+    return f"{path}/{child.key}" if child.part == "state" and "/" in child.key else join(path, describe(child.key))
+
+
+def with_children(node: Node, change: Callable[[Child], Node]) -> Node:
+    """A copy of a node, in which `change` has replaced each of its `children`."""
+    if type(node) is list:
+        return [*map(change, children(node))]
+    parts: dict[str, Any] = {}
+    for child in children(node):
+        if child.part in ("items", "groups") or (child.part == "values" and node["type"] != "sparse"):
+            parts.setdefault(child.part, []).append(change(child))
+        elif child.part in TABLES.get(node["type"], ()):
+            parts.setdefault(child.part, {})[child.key] = change(child)
+        else:
+            parts[child.part] = change(child)
+    return node | parts if parts else node
+
+
 def paths_in(node: Node, path: str) -> Iterator[str]:
     """`path`, and the paths of all that lies in its node, but for the items of a list of plain values."""
     yield path
-    is_optimizer = type_of(node) == "optimizer"
-    for part, key, child in children(node) if type(node) is not list or any(map(type_of, node)) else ():
-        where = path if key is ABSENT else f"{path}/{key}" if is_optimizer else join(path, describe(key))
-        yield from paths_in(child, where) if part != "gradient" else ()
+    for child in children(node) if type(node) is not list or any(map(type_of, node)) else ():
+        yield from paths_in(child.node, path_of(path, child)) if child.part != "gradient" else ()
 
 
 def describe(node: Any) -> Any:
@@ -88,7 +109,7 @@ def describe(node: Any) -> Any:
     if kind == "optimizer":
         state = {name: describe(child) for name, child in node["state"].items()}
         return {"state": state, "param_groups": describe(node["groups"])}
-    if kind in (*_WRAPPED, "each"):  # the last as the first rank had it
+    if kind in (*WRAPPED, "each"):  # the last as the first rank had it
         return describe(children(node)[0].node)
     if kind == "generator":
         return {"generator": node["kind"]}

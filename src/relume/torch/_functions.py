@@ -16,12 +16,12 @@ from relume._checkpoint import Checkpoint
 from relume._engine import events, hooks
 from relume._engine.catalog.history import Choice
 from relume._engine.cluster.topology import reading_topology
-from relume._engine.restore.loader import detach, restore
+from relume._engine.job.job import Job
+from relume._engine.restore.loader import decode, restore
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.restore.reader import CheckpointReader
 from relume._engine.restore.run_reader import RunReader
 from relume._engine.runtime import Runtime
-from relume._engine.session.controller import Controller
 from relume._group import Group, connect, torch_rank
 from relume._group.job import job_rank
 from relume._state.generators import GeneratorHandler, restore_globals
@@ -29,7 +29,7 @@ from relume._state.nodes import GLOBALS
 from relume._state.reducers import Reducers
 from relume._state.registry import handler_of
 from relume._storage import Folder
-from relume.errors import CheckpointError, MismatchError, _OptionError
+from relume.errors import CheckpointError, MismatchError, SaveError, _OptionError
 
 _TIMEOUT_S = 600.0
 _SAVERS = "(ranks)"
@@ -71,14 +71,16 @@ def save_checkpoint(
     objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "progress": progress}
     objects["load_balancers"] = None if load_balancer_states is None else dict(load_balancer_states)
     folder = path if path.is_dir() else _unfinished(path)
-    with Controller(directory=folder, keep=1, group=group) as controller:
-        control = controller.session.control
+    with Job(directory=folder, keep=1, group=group) as job:
+        control = job.control
         progress[_SAVERS] = control.all_gather("savers", job_rank() or control.rank)
-        controller.track({name: value for name, value in objects.items() if value is not None})
-        controller.adopt()
+        job.track({name: value for name, value in objects.items() if value is not None})
+        job.run.begin(may_adopt=True)
         metrics = {} if progress["loss"] is None else {"loss": progress["loss"]}
-        controller.trigger.save(progress["global_step"], metrics, None, wait=True)
-        controller.on_each_volume(f"moving the checkpoint to {path}", lambda: _put_in_place(folder, path))
+        job.save(progress["global_step"], metrics)
+        with control.collective(SaveError, f"moving the checkpoint to {path}"):
+            if job.run.topology.managed:
+                _put_in_place(folder, path)
     return path
 
 
@@ -184,7 +186,7 @@ def load_checkpoint(
     def generators() -> dict[str, Any]:
         with checkpoint._open() as reader:
             saved = small["rng"] or reader.manifests[0].trees.get(GLOBALS, {})
-            return {name: detach(reader, node, name, Reducers(None)) for name, node in saved.items()}
+            return {name: decode(reader, node, name, Reducers(None)) for name, node in saved.items()}
 
     lazy = {f"{name}_state_dict": state(name) for name in objects}
     return _Loaded(small["progress"], lazy | {"load_balancer_states": state("load_balancers"), "rng": generators})

@@ -41,7 +41,7 @@ class Subclass:
         trainer, tracked = self._trainer, Tracked(self._tracked)
         if type(trainer) is Trainer or any(each is trainer for each in self._tracked.values()):
             return {}
-        saved = [trainer, trainer.model, *self._tracked.values(), *(each for _, _, each in tracked.found)]
+        saved = [trainer, trainer.model, *self._tracked.values(), *(each.value for each in tracked.found)]
         saved += trainer.callback_handler.callbacks
         modules = [each for each in saved if isinstance(each, torch.nn.Module)]
         known = {*map(id, saved), *(id(each) for it in modules for each in (*it.parameters(), *it.buffers()))}

@@ -29,7 +29,7 @@ def rival(request, tmp_path, monkeypatch):
             monkeypatch.setattr(System, "lock_scope", lambda self, descriptor: "another host")
         else:
             monkeypatch.setattr(System, "lock", lambda self, descriptor: request.param == "granted to all" or None)
-        monkeypatch.setattr("relume._engine.runtime.Runtime.sessions", {})
+        monkeypatch.setattr("relume._engine.runtime.Runtime.jobs", {})
         return tmp_path / "run"
 
     return break_lock

@@ -14,9 +14,9 @@ from relume._convert.importers.objects import ImportOptions, ImportPlan, plan_im
 from relume._convert.importers.single import need_torch, read_file
 from relume._convert.importers.snapshot import snapshot_of
 from relume._convert.importers.source import Source, listed, without_unread
+from relume._engine.job.job import Job
 from relume._engine.repair.progress import Watch
-from relume._engine.session.controller import Controller
-from relume._engine.session.run import SaveRequest
+from relume._engine.run.run import SaveRequest
 from relume._format import names
 from relume._format.document import FormatError
 from relume._group import Solo
@@ -38,8 +38,8 @@ def import_run(source: str, destination: str, options: ImportOptions, watch: Wat
     size_bytes = sum(size_of(each.value) for each in plan.objects.values())
     with Solo().collective(CheckpointError, f"importing {source}"), watch("importing", size_bytes) as advance:
         snapshot = snapshot_of(plan, advance)
-        with Controller(directory=destination, group="self", background=False, redundancy="none") as controller:
-            controller.save_snapshot(snapshot, SaveRequest(plan.step, plan.metrics, None))
+        with Job(directory=destination, group="self", background=False, redundancy="none") as job:
+            job.commit(snapshot, SaveRequest(plan.step, plan.metrics, None))
     return plan
 
 

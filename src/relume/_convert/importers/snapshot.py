@@ -40,13 +40,13 @@ class _Streamed(Memory):
         self._advance(len(out))
 
 
-class _LazyHandler(registry.ArrayHandler):
-    """The handler that saves a `LazyTensor` as the torch tensor that it stands for."""
+class _LazyHandler(registry.TypeHandler, registry.Arrays):
+    """The handler of a `LazyTensor`, which is saved as the torch tensor that it stands for."""
 
     types = (LazyTensor,)
 
     def __init__(self, advance: Advance) -> None:
-        self._advance = advance
+        self._advance, self.arrays = advance, self
 
     def describe(self, value: LazyTensor) -> ArrayInfo:
         info = ArrayInfo("torch", value.dtype, Memory(tuple(value.shape), value.item_bytes, None), value)

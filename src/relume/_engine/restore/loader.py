@@ -7,15 +7,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from relume._engine.events import say, warn
-from relume._engine.restore.matching import MAX_PROBLEMS, RENAMES, Matcher, RestoreRequest, settle
+from relume._engine.restore.matching import MAX_PROBLEMS, RENAMES, Matcher, RestoreRequest
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.document import FormatError, digest, dumps
 from relume._state import generators, id_copies
+from relume._state.decode import Decoder, Problem, ReadAhead
 from relume._state.memory import Comparison, finish_device_work
 from relume._state.nodes import ABSENT, GLOBALS, UnsupportedError
 from relume._state.paths import Patterns
 from relume._state.reducers import Reducers
-from relume._state.restore_plan import RestorePlan, Terms
+from relume._state.restore_plan import RestorePlan
 from relume._state.targets import Layout
 from relume._state.tracked import Tracked
 from relume._text import some
@@ -120,18 +121,17 @@ def _summary(plan: RestorePlan, request: RestoreRequest) -> tuple[list[str], lis
     return lines, warnings
 
 
-def detach(reader: CheckpointReader, node: Any, path: str, rules: Reducers) -> Any:
+def decode(reader: CheckpointReader, node: Any, path: str, rules: Reducers) -> Any:
     """A saved value on its own, with its shards joined."""
-    layout = Layout(0, 1, len(reader.record.ranks), check_size=reader.check_size)
-    found = [ABSENT]
-
-    def walk(plan: RestorePlan) -> None:
-        try:
-            found[0] = plan.detach(node, path)
-        except UnsupportedError as error:
-            plan.refuse(path, str(error))
-        if plan.problems:
-            raise MismatchError("\n".join(map(str, plan.problems[:MAX_PROBLEMS])))
-
-    settle(reader, lambda memo: RestorePlan(Tracked({}), layout, Terms(rules), memo), walk)
-    return found[0]
+    ahead = ReadAhead(Layout(0, 1, len(reader.record.ranks), check_size=reader.check_size), Tracked({}))
+    problems: list[Problem] = []
+    decoder = Decoder(ahead, rules, problems, is_strict=False)
+    try:
+        while (value := decoder.decode(node, path)) is ABSENT and ahead.targets.reads:
+            reader.fill(ahead.targets.reads)
+            ahead.note_filled()
+    except UnsupportedError as error:
+        problems.append(Problem(path, str(error)))
+    if problems:
+        raise MismatchError("\n".join(map(str, problems[:MAX_PROBLEMS])))
+    return value

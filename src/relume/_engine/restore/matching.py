@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.document import typed
-from relume._state import registry, remedies
+from relume._state import remedies
 from relume._state.changes import Changes
+from relume._state.decode import ReadAhead
 from relume._state.given import Given
-from relume._state.nodes import ABSENT, GIVEN, RESERVED, UnsupportedError, join, type_of
+from relume._state.nodes import ABSENT, GIVEN, RESERVED, UnsupportedError, type_of
 from relume._state.paths import Patterns, dotted, nearest
 from relume._state.reducers import Reducers
 from relume._state.renaming import renamed
 from relume._state.restore_plan import MISSING, Memo, RestorePlan, Terms
 from relume._state.surgery import PastRenames, Surgery
 from relume._state.targets import Layout
-from relume._state.tracked import Tracked
-from relume._state.tree import children, describe, paths_in
+from relume._state.tracked import Tracked, live_paths
+from relume._state.tree import children, path_of, paths_in
 from relume.errors import MismatchError
 
 MAX_PROBLEMS = 20
@@ -161,11 +162,7 @@ class Matcher:
 
     @cached_property
     def _live_paths(self) -> set[str]:
-        objects = self._tracked.objects
-        return {
-            *objects,
-            *(path for name, each in objects.items() for path in registry.handler_of(each).paths(each, name)),
-        }
+        return live_paths(self._tracked.objects)
 
     def _given_then(self) -> list[Any]:
         """What the script gave on the saved ranks that this one stands for."""
@@ -194,34 +191,38 @@ class Matcher:
             lacking = [path for name in objects for path in _choose_generators(trees.get(name), name, rank)]
             terms = replace(terms, surgery=replace(terms.surgery, skip=Patterns([*terms.surgery.skip.texts, *lacking])))
 
-        def create(memo: Memo) -> RestorePlan:
-            given, is_new = request.given, request.takes_new_settings
-            changes = (
-                Changes(given, self._records, terms.surgery.rename, is_new=is_new, is_own=request.is_own)
-                if given
-                else None
-            )
-            return RestorePlan(self._tracked, self._layout, replace(terms, changes=changes), memo)
-
-        def walk(plan: RestorePlan) -> None:
-            for name, live in objects.items():
-                if name in trees:
-                    plan.bind_tracked(name, trees[name])
-                elif plan.leaves(name, live, is_saved=False):
-                    continue
-                elif name in request.optional:
-                    plan.warnings.append(f"{name} {MISSING}, so it stays as the script made it")
-                else:
-                    plan.refuse(name, MISSING)
-            for name in () if request.ignores_others else sorted(trees.keys() - objects.keys()):
-                if not plan.leaves(name, ABSENT, is_saved=True):
-                    plan.unclaimed.append(name)
-
-        plan = settle(self._reader, create, walk)
+        memo = Memo(ReadAhead(self._layout, self._tracked))
+        while True:  # bind, read whatever that turns out to depend on, and bind again, until no rank needs more
+            plan = RestorePlan(self._tracked, self._layout, replace(terms, changes=self._changes(terms)), memo)
+            self._walk(plan, trees)
+            if not any(self._group.all_gather("bound", plan.is_unsettled or plan.targets.must_redo)):
+                break
+            self._reader.fill(memo.ahead.targets.reads)
+            memo.ahead.note_filled()
         if any_rank_may_claim:
             everyone = [set(theirs) for theirs in self._group.all_gather("unclaimed", plan.unclaimed)]
             plan.unclaimed = [path for path in plan.unclaimed if all(_holds(theirs, path) for theirs in everyone)]
         return _Attempt(plan, self._complaint(plan))
+
+    def _changes(self, terms: Terms) -> Changes | None:
+        request, moves = self._request, terms.surgery.rename
+        sides = {"is_new": request.takes_new_settings, "is_own": request.is_own}
+        return Changes(request.given, self._records, moves, **sides) if request.given else None
+
+    def _walk(self, plan: RestorePlan, trees: dict[str, Any]) -> None:
+        request, objects = self._request, self._tracked.objects
+        for name, live in objects.items():
+            if name in trees:
+                plan.bind_tracked(name, trees[name])
+            elif plan.leaves(name, live, is_saved=False):
+                continue
+            elif name in request.optional:
+                plan.warnings.append(f"{name} {MISSING}, so it stays as the script made it")
+            else:
+                plan.refuse(name, MISSING)
+        for name in () if request.ignores_others else sorted(trees.keys() - objects.keys()):
+            if not plan.leaves(name, ABSENT, is_saved=True):
+                plan.unclaimed.append(name)
 
     def _complaint(self, plan: RestorePlan) -> str | None:
         group = self._group
@@ -274,28 +275,15 @@ def _choose_generators(node: Any, path: str, rank: int) -> Iterator[str]:
             node.update(ranks=[[0]], values=own)
         else:
             yield path
-    for _, key, child in children(node):
-        if type_of(child):
-            yield from _choose_generators(child, path if key is ABSENT else join(path, describe(key)), rank)
+    for child in children(node):
+        if type_of(child.node):
+            yield from _choose_generators(child.node, path_of(path, child), rank)
 
 
 def _joined(given: Patterns, more: Iterable[list[str]]) -> Patterns:
     """All of them, but for those that another covers."""
     texts = {*given.texts, *(each for theirs in more for each in theirs)}
     return Patterns([each for each in texts if not Patterns(texts - {each}).match(each)])
-
-
-def settle(
-    reader: CheckpointReader, create: Callable[[Memo], RestorePlan], walk: Callable[[RestorePlan], object]
-) -> RestorePlan:
-    """Bind, read whatever that turns out to depend on, and bind again, until no rank needs more."""
-    memo = Memo()
-    while True:
-        plan = create(memo)
-        walk(plan)
-        if not any(reader.fetcher.topology.group.all_gather("bound", bool(plan.early.reads or plan.targets.must_redo))):
-            return plan
-        reader.fill(plan.early.reads)
 
 
 def _holds(paths: set[str], path: str) -> bool:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from relume._engine.save.copies import copy_paced
 from relume._engine.save.plan import SavePlan
-from relume._engine.save.staged import Region
+from relume._engine.save.staged import PendingCopy, Region
 from relume._state.memory import Device, DeviceBuffer, Memory
 
 _ALIGNMENT_BYTES = 256
 
 
-class DeviceStaging:
+class DeviceStaging(PendingCopy):
     """Each device's spare memory, in which pieces that are neighbours in a file are neighbours too."""
 
     def __init__(self, limit_bytes: int) -> None:
@@ -63,7 +63,7 @@ class DeviceStaging:
         self._is_read_later |= any(first < region.start for _, region, first, _ in runs)
         return dict(zip(numbers, filled[1], strict=True))
 
-    def drain(self) -> None:
+    def copy(self) -> None:
         """Copy to the host all that has room there. The writer reads the rest from where it is."""
         for device, source, start, region, first, end in self._drains:
             if (low := max(first, region.start)) < end:

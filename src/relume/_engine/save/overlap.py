@@ -9,6 +9,7 @@ import numpy as np
 from relume._bell import Bell
 from relume._engine import events
 from relume._engine.save.plan import TINY_BYTES
+from relume._engine.save.staged import PendingCopy
 from relume._state.memory import Copy, Memory
 from relume._state.snapshot import Array
 from relume._state.steady import Steady, ticks
@@ -23,7 +24,7 @@ Start = Callable[[Sequence[Copy]], Callable[[], None]]
 """Starts copies. Its result finishes them."""
 
 
-class Overlap:
+class Overlap(PendingCopy):
     """The part of a snapshot that is copied while the next forward and backward pass run.
 
     It takes no lock, so that an interrupt at any line leaves it usable.

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 
 import numpy as np
 
 from relume._engine.pinning import PinnedBlocks
-from relume._engine.save.overlap import Overlap
 from relume._engine.save.plan import Planner, SavePlan
 from relume._engine.tasks import POLL_S, Task, Threads
 from relume._plan.boxes import Box, Extent, flat_range
@@ -75,8 +74,21 @@ class PartlyStaged(Memory):
         out[cut:] = self._end[first : first + len(out) - cut]
 
 
-class Gate:
-    """Keeps the job in its call while a background save reads live memory. Any line of it may be interrupted."""
+class PendingCopy:
+    """A part of a snapshot that is still to be read when the call that began the save has staged the rest."""
+
+    def copy(self) -> None:
+        """On the writer's thread, before it reads anything."""
+
+    def confirm(self) -> None:
+        """Before the commit: raise unless all that was read is as it was at the call."""
+
+    def release(self) -> None:
+        """Let the job go on, however the save has ended."""
+
+
+class Gate(PendingCopy):
+    """A pending copy that keeps the job in its call while the writer reads live memory. Any line may be interrupted."""
 
     def __init__(self, threads: Threads) -> None:
         self._is_open = False
@@ -84,7 +96,7 @@ class Gate:
         """The first tells whether the job did stay until then."""
         self._to_job, self._to_save = threads.bell(), threads.bell()
 
-    def open(self) -> None:
+    def release(self) -> None:
         self._is_open = True
         self._to_job.ring()
 
@@ -124,31 +136,12 @@ class Handover:
         """By label, the files that hold their pieces already. The writer takes out those that it uses."""
         self.written: set[str] = set()
         """The labels of the files that the writer made anew, and as they were staged."""
-        self.overlap: Overlap | None = None
-        self.drain: Callable[[], None] = lambda: None
+        self.pending: list[PendingCopy] = []
         self.gate: Gate | None = None
+        """The one of those that keeps the job in its call."""
         self.is_inline = False
         """Whether the job's thread is to write it: it would only wait, and a new thread takes address space too."""
 
     def pinning(self, devices: Collection[Device]) -> AbstractContextManager[None]:
         """For as long as the writer reads from those devices."""
         return self._blocks.pinning(devices, is_thread_passing=self.is_background)
-
-    def copy(self) -> None:
-        """Make the copies that the call has left."""
-        if self.overlap is not None:
-            self.overlap.copy()
-        self.drain()
-
-    def confirm(self) -> None:
-        """Raise unless all that was read is as it was at the call."""
-        for each in (self.overlap, self.gate):
-            if each is not None:
-                each.confirm()
-
-    def end(self) -> None:
-        """Let the job go on, however the save has ended."""
-        if self.overlap is not None:
-            self.overlap.release()
-        if self.gate is not None:
-            self.gate.open()

@@ -18,10 +18,10 @@ from relume._engine.save.overlap import Overlaps
 from relume._engine.save.plan import FilePlan, Planner, SavePlan
 from relume._engine.save.staged import Gate, Handover, PartlyStaged, Region, Staged
 from relume._format.sizes import sizes
-from relume._state.estimate import estimate
 from relume._state.memory import Copy, Memory, devices_of, finish_device_work, gather
 from relume._state.snapshot import Block, Snapshot
 from relume._state.steady import Steady, holds
+from relume._state.tracked import estimate
 
 
 class _Layout:
@@ -129,9 +129,9 @@ class Staging:
         self._overlaps.start(later, self._host.overlap_room, partial(start_copies, self._runtime))
         handover = Handover(self._planner, self._blocks, is_background=True)
         handover.plan, handover.spares = plan, self._host.spares
-        handover.overlap, handover.drain = self._overlaps.last, self._device.drain
         if any(each.live_bytes for each in unstaged.values()):
             handover.gate, handover.is_inline = Gate(self._runtime), self._host.is_refused
+        handover.pending = [each for each in (self._overlaps.last, self._device, handover.gate) if each]
         return handover
 
     def conclude(self, handover: Handover) -> None:

@@ -79,12 +79,14 @@ class CheckpointWriter:
         map_name = names.redundancy_map(draft.id, draft.id)
         try:
             with topology.group.collective(SaveError, doing), _telling_full(self._folder, doing):
-                handover.copy()
+                for pending in handover.pending:
+                    pending.copy()
                 with handover.pinning(devices_of(memory for _, _, memory in snapshot.pieces())):
                     with topology.runtime.busy():
                         builders = self._builders(snapshot, draft.id, handover)
                     sets, planned = self._write(builders, draft, handover, is_final)
-                handover.confirm()
+                for pending in handover.pending:
+                    pending.confirm()
                 found = non_finite.summary(each for builder in builders for each in builder.findings.values())
                 everyone = topology.group.all_gather("written", [[builder.file for builder in builders], found])
                 record = dataclasses.replace(
@@ -202,7 +204,7 @@ class CheckpointWriter:
             if (gate := handover.gate) is not None:  # the job is waiting for these
                 live = {(builder, block) for builder in fresh for block in builder.live_blocks()}
                 topology.runtime.map(write, [each for each in blocks if each in live])
-                gate.open()
+                gate.release()
                 blocks = [each for each in blocks if each not in live]
             with topology.runtime.running(write, blocks, threads) as wait:
                 if planned and gate is None:

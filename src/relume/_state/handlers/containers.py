@@ -10,9 +10,11 @@ from typing import Any
 from relume._format.document import dumps
 from relume._state import registry, values
 from relume._state.capture import Capture
+from relume._state.decode import Decoder
 from relume._state.handlers.objects import has_fields
 from relume._state.nodes import ABSENT, DictNode, Node, SequenceNode, UnsupportedError, join, type_of
-from relume._state.restore_plan import CONTAINER, DIRECT, STATE, RestorePlan
+from relume._state.registry import Reach
+from relume._state.restore_plan import CONTAINER, DIRECT, RestorePlan
 
 _MAPPINGS: dict[str, type] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
 _FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (int, float, list, dict, set, str, deque, Counter)}
@@ -44,15 +46,6 @@ def _goes_by_identity(key: Any) -> bool:
     return kind.__hash__ is object.__hash__ and "fields" in registry.handler_of(key).names and not has_fields(kind)
 
 
-def _plan_key(plan: RestorePlan, node: Node, path: str) -> Any:
-    """A key or a set's item. It holds no array, so it can be made at once."""
-    was_immediate, plan.is_immediate = plan.is_immediate, True
-    try:
-        return plan.bind(node, ABSENT, f"a key in {path}", STATE) if type(node) in (dict, list) else node
-    finally:
-        plan.is_immediate = was_immediate
-
-
 def _plan_items(plan: RestorePlan, nodes: list[Node], live: Any, path: str, place: int) -> list[Any]:
     present = list(live) if isinstance(live, (list, tuple, deque)) else []
     present += [ABSENT] * (len(nodes) - len(present))
@@ -69,25 +62,13 @@ def _plan_items(plan: RestorePlan, nodes: list[Node], live: Any, path: str, plac
     return [each for each in items + kept if each is not ABSENT] if plan.surgery else items
 
 
-class _Refillable(registry.TypeHandler):
-    """A container that a restore empties and fills again."""
-
-    def assign(self, plan: RestorePlan, value: Any, live: Any) -> Any:
-        return self._refill(plan, live, value) if type(live) is type(value) else value
-
-    def _refill(self, plan: RestorePlan, live: Any, items: Any) -> Any:
-        plan.actions.append(live.clear)
-        plan.then(items, getattr(live, "extend", None) or live.update)
-        return live
-
-
-class ListHandler(_Refillable):
+class ListHandler(registry.TypeHandler):
     """Lists and deques."""
 
     types = (list, deque)
     names = ("list", "deque")
 
-    def entries(self, value: Any) -> Iterable[tuple[Any, Any]]:
+    def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]]:
         return enumerate(value)
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
@@ -95,26 +76,27 @@ class ListHandler(_Refillable):
         node = items if type(value) is list else {"type": "deque", "items": items, "maxlen": value.maxlen}
         return capture.tied(node, value, path)
 
+    def decode(self, decoder: Decoder, node: SequenceNode, path: str) -> Any:
+        items = decoder.items(node["items"], path)
+        return items if node["type"] == "list" else deque(items, node["maxlen"])
+
     def plan_restore(self, plan: RestorePlan, node: SequenceNode, live: Any, path: str, place: int) -> Any:
         items = _plan_items(plan, node["items"], live, path, place or CONTAINER)
         if node["type"] == "list":
-            return self._refill(plan, live, items) if plan.refills(live, list, place) else plan.build(items, list)
+            return plan.refill(live, items) if plan.refills(live, list, place) else plan.build(items, list)
         is_alike = getattr(live, "maxlen", ABSENT) == node["maxlen"]
         if not ((is_alike or place == DIRECT) and plan.refills(live, deque, place)):
             return plan.build(items, partial(deque, maxlen=node["maxlen"]))
         if not is_alike:
             raise UnsupportedError(f"has maxlen {live.maxlen} here, and {node['maxlen']} in the checkpoint")
-        return self._refill(plan, live, items)
+        return plan.refill(live, items)
 
 
-class SetHandler(_Refillable):
+class SetHandler(registry.TypeHandler):
     """Sets, frozen or not."""
 
     def __init__(self, kind: type) -> None:
         self._kind, self.types, self.names, self.is_immutable = kind, (kind,), (kind.__name__,), kind is frozenset
-
-    def assign(self, plan: RestorePlan, value: Any, live: Any) -> Any:
-        return value if self.is_immutable else super().assign(plan, value, live)
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         # In one order, so that equal sets are equal on every rank.
@@ -122,14 +104,22 @@ class SetHandler(_Refillable):
         node = {"type": self._kind.__name__, "items": items}
         return node if self.is_immutable else capture.tied(node, value, path)
 
+    def decode(self, decoder: Decoder, node: SequenceNode, path: str) -> Any:
+        return self._kind(decoder.value(each, f"a key in {path}") for each in node["items"])
+
     def plan_restore(self, plan: RestorePlan, node: SequenceNode, live: Any, path: str, place: int) -> Any:
-        items = [_plan_key(plan, each, path) for each in node["items"]]
-        is_refilled = not self.is_immutable and plan.refills(live, set, place)
-        return self._refill(plan, live, items) if is_refilled else plan.build(items, self._kind)
+        items = self.decode(plan.decoder, node, path)
+        return plan.refill(live, items) if not self.is_immutable and plan.refills(live, set, place) else items
 
 
 def _is_namedtuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
+def _maker(kind: Any, length: int) -> Any:
+    if kind is not tuple and length != len(kind._fields):
+        raise UnsupportedError(f"had {length} fields in the checkpoint, and has {len(kind._fields)} here")
+    return partial(tuple.__new__, kind)
 
 
 class TupleHandler(registry.TypeHandler):
@@ -142,30 +132,32 @@ class TupleHandler(registry.TypeHandler):
     def matches(self, value: Any) -> bool:
         return _is_namedtuple(type(value))
 
-    def entries(self, value: Any) -> Iterable[tuple[Any, Any]]:
+    def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]]:
         return enumerate(value)
 
     def capture(self, capture: Capture, value: Any, path: str) -> SequenceNode:
         node: SequenceNode = {"type": "tuple", "items": _capture_items(capture, value, path)}
         return node if type(value) is tuple else node | {"class": values.class_name(type(value))}
 
+    def decode(self, decoder: Decoder, node: SequenceNode, path: str) -> Any:
+        kind = ("class" in node and decoder.find_class(node, tuple, _is_namedtuple)) or tuple
+        return _maker(kind, len(node["items"]))(decoder.items(node["items"], path))
+
     def plan_restore(self, plan: RestorePlan, node: SequenceNode, live: Any, path: str, place: int) -> Any:
         items = _plan_items(plan, node["items"], live, path, place)
-        kind: Any = ("class" in node and plan.find_class(node, live, tuple, _is_namedtuple)) or tuple
+        kind: Any = ("class" in node and plan.decoder.find_class(node, tuple, _is_namedtuple, live)) or tuple
         if type(live) is kind and len(live) == len(items) and all(a is b for a, b in zip(live, items, strict=True)):
             return live
-        if kind is not tuple and len(items) != len(kind._fields):
-            raise UnsupportedError(f"had {len(items)} fields in the checkpoint, and has {len(kind._fields)} here")
-        return plan.build(items, partial(tuple.__new__, kind))
+        return plan.build(items, _maker(kind, len(items)))
 
 
-class DictHandler(_Refillable):
+class DictHandler(registry.TypeHandler):
     """Dicts, and the standard library's kinds of them."""
 
     types = tuple(_MAPPINGS.values())
     names = ("dict",)
 
-    def entries(self, value: dict[Any, Any]) -> Iterable[tuple[Any, Any]]:
+    def children(self, value: dict[Any, Any], reach: Reach) -> Iterable[tuple[Any, Any]]:
         return value.items()
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
@@ -180,13 +172,18 @@ class DictHandler(_Refillable):
             node["factory"] = known[0] if known else "other" if value.default_factory else None
         return capture.tied(node, value, path)
 
+    def decode(self, decoder: Decoder, node: DictNode, path: str) -> Any:
+        keys = (decoder.value(each, f"a key in {path}") for each in node["keys"])
+        items, kind = decoder.table(dict(zip(keys, node["values"], strict=True)), path), _MAPPINGS[node["kind"]]
+        return defaultdict(_FACTORIES.get(node["factory"] or ""), items) if kind is defaultdict else kind(items)
+
     def plan_restore(self, plan: RestorePlan, node: DictNode, live: Any, path: str, place: int) -> Any:
         present = live if isinstance(live, dict) else {}
         optional = set(node.get("partial", ()))
         saved = []
         for index, (key, child) in enumerate(zip(node["keys"], node["values"], strict=True)):
-            key = key if type(key) is str else _plan_key(plan, key, path)
-            if not optional or index not in optional or key in present or plan.is_detached:
+            key = key if type(key) is str else plan.decoder.value(key, f"a key in {path}")
+            if not optional or index not in optional or key in present:
                 saved.append((key, child))
             elif not plan.leaves(join(path, key), ABSENT, is_saved=True):
                 plan.unclaimed.append(join(path, key))
@@ -195,10 +192,10 @@ class DictHandler(_Refillable):
             plan.check_droppable(present[key], join(path, key))
         kind = type(live) if place == DIRECT and type(live) in self.types else _MAPPINGS[node["kind"]]
         if plan.refills(live, kind, place):
-            return self._refill(plan, live, items)
+            return plan.refill(live, items)
         if kind is defaultdict:
             factory = getattr(live, "default_factory", None) or _FACTORIES.get(node["factory"] or "")
-            if factory is None and node["factory"] and not plan.is_detached:
+            if factory is None and node["factory"]:
                 raise UnsupportedError("was a defaultdict with a factory of its own; create it before resume()")
             return plan.build(items, partial(defaultdict, factory))
 

@@ -16,10 +16,12 @@ import numpy as np
 from relume._state import registry, values
 from relume._state.arrays import ArrayInfo, Itself, dtype_name, numpy_dtype
 from relume._state.capture import Capture
+from relume._state.decode import Decoder
 from relume._state.handlers.objects import attributes
 from relume._state.handlers.stateful import is_stateful
 from relume._state.memory import Memory
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError, join, type_of
+from relume._state.registry import Reach
 from relume._state.restore_plan import MISSING, STATE, RestorePlan, misfit, resolved
 from relume._state.tree import children, describe
 
@@ -72,15 +74,10 @@ class _HostBlocks:
     blocks: dict[_Box, np.ndarray]
 
 
-class JaxArrayHandler(registry.ArrayHandler):
-    """Arrays, which come back with the sharding of the live array or `ShapeDtypeStruct` in their place."""
+class _Arrays(registry.Arrays):
+    """JAX, as a library of arrays."""
 
-    types = (_HostBlocks,)
-    names = ("array jax",)
-    is_immutable = is_rebound = True
-
-    def matches(self, value: Any) -> bool:
-        return isinstance(value, jax.Array)
+    is_immutable = True
 
     def describe(self, value: Any) -> ArrayInfo:
         if type(value) is _HostBlocks:
@@ -130,6 +127,14 @@ class JaxArrayHandler(registry.ArrayHandler):
         return jax.lax.convert_element_type_p.bind(made, new_dtype=made.dtype, weak_type=True, sharding=None)
 
 
+class JaxArrayHandler(registry.TypeHandler):
+    """Arrays, which come back with the sharding of the live array or `ShapeDtypeStruct` in their place."""
+
+    types, bases = (_HostBlocks,), (jax.Array,)
+    names, arrays, turn = ("array jax",), _Arrays(), 0
+    is_immutable = is_rebound = True
+
+
 def _is_key(value: Any) -> bool:
     return isinstance(value, jax.Array) and bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
 
@@ -147,6 +152,9 @@ class KeyHandler(registry.TypeHandler):
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         data = capture.encode(jax.random.key_data(value), join(path, "data"))
         return {"type": "parts", "kind": "jax.key", "fields": {"data": data, "impl": str(jax.random.key_impl(value))}}
+
+    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
+        return jax.random.wrap_key_data(decoder.value(node["fields"]["data"], path), impl=node["fields"]["impl"])
 
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
         present = jax.random.key_data(live) if _is_key(live) and not live.is_deleted() else ABSENT
@@ -222,7 +230,7 @@ class PytreeHandler(registry.TypeHandler):
         is_leaf = isinstance(value, (jax.Array, jax.ShapeDtypeStruct))
         return not (is_leaf or isinstance(value, tuple) or is_stateful(value)) and _has_arrays(value)
 
-    def entries(self, value: Any) -> Iterable[tuple[Any, Any]]:
+    def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]]:
         return _without_functions(_one_level(value)[0]).items()
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
@@ -232,12 +240,15 @@ class PytreeHandler(registry.TypeHandler):
             "kind": "jax.pytree",
             "class": values.class_name(type(value)),
             "static": repr(_static(structure.node_data()[1])),
-            "fields": {name: capture.encode(each, join(path, name)) for name, each in self.entries(value)},
+            "fields": {
+                name: capture.encode(each, join(path, name)) for name, each in self.children(value, Reach.CONTAINERS)
+            },
         }
 
+    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
+        return decoder.table(node["fields"], path)
+
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
-        if plan.is_detached:
-            return plan.bind_entries(node["fields"].items(), {}, path, STATE)
         if values.class_name(type(live))[1] != node["class"][1]:
             raise misfit(live, f"a {node['class'][1]}, which only the script can make,")
         present, structure = _one_level(live)
@@ -289,16 +300,17 @@ class NnxHandler(registry.TypeHandler):
     def is_essential(self, value: Any) -> bool:
         return True
 
-    def paths(self, value: Any, path: str) -> Iterator[str]:
-        return (join(path, name) for name in _variables(value))
+    def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
+        return dict.fromkeys(_variables(value)).items() if reach == Reach.PATHS else None
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         fields = {name: capture.encode(each, join(path, name)) for name, each in _variables(value).items()}
         return {"type": "parts", "kind": "jax.nnx", "static": _numbers(value), "fields": fields}
 
+    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
+        return decoder.table(node["fields"], path)
+
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
-        if plan.is_detached:
-            return plan.bind_entries(node["fields"].items(), {}, path, STATE)
         if not self.matches(live):
             raise misfit(live, "an NNX object")
         for name, now in _numbers(live).items():
@@ -311,4 +323,4 @@ class NnxHandler(registry.TypeHandler):
         return live
 
 
-HANDLERS = (KeyHandler(), JaxArrayHandler(), NnxHandler(), PytreeHandler())
+LIBRARY = registry.Library((KeyHandler(), JaxArrayHandler(), NnxHandler(), PytreeHandler()))

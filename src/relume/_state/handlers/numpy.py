@@ -12,7 +12,7 @@ from relume._format.document import FormatError
 from relume._format.manifest import ALL_RANKS
 from relume._state import registry
 from relume._state.arrays import ArrayInfo, describe_numpy, numpy_dtype
-from relume._state.generators import GeneratorHandler
+from relume._state.generators import GeneratorHandler, seed_for
 from relume._state.handlers import numpy_parts
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
 from relume._state.shard import Shard, _id_array, _misfit
@@ -21,22 +21,11 @@ _FAMILIES = ("Generator", "RandomState", "BitGenerator")
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
-class NumpyHandler(registry.ArrayHandler):
-    """NumPy arrays."""
-
-    types = (np.ndarray,)
-    names = ("array numpy",)
-
-    def matches(self, value: Any) -> bool:
-        return isinstance(value, np.ndarray)
+class _Arrays(registry.Arrays):
+    """NumPy, as a library of arrays."""
 
     def describe(self, value: Any) -> ArrayInfo:
         return describe_numpy(value)
-
-    def capture(self, capture: Any, value: Any, path: str) -> Node:
-        if value.dtype.hasobject and numpy_parts.OBJECTS.matches(value):
-            return numpy_parts.OBJECTS.capture(capture, value, path)
-        return capture.array(value, path)[0]
 
     def allocate(self, node: ArrayNode, shape: Sequence[int], like: Any = ABSENT, tracked: Any = None) -> Any:
         dtype, order = numpy_dtype(node["dtype"]), node.get("order") or range(len(shape))
@@ -55,21 +44,20 @@ class NumpyHandler(registry.ArrayHandler):
         return value.base is None
 
 
-class ShardHandler(registry.ArrayHandler):
-    """A `Shard`, whose block may be of any library that can fill it in place."""
+class NumpyHandler(registry.TypeHandler):
+    """NumPy arrays."""
 
-    types = (Shard,)
-
-    def matches(self, value: Any) -> bool:
-        return isinstance(value, Shard)
-
-    def is_essential(self, value: Any) -> bool:
-        return True
+    types = bases = (np.ndarray,)
+    names, arrays, turn = ("array numpy",), _Arrays(), 0
 
     def capture(self, capture: Any, value: Any, path: str) -> Node:
-        if numpy_parts.MASKED.matches(value):
-            return numpy_parts.MASKED.capture(capture, value, path)
+        if value.dtype.hasobject and numpy_parts.OBJECTS.matches(value):
+            return numpy_parts.OBJECTS.capture(capture, value, path)
         return capture.array(value, path)[0]
+
+
+class _Shards(registry.Arrays):
+    """Shards, as parts of the job's arrays."""
 
     def describe(self, value: Any) -> ArrayInfo:
         if value.local is None or getattr(value.local, "is_meta", False):
@@ -102,6 +90,21 @@ class ShardHandler(registry.ArrayHandler):
         box = tuple(slice(at, at + length) for at, length in lengths)
         plan.assign(value[box if live.ids is None else live.ids], live.local)
         return live
+
+
+class ShardHandler(registry.TypeHandler):
+    """A `Shard`, whose block may be of any library that can fill it in place."""
+
+    types = bases = (Shard,)
+    arrays, turn = _Shards(), 0
+
+    def is_essential(self, value: Any) -> bool:
+        return True
+
+    def capture(self, capture: Any, value: Any, path: str) -> Node:
+        if numpy_parts.MASKED.matches(value):
+            return numpy_parts.MASKED.capture(capture, value, path)
+        return capture.array(value, path)[0]
 
 
 class NumpyGeneratorHandler(GeneratorHandler):
@@ -148,11 +151,11 @@ class NumpyGeneratorHandler(GeneratorHandler):
         _bits(generator).state = state
 
     def reseed(self, generator: Any, source: Any, rank: int) -> None:
-        fresh = type(_bits(generator))(self.seed(generator, source, rank))
+        fresh = type(_bits(generator))(seed_for(self.kind_of(generator), source, rank))
         is_legacy = isinstance(generator, np.random.RandomState)
         self.restore(generator, self.encode(np.random.RandomState(fresh) if is_legacy else fresh))
 
-    def globals(self, wanted: Collection[str]) -> dict[str, Any]:
+    def globals(self, wanted: Collection[str], objects: Any) -> dict[str, Any]:
         return {"numpy": np.random.mtrand._rand}
 
 
@@ -168,4 +171,4 @@ def _plain(state: Any) -> Any:
     return state.tolist() if isinstance(state, (np.ndarray, np.generic)) else state
 
 
-HANDLERS = (ShardHandler(), *numpy_parts.HANDLERS, NumpyHandler(), NumpyGeneratorHandler())
+LIBRARY = registry.Library((ShardHandler(), *numpy_parts.HANDLERS, NumpyHandler(), NumpyGeneratorHandler()))

@@ -11,7 +11,9 @@ import numpy as np
 from relume._format.document import FormatError
 from relume._state import registry
 from relume._state.capture import Capture
+from relume._state.decode import Decoder
 from relume._state.nodes import ABSENT, Node, UnsupportedError, join
+from relume._state.registry import Reach
 from relume._state.restore_plan import CONTAINER, DIRECT, STATE, RestorePlan, misfit, resolved_items
 from relume._state.shard import Shard
 
@@ -42,12 +44,16 @@ class PartsHandler(registry.TypeHandler):
     def refill(self, live: Any, parts: Parts) -> None:
         """Give a live value its other parts."""
 
-    def entries(self, value: Any) -> Iterable[tuple[Any, Any]]:
+    def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]]:
         return self.split(value).items()
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         fields = {name: capture.encode(part, join(path, name)) for name, part in self.split(value).items()}
         return capture.tied({"type": "parts", "kind": self._kind, "fields": fields}, value, path)
+
+    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
+        parts = decoder.table(node["fields"], path)
+        return ABSENT if any(part is ABSENT for part in parts.values()) else self.join(parts)
 
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
         present = self.split(live) if self.matches(live) and plan.may_keep(live, place) else {}
@@ -176,7 +182,7 @@ class SeedSequenceHandler(PartsHandler):
     def split(self, value: Any) -> Parts:
         return dict(value.state)
 
-    def entries(self, value: Any) -> Iterable[tuple[Any, Any]]:
+    def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]]:
         return ()
 
     def join(self, parts: Parts) -> Any:

@@ -6,7 +6,7 @@ import argparse
 import dataclasses
 import functools
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
@@ -16,8 +16,10 @@ import numpy as np
 from relume._format.document import FormatError
 from relume._state import registry, values
 from relume._state.capture import Capture
+from relume._state.decode import Decoder
 from relume._state.given import Given, Trust
 from relume._state.nodes import FieldsNode, Node, UnsupportedError, join
+from relume._state.registry import Reach
 from relume._state.restore_plan import CONTAINER, RestorePlan
 
 _NAMESPACES = (SimpleNamespace, argparse.Namespace)
@@ -94,13 +96,13 @@ def note_attributes(given: Given, value: Any, path: str) -> None:
 
     Asking for its state might change the run: some objects step an optimizer or start a loader to give one.
     """
-    with given.trusting(Trust.OBJECT):
-        for name, each in getattr(value, "__dict__", {}).items():
-            if isinstance(each, (int, float, np.number)) or (
-                type(each) in (list, tuple) and len(each) < 9 and all(type(item) in (int, float) for item in each)
-            ):
-                for key in {name, name.lstrip("_")}:
-                    given.note(each, join(path, key))
+    given.raise_trust(Trust.OBJECT)
+    for name, each in getattr(value, "__dict__", {}).items():
+        if isinstance(each, (int, float, np.number)) or (
+            type(each) in (list, tuple) and len(each) < 9 and all(type(item) in (int, float) for item in each)
+        ):
+            for key in {name, name.lstrip("_")}:
+                given.note(each, join(path, key))
 
 
 class FieldsHandler(registry.TypeHandler):
@@ -111,27 +113,25 @@ class FieldsHandler(registry.TypeHandler):
     def matches(self, value: Any) -> bool:
         return is_plain(type(value))
 
-    def entries(self, value: Any) -> Iterable[tuple[Any, Any]]:
+    def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]]:
         return attributes(value).items()
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
-        with given.trusting(Trust.DATA if has_fields(type(value)) else Trust.OBJECT):
-            given.note_entries(self.entries(value), path)
+        given.raise_trust(Trust.DATA if has_fields(type(value)) else Trust.OBJECT)
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
-        found = {name: capture.encode(item, join(path, name)) for name, item in self.entries(value)}
+        found = {name: capture.encode(item, join(path, name)) for name, item in self.children(value, Reach.CONTAINERS)}
         return capture.tied({"type": "fields", "class": values.class_name(type(value)), "fields": found}, value, path)
 
+    def decode(self, decoder: Decoder, node: FieldsNode, path: str) -> Any:
+        kind, items = decoder.find_class(node, object, is_plain), decoder.table(node["fields"], path)
+        return items if kind is None else _new(_checked(kind, items), items)
+
     def plan_restore(self, plan: RestorePlan, node: FieldsNode, live: Any, path: str, place: int) -> Any:
-        kind, saved = plan.find_class(node, live, object, is_plain), node["fields"]
+        kind, saved = plan.decoder.find_class(node, object, is_plain, live) or object, node["fields"]
         present = attributes(live) if type(live) is kind else {}
         items = plan.bind_entries(saved.items(), present, path, place or CONTAINER)
-        if kind is None:
-            return items
-        if any(name.startswith("__") and name.endswith("__") for name in saved):
-            raise FormatError("an object has a field with a reserved name")
-        if not kind.__dictoffset__ and (gone := saved.keys() & items.keys() - _slots(kind).keys()):
-            raise UnsupportedError(f"had fields that it no longer has: {', '.join(sorted(gone))}")
+        _checked(kind, saved.keys() & items.keys())
         new = [name for name in present if name not in items and name not in saved]
         if lacking := [name for name in new if name in _declared(kind)]:
             raise UnsupportedError(f"has fields that the checkpoint lacks: {', '.join(lacking)}")
@@ -146,6 +146,15 @@ class FieldsHandler(registry.TypeHandler):
             return plan.build(items, functools.partial(_new, kind))
         plan.then(items, functools.partial(set_attributes, live))
         return live
+
+
+def _checked(kind: type, names: Collection[str]) -> type:
+    """The class, if its objects can take saved fields of those names."""
+    if any(name.startswith("__") and name.endswith("__") for name in names):
+        raise FormatError("an object has a field with a reserved name")
+    if not kind.__dictoffset__ and (gone := set(names) - _slots(kind).keys()):
+        raise UnsupportedError(f"had fields that it no longer has: {', '.join(sorted(gone))}")
+    return kind
 
 
 def _new(kind: type, items: Mapping[str, Any]) -> Any:

@@ -15,6 +15,7 @@ from relume._format.document import FormatError
 from relume._state import registry, values
 from relume._state.arrays import ArrayInfo, Itself, describe_numpy
 from relume._state.capture import Capture
+from relume._state.decode import Decoder
 from relume._state.generators import GeneratorHandler
 from relume._state.handlers import containers, objects, registered
 from relume._state.handlers.stateful import StatefulHandler
@@ -38,6 +39,9 @@ class PlainHandler(registry.TypeHandler):
         if type(value) is bytes and len(value) > _INLINE_BYTES:
             return {"type": "long bytes", "array": capture.array(np.frombuffer(value, np.uint8), path)[0]}
         return values.encode(value)
+
+    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
+        return decoder.value(node["array"], path).tobytes() if node["type"] == "long bytes" else values.decode(node)
 
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
         if node["type"] != "long bytes":
@@ -68,29 +72,20 @@ class RandomHandler(GeneratorHandler):
         version, words, spare = node["state"]
         generator.setstate((version, tuple(words), spare))
 
-    def globals(self, wanted: Collection[str]) -> dict[str, Any]:
+    def globals(self, wanted: Collection[str], objects: Any) -> dict[str, Any]:
         return {"python": random}
 
 
-class BufferHandler(registry.ArrayHandler):
-    """Anything else that exposes its memory, such as a bytearray."""
+def _is_read_only(value: Any) -> bool:
+    """Such a buffer could only come back as a bytearray."""
+    return not isinstance(value, (memoryview, mmap.mmap)) and memoryview(value).readonly
 
-    names = ("array buffer", "array array")
-    turn = 1
 
-    def matches(self, value: Any) -> bool:
-        try:
-            memoryview(value).release()
-        except (TypeError, ValueError):
-            return False
-        return not isinstance(value, bytes)
-
-    def is_essential(self, value: Any) -> bool:
-        # It could only come back as a bytearray.
-        return not isinstance(value, (memoryview, mmap.mmap)) and memoryview(value).readonly
+class _Buffers(registry.Arrays):
+    """The buffer protocol, as a library of arrays."""
 
     def describe(self, value: Any) -> ArrayInfo:
-        if self.is_essential(value):
+        if _is_read_only(value):
             raise unknown_type(type(value), "a read-only array of a library that Relume doesn't know")
         view = memoryview(value)
         if not view.c_contiguous:
@@ -107,20 +102,34 @@ class BufferHandler(registry.ArrayHandler):
         return array.array(node["library"][6:], bytes(prod(shape))) if is_typed else bytearray(prod(shape))
 
 
+class BufferHandler(registry.TypeHandler):
+    """Anything else that exposes its memory, such as a bytearray."""
+
+    names = ("array buffer", "array array")
+    arrays = _Buffers()
+
+    def matches(self, value: Any) -> bool:
+        try:
+            memoryview(value).release()
+        except (TypeError, ValueError):
+            return False
+        return not isinstance(value, bytes)
+
+    def is_essential(self, value: Any) -> bool:
+        return _is_read_only(value)
+
+
 class UnknownHandler(registry.TypeHandler):
     """Whatever no other handler takes."""
 
-    types = (type(ABSENT),)
-
-    def matches(self, value: Any) -> bool:
-        return True
+    types, bases = (type(ABSENT),), (object,)
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         kind: type = type(value)
         raise unknown_type(kind, f"not data, as it {objects.obstacle(kind)}")
 
 
-HANDLERS = (
+_HANDLERS = (
     containers.ListHandler(),
     containers.DictHandler(),
     containers.SetHandler(set),
@@ -134,3 +143,4 @@ HANDLERS = (
     BufferHandler(),
     UnknownHandler(),
 )
+LIBRARY = registry.Library(_HANDLERS)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from relume._state import registry, values
 from relume._state.capture import Capture
+from relume._state.decode import Decoder
 from relume._state.given import Given
 from relume._state.handlers.objects import note_attributes
+from relume._state.handlers.stateful import children_of_state
 from relume._state.nodes import ABSENT, Node, UnsupportedError
+from relume._state.registry import Reach
 from relume._state.restore_plan import COPY, DIRECT, RestorePlan, misfit, resolved
 from relume.errors import MismatchError, _OptionError
 
@@ -86,8 +89,8 @@ class RegisteredHandler(registry.TypeHandler):
 
     names = ("registered",)
 
-    def paths(self, value: Any, path: str) -> Iterator[str]:
-        return registry.handler_of(state := _present_state(value)).paths(state, path)
+    def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
+        return children_of_state(_present_state(value)) if reach == Reach.PATHS else None
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
         note_attributes(given, value, path)
@@ -103,33 +106,40 @@ class RegisteredHandler(registry.TypeHandler):
         node = {"type": "registered", "name": found.name, "state": capture.untied(capture.encode, state, path)}
         return capture.tied(node, value, path)
 
+    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
+        state = decoder.value(node["state"], path)
+        is_known = node["name"] in _by_name or decoder.is_strict
+        return _made(_registration(node), state, None, path, is_direct=False) if is_known else state
+
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
-        found = _by_name.get(node["name"])
-        if found is None and plan.is_detached:
-            return plan.bind(node["state"], ABSENT, path, COPY)
-        if found is None:
-            raise UnsupportedError(
-                f"was saved as the registered type {node['name']!r}. Make that call of relume.register() first"
-            )
+        found = _registration(node)
         current = live if type(live) is found.kind and plan.may_keep(live, place) else None
         if place == DIRECT and current is None:
             raise misfit(live, f"a {found.name}")
         if plan.is_rehearsal:
             return live
         state = plan.bind(node["state"], ABSENT if current is None else _present_state(current), path, COPY)
-
-        def make() -> Any:
-            made = found.from_state(resolved(state), current)
-            if made is None or (place == DIRECT and made is not current):
-                raise MismatchError(
-                    f"{path}: from_state of {found.name} gave {'None' if made is None else 'a new object'}. It must "
-                    "return the object, and one that is tracked by name must be `current`, changed in place. To "
-                    "replace it instead, keep it in a dict and track that."
-                )
-            return made
-
-        value = plan.later(make)
+        value = plan.later(lambda: _made(found, resolved(state), current, path, is_direct=place == DIRECT))
         return live if place == DIRECT else value
+
+
+def _registration(node: Node) -> _Registration:
+    if node["name"] not in _by_name:
+        raise UnsupportedError(
+            f"was saved as the registered type {node['name']!r}. Make that call of relume.register() first"
+        )
+    return _by_name[node["name"]]
+
+
+def _made(found: _Registration, state: Any, current: Any, path: str, *, is_direct: bool) -> Any:
+    made = found.from_state(state, current)
+    if made is None or (is_direct and made is not current):
+        raise MismatchError(
+            f"{path}: from_state of {found.name} gave {'None' if made is None else 'a new object'}. It must "
+            "return the object, and one that is tracked by name must be `current`, changed in place. To "
+            "replace it instead, keep it in a dict and track that."
+        )
+    return made
 
 
 HANDLER = RegisteredHandler()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,8 +12,10 @@ from relume._state.capture import Capture
 from relume._state.given import Given, Trust
 from relume._state.handlers.objects import note_attributes
 from relume._state.nodes import ABSENT, Node, UnsupportedError
+from relume._state.registry import Reach
 from relume._state.restore_plan import STATE, RestorePlan, misfit, resolved
 from relume._state.targets import ArrayRead, Filled
+from relume._state.walk import walk
 from relume.errors import MismatchError
 
 Lent = list[tuple[Filled, list[ArrayRead]]]
@@ -31,10 +33,24 @@ def capture_state(capture: Capture, value: Any, path: str) -> Node:
     return {"type": "stateful", "state": capture.untied(capture.encode, value.state_dict(), path)}
 
 
+def present_state(live: Any) -> Any:
+    try:
+        return live.state_dict() if getattr(registry.handler_of(live), "may_be_asked", True) else ABSENT
+    except Exception:  # many have no state to give before their first use
+        return ABSENT
+
+
+def children_of_state(state: Any) -> Iterable[tuple[Any, Any]] | None:
+    """What lies in the state that an object has given. It adds nothing to their paths."""
+    return registry.handler_of(state).children(state, Reach.PATHS)
+
+
 class StatefulHandler(registry.TypeHandler):
     """Fills the arrays of an object's present state in place, and hands it the result."""
 
     names: Collection[str] = ("stateful",)
+    may_be_asked = True
+    """Whether a restore may call its `state_dict`."""
 
     def matches(self, value: Any) -> bool:
         return is_stateful(value)
@@ -43,15 +59,13 @@ class StatefulHandler(registry.TypeHandler):
         return capture_state(capture, value, path)
 
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
-        if plan.is_detached:
-            return plan.bind(node["state"], ABSENT, path, STATE)
         if not is_stateful(live):
             raise misfit(live, "an object with a state_dict")
         if plan.is_rehearsal:  # asking for its state a second time might have effects
             return live
         own = found if isinstance(found := registry.handler_of(live), StatefulHandler) else self
         start, problems = len(plan.targets.filled), len(plan.problems)
-        state = plan.bind(node["state"], own.present_state(live), path, STATE)
+        state = plan.bind(node["state"], present_state(live), path, STATE)
         if len(plan.problems) == problems:
             try:
                 own.check(live, state)
@@ -61,14 +75,13 @@ class StatefulHandler(registry.TypeHandler):
         plan.actions.append(lambda: own.load(live, resolved(state), lent))
         return live
 
-    def paths(self, value: Any, path: str) -> Iterator[str]:
-        state = self.present_state(value)
-        return registry.handler_of(state).paths(state, path)
+    def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
+        return children_of_state(present_state(value)) if reach == Reach.PATHS else None
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
         if given.is_settled and hasattr(value, "_relume_settings"):
-            with given.trusting(Trust.OBJECT):
-                given.note(value._relume_settings(), path)
+            given.raise_trust(Trust.OBJECT)
+            given.note(value._relume_settings(), path)
         else:
             note_attributes(given, value, path)
 
@@ -77,15 +90,9 @@ class StatefulHandler(registry.TypeHandler):
         if hasattr(live, "_relume_check"):
             live._relume_check(state)
 
-    def present_state(self, live: Any) -> Any:
-        try:
-            return live.state_dict()
-        except Exception:  # many have no state to give before their first use
-            return ABSENT
-
     def load(self, live: Any, state: Any, lent: Lent) -> None:
         # What it gives a second time is its own memory, and no copy.
-        own = set(_identities(self.present_state(live))) if lent else set()
+        own = set(_identities(present_state(live))) if lent else set()
         lent = [(filled, reads) for filled, reads in lent if filled.identity in own]
         before = [_fingerprint(reads) for _, reads in lent]
         live.load_state_dict(state)
@@ -102,8 +109,8 @@ def _fingerprint(reads: list[ArrayRead]) -> list[bytes]:
     return [checksum(data.data) for memory in memories for data in read_blocks(memory.view, memory.size_bytes)]
 
 
-def _identities(value: Any) -> list[Any]:
-    with suppress(UnsupportedError):
-        if info := registry.describe(value):
-            return [info.identity]
-    return [each for _, item in registry.handler_of(value).entries(value) or () for each in _identities(item)]
+def _identities(state: Any) -> Iterator[Any]:
+    for visit in walk({"": state}):
+        with suppress(UnsupportedError):
+            if info := registry.describe(visit.value):
+                yield info.identity

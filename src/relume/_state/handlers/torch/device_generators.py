@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from relume._state.estimate import estimate
 from relume._state.handlers.torch import devices
+from relume._state.tracked import estimate
 
 
 class _DeviceGenerator:

@@ -178,11 +178,9 @@ def bind_graded(plan: RestorePlan, node: Node, live: Any, path: str, place: int)
             and not is_wrapper(local_of(present))
             and not plan.targets.claimant(present)
         )
-        outer, plan.new_array = plan.new_array, beside
-        gradient = plan.bind(
-            gradient, present if is_filled else ABSENT, f"{path}/(grad)", DIRECT if is_filled else STATE
+        gradient = plan.bind_beside(
+            beside, gradient, present if is_filled else ABSENT, f"{path}/(grad)", DIRECT if is_filled else STATE
         )
-        plan.new_array = outer
         if plan.is_cutting and plan.surgery.leaves(f"{path}/(grad)"):
             gradient = None
     Gradients.of(plan).want(tensor, gradient, is_spent)

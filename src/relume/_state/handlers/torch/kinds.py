@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,8 +14,8 @@ import xxhash
 
 from relume._format.document import FormatError, dumps
 from relume._state import registry
-from relume._state.arrays import ArrayInfo
 from relume._state.capture import Capture
+from relume._state.decode import Decoder
 from relume._state.generators import GeneratorHandler
 from relume._state.given import Given
 from relume._state.handlers import objects
@@ -33,65 +33,33 @@ from relume._state.handlers.torch import (
     settings,
     subclasses,
     tensors,
+    workers,
     wrappers,
 )
 from relume._state.handlers.torch.views import TorchIndex
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
+from relume._state.registry import Reach
 from relume._state.restore_plan import RestorePlan, misfit
 from relume._state.tracked import Tracked
 from relume._state.values import from_text, to_text
 
 
-class TensorHandler(registry.ArrayHandler):
-    """Tensors: dense, sparse or distributed, and with the gradient that an optimizer has yet to use."""
+class _Tensors(registry.Arrays):
+    """torch, as a library of arrays."""
 
-    types = (torch.Tensor, torch.nn.Parameter)
-    names = ("array torch", "graded", "sparse")
-
-    def matches(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor)
-
-    def is_essential(self, value: Any) -> bool:
-        return issubclass(type(value), torch.nn.Parameter)
-
+    describe = staticmethod(tensors.describe)  # type: ignore[assignment]
     plain = staticmethod(tensors.plain)  # type: ignore[assignment]
-
-    def describe(self, value: Any) -> ArrayInfo:
-        return tensors.describe(value)
+    allocate_like = staticmethod(tensors.allocate_like)  # type: ignore[assignment]
+    concatenate = staticmethod(torch.cat)  # type: ignore[assignment]
+    plan_gradient = staticmethod(gradients.plan_no_gradient)  # type: ignore[assignment]
+    is_sole_owner = staticmethod(tensors.owns_its_memory)  # type: ignore[assignment]
 
     def allocate(self, node: ArrayNode, shape: Sequence[int], like: Any = ABSENT, tracked: Any = None) -> Any:
         return tensors.allocate(node, shape, tracked.index(TorchIndex).device_for(node, like) if tracked else "cpu")
 
-    def allocate_like(self, like: Any, node: ArrayNode) -> Any:
-        return tensors.allocate_like(like, node)
-
     def anchor(self, value: Any) -> Any:
         # `Module.to` can't swap a tensor that has a weak reference.
         return tensors.local_of(value).untyped_storage() if value.layout is torch.strided else None
-
-    def is_sole_owner(self, value: Any) -> bool:
-        return tensors.owns_its_memory(value)
-
-    def capture(self, capture: Capture, value: Any, path: str) -> Node:
-        if value.requires_grad or ((plain := tensors.plain(value)) is None and value.is_sparse):
-            return gradients.capture_tensor(capture, value, path)
-        return capture.array(value, path, None, plain)[0]
-
-    def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
-        if node["type"] == "graded":
-            if plan.is_detached or not plan.is_training:
-                return plan.bind(node["value"], live, path, place)
-            return gradients.bind_graded(plan, node, live, path, place)
-        if (parts := plan.detach([node["indices"], node["values"]], path)) is ABSENT:
-            return live
-        tensor = torch.sparse_coo_tensor(
-            parts[0], parts[1], node["shape"], is_coalesced=node["coalesced"], check_invariants=True
-        )
-        if plan.is_detached or getattr(live, "is_sparse", False):
-            return plan.assign(tensor, live)
-        return tensor.to(plan.tracked.index(TorchIndex).device_for(node["values"], live))
-
-    plan_gradient = staticmethod(gradients.plan_no_gradient)  # type: ignore[assignment]
 
     def assign(self, plan: RestorePlan, value: Any, live: Any) -> Any:
         is_alike = tuple(getattr(value, "shape", ())) == tuple(live.shape)
@@ -108,8 +76,40 @@ class TensorHandler(registry.ArrayHandler):
         return live if is_alike else value
 
 
+class TensorHandler(registry.TypeHandler):
+    """Tensors: dense, sparse or distributed, and with the gradient that an optimizer has yet to use."""
+
+    types, bases = (torch.Tensor, torch.nn.Parameter), (torch.Tensor,)
+    names, arrays, turn = ("array torch", "graded", "sparse"), _Tensors(), 0
+
+    def is_essential(self, value: Any) -> bool:
+        return issubclass(type(value), torch.nn.Parameter)
+
+    def capture(self, capture: Capture, value: Any, path: str) -> Node:
+        if value.requires_grad or ((plain := tensors.plain(value)) is None and value.is_sparse):
+            return gradients.capture_tensor(capture, value, path)
+        return capture.array(value, path, None, plain)[0]
+
+    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
+        indices, values = decoder.items([node["indices"], node["values"]], path)
+        return torch.sparse_coo_tensor(
+            indices, values, node["shape"], is_coalesced=node["coalesced"], check_invariants=True
+        )
+
+    def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
+        if node["type"] == "graded":
+            if not plan.is_training:
+                return plan.bind(node["value"], live, path, place)
+            return gradients.bind_graded(plan, node, live, path, place)
+        if (tensor := plan.detach(node, path)) is ABSENT:
+            return live
+        if getattr(live, "is_sparse", False):
+            return plan.assign(tensor, live)
+        return tensor.to(plan.tracked.index(TorchIndex).device_for(node["values"], live))
+
+
 class OptimizerHandler(registry.TypeHandler):
-    """Optimizers, which also decide whether now is a good moment to save."""
+    """Optimizers."""
 
     names = ("optimizer", "torch.engine")
     turn = 3
@@ -120,27 +120,15 @@ class OptimizerHandler(registry.TypeHandler):
     def is_essential(self, value: Any) -> bool:
         return True
 
-    def paths(self, value: Any, path: str) -> Iterator[str]:
-        return (f"{path}/(group {at})/{key}" for at, group in enumerate(value.param_groups) for key in group)
+    def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
+        if reach == Reach.PATHS:
+            return ((f"(group {at})", dict.fromkeys(group)) for at, group in enumerate(value.param_groups))
+        inner = wrappers.unwrapped(value)
+        return enumerate(list(getattr(getattr(inner, "optim", inner), "state", {}).values())) if reach else None
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
         if not wrappers.is_engine_optimizer(wrappers.unwrapped(value)):
             settings.note_optimizer(given, value, path)
-
-    def arrays(self, value: Any) -> Iterable[tuple[Any, int]]:
-        inner = wrappers.unwrapped(value)
-        return [(dict(getattr(getattr(inner, "optim", inner), "state", {})), 1)]
-
-    def on_track(self, objects: Iterable[Any], undo: ExitStack) -> None:
-        gradients.watch_optimizers(objects, undo)
-
-    def readiness(self, tracked: Callable[[], Tracked], may_wait: bool) -> tuple[bool, bool]:
-        if not may_wait and "torch.distributed.fsdp" not in sys.modules and "deepspeed" not in sys.modules:
-            return False, False
-        index = tracked().index(TorchIndex)
-        is_hidden = gradients.has_hidden_gradients(index.modules.values())
-        is_hidden |= any(map(deepspeed.is_accumulating, index.engines))
-        return is_hidden, may_wait and gradients.is_accumulating(index.optimizers)
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         if capture.tracked.index(TorchIndex).is_in_engine(value):
@@ -149,13 +137,14 @@ class OptimizerHandler(registry.TypeHandler):
             raise UnsupportedError("is a part of a DeepSpeed engine. Track the engine, which holds all of its state")
         return capture.untied(optimizers.capture_optimizer, capture, value, path)
 
+    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
+        return None if node["type"] == "torch.engine" else optimizers.decode_optimizer(decoder, node, path)
+
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
         if node["type"] == "torch.engine":
-            if not plan.is_detached and not plan.tracked.index(TorchIndex).is_in_engine(live):
+            if not plan.tracked.index(TorchIndex).is_in_engine(live):
                 raise misfit(live, node["text"])
-            return None if plan.is_detached else live
-        if plan.is_detached:
-            return optimizers.detach_optimizer(plan, node, path)
+            return live
         if not self.matches(live):
             raise misfit(live, "an optimizer")
         if wrappers.is_engine_optimizer(wrappers.unwrapped(live)):
@@ -176,7 +165,7 @@ class TorchValueHandler(registry.TypeHandler):
         content = {"parts": list(value)} if type(value) is torch.Size else {"text": str(value)}
         return {"type": f"torch.{type(value).__name__}", **content}
 
-    def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
+    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
         if node["type"] == "torch.dtype":
             return tensors.DTYPES[node["text"][6:]]
         if node["type"] == "torch.Size":
@@ -198,20 +187,20 @@ class ProcessGroupHandler(registry.TypeHandler):
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         return {"type": "torch.group", "text": "a process group"}
 
+    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
+        return None
+
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
-        if not plan.is_detached and live is ABSENT:
+        if live is ABSENT:
             raise misfit(live, "a process group, which only the script can make,")
-        return None if plan.is_detached else live
+        return live
 
 
 class TorchGeneratorHandler(GeneratorHandler):
     """torch's generators, on any device."""
 
-    types = (torch.Generator,)
+    types = bases = (torch.Generator,)
     names = ("generator torch",)
-
-    def matches(self, value: Any) -> bool:
-        return isinstance(value, torch.Generator)
 
     def kind_of(self, generator: Any) -> str:
         return f"torch:{generator.device.type}"
@@ -231,16 +220,28 @@ class TorchGeneratorHandler(GeneratorHandler):
         # torch's CPU generator uses only 32 bits of a seed, so make those differ by construction.
         generator.manual_seed(xxhash.xxh3_64_intdigest(dumps([self.kind_of(generator), source]).encode()) // 2 + rank)
 
-    def globals(self, wanted: Collection[str]) -> dict[str, Any]:
-        return {"torch": torch.default_generator, **device_generators.generators(wanted)}
+    def globals(self, wanted: Collection[str], objects: Mapping[str, Any] | None) -> dict[str, Any]:
+        by_role = {} if objects is None else device_generators.by_role(objects)
+        return {"torch": torch.default_generator, **device_generators.generators(wanted), **by_role}
 
-    def globals_by_role(self, objects: Mapping[str, Any]) -> dict[str, Any]:
-        return device_generators.by_role(objects)
+
+def _on_track(objects: Iterable[Any], undo: ExitStack) -> None:
+    gradients.watch_optimizers(objects, undo)
+    workers.shield_all_loaders(undo)
+
+
+def _readiness(tracked: Callable[[], Tracked], may_wait: bool) -> tuple[bool, bool]:
+    if not may_wait and "torch.distributed.fsdp" not in sys.modules and "deepspeed" not in sys.modules:
+        return False, False
+    index = tracked().index(TorchIndex)
+    is_hidden = gradients.has_hidden_gradients(index.modules.values())
+    is_hidden |= any(map(deepspeed.is_accumulating, index.engines))
+    return is_hidden, may_wait and gradients.is_accumulating(index.optimizers)
 
 
 objects.vouched.add("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook.PowerSGDState")
 
-HANDLERS = (
+_HANDLERS = (
     subclasses.SubclassHandler(),
     TensorHandler(),
     partitions.FlatShardHandler(),
@@ -253,3 +254,4 @@ HANDLERS = (
     loaders.TorchdataHandler(),
     loaders.PlainLoaderHandler(),
 )
+LIBRARY = registry.Library(_HANDLERS, _on_track, _readiness, modules.count_non_finite, modules.replicas)

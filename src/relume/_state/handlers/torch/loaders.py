@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import ExitStack
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from relume._state import registry
 from relume._state.handlers.stateful import Lent, StatefulHandler, is_stateful
-from relume._state.handlers.torch.workers import shield_all_loaders
-from relume._state.nodes import ABSENT
 
 _STEP = "_snapshot_step"
 
@@ -37,16 +33,11 @@ class TorchdataHandler(StatefulHandler):
     """torchdata's `StatefulDataLoader`."""
 
     names = ()
+    may_be_asked = False  # that would start its workers
     can_rewind = False  # the program holds an iterator of its own
 
     def matches(self, value: Any) -> bool:
         return is_torchdata_loader(value)
-
-    def on_track(self, objects: Iterable[Any], undo: ExitStack) -> None:
-        shield_all_loaders(undo)
-
-    def present_state(self, live: Any) -> Any:
-        return ABSENT  # asking would start its workers
 
     def load(self, live: Any, state: Any, lent: Lent) -> None:
         live.load_state_dict(state)

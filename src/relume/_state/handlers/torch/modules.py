@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from relume._state import registry
 from relume._state.capture import Capture
+from relume._state.decode import Decoder
 from relume._state.given import Given
 from relume._state.handlers.torch import adapters, ddp, deepspeed, gaps, metrics, partitions, quantized, tensors
 from relume._state.handlers.torch.gradients import capture_tensor
@@ -20,6 +21,7 @@ from relume._state.handlers.torch.loading import Loading
 from relume._state.handlers.torch.steps import Stepped, parameters_of
 from relume._state.handlers.torch.views import ModuleTree, ModuleView, TorchIndex
 from relume._state.nodes import ABSENT, ENGINE, ArrayNode, ModuleNode, Node, join, type_of
+from relume._state.registry import Reach
 from relume._state.restore_plan import COPY, DIRECT, MISSING, STATE, RestorePlan, misfit, resolved
 from relume._state.tracked import Tracked
 from relume._state.tree import arrays_in
@@ -42,40 +44,45 @@ def _tree(module: Any, tracked: Tracked | None) -> ModuleTree:
     return (tracked and tracked.index(TorchIndex).views.get(id(module))) or ModuleTree(module)
 
 
+def count_non_finite(value: Any) -> int:
+    """How many of a module's trained parameters and running statistics hold a NaN or an infinity."""
+    if not isinstance(value, Module):
+        return 0
+
+    def plain(tensors: Iterable[Any]) -> Iterator[Any]:
+        local = (getattr(each, "_local_tensor", each) for each in tensors)
+        dense = (each for each in local if type(each) in (torch.Tensor, torch.nn.Parameter))
+        return (each.detach() for each in dense if each.layout == torch.strided and not each.is_meta)
+
+    trained = plain(each for each in value.parameters() if each.requires_grad)
+    statistics = plain(each for name, each in value.named_buffers() if "running_" in name)  # masks hold -inf
+    return sum(not each.isfinite().all() for each in (*trained, *statistics) if each.element_size() > 1)
+
+
+def replicas(value: Any) -> dict[int, int]:
+    """By `id`, how many ranks hold each of a module's parameters that DDP syncs."""
+    wrappers = ModuleTree(value).wrappers.values() if isinstance(value, Module) else ()
+    return {each: len(ddp.ranks_of(wrapper)) for wrapper in wrappers for each in ddp.syncs(wrapper)}
+
+
 class ModuleHandler(registry.TypeHandler):
     """Modules."""
 
-    names = ("module",)
-    turn = 2
-
-    def matches(self, value: Any) -> bool:
-        return isinstance(value, Module)
+    bases, names, turn = (Module,), ("module",), 2
 
     def is_essential(self, value: Any) -> bool:
         return True
 
-    def count_non_finite(self, value: Any) -> int:
-        def plain(tensors: Iterable[Any]) -> Iterator[Any]:
-            local = (getattr(each, "_local_tensor", each) for each in tensors)
-            dense = (each for each in local if type(each) in (torch.Tensor, torch.nn.Parameter))
-            return (each.detach() for each in dense if each.layout == torch.strided and not each.is_meta)
-
-        trained = plain(each for each in value.parameters() if each.requires_grad)
-        statistics = plain(each for name, each in value.named_buffers() if "running_" in name)  # masks hold -inf
-        return sum(not each.isfinite().all() for each in (*trained, *statistics) if each.element_size() > 1)
-
-    def paths(self, value: Any, path: str) -> Iterator[str]:
+    def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
+        if reach == Reach.CONTAINERS:
+            return None
         tree = ModuleTree(value)
-        buffers = [prefix + name for prefix, owner in tree.owners.items() for name in owner._buffers.keys()]  # noqa: SIM118
-        return (f"{path}/{name}" for name in (*map(tree.our_name, value.state_dict()), *buffers))
-
-    def arrays(self, value: Any) -> Iterable[tuple[Any, int]]:
-        tree = ModuleTree(value)
-        holders = {
-            each: len(ddp.ranks_of(wrapper)) for wrapper in tree.wrappers.values() for each in ddp.syncs(wrapper)
+        buffers = {
+            prefix + name: each for prefix, owner in tree.owners.items() for name, each in owner._buffers.items()
         }
-        buffers = [each for owner in tree.owners.values() for each in owner._buffers.values()]
-        return ((each, holders.get(id(each), 1)) for each in (*tree.parameters.values(), *buffers))
+        if reach == Reach.PATHS:
+            return dict.fromkeys([*map(tree.our_name, value.state_dict()), *buffers]).items()
+        return (tree.parameters | buffers).items()
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
         tree = ModuleTree(value)
@@ -95,10 +102,10 @@ class ModuleHandler(registry.TypeHandler):
         view = capture.tracked.index(TorchIndex).view(value)
         return adapters.with_adapters(capture.untied(_capture, capture, view, path), view)
 
+    def decode(self, decoder: Decoder, node: ModuleNode, path: str) -> Any:
+        return OrderedDict(decoder.table({**node["state"], **node["shards"]}, path))  # as torch's `state_dict`
+
     def plan_restore(self, plan: RestorePlan, node: ModuleNode, live: Any, path: str, place: int) -> Any:
-        if plan.is_detached:  # as torch's `state_dict`
-            saved = {**node["state"], **node["shards"]}
-            return OrderedDict((name, plan.detach(child, f"{path}/{name}")) for name, child in saved.items())
         if not self.matches(live):
             raise misfit(live, "a module")
         _ModulePlan(plan, plan.tracked.index(TorchIndex).view(live), node, path).make()
@@ -132,7 +139,7 @@ def _capture(capture: Capture, view: ModuleView, path: str) -> ModuleNode:
         if own is None or ((plain := tensors.plain(value)) is None and own.is_sparse):
             return capture.encode(value, where)
         is_frozen = name in view.parameters and (not own.requires_grad or bool(optimizers and id(own) not in trained))
-        if plain is None and not isinstance(registry.handler_of(value), registry.ArrayHandler):
+        if plain is None and not registry.handler_of(value).arrays:
             start, whole = len(capture.snapshot.arrays), capture.encode(value, where)
             for part in capture.snapshot.arrays[start:]:
                 part.is_frozen = is_frozen
@@ -201,15 +208,14 @@ class _ModulePlan:
                 if name in self._loose or not self._is_left_to_module(name):
                     plan.refuse(f"{path}/{name}", MISSING)
                 self._loading.withheld.add(name)
-        outer, gathered = plan.new_array, metrics.states(view)
+        gathered = metrics.states(view)
         for name, child in self._saved.items():
             prefix, _, attribute = name.rpartition(".")
             owner = view.owners.get(f"{prefix}." if prefix else "")
             is_new = (name in view.buffers or name in node["buffers"]) and getattr(owner, attribute, None) is None
-            plan.new_array = partial(self._new_buffer, prefix) if is_new else outer
             if name not in gathered or name in node["state"]:
-                self._bind(name, child, owner, attribute)
-        plan.new_array = outer
+                bind = partial(plan.bind_beside, partial(self._new_buffer, prefix)) if is_new else plan.bind
+                self._bind(bind, name, child, owner, attribute)
         for prefix, entries in self._saved_scales.items():
             plan.actions.append(partial(quantized.put_scales, view.owners[prefix], entries))
         if view.may_be_partitioned:
@@ -240,7 +246,7 @@ class _ModulePlan:
         self._plan.may_be_lenient |= is_own
         return is_own and self._plan.terms.is_lenient
 
-    def _bind(self, name: str, child: Node, owner: Any, attribute: str) -> None:
+    def _bind(self, bind: Callable[..., Any], name: str, child: Node, owner: Any, attribute: str) -> None:
         plan, view, where = self._plan, self._view, f"{self._path}/{name}"
         is_known = name in view.raw_names or name in view.buffers
         if plan.is_cutting:
@@ -248,22 +254,22 @@ class _ModulePlan:
             if plan.leaves(where, live, is_saved=True):
                 return
         if name in self._loose:
-            plan.bind(child, self._loose[name], where, DIRECT)
+            bind(child, self._loose[name], where, DIRECT)
         elif (prefix := self._scales.get(name)) is not None:
-            self._saved_scales.setdefault(prefix, {})[name[len(prefix) :]] = plan.bind(child, ABSENT, where, COPY)
+            self._saved_scales.setdefault(prefix, {})[name[len(prefix) :]] = bind(child, ABSENT, where, COPY)
         elif is_known:
-            self._bind_entry(name, child, where)
+            self._bind_entry(bind, name, child, where)
         elif name in self._node["buffers"]:  # one that forward() registers
             is_tensor = child is None or (any(arrays_in(child)) and type_of(child) != "list")
             if owner is not None and plan.is_training and is_tensor and not hasattr(owner, attribute):
-                value = plan.bind(child, ABSENT, where, STATE)
+                value = bind(child, ABSENT, where, STATE)
                 self._after.append(lambda: owner.register_buffer(attribute, resolved(value), persistent=False))
         elif self._is_left_to_module(name):
-            self._loading.values[name] = plan.bind(child, ABSENT, where, COPY)
+            self._loading.values[name] = bind(child, ABSENT, where, COPY)
         else:
             plan.unclaimed.append(where)
 
-    def _bind_entry(self, name: str, child: Node, where: str) -> None:
+    def _bind_entry(self, bind: Callable[..., Any], name: str, child: Node, where: str) -> None:
         plan, view, node = self._plan, self._view, self._node
         live, own = view.entry(name)
         is_buffer = name in view.buffers and (own is not None or live is None)
@@ -274,10 +280,10 @@ class _ModulePlan:
         is_persistent = name in node["state"] or name in view.raw_names
         is_grown = id(own) in self._growing or (plan.is_growing and plan.surgery.grow.match(where))
         if name.startswith(view.self_loading) and is_persistent and not (is_grown or partitions.is_partitioned(own)):
-            self._loading.values[name] = plan.bind(child, _template(live), where, COPY)
+            self._loading.values[name] = bind(child, _template(live), where, COPY)
             return
         is_strict = own is not None and (name in view.parameters or (name in node["state"] and not plan.is_training))
-        value = plan.bind(child, live, where, DIRECT if is_strict else STATE if is_buffer else COPY)
+        value = bind(child, live, where, DIRECT if is_strict else STATE if is_buffer else COPY)
         if is_buffer:
             if value is not live or name.startswith(view.self_loading):
                 replace = partial(_replace_buffer, view.buffers[name], value)

@@ -12,6 +12,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import ASGD, Optimizer
 
+from relume._state.decode import Problem
 from relume._state.handlers.torch.optimizers import (
     as_shard,
     counts_on_device,
@@ -29,7 +30,7 @@ from relume._state.handlers.torch.views import ModuleTree, TorchIndex
 from relume._state.handlers.torch.wrappers import unwrapped
 from relume._state.nodes import ABSENT, ArrayNode, Node, type_of
 from relume._state.paths import dotted
-from relume._state.restore_plan import STATE, Problem, RestorePlan, resolved
+from relume._state.restore_plan import STATE, RestorePlan, resolved
 from relume._state.shard import Shard
 from relume._state.tree import arrays_in, children
 from relume._text import some
@@ -223,13 +224,10 @@ class _OptimizerPlan:
         node, shard = self._node["state"][name], plan.tracked.shard_of(parameter)
         if parameter is not None and self._grows(name, parameter):
             node, present = _grown(node, self._node["parameters"][name][1], self._shape(parameter), plan, where), ABSENT
-        outer = plan.new_array, plan.companion
-        if parameter is not None:
-            plan.new_array = partial(_new_state, self._inner, group, saved_group[0], parameter, shard)
-            plan.companion = parameter
-        value = plan.bind(node, declared(shard, present), where, STATE)
-        plan.new_array, plan.companion = outer
-        return value
+        if parameter is None:
+            return plan.bind(node, declared(shard, present), where, STATE)
+        new_state = partial(_new_state, self._inner, group, saved_group[0], parameter, shard)
+        return plan.bind_beside(new_state, node, declared(shard, present), where, STATE, parameter)
 
     def _apply(self, kept: int, added: list[dict[str, Any]], settings: list[Any], state: list[Any], extra: Any) -> None:
         optimizer, inner = self._optimizer, self._inner

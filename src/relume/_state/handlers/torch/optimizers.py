@@ -8,13 +8,13 @@ import torch
 from torch.optim import Optimizer
 
 from relume._state.capture import Capture
+from relume._state.decode import Decoder
 from relume._state.handlers.stateful import capture_state
 from relume._state.handlers.torch.settings import NOT_SETTINGS
 from relume._state.handlers.torch.steps import Stepped, parameters_of, watch_too
 from relume._state.handlers.torch.views import TorchIndex
 from relume._state.handlers.torch.wrappers import unwrapped
 from relume._state.nodes import Node, UnsupportedError
-from relume._state.restore_plan import RestorePlan
 from relume._state.shard import Shard
 from relume._state.tracked import Tracked
 
@@ -129,11 +129,11 @@ def capture_optimizer(capture: Capture, optimizer: Any, path: str) -> Node:
     }
 
 
-def detach_optimizer(plan: RestorePlan, node: Node, path: str) -> dict[str, Any]:
+def decode_optimizer(decoder: Decoder, node: Node, path: str) -> dict[str, Any]:
     """As torch's `state_dict`, with names in place of numbers."""
     groups = [
-        plan.detach(group, f"{path}/(group {at})") | {"params": saved_members(node, at)}
+        decoder.value(group, f"{path}/(group {at})") | {"params": saved_members(node, at)}
         for at, group in enumerate(node["groups"])
     ]
-    state = {name: plan.detach(entry, f"{path}/{name}") for name, entry in node["state"].items()}
-    return {**plan.detach(node["extra"], path), "state": state, "param_groups": groups}
+    state = {name: decoder.value(entry, f"{path}/{name}") for name, entry in node["state"].items()}
+    return {**decoder.value(node["extra"], path), "state": state, "param_groups": groups}

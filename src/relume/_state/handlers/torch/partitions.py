@@ -29,13 +29,8 @@ class FlatShard(Shard):
         """The same for every name of one array, also on a rank that holds none of it."""
 
 
-class FlatShardHandler(registry.ArrayHandler):
-    """Such a run is a few boxes, so it reshards as any other block does."""
-
-    types = (FlatShard,)
-
-    def is_essential(self, value: Any) -> bool:
-        return True
+class _FlatShards(registry.Arrays):
+    """Flat shards, as parts of the job's arrays. Each is a few boxes, so it reshards as any other block does."""
 
     def describe(self, value: Any) -> ArrayInfo:
         info, done = tensors.describe(value.local), 0
@@ -47,6 +42,15 @@ class FlatShardHandler(registry.ArrayHandler):
         info.facts = {"sharded": "shard", "device": info.facts.get("device", "cpu")}
         info.is_job_wide = True
         return info
+
+
+class FlatShardHandler(registry.TypeHandler):
+    """A `FlatShard`."""
+
+    types, arrays, turn = (FlatShard,), _FlatShards(), 0
+
+    def is_essential(self, value: Any) -> bool:
+        return True
 
 
 def is_partitioned(parameter: Any) -> bool:

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from relume._format.document import digest
 from relume._state.changes import Changes
 from relume._state.given import Given, Trust
-from relume._state.handlers.stateful import StatefulHandler, is_stateful
+from relume._state.handlers.stateful import StatefulHandler, is_stateful, present_state
 from relume._state.nodes import ABSENT, join
 from relume._state.paths import is_under
 from relume.errors import MismatchError
@@ -55,13 +55,13 @@ def note_optimizer(given: Given, optimizer: Any, path: str) -> None:
         {**{key: _copy(each) for key, each in group.items()}, "params": len(group["params"])} for group in groups
     ]
     given.paths[path] = not optimizer.state
-    with given.trusting(Trust.SETTING):
-        given.note(len(groups), f"{path}/{GROUPS}")
-        for at, group in enumerate(groups if given.is_settled or not has_stepped else ()):
-            given.paths[f"{path}/(group {at})"] = False
-            # The rate of an optimizer that has been in use may be anyone's doing.
-            for key in group.keys() - {*NOT_SETTINGS, *IMPLEMENTATION, *_scheduled(group), *["lr"] * has_stepped}:
-                given.note(_number(group[key]), join(f"{path}/(group {at})", key))
+    given.raise_trust(Trust.SETTING)
+    given.note(len(groups), f"{path}/{GROUPS}")
+    for at, group in enumerate(groups if given.is_settled or not has_stepped else ()):
+        given.paths[f"{path}/(group {at})"] = False
+        # The rate of an optimizer that has been in use may be anyone's doing.
+        for key in group.keys() - {*NOT_SETTINGS, *IMPLEMENTATION, *_scheduled(group), *["lr"] * has_stepped}:
+            given.note(_number(group[key]), join(f"{path}/(group {at})", key))
 
 
 def _copy(value: Any) -> Any:
@@ -105,13 +105,13 @@ class SchedulerHandler(StatefulHandler):
         return isinstance(_unwrap(value), LRScheduler) and is_stateful(value)
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
-        scheduler, state = _unwrap(value), self.present_state(value)
+        scheduler, state = _unwrap(value), present_state(value)
         with suppress(Exception):  # then it can't be run again from its start
             given.kept[path] = scheduler, copy.deepcopy(state)
-        with given.trusting(Trust.SETTING):
-            given.note(_without_progress(state), path)
-            given.note(digest(repr([*_function_inputs(scheduler)]).encode()), f"{path}/{_FUNCTIONS}")
-            given.note(type(scheduler).__name__, f"{path}/{_CLASS}")
+        given.raise_trust(Trust.SETTING)
+        given.note(_without_progress(state), path)
+        given.note(digest(repr([*_function_inputs(scheduler)]).encode()), f"{path}/{_FUNCTIONS}")
+        given.note(type(scheduler).__name__, f"{path}/{_CLASS}")
         given.paths[path] = False
 
     def check(self, live: Any, state: Any) -> None:

@@ -105,7 +105,7 @@ def watch(objects: Iterable[Any], end: ExitStack) -> None:
     if end not in _watched:
         end.callback(_watched.pop, end, None)
     known = _watched.setdefault(end, set())
-    for _, _, value in Tracked({str(at): each for at, each in enumerate(objects)}).found:
+    for value in (each.value for each in Tracked({str(at): each for at, each in enumerate(objects)}).found):
         if isinstance(value, torch.nn.Module):
             known.update(map(id, value.parameters()))
         elif isinstance(value, torch.optim.Optimizer):

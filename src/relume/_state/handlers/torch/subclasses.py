@@ -9,10 +9,11 @@ import torch
 
 from relume._state import registry, values
 from relume._state.capture import Capture
+from relume._state.decode import Decoder
 from relume._state.handlers.torch.gradients import capture_tensor, mark_trained, plan_no_gradient
 from relume._state.handlers.torch.tensors import DTYPES, allocate, is_dtensor, is_wrapper, local_of, spread_like
 from relume._state.nodes import ABSENT, Node, UnsupportedError, join, type_of
-from relume._state.restore_plan import COPY, DIRECT, STATE, RestorePlan, misfit, resolved
+from relume._state.restore_plan import COPY, DIRECT, STATE, RestorePlan, misfit, resolved_items
 from relume.errors import MismatchError
 
 _CONTEXT = "(context)"
@@ -89,12 +90,22 @@ class SubclassHandler(registry.TypeHandler):
         mark_trained(node, value)
         return capture_tensor(capture, value, path, node)
 
+    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
+        kind, parts, shape = decoder.find_class(node, torch.Tensor, _can_unflatten), {}, node["shape"]
+        for name, child in node["fields"].items():
+            if (
+                shape != node["local"]
+                and type_of(child) == "array"
+                and _would_be_cut(kind or type, name, child, node, shape)
+            ):
+                raise _split_otherwise(node)
+            parts[name] = decoder.value(child, join(path, name))
+        return parts if kind is None else _as_trained(_unflatten(kind, node, parts, shape), node)
+
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
-        kind: Any = plan.find_class(
-            node, local_of(live), torch.Tensor, lambda each: hasattr(each, "__tensor_unflatten__")
-        )
+        kind: Any = plan.decoder.find_class(node, torch.Tensor, _can_unflatten, local_of(live))
         is_alike = type(local_of(live)) is kind and list(live.shape) == node["shape"]
-        stays = place == DIRECT or registry.handler_of(live).is_essential(live)
+        stays = place == DIRECT or registry.is_essential(live)
         if stays and not is_alike:
             raise misfit(live, f"a {node['class'][1]} of shape {node['shape']}")
         like = next(
@@ -107,7 +118,6 @@ class SubclassHandler(registry.TypeHandler):
                 "part before resume()"
             )
         present, context = _parts(live) if is_alike else ({}, ABSENT)
-        outer = plan.new_array
         parts = {}
         for name, child in node["fields"].items():
             is_array = type_of(child) == "array"
@@ -116,24 +126,15 @@ class SubclassHandler(registry.TypeHandler):
                 like is not None and was_whole and _is_split(kind, name, child["shape"], node["shape"], _axes(like))
             )
             if shape != node["local"] and is_array and not is_split and _would_be_cut(kind, name, child, node, shape):
-                raise UnsupportedError(
-                    f"is a {node['class'][1]} that is split otherwise than in the checkpoint, which needs blocks of "
-                    "one size on all ranks, then and now. Resume on the layout that saved it"
-                )
-            plan.new_array = _allocator(like if is_split else None, like if like is not None else plan.companion)
+                raise _split_otherwise(node)
+            new_array = _allocator(like if is_split else None, like if like is not None else plan.companion)
             inner = COPY if name == _CONTEXT or place == COPY else DIRECT if stays else STATE
-            parts[name] = plan.bind(
-                child, present.get(name, context if name == _CONTEXT else ABSENT), join(path, name), inner
+            parts[name] = plan.bind_beside(
+                new_array, child, present.get(name, context if name == _CONTEXT else ABSENT), join(path, name), inner
             )
-        plan.new_array = outer
-        if kind is None:
-            return parts
 
         def make() -> Any:
-            inner = {name: local_of(resolved(each)) for name, each in parts.items()}
-            context = _resized(inner.pop(_CONTEXT), node["local"], shape)
-            stride = node["stride"] if shape == node["local"] else torch.empty(shape, device="meta").stride()
-            made = kind.__tensor_unflatten__(inner, context, torch.Size(shape), tuple(stride))
+            made = _unflatten(kind, node, resolved_items(parts), shape)
             if is_alike and (stays or place != COPY) and made.dtype == live.dtype:
                 vars(local_of(live)).update(vars(made))  # such a tensor is nothing but its attributes
                 return live
@@ -142,15 +143,34 @@ class SubclassHandler(registry.TypeHandler):
                     f"{path} is {live.dtype} here, and {made.dtype} in the checkpoint. Make it in the saved dtype, or "
                     f"pass skip=[{path!r}]."
                 )
-            made = made if like is None else spread_like(like, made)
-            return (
-                torch.nn.Parameter(made) if node.get("trains") == "parameter" else made.requires_grad_("trains" in node)
-            )
+            return _as_trained(made if like is None else spread_like(like, made), node)
 
         if plan.is_training and is_alike and (stays or place != COPY):
             plan_no_gradient(plan, node, live)
         value = plan.later(make)
         return live if stays else value
+
+
+def _can_unflatten(kind: type) -> bool:
+    return hasattr(kind, "__tensor_unflatten__")
+
+
+def _unflatten(kind: Any, node: Node, parts: dict[str, Any], shape: list[int]) -> Any:
+    inner = {name: local_of(each) for name, each in parts.items()}
+    context = _resized(inner.pop(_CONTEXT), node["local"], shape)
+    stride = node["stride"] if shape == node["local"] else torch.empty(shape, device="meta").stride()
+    return kind.__tensor_unflatten__(inner, context, torch.Size(shape), tuple(stride))
+
+
+def _as_trained(made: Any, node: Node) -> Any:
+    return torch.nn.Parameter(made) if node.get("trains") == "parameter" else made.requires_grad_("trains" in node)
+
+
+def _split_otherwise(node: Node) -> UnsupportedError:
+    return UnsupportedError(
+        f"is a {node['class'][1]} that is split otherwise than in the checkpoint, which needs blocks of "
+        "one size on all ranks, then and now. Resume on the layout that saved it"
+    )
 
 
 def _would_be_cut(kind: type, name: str, part: Node, node: Node, shape: list[int]) -> bool:

@@ -18,7 +18,7 @@ from relume._state.handlers.torch.partitions import is_partitioned, partition_of
 from relume._state.handlers.torch.steps import parameters_of
 from relume._state.handlers.torch.tensors import is_wrapper, local_of
 from relume._state.handlers.torch.wrappers import is_engine, is_fabric_module, unwrapped
-from relume._state.nodes import ArrayNode, UnsupportedError, join
+from relume._state.nodes import ArrayNode, UnsupportedError
 from relume._state.shard import Shard
 from relume._state.tracked import Tracked
 
@@ -213,10 +213,10 @@ class TorchIndex:
         self._named: list[tuple[Any, str]] = []
         self.views: dict[int, ModuleView] = {}
         self._accelerators: dict[str, Any] = {}
-        for parent, key, value in tracked.found:
-            if type(value) is torch.Tensor and parent is not None and not value.requires_grad:
+        for visit in tracked.found:
+            if type(value := visit.value) is torch.Tensor and visit.parent is not None and not value.requires_grad:
                 continue
-            path = key if parent is None else join(parent, key)
+            path = visit.path
             if isinstance(value, (Shard, torch.Tensor)):
                 self._named.append((value.local if isinstance(value, Shard) else value, path))
             elif isinstance(value, Module):

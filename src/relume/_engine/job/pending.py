@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 
-from relume._engine.session.run import Run, SaveRequest
+from relume._engine.run.run import Run, SaveRequest
 from relume._format.record import Metrics
 from relume._policy import retention
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping
@@ -18,10 +19,10 @@ from relume._engine.repair.rebuild import Damaged
 from relume._engine.restore.loader import restore
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.restore.run_reader import Found, RunReader
+from relume._engine.run.housekeeping import Housekeeper
 from relume._engine.runtime import Runtime
 from relume._engine.save.staged import Handover
 from relume._engine.save.writer import CheckpointWriter
-from relume._engine.session.housekeeping import Housekeeper
 from relume._format import names
 from relume._format.notes import BAD, SOUND, Notes
 from relume._format.record import Metrics, Ranges, Record
@@ -71,7 +72,7 @@ class Resumed(NamedTuple):
 
 
 class Run:
-    """A job's run: which checkpoint it goes on from, and the line of saves that follows."""
+    """A run as one job extends it: the checkpoint that it goes on from, and the line of saves that follows."""
 
     def __init__(self, group: Group, runtime: Runtime, options: Options) -> None:
         self.group = group
@@ -201,8 +202,8 @@ class Run:
         is_same_size = len(found.reader.record.ranks) == self.group.size
         return found.reader.manifests[self.group.rank].trees.get(GUARD) if is_same_size else None
 
-    def return_to(self, target: Record, request: RestoreRequest) -> Any:
-        """Restore a checkpoint of this job's line. Returns what this rank's guard knew then."""
+    def return_to(self, target: Record, request: RestoreRequest) -> Resumed:
+        """Restore a checkpoint of this job's line."""
         with self.group.collective(CheckpointError, f"going back to step {target.step}"):
             start_s, own = self.runtime.monotonic(), self._look()
             request = dataclasses.replace(request, is_own=True)
@@ -212,7 +213,7 @@ class Run:
             self._start(own, self._scheme(own), target, found, damaged)
             self._abandoned = abandoned  # a rollback that the script has chosen may not be final yet
             self._update()
-            return self._learned(found)
+            return Resumed(own, target, True, self._learned(found))
 
     def _open_other(self, location: str | os.PathLike[str]) -> RunReader:
         storages = hooks.installed.open_storages(location, self.group.timeout_s)
@@ -471,6 +472,11 @@ class Run:
         is_aside = self._writer is not None and self._writer.previous is not None and self._writer.previous.is_aside
         keep = None if is_aside and not self._has_saved else self.options.keep  # such a save makes nothing else go
         self.housekeeper.rotate(keep, self.options.best, pinned)
+
+    def finish_archive(self, patience_s: float = math.inf) -> None:
+        """Send the newest checkpoint, and wait for all that the archive is owed. Not collective."""
+        if self.uploader is not None:
+            self.uploader.finish(self.housekeeper.catalog, patience_s)
 
     def erase(self, *, keeps_any: bool) -> None:
         """Clear the folder, once the archive has its copy. With `keeps_any`, raise instead if there is a checkpoint."""

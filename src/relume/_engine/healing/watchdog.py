@@ -14,14 +14,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from relume._engine import events, frames
-from relume._engine.watchdog import blame, sentinel
-from relume._engine.watchdog.limit import Limit
-from relume._group import Group
+from relume._engine.healing import blame, sentinel
+from relume._engine.ledger import Ledger
+from relume._engine.run.saver import Saver
 from relume._group.star import arrivals, connect_star
 from relume._policy.signals import termination_put_off
 
@@ -30,16 +30,29 @@ UNWATCHED, BUSY, IN_RELUME, IN_VOTE, STEPPING = "unwatched", "busy", "in Relume"
 _WARM_UP_STEPS = 2  # DDP and torch.compile do their work again in the second
 _LONGEST_TICK_S, _ANSWER_S, _LOG_S, _LINGER_S = 1.0, 1.5, 3.0, 0.5
 _MAX_UNSENT_BYTES = 1 << 16
+_MARGIN, _FLOOR_S, _STEPS_TO_LEARN = 10, 60.0, 5
 _STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
 
-class Watched(Protocol):
-    """What the watchdog needs of a session."""
+class _Limit:
+    """How long a step may take: as was given, or as follows from the longest step of this job and of earlier ones."""
 
-    control: Group
-    open_calls: int
+    def __init__(self, given_s: float | None, ledger: Ledger) -> None:
+        self._given_s = given_s
+        self.longest_s = ledger.longest_step_s
+        self._is_remembered = self.longest_s > 0
+        hangs = [each for each in ledger.incidents if each["kind"] == "hang"]
+        self._last_hang = (hangs[-1]["step"], hangs[-1].get("limit_s", 0.0)) if hangs else (-1, 0.0)
 
-    def has_committed(self, timeout_s: float) -> bool: ...
+    def at(self, step: int, steps_seen: int) -> float:
+        """The limit for that step, after this job has watched so many."""
+        if self._given_s is not None:
+            return self._given_s
+        if not self._is_remembered and steps_seen < _STEPS_TO_LEARN:
+            return math.inf
+        # The last hang may have been a step that is really so long. Without more room it would never end.
+        hung_step, hung_limit_s = self._last_hang
+        return max(_FLOOR_S, _MARGIN * self.longest_s, 2 * hung_limit_s if step <= hung_step else 0)
 
 
 @dataclass
@@ -53,15 +66,30 @@ class _Rank:
     report: blame.Report | None = None
 
 
-class Watchdog:
-    """Creating it is collective. Nothing else is."""
+class NoWatchdog:
+    """What a job has in place of a watchdog. `Watchdog` says what these do."""
 
-    def __init__(
-        self, session: Watched, reporter: events.Reporter, nodes: tuple[str, ...], given_s: float | None, grace_s: float
-    ) -> None:
-        self._session, self._reporter, self._nodes, self._grace_s = session, reporter, nodes, grace_s
-        self._rank = session.control.rank
-        self._limit, self._limit_s = Limit(given_s, reporter.ledger), given_s or math.inf
+    def end_step(self, step: int) -> None: ...
+
+    def end_loop(self) -> None: ...
+
+    def await_news(self) -> None: ...
+
+    def paused(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def counting(self, after_s: float = 0.0) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class Watchdog(NoWatchdog):
+    """One rank's watch over the job's steps. Creating it is collective. Nothing else is."""
+
+    def __init__(self, saver: Saver) -> None:
+        run, given_s = saver.run, saver.run.options.watchdog_s
+        self._saver, self._control, self._runtime, self._reporter = saver, saver.control, run.runtime, run.reporter
+        self._rank, self._nodes, self._grace_s = saver.control.rank, run.topology.nodes, run.options.grace_s
+        self._limit, self._limit_s = _Limit(given_s, run.reporter.ledger), given_s or math.inf
         self._tick_s = min((given_s or math.inf) / 10, _LONGEST_TICK_S)
         self._thread = threading.get_ident()
         self._step = self._boundaries = self._steps_in_loop = self._pauses = 0
@@ -70,13 +98,13 @@ class Watchdog:
         """Of the last step's end."""
         self._busy: list[None] = []
         self._turn, self._has_news = threading.Lock(), threading.Event()
-        self._links = connect_star(session.control)
+        self._links = connect_star(self._control)
         self._ranks = {rank: _Rank() for rank in (self._rank, *self._links)}
         self._dead: list[int] = []
-        if self._rank == 0 and (unlinked := len(nodes) - len(self._ranks)):
+        if self._rank == 0 and (unlinked := len(self._nodes) - len(self._ranks)):
             events.warn(
-                f"{unlinked} of the ranks can't open a TCP connection to rank 0 on {nodes[0]}. Each still ends itself "
-                "if its step hangs, but the watchdog can't tell who waits for whom. Check the firewall."
+                f"{unlinked} of the ranks can't open a TCP connection to rank 0 on {self._nodes[0]}. Each still ends "
+                "itself if its step hangs, but the watchdog can't tell who waits for whom. Check the firewall."
             )
         faulthandler.register(_STACK_SIGNAL, 2)
         sockets = [link.socket.fileno() for link in self._links.values()]
@@ -84,6 +112,7 @@ class Watchdog:
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "bufsize": 0}
         self._sentinel = subprocess.Popen(command, pass_fds=sockets, **pipes)
         threading.Thread(target=self._watch, name="relume-watchdog", daemon=True).start()
+        run.runtime.busy = self.busy
 
     def end_step(self, step: int) -> None:
         self._thread, self._step = threading.get_ident(), step + 1
@@ -129,7 +158,7 @@ class Watchdog:
         return bool(loops) and not frames.is_inside(loops, now) and ended is self._stack
 
     @contextmanager
-    def counting(self, after_s: float) -> Iterator[None]:
+    def counting(self, after_s: float = 0.0) -> Iterator[None]:
         """After so long in this block, the step gets older although a call of Relume's is open."""
         try:
             self._counts_from_s = time.monotonic() + after_s
@@ -157,13 +186,15 @@ class Watchdog:
         is_overdue = time.monotonic() >= self._counts_from_s
         if self._busy and not is_overdue:
             return BUSY
-        if not self._session.open_calls or is_overdue:
+        if not self._runtime.open_calls or is_overdue:
             return STEPPING
-        return IN_VOTE if self._session.control.is_waiting else IN_RELUME
+        return IN_VOTE if self._control.is_waiting else IN_RELUME
 
     def _announce(self) -> None:
         """Give a sign of life to the peers and the sentinel."""
         with self._turn:
+            if self._is_closed:
+                return
             state, self._limit_s = self._state(), self._limit.at(self._step, self._boundaries - _WARM_UP_STEPS)
             status = {"state": state, "boundaries": self._boundaries, "longest_s": self._limit.longest_s}
             for link in self._links.values():
@@ -173,7 +204,7 @@ class Watchdog:
 
     def _patience_s(self, state: str) -> float:
         """How much longer than the limit a rank in that state may be silent."""
-        return {UNWATCHED: math.inf, BUSY: self._session.control.timeout_s}.get(state, 0.0)
+        return {UNWATCHED: math.inf, BUSY: self._control.timeout_s}.get(state, 0.0)
 
     def _allow_silence(self, duration_s: float) -> None:
         with suppress(OSError, ValueError, AttributeError):  # it has been ended
@@ -296,7 +327,7 @@ class Watchdog:
         """A save in flight needs every rank, so with a silent one there is nothing to wait for."""
         self._allow_silence(self._grace_s + 3 * _LOG_S)
         if may_commit:
-            self._session.has_committed(self._grace_s)
+            self._saver.has_committed(self._grace_s)
         self._within(_LOG_S, lambda: sys.stdout.flush())
         time.sleep(_LINGER_S)  # the launcher kills the rest as soon as one rank has gone
         os._exit(EXIT_CODE)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from relume._engine.watchdog.blame import Report, find_culprits, report_on
+from relume._engine.healing.blame import Report, find_culprits, report_on
 from tests.support.processes import torch_ranks
 
 

@@ -19,7 +19,7 @@ def test_on_a_signal_both_save_the_same_step(tmp_path, moment, step):
     ]
     for each in pair:
         each.resume()
-    pair[0]._trigger.listen()
+    pair[0]._job._listen()
     with pytest.raises(relume.Preempted):
         for now in ((step, at) for step in range(1, 50) for at in (0, 1)):
             if now == moment:

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from relume._group import job
 from relume._text import some
 
-# mpi4py has no Python frames, so only the calling line shows that a rank is inside MPI.
-_MPI_CALL = re.compile(
-    r"\.(all)?(reduce|gather|scatter|toall|barrier|bcast|s?send|recv|sendrecv|probe|wait(all|any|some)|scan|fence)"
-    r"(v|w|_replace|_scatter)?\(|\.Wait\(",
-    re.IGNORECASE,
-)
 _MAX_FRAMES = 60
 
 
@@ -35,19 +28,7 @@ def report_on(thread: int, is_in_vote: bool) -> Report:
     """On a thread of this process."""
     frame = sys._current_frames().get(thread)
     frames = traceback.extract_stack(frame, _MAX_FRAMES) if frame else traceback.StackSummary()
-    is_in_collective = any("distributed_c10d" in each.filename for each in frames[-3:]) or (
-        "mpi4py.MPI" in sys.modules and any(_MPI_CALL.search(each.line or "") for each in frames[-1:])
-    )
-    return Report("".join(frames.format()), is_in_vote or is_in_collective, _collectives())
-
-
-def _collectives() -> dict[str, int]:
-    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
-    counts = {}
-    for group, ranks in tuple(getattr(getattr(c10d, "_world", None), "pg_group_ranks", {}).items()):
-        with suppress(AttributeError, RuntimeError):
-            counts[f"{group.group_name} of rank {min(ranks)}"] = int(group._get_sequence_number_for_group())
-    return counts
+    return Report("".join(frames.format()), is_in_vote or job.is_in_collective(frames), job.collective_counts())
 
 
 def _behind(reports: Mapping[int, Report]) -> list[int]:

@@ -1,7 +1,4 @@
-"""`guard=`: finding a NaN or a spike on any rank, and going back to before it.
-
-The ranks review their readings together before every save, so no checkpoint is made after a fault.
-"""
+"""`guard=`: finding a NaN or a spike on any rank, and going back to before it."""
 
 from __future__ import annotations
 
@@ -9,18 +6,22 @@ import dataclasses
 import math
 from collections import deque
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from relume._engine.session.readings import Fault, Readings
-from relume._engine.session.session import Session
-from relume._format.record import Record
+from relume._engine.healing.readings import Fault, Readings
+from relume._engine.healing.watchdog import NoWatchdog
+from relume._engine.run.run import Resumed
+from relume._engine.run.saver import Saver
+from relume._engine.run.tracking import Tracking
+from relume._engine.runtime import without_collection
+from relume._format.record import Metrics, Record
 from relume._format.strikes import ACCEPT, GLITCH, REPLAY, SKIP, STOP, WITHDRAW, Place, Strike
 from relume._policy import healing, spikes
 from relume._state import registry
-from relume._state.nodes import join
+from relume._state.scalars import gradient_scalers, kept_on_device, plain_metrics, steps_since_overflow
 from relume._state.tracked import Tracked
 from relume._text import some
-from relume.errors import CheckpointError, SaveError
+from relume.errors import CheckpointError, MismatchError, UnrecoverableError, _OptionError
 
 _MAX_PLACES, _MAX_STEPS_UNDECIDED, _MAX_NAMED, _MAX_SAMPLES = 4096, 64, 16, 1024
 _BEFORE_SHIFT = "before-shift"
@@ -37,77 +38,97 @@ class _Opinion(NamedTuple):
     is_repeatable: bool
 
 
-class Rewinder(Protocol):
-    """The way back, inside a running loop. Both methods are collective."""
+def _has_hidden_gradients(saver: Saver, tracking: Tracking) -> bool:
+    with saver.calling(CheckpointError, "rolling back"):
+        return any(saver.control.all_gather("rollback", tracking.gradient_state()[0]))
 
-    def can_return_to(self, target: Record) -> bool: ...
 
-    def return_to(self, target: Record) -> bool:
-        """False if the checkpoint turns out not to fit."""
+def go_back(saver: Saver, tracking: Tracking, target: Record | None) -> Resumed | None:
+    """Collective. Restore a checkpoint of this job's line. None if that can't be done without a restart."""
+    if target is None or _has_hidden_gradients(saver, tracking):
+        return None
+    try:
+        with saver.run.runtime.busy(), without_collection():
+            return saver.run.return_to(target, tracking.request())
+    except (MismatchError, UnrecoverableError) as error:
+        saver.run.reporter.warn(f"the loop can't go back to step {target.step} while it runs: {error}")
+        return None
 
 
 class Guard:
-    """Only `review` and `conclude` are collective."""
+    """The judge of one job's guarded metric. Only `review` and `conclude` are collective."""
 
-    def __init__(self, session: Session, metric: str) -> None:
-        self.metric = metric
-        self.rewinder: Rewinder | None = None
-        self.loop_start = ""
-        """The checkpoint that the loop under way began with."""
-        self.is_fed = False
-        """Whether a framework gives it the values, in place of `report`."""
-        self.can_rewind = True
-        """Whether all that is tracked can be restored under a running loop."""
-        self.scalers: list[Any] = []
+    def __init__(self, saver: Saver, tracking: Tracking, watchdog: NoWatchdog) -> None:
+        self.metric = saver.run.options.guard or ""
+        self.is_in_loop = False
+        """Whether a loop over `steps` is under way, and all that is tracked can be restored beneath it."""
+        self.floor = ""
+        """The newest checkpoint whose restore, inside the loop, would undo what the script has done outside it."""
         self.sound_step = 0
         self.limit: float | None = None
         """These two are for the next record, and the same on all ranks."""
-        self._session = session
+        self._saver, self._run, self._control = saver, saver.run, saver.control
+        self._tracking, self._watchdog = tracking, watchdog
+        self._loop_start = ""
+        """The checkpoint that the loop under way began with, unless that is its base."""
+        self._scalers: list[Any] = []
         self._loaders: Mapping[str, Any] = {}
-        self._has_started = self._has_warned = self._has_values = False
-        self._step = self.start_step = 0
+        self._has_started = self._has_warned = self._has_values = self._is_fed = self._is_reported = False
+        self._step = self._start_step = self._first_step = self._total = self._non_finite = 0
         self._places: deque[tuple[int, dict[str, Place]]] = deque(maxlen=_MAX_PLACES)
         self._readings = Readings(0, spikes.Spread(), self._known_limit)
         self._earlier_values: dict[int, float] = {}
         self._strikes: list[Strike] = []
         self._limits: dict[int, float] = {}
         self._review_step = math.inf
-        self._first_step = self._total = 0
-        self._non_finite = 0
-        self._is_concluded = True
+        self._can_rewind = self._is_concluded = True
 
-    def restart(self, step: int, record: Record | None, learned: Any = None) -> None:
-        """Go on from a resume, with what `learned` gave at that save."""
-        self._step = self.start_step = step
+    def restart(self, restored: Resumed | None, step: int = 0) -> None:
+        """Go on from a restore, or with none from that step."""
+        step, record, learned = (restored.step, restored.record, restored.learned) if restored else (step, None, None)
+        self._step = self._start_step = step
         self._first_step, self._is_concluded = step + 1, True
         self._has_started, self._earlier_values = True, dict(self._readings.values)
         self.sound_step, self.limit = step, record.spike_limit if record else None
         if record and record.sound_step is not None:
             self.sound_step = record.sound_step
-        is_usable = type(learned) is list and len(learned) > 2 and learned[0] == self.metric
-        is_usable = is_usable and all(type(each) is float for each in learned[1:])
-        spread = spikes.Spread(self.limit, learned[1:]) if is_usable else spikes.Spread(self.limit)
+        numbers = learned[1:] if type(learned) is list and learned[:1] == [self.metric] else []
+        is_usable = len(numbers) >= 2 and all(type(each) is float for each in numbers)
+        spread = spikes.Spread(self.limit, numbers) if is_usable else spikes.Spread(self.limit)
         self._readings = Readings(self.sound_step, spread, self._known_limit)
         self._places.clear()
         self._take_strikes()
-        found = Tracked(self._session.objects).found
+        found = Tracked(self._tracking.objects).found
         # A loop keeps arrays that it rebinds in variables of its own, which no restore reaches.
-        handlers = (registry.handler_of(each) for _, _, each in found)
-        self.can_rewind = all(each.can_rewind and not each.is_rebound for each in handlers)
+        self._can_rewind = all(each.handler.can_rewind and not each.handler.is_rebound for each in found)
         self._non_finite = self._count_non_finite()
-        self.scalers = [each for _, _, each in found if hasattr(each, "_growth_tracker")]
-        loaders = ((path, key, each) for path, key, each in found if hasattr(each, "_relume_skip"))
-        self.take_loaders({key if path is None else join(path, key): each for path, key, each in loaders})
+        self._scalers = gradient_scalers(each.value for each in found)
+        self._take_loaders({each.path: each.value for each in found if hasattr(each.value, "_relume_skip")})
 
     def learned(self) -> list[Any]:
         """What a checkpoint must hold for a resumed run to judge as this one would."""
         return [self.metric, *self._readings.spread.learned]
 
-    def begin_loop(self, total: int) -> None:
-        """The script may have begun another phase."""
+    def begin_loop(self, total: int, *, has_resumed: bool) -> bool:
+        """Returns whether the loop needs a base. Unless it `has_resumed`, the script may have begun another phase."""
         self._first_step, self._total = self._step + 1, total
+        self.is_in_loop = self._can_rewind and self._step < total
+        if not self.is_in_loop:
+            return False
+        self._saver.wait()
+        self._loop_start = max((each.id for each in self._run.line), default="")
+        self.floor = "" if has_resumed else max(self.floor, self._loop_start)
+        return not (has_resumed and self._loop_start)
 
-    def take_loaders(self, loaders: Mapping[str, Any], *, substitutes: bool = False) -> None:
+    def end_loop(self) -> None:
+        self.is_in_loop = False
+
+    def take_framework(self, loaders: Mapping[str, Any], scaler: Any, *, is_fed: bool) -> None:
+        """Take in what a framework holds. With `is_fed`, the values come through `observe` alone."""
+        self._is_fed, self._scalers = is_fed, gradient_scalers([scaler])
+        self._take_loaders(loaders, substitutes=True)
+
+    def _take_loaders(self, loaders: Mapping[str, Any], *, substitutes: bool = False) -> None:
         """With `substitutes`, other samples take a skipped batch's place, since a framework counts the batches."""
         self._loaders = loaders
         for path, loader in loaders.items():
@@ -115,8 +136,8 @@ class Guard:
         self._note_places()
 
     def _take_strikes(self) -> None:
-        self._strikes = self._session.run.strikes
-        trials, rank = healing.on_trial(self._strikes), self._session.control.rank
+        self._strikes = self._run.strikes
+        trials, rank = healing.on_trial(self._strikes), self._control.rank
         ours = (each for each in trials.values() if rank in each.ranks or not each.ranks)
         self._limits = {each.step: each.limit for each in ours if each.limit is not None}
         self._limits |= {each.step: math.inf for each in self._strikes if each.kind in (ACCEPT, WITHDRAW)}
@@ -134,21 +155,36 @@ class Guard:
         if self._loaders:
             self._places.append((self._step, {path: each._relume_place() for path, each in self._loaders.items()}))
 
+    def report(self, metrics: Mapping[str, Any]) -> Metrics:
+        """Every step reports, so values stay on their device until they are needed."""
+        later = {name: kept for name, each in metrics.items() if (kept := kept_on_device(each)) is not None}
+        given = plain_metrics({name: each for name, each in metrics.items() if name not in later}) | later
+        if self.metric in given and not self._is_fed:
+            self._is_reported = True
+            self.observe(given[self.metric])
+        return given
+
+    def observe_saved(self, step: int, metrics: Metrics) -> None:
+        """Beside reported values, or for a step that has been restored, a value given to `save` is an evaluation's."""
+        if self.metric in metrics and not (self._is_fed or self._is_reported) and step > self._start_step:
+            self.observe(metrics[self.metric])
+
     def observe(self, value: Any) -> None:
-        """A value of the metric, which stays on its device."""
-        self._has_values = True
-        self._readings.observe(value)
+        """A value of the step under way."""
+        if isinstance(value, str):
+            raise _OptionError(f"the guarded metric {self.metric!r} must be a number, not {value!r}")
+        kept, self._has_values = kept_on_device(value), True
+        self._readings.observe(float(plain_metrics({self.metric: value})[self.metric]) if kept is None else kept)
 
     def end_step(self, step: int) -> None:
         if not self._has_started:  # a loop that has not called resume()
             readings = self._readings
-            self.restart(max(step - 1, 0), None)
+            self.restart(None, max(step - 1, 0))
             self._readings = readings
         self._is_concluded &= step == self._step
         self._step = step
         self._note_places()
-        trackers = (each._growth_tracker for each in self.scalers)
-        self._readings.end_step(step, [each.clone() for each in trackers if each is not None])
+        self._readings.end_step(step, steps_since_overflow(self._scalers))
 
     @property
     def has_fault(self) -> bool:
@@ -161,23 +197,23 @@ class Guard:
 
     def conclude(self) -> None:
         """Review the steps that a loop has ended with, unless it has done so."""
-        if not self._is_concluded and self._session.refusal is None:
+        self.end_loop()
+        if not self._is_concluded and self._tracking.refusal is None:
             self.review(may_wait=False, is_last=True)
 
-    def review(self, *, may_wait: bool, may_act: bool = True, is_last: bool = False) -> bool:
-        """Whether the state may be saved. If not, it has been rolled back, or the verdict has to wait.
+    def review(self, *, may_wait: bool, may_act: bool = True, is_last: bool = False) -> Resumed | bool:
+        """Whether the state may be saved already, or else the checkpoint that it has been rolled back to.
 
         `may_wait` allows a few more steps, to tell a spike from a shift. Without `may_act`, the next review acts.
         """
-        session = self._session
         self._is_concluded |= is_last
         while True:
-            with session.control.collective(CheckpointError, f"checking {self.metric!r}", vote=False):
-                with session.watched():  # a device that is stuck in the step shows here
+            with self._control.collective(CheckpointError, f"checking {self.metric!r}", vote=False):
+                with self._watchdog.counting():  # a device that is stuck in the step shows here
                     self._inspect_weights(is_last or self._step == self._review_step)
                     opinion = self._opinion(may_wait)
-                session.votes.settle()
-                opinions = [_Opinion(*each) for each in session.control.all_gather("guard", opinion)]
+                self._saver.votes.settle()
+                opinions = [_Opinion(*each) for each in self._control.all_gather("guard", opinion)]
             faults = {rank: Fault(*each.fault) for rank, each in enumerate(opinions) if each.fault}
             step = min((each.step for each in faults.values()), default=self._step + 1)
             sound_steps = [each.sound_step for each in opinions if each.sound_step is not None]
@@ -192,15 +228,15 @@ class Guard:
             faults = {rank: each for rank, each in faults.items() if each.what is None} or faults
             shifts = [opinions[rank].is_shift for rank in faults]
             self._review_step = 0
-            is_on_trial = session.options.skip_spikes and healing.tries(self._strikes, step)
+            is_on_trial = self._run.options.skip_spikes and healing.tries(self._strikes, step)
             if not may_act or (None in shifts and (step == self._first_step or is_on_trial)):
                 return False
-            if not self._act(step, faults, all(shifts)):
-                return False
+            if restored := self._act(step, faults, all(shifts)):
+                return restored
 
     def _count_non_finite(self) -> int:
-        found = Tracked(self._session.objects).found
-        return sum(registry.handler_of(each).count_non_finite(each) for _, _, each in found)
+        found = Tracked(self._tracking.objects).found
+        return sum(library.count_non_finite(each.value) for library in registry.libraries() for each in found)
 
     def _inspect_weights(self, is_due: bool) -> None:
         """No later value shows the harm of the last step, nor that of a skipped one to a batch norm's statistics."""
@@ -219,9 +255,9 @@ class Guard:
         return _Opinion(sound_step, readings.spread.limit(), readings.fault, readings.is_shift(may_wait), is_repeatable)
 
     def _warn_if_unreported(self, has_values: bool) -> None:
-        if not has_values and not self._has_warned and self._step > self.start_step:
+        if not has_values and not self._has_warned and self._step > self._start_step:
             self._has_warned = True
-            self._session.run.reporter.warn(
+            self._run.reporter.warn(
                 f'guard="{self.metric}" has had nothing to watch so far. Call ckpt.report({self.metric}=...) in '
                 "every step."
             )
@@ -233,20 +269,12 @@ class Guard:
 
     def _event(self, kind: str, text: str, strike: Strike, cause: str, **fields: Any) -> None:
         where = {"step": strike.step, "ranks": [*strike.ranks], "nodes": [*strike.nodes]}
-        self._session.run.reporter.event(kind, f"guard: {text}", **where, cause=cause, **fields)
+        self._run.reporter.event(kind, f"guard: {text}", **where, cause=cause, **fields)
 
     def _write(self, strike: Strike, tags: Mapping[str, str] = {}, pardoned: Collection[str] = ()) -> None:
-        self._wait_for_save()
-        self._session.run.strike(strike, tags, pardoned)
+        self._saver.wait(is_lenient=True)
+        self._run.strike(strike, tags, pardoned)
         self._take_strikes()
-
-    def _wait_for_save(self) -> None:
-        try:
-            self._session.wait_for_save()
-        except SaveError as error:  # it must not keep the fault from being seen to
-            if self._session.control.broken:
-                raise
-            self._session.run.reporter.warn(str(error))
 
     def _name_glitches(self, is_repeatable: bool) -> None:
         for step, replay in healing.on_trial(self._strikes).items():
@@ -271,16 +299,16 @@ class Guard:
             self._event("glitch", f"step {step} is sound when it is run again, {verdict}", glitch, cause)
             for node in before.intersection(glitch.nodes):
                 steps = [str(each.step) for each in self._strikes if each.kind == GLITCH and node in each.nodes]
-                self._session.run.reporter.warn(
+                self._run.reporter.warn(
                     f"NODE {node} HAS FAILED AGAIN: it has had glitches in steps {some(steps)}. Its hardware is "
                     "probably faulty, and may also make errors that no guard can see. Take it out of the job."
                 )
 
-    def _act(self, step: int, faults: dict[int, Fault], is_shift: bool) -> bool:
-        """True if the fault is accepted. Otherwise it rolls back, or raises."""
-        session, limits = self._session, [each.limit for each in faults.values()]
-        ranks = tuple(faults)[:_MAX_NAMED] if len(faults) < session.control.size or len(faults) == 1 else ()
-        nodes = tuple(sorted({session.run.topology.nodes[rank] for rank in ranks}))
+    def _act(self, step: int, faults: dict[int, Fault], is_shift: bool) -> Resumed | None:
+        """Accept the fault, or roll back, or raise."""
+        limits = [each.limit for each in faults.values()]
+        ranks = tuple(faults)[:_MAX_NAMED] if len(faults) < self._control.size or len(faults) == 1 else ()
+        nodes = tuple(sorted({self._run.topology.nodes[rank] for rank in ranks}))
         limit = None if None in limits else min(each for each in limits if each is not None)
         worst = max(
             (each for each in faults.values() if (each.limit is None) == (limit is None)), key=lambda each: each.value
@@ -288,11 +316,12 @@ class Guard:
         cause = f"{worst.what or self.metric} is {worst.value:.6g}" + (
             "" if limit is None else f", a spike above {limit:.3g}"
         )
-        self._wait_for_save()
-        newest_first = session.run.newest_first()
+        self._saver.wait(is_lenient=True)
+        newest_first = self._run.newest_first()
         # A healthy run must keep its bits, and the steps before this loop may have been another script's.
-        is_only_a_test = limit is not None and not session.options.skip_spikes
-        vouched = max(session.run.vouched, self.loop_start if is_only_a_test else "")
+        is_only_a_test = limit is not None and not self._run.options.skip_spikes
+        loop_start = max(self._loop_start, self._run.base.id if self._run.base else "")
+        vouched = max(self._run.vouched, loop_start if is_only_a_test else "")
         target = healing.target(newest_first, self.sound_step, step, vouched)
         suspect_after = self.sound_step + 1 - healing.tries(self._strikes, step)
         skipped = self._batches_since(suspect_after, step)
@@ -300,18 +329,22 @@ class Guard:
             kind, why = healing.decide(self._strikes, step, can_skip=bool(skipped))
         else:
             obstacle = self._obstacle(worst, limit, target, is_shift)
-            skipping = {"may_skip": session.options.skip_spikes, "can_skip": bool(skipped)}
+            skipping = {"may_skip": self._run.options.skip_spikes, "can_skip": bool(skipped)}
             kind, why = healing.decide_on_spike(self._strikes, step, obstacle=obstacle, is_shift=is_shift, **skipping)
         strike = Strike(kind, step, ranks, nodes, limit, skipped=skipped if kind == SKIP else ())
         finding = f"in step {step} {self._where(strike)}, {cause}"
         if kind == ACCEPT:
             is_doubtful = spikes.is_wild(worst.value, limit or 0.0) or (is_shift and step == self._first_step)
-            trusted = healing.target(newest_first, self.sound_step, step, session.run.vouched)
+            trusted = healing.target(newest_first, self.sound_step, step, self._run.vouched)
             self._accept(strike, f"{finding}, but {why}", cause, trusted if is_doubtful else None)
-            return True
+            return None
         lasting = [each for each in newest_first if not each.base]
         condemned = [each for each in lasting if target is None or each.id > target.id]
-        if kind == SKIP and self.start_step > suspect_after and any(each.step <= self.start_step for each in condemned):
+        if (
+            kind == SKIP
+            and self._start_step > suspect_after
+            and any(each.step <= self._start_step for each in condemned)
+        ):
             # A restart has come between, so this job has not seen all the batches that are to be skipped.
             strike = dataclasses.replace(strike, kind=REPLAY, skipped=())
         strike = dataclasses.replace(
@@ -321,18 +354,12 @@ class Guard:
             steps=self._step - target.step if is_only_a_test and target else 0,
         )
         self._announce(strike, self._samples(strike, faults), finding, cause, why, target)
-        if (
-            kind != STOP
-            and target
-            and self.rewinder
-            and self._can_return_to(target)
-            and self.rewinder.return_to(target)
-        ):
-            return False
-        if is_only_a_test and session.refusal is None:
+        if kind != STOP and self._is_in_reach(target) and (restored := go_back(self._saver, self._tracking, target)):
+            return restored
+        if is_only_a_test and self._tracking.refusal is None:
             accepted = Strike(ACCEPT, step, ranks, nodes, limit)
             self._accept(accepted, f"{finding}, but it can't be run again", cause, None, strike.condemned)
-            return True
+            return None
         self._leave()
         to = f"step {target.step}" if target else "the start"
         if kind == STOP:
@@ -346,16 +373,16 @@ class Guard:
             f"itself: it will go on from {to}."
         )
 
-    def _can_return_to(self, target: Record | None) -> bool:
-        return bool(target and self.rewinder and self.can_rewind and self.rewinder.can_return_to(target))
+    def _is_in_reach(self, target: Record | None) -> bool:
+        return bool(target and self.is_in_loop and target.id > self.floor)
 
     def _obstacle(self, spike: Fault, limit: float, target: Record | None, is_shift: bool) -> str:
         """Why a spike is not to be run again; empty if it is."""
         if is_shift and spike.step == self._first_step:
             return "it has been so from the first step of this loop, so the script has changed its level"
-        if self._session.options.skip_spikes:
+        if self._run.options.skip_spikes:
             return ""
-        if target is None or not self._can_return_to(target):
+        if target is None or not self._is_in_reach(target) or _has_hidden_gradients(self._saver, self._tracking):
             return "to run it again would take a restart"
         steps = 0 if spikes.is_wild(spike.value, limit) else self._step - target.step
         return (
@@ -401,10 +428,9 @@ class Guard:
 
     def _leave(self) -> None:
         """The next start may be on other nodes, and must know of the strike there too."""
-        session, run = self._session, self._session.run
-        session.refusal = f"the state comes from after a faulty {self.metric!r}, and must not be saved."
-        if run.uploader is not None:
-            run.uploader.finish(run.housekeeper.catalog, session.options.grace_s)
+        run = self._run
+        self._tracking.refusal = f"the state comes from after a faulty {self.metric!r}, and must not be saved."
+        run.finish_archive(run.options.grace_s)
 
     def _batches_since(self, after: int, step: int) -> tuple[tuple[str, Place, Place], ...]:
         """What the loaders have handed out after the one step, and up to the other."""
@@ -418,7 +444,7 @@ class Guard:
 
     def _samples(self, strike: Strike, faults: Mapping[int, Fault]) -> dict[str, list[Any]]:
         """The dataset's indices in what is to be skipped, as the faulty ranks had them."""
-        control = self._session.control
+        control = self._control
         with control.collective(CheckpointError, "listing the skipped samples", vote=False):
             ours = strike.skipped if control.rank in faults else ()
             everyone = control.all_gather(

@@ -1,0 +1,603 @@
+"""The engine's calls on a run that is open for writing. `Checkpointer`, `comb` and the importer all make these."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from relume._engine import events, frames, hooks
+from relume._engine.catalog.history import Choice, check_tag
+from relume._engine.healing.guard import Guard, go_back
+from relume._engine.healing.watchdog import NoWatchdog, Watchdog
+from relume._engine.job.companions import Companion, holder_of_generators
+from relume._engine.job.loop import BEST, DUE, FAILED, FAULT, HIDDEN, Decision, Loop
+from relume._engine.ledger import PEER_LOST
+from relume._engine.options import DEFAULTS, Options, ResumeOptions
+from relume._engine.run.run import Resumed, Run, SaveRequest
+from relume._engine.run.saver import Saver
+from relume._engine.run.tracking import Tracking
+from relume._engine.runtime import Runtime, without_collection
+from relume._format.record import Metrics, Record
+from relume._group import Group, connect, torch_rank
+from relume._group.job import tells_of_lost_peer
+from relume._policy import durations
+from relume._policy.deadline import Deadline
+from relume._policy.schedule import Schedule
+from relume._state import generators
+from relume._state.memory import finish_device_work
+from relume._state.nodes import GUARD
+from relume._state.scalars import plain_metrics
+from relume._state.snapshot import Snapshot
+from relume.errors import CheckpointError, Preempted, SaveError, _OptionError
+
+_T = TypeVar("_T")
+_SAVES_WITHOUT_STEPS = 3
+os.register_at_fork(after_in_child=Runtime.jobs.clear)
+
+
+def _end_all() -> None:
+    for job in list(Runtime.jobs.values()):
+        job.end_unclosed()
+
+
+class Job:
+    """One launch of a script, as one Checkpointer sees it. It takes that Checkpointer's arguments.
+
+    Creating it is collective, like `resume`, `step`, `save` and `close`. Each of those runs inside `call`.
+    """
+
+    def __init__(self, runtime: Runtime | None = None, *, notes_start: bool = False, **arguments: Any) -> None:
+        given = DEFAULTS | arguments
+        self.runtime = runtime = runtime or Runtime()
+        self.restores = self.loops = self._saves_seen = 0
+        self.is_closed = self._is_dropped = self._is_listening = False
+        self._owner = os.getpid(), threading.get_ident()
+        self._hooks = hooks.installed(self, given)
+        self.control = control = connect(given["group"], durations.seconds(given["timeout"], "timeout"))
+        self._closers: list[Callable[[], object]] = [control.close]
+        """They run from the last to the first, and each may be called again after an interrupt."""
+        try:
+            with control.collective(CheckpointError, "creating the Checkpointer", vote=False):
+                self.options = options = Options.of(given)
+                schedule = Schedule(given["every"], given["mtbf"], runtime.monotonic())
+                deadline = Deadline(given["deadline"], options.grace_s, runtime.now, runtime.monotonic)
+                every = {"every": [schedule.every_steps, schedule.interval_s]}
+                control.require_equal("Checkpointer", options.shared() | every)
+            if not self._hooks.follows_clock:
+                schedule = Schedule(schedule.every_steps, given["mtbf"], 0.0)
+                deadline = Deadline(None, options.grace_s, runtime.now, runtime.monotonic)
+            elif control.rank == 0 and (doubt := deadline.follow_slurm()):
+                events.say(doubt)
+            self._open(control, schedule, notes_start)
+        except BaseException:
+            self._release()
+            raise
+        self.loop = Loop(self.run, schedule, deadline, self._hooks.should_save)
+        self.guard = Guard(self._saver, self.tracking, self.watchdog) if options.guard else None
+        self._companion = Companion(control.size, self.loop)
+        runtime.jobs[self._key] = self
+        # Registered last, so that it runs before the libraries that it needs clean up.
+        atexit.unregister(_end_all)
+        atexit.register(_end_all)
+        control.before_shutdown(self.end_unclosed)
+
+    def _open(self, control: Group, schedule: Schedule, notes_start: bool) -> None:
+        runtime, options, closers = self.runtime, self.options, self._closers
+        self._key, control.timeout_s = (os.path.realpath(options.folder.location), control.rank), options.timeout_s
+        for each in list(runtime.jobs.values()):
+            if each._key == self._key:
+                each.end(saves_rest=False)
+            elif each._is_dropped:
+                each.drop()
+        everyone = control.all_gather("ranks", [torch_rank(), control.allows_threads, socket.gethostname()])
+        runtime.neighbours = sum(each[2] == everyone[control.rank][2] for each in everyone)
+        by_torch_rank = {each[0]: rank for rank, each in enumerate(everyone) if each[0] is not None}
+        self.tracking = Tracking(runtime, control.rank, by_torch_rank, notes_start)
+        background = control.split()
+        background.allows_threads = all(each[1] for each in everyone)
+        closers += [self.tracking.release, background.close, options.folder.unlock, runtime.close]
+        runtime.start()
+        self.run = Run(background, runtime, options)
+        self._saver = Saver(self.run, control, schedule)
+        closers.insert(-1, self._saver.staging.release)
+        closers += [self.run.close, lambda: runtime.signals.unsubscribe(self)]
+        self.watchdog = NoWatchdog()
+        if options.has_watchdog:
+            with control.collective(CheckpointError, "starting the watchdog"):
+                self.watchdog = Watchdog(self._saver)
+                closers.append(self.watchdog.close)
+
+    def _others(self) -> list[Job]:
+        """The open jobs that have resumed or stepped on this thread."""
+        jobs = list(self.runtime.jobs.values())
+        return [each for each in jobs if each is not self and each._companion.thread == threading.get_ident()]
+
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise CheckpointError("this Checkpointer is closed, or a newer one has taken over its folder")
+
+    def call(self, action: Callable[[], _T], *, waits: bool = True) -> _T:
+        """Run a collective call. A first Ctrl-C waits for its end, which keeps the ranks in step."""
+
+        def guarded() -> _T:
+            try:
+                return action()
+            except (Exception, Preempted):
+                raise
+            except BaseException:
+                if self.control.size > 1 and not self.control.broken:
+                    self.control.broken = f"rank {self.control.rank} was interrupted in a call. Restart the job."
+                raise
+
+        try:
+            with self.runtime.in_call():
+                if waits and self.control.size == 1:  # with no peers, a wait can be broken off at no cost
+                    self._saver.wait_for_workers()
+                return self.runtime.signals.uninterrupted(guarded)
+        except KeyboardInterrupt as interrupt:
+            if isinstance(interrupt.__context__, CheckpointError):  # the program will see only the interrupt
+                events.logger.error("%s", interrupt.__context__)
+            raise
+
+    def calling(self, kind: type[CheckpointError], doing: str) -> AbstractContextManager[None]:
+        """The start of a collective call. The block must end in a collective on `control`."""
+        self._check_open()
+        return self._saver.calling(kind, doing)
+
+    def track(self, objects: Mapping[str, Any], *, is_optional: bool = False) -> None:
+        """With `is_optional`, a resume only warns if its checkpoint lacks them."""
+        self._check_open()
+        if self.restores:
+            raise _OptionError(
+                f"track({', '.join(objects)}=...) comes after resume(), so it would not be restored. "
+                "Track everything first."
+            )
+        self.tracking.add(objects, is_optional)
+
+    def resume(self, *, leads: bool = False, **arguments: Any) -> Resumed | None:
+        """Returns None on a first run. With `leads`, the program's loop is sure to go on from this checkpoint."""
+
+        def resume() -> Resumed | None:
+            with self.calling(CheckpointError, "resuming"):
+                asked = ResumeOptions.of(**arguments)
+                request = self.tracking.request(is_first=not self.run.has_begun)
+                request.rules, request.surgery = asked.rules, asked.surgery
+                request.may_reshard, request.takes_new_settings = asked.may_reshard, asked.takes_new_settings
+                request.note_renames()
+                self.control.require_equal("resume", asked.shared())
+            holder = holder_of_generators(each._companion for each in self._others())
+            theirs = generators.encode_globals() if holder else {}
+            with self.runtime.busy(), without_collection():
+                found = self.run.resume(request, asked.choice, asked.init_from, asked.is_required)
+            continued = found if found and found.is_continued else None
+            insists = leads or bool(asked.choice.text)
+            if continued and not self._companion.take_generators(continued.record, holder, insists=insists):
+                generators.restore_globals(theirs)
+            if self.guard and found and found.record.run == self.run.housekeeper.catalog.run:
+                self.guard.floor = max(self.guard.floor, found.record.id)
+            self.tracking.rules = asked.rules
+            self._restart(continued)
+            self._hooks.on_resume(continued.step if continued else None)
+            return found
+
+        return self.call(resume)
+
+    def _restart(self, restored: Resumed | None) -> None:
+        self.restores += 1
+        if self.guard:
+            self.guard.restart(restored)
+        self.loop.restart(restored.step if restored else 0)
+        self._companion.resumed()
+        self.tracking.end_restore()
+
+    def return_to_newest(self) -> Record | None:
+        """Inside a call: restore the newest checkpoint of this job's line, if there is one and that can be done."""
+        restored = go_back(self._saver, self.tracking, next(iter(self.run.newest_first()), None))
+        if restored:
+            self._restart(restored)
+        return restored.record if restored else None
+
+    def say_finished(self, step: int) -> None:
+        """A sweep that reuses a folder would otherwise report its first trial's result, and no one would know."""
+        self.run.reporter.say(
+            f"nothing is left to train: the run in {self.options.folder.location} had finished at step "
+            f"{step}, and any result is that run's. To train anew, use another folder; to go on, raise the limit."
+        )
+
+    def _listen(self) -> None:
+        """Only a program that reaches step boundaries can answer a signal."""
+        self._is_listening = True
+        self.runtime.signals.subscribe(self, self.options.grace_s)
+
+    def begin_loop(self, total: int, *, has_resumed: bool) -> None:
+        """A loop over `steps(total)` begins, inside which the guard can roll back."""
+        self._hooks.on_loop(total)
+        self.loop.total, done = total, self.loop.ended or 0
+        self._listen()
+        if self.guard and self.call(partial(self.guard.begin_loop, total, has_resumed=has_resumed)):
+            # Lazy modules, for one, can't be saved yet. A real fault meets the next save.
+            with suppress(SaveError):
+                self.call(partial(self._save_aside, done, base=True))
+            self.tracking.is_rehearsed = False
+
+    def end_loop(self) -> None:
+        self._is_listening = self._companion.has_generators = False
+        self.runtime.signals.unsubscribe(self)
+        self.watchdog.end_loop()
+        if self.guard:
+            self.guard.end_loop()
+
+    def conclude(self) -> None:
+        """No step follows, and a loop over `step()` could not say which was its last."""
+        self.watchdog.end_loop()
+        if self.guard and not self.is_closed and not self.control.broken:
+            self.call(self.guard.conclude, waits=False)
+
+    def report(self, metrics: Mapping[str, Any]) -> None:
+        self.loop.metrics.update(self.guard.report(metrics) if self.guard else plain_metrics(metrics))
+
+    def _end_step(self, step: int, *, is_final: bool) -> Metrics:
+        metrics = self.loop.end_step(step, is_final=is_final)
+        if self.guard is None:
+            return metrics
+        self.guard.end_step(step)
+        return plain_metrics(metrics) if (self.options.best or "").partition(":")[2] in metrics else metrics
+
+    def _request(self, step: int, metrics: Metrics, **more: Any) -> SaveRequest:
+        more |= {"sound_step": self.guard.sound_step, "spike_limit": self.guard.limit} if self.guard else {}
+        more.setdefault("milestone", self.loop.is_milestone(step))
+        return SaveRequest(step, plain_metrics(metrics), **more)
+
+    def _flags(self, metrics: Metrics) -> int:
+        flags = self.loop.flags(metrics) | (0 if self._saver.failure is None else FAILED)
+        return flags | FAULT if self.guard and self.guard.has_fault else flags
+
+    def _vote(self, step: int, metrics: Metrics, is_last: bool) -> int:
+        if self.control.size == 1:
+            return self._flags(metrics)
+        # Only rank 0 knows of a new best, and it is gone by the next step.
+        votes, at_once = self._saver.votes, is_last or self.options.best is not None
+        poll = partial(votes.poll, step, partial(self._flags, metrics), is_last=is_last, at_once=at_once)
+        return self.call(poll) if at_once or votes.is_due else poll()
+
+    def _reach_boundary(self, step: int) -> Metrics:
+        saver, companion = self._saver, self._companion
+        if self.is_closed or (saver.failure is not None and self.run.group.broken):
+            with self.calling(SaveError, "saving"):
+                pass
+        if not self._is_listening:
+            self._listen()
+        self.watchdog.end_step(step)
+        if companion.is_unstarted:
+            holder = holder_of_generators(each._companion for each in self._others())
+            if doubt := companion.doubt(step, holder):
+                self.run.reporter.warn(doubt)
+        companion.ended_step()
+        metrics = self._end_step(step, is_final=True)
+        if self.options.best:
+            self.loop.pending.observe(metrics)
+        saver.staging.on_step()
+        if saver.has_background and self.loop.should_prepare(step):
+            with self.runtime.in_call(), self.runtime.busy(), without_collection():
+                saver.staging.prepare(self.tracking.objects)
+        return metrics
+
+    def step(self, step: int, *, is_last: bool = False) -> bool:
+        """End a step. Returns whether it has been saved."""
+        self._hooks.on_step(step, is_last)
+        if type(step) is not int or step < 0:
+            step = durations.count(step, "step", 0)
+        loop, guard, metrics = self.loop, self.guard, self._reach_boundary(step)
+        flags = self._vote(step, metrics, is_last)
+        loop.note_reasons(flags, is_last)
+        decision = loop.decide(step, flags, is_last)
+        if guard and (decision.is_wanted or flags & (BEST | FAULT) or guard.is_review_due):
+            verdict = self.call(
+                partial(self._review, guard, may_wait=not decision.must_wait, is_last=is_last), waits=False
+            )
+            if verdict is None and decision.is_wanted:
+                loop.owed = loop.owed or self._request(step, metrics)
+                loop.pending.make(self._request(step, metrics))
+            if not verdict:
+                return False
+        if not decision.is_wanted and not flags & (BEST | FAILED):
+            return False
+        request = self._request(step, metrics, is_final=is_last)
+        return self.call(partial(self._carry_out, decision, request, self.runtime.monotonic()))
+
+    def _review(self, guard: Guard, **urgency: bool) -> bool | None:
+        """True if the state may be saved, False if it has been rolled back, and None if the verdict has to wait."""
+        verdict = guard.review(**urgency)
+        if isinstance(verdict, Resumed):
+            self._restart(verdict)
+            return False
+        return verdict or None
+
+    def _carry_out(self, decision: Decision, request: SaveRequest, start_s: float) -> bool:
+        failure = self._saver.wait(is_lenient=decision.is_kept)
+        if decision.must_wait:
+            self.run.base = None
+        # The save that was in flight may have been a better one.
+        is_saved = decision.is_wanted or self.control.all_gather("best", self.loop.pending.is_best(request.metrics))[0]
+        is_saved = is_saved and self._save(request, start_s, wait=decision.must_wait, may_put_off=decision.may_put_off)
+        if is_saved and self.loop.leaving:
+            self._leave(request.step)
+        if failure and not self.loop.leaving:
+            raise failure
+        return is_saved
+
+    def save(
+        self, step: Any, metrics: Mapping[str, Any] | None = None, tag: str | None = None, wait: bool = True
+    ) -> None:
+        self._hooks.on_step(step)
+        loop, guard, start_s = self.loop, self.guard, self.runtime.monotonic()
+        self._saves_seen += 1
+        if self._saves_seen == _SAVES_WITHOUT_STEPS and self.options.has_watchdog and not loop.steps_seen:
+            self.run.reporter.warn("watchdog= has had no step to watch so far. Call ckpt.step() after every step.")
+
+        def save() -> None:
+            with self.calling(SaveError, "saving"):
+                check_tag(tag)
+                if tag == "best" and self.options.best:
+                    raise _OptionError('with best=, the tag "best" follows that metric; choose another tag')
+                with self.watchdog.counting():  # reading a metric waits for its device
+                    number, given = durations.count(step, "step", 0), plain_metrics(metrics)
+                name = None if tag == "latest" else tag
+                self.control.require_equal("save", {"step": number, "tag": name, "wait": bool(wait)})
+            if guard:
+                guard.observe_saved(number, given)
+            reported = self._end_step(number, is_final=False) | given
+            if guard and not self._review(guard, may_wait=False, may_act=not guard.is_in_loop):
+                self.run.reporter.say(f"the save of step {number} is put off, as {guard.metric!r} is in doubt")
+                loop.owed = self._request(number, reported, tag=name)
+                return
+            request = self._request(number, reported, tag=name)
+            loop.pending.observe(request.metrics)
+            self._save(request, start_s, wait=bool(wait), is_explicit=True)
+
+        self.call(save)
+
+    def _snapshot(self, *, is_ending: bool = False) -> Snapshot:
+        with self.runtime.busy():
+            snapshot = self.tracking.snapshot(is_ending=is_ending)
+        if self.guard:
+            snapshot.trees[GUARD] = self.guard.learned()
+        return snapshot
+
+    @without_collection()
+    def _save(
+        self, request: SaveRequest, start_s: float, *, wait: bool, is_explicit: bool = False, may_put_off: bool = False
+    ) -> bool:
+        loop, request, is_last = self.loop, self.loop.with_debts(request), request.is_final
+        with self._saver.telling_failure(request.step), self.calling(SaveError, f"saving step {request.step}"):
+            if self.options.has_watchdog:
+                with self.watchdog.counting():
+                    finish_device_work()
+            with self.watchdog.counting(after_s=self.options.timeout_s):  # a state_dict() may be slow, or may hang
+                is_hidden, is_mid_step = self.tracking.gradient_state(may_put_off and loop.prefers_whole_steps)
+                snapshot = None if (is_hidden and not is_last) else self._snapshot()
+            votes = self.control.all_gather("capture", [request.step, is_hidden, is_mid_step, loop.is_patient(start_s)])
+            steps, hidden, mid_step, patient = zip(*votes, strict=True)
+            if len(set(steps)) > 1:
+                raise SaveError(f"the ranks disagree on the step: they are saving steps {sorted(set(steps))[:8]}")
+            if any(hidden) and is_explicit and wait:
+                raise SaveError(f"cannot save step {request.step}: {HIDDEN}. Save after the optimizer's step.")
+        if snapshot is None or (any(hidden) and not is_last) or (any(mid_step) and all(patient)):
+            loop.put_off(request, is_hidden=any(hidden), is_explicit=is_explicit)
+            return False
+        if any(hidden):
+            self.run.reporter.warn(f"the last step is saved without its gradients, as {HIDDEN}")
+        if loop.leaving:
+            self.runtime.signals.answer()
+        self._saver.votes.forget(DUE)
+        loop.begin_save(start_s)
+        self._saver.save(snapshot, request, start_s, wait=wait)
+        self._hooks.on_save(request.step)
+        loop.end_save()
+        return True
+
+    @without_collection()
+    def _save_aside(self, step: int, **kind: bool) -> None:
+        """A base or a partial checkpoint, which lie beside the run's line."""
+        is_ending = "partial" in kind
+        with self.calling(SaveError, f"saving step {step}"):
+            request = self._request(step, self.loop.metrics if is_ending else {}, milestone=False, **kind)
+            is_possible = is_ending or not self.tracking.gradient_state()[0]
+            snapshot = self._snapshot(is_ending=is_ending) if is_possible else None
+            is_possible = all(self.control.all_gather("aside", is_possible))
+        if snapshot is not None and is_possible:
+            self.commit(snapshot, request)
+
+    def commit(self, snapshot: Snapshot, request: SaveRequest) -> None:
+        """Save a snapshot, which need not have been made from live objects, and wait."""
+        self._saver.save(snapshot, request, self.runtime.monotonic(), wait=True)
+
+    def _leave(self, step: int) -> None:
+        """Unless another job of this loop has yet to save, which then leaves for both."""
+        others = [each for each in self._others() if self._companion.shares_loop_with(each._companion)]
+        with self.calling(SaveError, "leaving"):
+            if any(self.control.all_gather("leaving", self._companion.must_wait([each._companion for each in others]))):
+                return
+        for job in (*others, self):
+            loop = job.loop
+            text = f"step {loop.ended} is saved; leaving because of {loop.reason}"
+            job.run.reporter.event("preempted", text, step=loop.ended, cause=loop.reason)
+            try:
+                job.end(is_collective=True, saves_rest=False, patience_s=loop.time_left_s)
+            except SaveError as error:
+                job.run.reporter.warn(str(error))
+        raise Preempted(step, self.loop.reason or "")
+
+    def agree(self, call: str, doing: str, arguments: Callable[[], dict[str, Any]] = dict) -> None:
+        """Inside a call: wait for the save in flight, and raise unless all ranks have the same `arguments`."""
+        with self.calling(CheckpointError, doing):
+            self.control.require_equal(call, arguments())
+
+    def mark_bad(self, step: int | None, tag: str | None) -> None:
+        def mark() -> None:
+            self.agree("mark_bad", "marking a checkpoint bad", lambda: vars(Choice.of(step, tag)))
+            self.run.mark_bad(Choice.of(step, tag))
+
+        self.call(mark)
+
+    def finish_saves(self, *, with_archive: bool) -> None:
+        """Wait for the save in flight, and perhaps for its copy. Not collective."""
+        self._saver.wait()
+        if with_archive:
+            self.run.finish_archive()
+
+    def erase(self, call: str, is_wanted: bool, *, keeps_any: bool) -> None:
+        """Clear the folder if every rank wants that. With `keeps_any`, raise if there is a checkpoint."""
+        with self.calling(CheckpointError, "finalizing"):
+            wishes = self.control.all_gather(call, is_wanted)
+        if all(wishes):
+            self.run.erase(keeps_any=keeps_any)
+        elif any(wishes):
+            self.run.reporter.say(f"the files are kept, since rank {wishes.index(False)} did not ask for cleanup")
+
+    def close(self, error: BaseException | None = None) -> None:
+        """As at the end of a `with` block, which that `error` has ended."""
+        is_clean_exit = isinstance(error, SystemExit) and not error.code
+        self.end(None if is_clean_exit else error, is_collective=error is None)
+
+    def end_unclosed(self) -> None:
+        """The program is exiting."""
+        self.end(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+
+    def drop(self) -> None:
+        """Nothing refers to the Checkpointer any more. The garbage collector may say so at any point of any thread."""
+        if self.is_closed or self._owner[0] != os.getpid() or (self.control.size > 1 and self.loop.was_left_on_purpose):
+            return
+        jobs = (each for each in list(self.runtime.jobs.values()) if each._owner == self._owner)
+        self._is_dropped = self._owner[1] != threading.get_ident() or any(each.runtime.open_calls for each in jobs)
+        if self._is_dropped:
+            return  # the next job, or the exit, sees to it
+        if self.control.size == 1 or self.run.uploader is None:
+            self.end()
+            return
+        # The ranks must finish the archive together, and each may drop its Checkpointer at another time.
+        for release in (self._saver.wait_for_workers, self._saver.staging.release, self.runtime.close):
+            release()
+        self.tracking.release()
+
+    def end(
+        self,
+        error: BaseException | None = None,
+        *,
+        is_collective: bool = False,
+        saves_rest: bool = True,
+        patience_s: float = math.inf,
+    ) -> None:
+        """The one way to end: finish what is under way, and let go of everything.
+
+        If it `is_collective`, it raises when the last save has failed or the archive lacks something. Otherwise it
+        only logs that, and makes no call that the peers might not match. After an `error` it waits for no peer at all.
+        """
+
+        def finish() -> None:
+            failures: list[CheckpointError] = []
+            try:
+                self.watchdog.end_loop()
+                if error is not None:
+                    self._note_failure(error)
+                    self.control.broken = self.control.broken or "the job is ending with an error"
+                with _collecting(failures):
+                    self._finish_saving(is_collective, saves_rest)
+                if not self.control.broken:
+                    with _collecting(failures):
+                        self._finish_run(is_collective and not failures, patience_s)
+            finally:
+                self._release()
+            for each in failures[is_collective:]:
+                events.logger.error("%s", each)
+            if is_collective and failures:
+                raise failures[0]
+
+        if self.is_closed:
+            self._release()
+        else:
+            self.call(finish, waits=False)
+
+    def _finish_saving(self, is_collective: bool, saves_rest: bool) -> None:
+        loop = self.loop
+        if is_collective and saves_rest:
+            self.conclude()
+        # A rank that waits for its peers at its exit must have reason to think that they are leaving too.
+        is_safe = loop.was_left_on_purpose or (self.control.size == 1 and loop.open_step is None)
+        if not is_collective and not (saves_rest and is_safe and not self.control.broken):
+            self._saver.wait()
+            return
+        step = loop.unsaved_step if saves_rest and not self.tracking.refusal else None
+        with self.calling(SaveError, "closing"):
+            steps = set(self.control.all_gather("close", step))
+        if step is not None and len(steps) == 1:
+            try:
+                self._save_aside(step, partial=True, is_final=True)
+            except CheckpointError as error:  # nobody has asked for this save, so it must not fail the job
+                if self.control.broken:
+                    raise
+                self.run.reporter.warn(f"the steps since the last checkpoint are not saved: {error}")
+
+    def _finish_run(self, is_collective: bool, patience_s: float) -> None:
+        run = self.run
+        run.reporter.log("end", reason=self.loop.reason)
+        if is_collective or self.control.size == 1:
+            run.refresh()
+        self.loop.report()
+        if uploader := run.uploader:
+            is_thorough = is_collective and patience_s == math.inf
+            uploader.finish(run.housekeeper.catalog, patience_s, checks=is_thorough)
+            if is_thorough:
+                run.rotate()  # what the copy held on to
+                run.finish_archive()  # what that has mended
+            uploader.check()
+
+    def _note_failure(self, error: BaseException) -> None:
+        log, step = self.run.reporter.log, None if self.loop.ended is None else self.loop.ended + 1
+        has_lost_peer = isinstance(error, CheckpointError) and (
+            self.control.has_lost_peer or self.run.group.has_lost_peer
+        )
+        if isinstance(error, (KeyboardInterrupt, Preempted)):
+            log("end", reason=self.loop.reason)
+        elif has_lost_peer or (tells_of_lost_peer(error) and frames.is_from_compiled_code(error)):
+            log("failure", step=step, cause=PEER_LOST)
+            self.watchdog.await_news()
+        else:
+            cause = events.cause_of(error)[:120]
+            log("failure", step=step, cause=cause, ranks=[self.control.rank], nodes=[self.options.node])
+
+    def _release(self) -> None:
+        """Let go of everything, but only once no worker needs it. If it is interrupted, it can be called again."""
+        if saver := getattr(self, "_saver", None):
+            saver.wait_for_workers()
+            failure, saver.failure = saver.failure, None
+            if failure is not None:
+                events.logger.error("%s", failure)
+        self.is_closed = True
+        while self._closers:
+            self._closers[-1]()
+            self._closers.pop()
+        if saver and self.runtime.jobs.get(self._key) is self:
+            del self.runtime.jobs[self._key]
+
+    def __enter__(self) -> Job:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.close(error)
+
+
+@contextmanager
+def _collecting(failures: list[CheckpointError]) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as failure:
+        failures.append(failure)

@@ -1,0 +1,117 @@
+"""The objects that a job tracks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any
+
+from relume._engine import events
+from relume._engine.restore.matching import RestoreRequest
+from relume._engine.runtime import Runtime, without_collection
+from relume._state import registry
+from relume._state.capture import Capture
+from relume._state.generators import encode_globals
+from relume._state.given import Given
+from relume._state.nodes import GIVEN, GLOBALS, UnsupportedError
+from relume._state.reducers import Reducers
+from relume._state.rehearsal import rehearse
+from relume._state.snapshot import Snapshot, take_shares
+from relume._state.tracked import Tracked, check_trackable, dropped
+from relume.errors import SaveError
+
+
+class Tracking:
+    """A job's tracked objects, and what it knows of them between saves. None of it is collective."""
+
+    def __init__(self, runtime: Runtime, rank: int, ranks_by_torch_rank: Mapping[int, int], notes_start: bool) -> None:
+        """`notes_start` says that objects are tracked as a script has set them up, and not just in order to save."""
+        self.objects: dict[str, Any] = {}
+        self.refusal: str | None = None
+        """Why they must not be saved. It is set before a restore changes anything, and cleared once that has ended."""
+        self.rules = Reducers(None)
+        """Those of the last resume, which hold for its rollbacks too."""
+        self.is_rehearsed = False
+        self._runtime, self._rank, self._ranks, self._notes_start = runtime, rank, ranks_by_torch_rank, notes_start
+        self._optional: set[str] = set()
+        self._dropped: set[str] = set()
+        self._given = Given()
+        self._undo = ExitStack()
+
+    def add(self, objects: Mapping[str, Any], is_optional: bool) -> None:
+        for name, value in objects.items():
+            check_trackable(name, value)
+        for library in registry.libraries():
+            library.on_track(objects.values(), self._undo)
+        self.objects.update(objects)
+        self._optional.update(objects if is_optional else ())
+        if self._notes_start:
+            with without_collection():
+                self._given.take(objects)
+
+    def release(self) -> None:
+        """Take off whatever has been put on the objects and their libraries, and let go of them."""
+        self._undo.close()
+        self.objects, self._given = {}, Given()
+
+    def request(self, *, is_first: bool = False) -> RestoreRequest:
+        """A first restore finds the objects as the script has set them up."""
+        if not is_first:
+            self._given.is_first_restore = False
+        elif self._notes_start and self.refusal is None:
+            self._given = Given(is_settled=True)
+            with without_collection():
+                self._given.take(self.objects)
+        return RestoreRequest(
+            self.objects,
+            self.rules,
+            call="resume(",
+            optional=self._optional,
+            torch_ranks=frozenset(self._ranks),
+            on_touch=self._refuse_saves,
+            given=self._given if self._notes_start else None,
+        )
+
+    def _refuse_saves(self) -> None:
+        self.refusal = (
+            "a restore failed part-way, so the tracked objects hold a mix of old and new values, which "
+            "must not be saved. Restart the job, or resume from another checkpoint."
+        )
+
+    def end_restore(self) -> None:
+        self._given.is_first_restore, self.refusal = False, None
+
+    def gradient_state(self, may_wait: bool = False) -> tuple[bool, bool]:
+        """Whether gradients are out of reach, and whether waiting would give a checkpoint that can be resharded."""
+        tracked = cache(partial(Tracked, self.objects))
+        is_hidden, is_mid_step = zip(*(each.readiness(tracked, may_wait) for each in registry.libraries()), strict=True)
+        return any(is_hidden), any(is_mid_step)
+
+    def new_capture(self) -> Capture:
+        return Capture(self.objects, self._rank, self._ranks)
+
+    def snapshot(self, *, is_ending: bool = False) -> Snapshot:
+        """This rank's share of a save. A program that `is_ending` may well have dropped its objects."""
+        if self.refusal:
+            raise SaveError(self.refusal)
+        for name in set() if is_ending else set(dropped(self.objects)) - self._dropped:
+            self._dropped.add(name)
+            events.warn(
+                f"the program no longer refers to the tracked object {name!r}, so an old value is being saved. "
+                "If the loop rebinds it, keep it in a dict that the loop updates, and track that."
+            )
+        try:
+            capture = self.new_capture()
+            snapshot = capture.run()
+            if not self.is_rehearsed and (warning := rehearse(capture.tracked, snapshot.trees, self._given)):
+                events.warn(warning)
+            self.is_rehearsed = True
+            if self._given.is_reliable:
+                snapshot.trees[GIVEN] = self._given.record(capture)
+            take_shares(snapshot.arrays)
+            if self._runtime.has_generators:
+                snapshot.trees[GLOBALS] = encode_globals(self.objects)
+        except UnsupportedError as error:
+            raise SaveError(f"cannot save: a tracked module {error}") from None
+        return snapshot

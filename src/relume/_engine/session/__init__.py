@@ -1,1 +1,0 @@
-"""A job from its start to its end: its calls, when it saves, and the care of its folder."""
