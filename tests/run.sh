@@ -14,7 +14,7 @@ memory_has_room() {
 if memory_has_room; then
   # Direct I/O, syncs and the lock must meet a real file system too.
   pytest -q tests/storage/test_storage.py -m "not slow"
-  pytest -q tests/engine/session/test_locking.py::test_the_lock_refuses_a_second_job_and_dies_with_its_process
+  pytest -q tests/engine/job/test_locking.py::test_the_lock_refuses_a_second_job_and_dies_with_its_process
   TMPDIR=$(mktemp -d /dev/shm/tests.XXXX)
   export TMPDIR
   trap 'rm -rf "$TMPDIR"' EXIT

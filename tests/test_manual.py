@@ -87,7 +87,7 @@ def test_the_loop_over_epochs():
             blocks("data-loading")[0].replace("workers=4", "workers=0"),
             names | {"ckpt": ckpt, "end_of_epoch": lambda: ends.append(1)},
         )
-    assert (len(seen), len(ends), relume.open("run").step) == (640, 10, 18)
+    assert (len(seen), len(ends), relume.open("run").step) == (640, 10, 20)
 
 
 @pytest.mark.slow

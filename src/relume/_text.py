@@ -11,7 +11,9 @@ _IN_URLS = (
 )
 _ELSEWHERE = (
     re.compile(
-        rf"((?:{_SECRET_NAME}|pwd)['\"]?\s*[=:]\s*|bearer\s+)(?:'[^']*'|\"[^\"]*\"|(?:bearer |basic )?\S+)", re.I
+        rf"((?:{_SECRET_NAME}|pwd)['\"]?\s*[=:]\s*|bearer\s+|--[\w-]*(?:{_SECRET_NAME})['\",]*\s+)"
+        r"(?:'[^']*'|\"[^\"]*\"|(?:bearer |basic )?\S+)",
+        re.I,
     ),
     re.compile(r"(?<![\w/.+-])(?=[\w+-]*\d)[\w+-]{20,}"),  # but not as a part of a path
 )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
@@ -95,7 +94,7 @@ class Checkpointer:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         self._job = Job(self._new_runtime(), notes_start=True, **arguments)
         self._restored: Checkpoint | None = None
-        weakref.finalize(self, self._job.drop).atexit = False
+        self._belongings = self._job.tracking.hand_over(self._job.drop)
 
     def track(self, **objects: Any) -> None:
         """Name the objects that make up the job's state.
@@ -209,16 +208,12 @@ class Checkpointer:
         Calls `step()` after each, and saves the last one durably.
         """
         job, total = self._job, durations.count(total, "total", 0)
-        steps.settle_open_step(job, total)
+        steps.settle_open_step(job)
         if has_resumed := job.loop.ended is None:
             self._resume(leads=True)
         if self._restored is not None and 0 < total <= self._restored.step == job.loop.ended:
             job.say_finished(self._restored.step)
-        return self._holding(steps.steps(job, total, has_resumed=has_resumed))
-
-    def _holding(self, loop: Iterator[int]) -> Iterator[int]:
-        """A loop keeps its Checkpointer from being dropped."""
-        yield from loop
+        return steps.Steps(job, total, self, has_resumed=has_resumed)
 
     def unwatched(self) -> AbstractContextManager[None]:
         """A block of work that may take any time, whatever `watchdog` says.

@@ -50,6 +50,7 @@ def test_a_failed_copy_gives_one_event(tmp_path):
         "postgres://reader:a/b@{}@db.invalid:5432/x refused",
         "GET https://data.invalid/part?X-Amz-Signature={}&se=1",
         "login failed with {{'password': '{}'}}",
+        "Command '['mysql', '--password', '{}']' failed",
         "sent Authorization: Bearer {}",
         "the key hf_0123456789{}0123456789 has expired",
         "the environment's {}-and-more is wrong",

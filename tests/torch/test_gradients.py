@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import relume
+import relume.torch
 from tests.support.alone import run
 from tests.support.processes import torch_ranks
 
@@ -224,3 +225,27 @@ def unsynced(folder, total):
 @pytest.mark.slow
 def test_neither_used_gradients_nor_a_default_device_stand_in_the_way_of_other_ranks(tmp_path):
     assert torch_ranks(2, unsynced, tmp_path, 1)[:1] * 3 == torch_ranks(3, unsynced, tmp_path, 2)
+
+
+@pytest.mark.parametrize("clear", ["to_none", "in_place", "flat"])
+@pytest.mark.parametrize("has_checkpointer", [True, False])
+@pytest.mark.parametrize("cut", [2, 3, 4])
+def test_a_loop_may_clear_them_after_its_save(tmp_path, clear, has_checkpointer, cut):
+    def train(folder, last):
+        loop, path = Loop(clear, "never"), folder / "checkpoint_latest.pt"
+        with relume.Checkpointer(folder / "run", every=1) as ckpt:
+            ckpt.track(**loop.objects if has_checkpointer else {})
+            done = ckpt.resume()
+            if path.exists():
+                relume.torch.load_checkpoint(path, loop.model, loop.optimizer)
+            for step in range(done + 1, last + 1):
+                loop.model(step).backward()
+                loop.optimizer.step()
+                ckpt.step(step)
+                if not has_checkpointer:
+                    relume.torch.save_checkpoint(folder, loop.model, loop.optimizer, None, step, 0, 0.0)
+                loop.clear(step)
+        return loop.end()
+
+    train(tmp_path / "cut", cut)
+    assert train(tmp_path / "cut", LAST) == train(tmp_path / "whole", LAST)

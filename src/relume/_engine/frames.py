@@ -6,15 +6,32 @@ bytecode of the frame that runs the loop shows both.
 
 from __future__ import annotations
 
+import contextlib
 import dis
+import enum
 import functools
 import inspect
+import os
+import sys
 from bisect import bisect_right
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 Stack = list[tuple[CodeType, int]]
 """Each frame's code and offset, the innermost first."""
+
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__
+
+
+class WayOut(enum.IntEnum):
+    """How a loop was left inside a step. Where ranks differ, the highest counts."""
+
+    UNKNOWN = 0
+    RAN_OUT = 1
+    """Something around the steps, such as `zip` or `islice`, has ended."""
+    BREAK = 2
+    ERROR = 3
 
 
 class Loop(NamedTuple):
@@ -40,7 +57,19 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 def _instruction(code: CodeType, offset: int) -> dis.Instruction:
     listed = _instructions(code)
-    return listed[bisect_right(listed, offset, key=lambda each: each.offset) - 1]
+    at = bisect_right(listed, offset, key=lambda each: each.offset) - 1
+    return next(each for each in listed[at:] if each.opname != "EXTENDED_ARG")
+
+
+@functools.lru_cache(maxsize=64)
+def _backward_jumps(code: CodeType) -> list[range]:
+    jumps = []
+    for each in _instructions(code):
+        if each.opname == "PUSH_EXC_INFO" and sys.version_info >= (3, 12):
+            break  # handlers lie at the end, and jump back without being loops
+        if each.opcode in (*dis.hasjrel, *dis.hasjabs) and each.argval <= each.offset:
+            jumps.append(range(each.argval, each.offset + 1))
+    return jumps
 
 
 def _line(code: CodeType, offset: int) -> int:
@@ -55,18 +84,25 @@ def loops_around(stack: Stack) -> list[Loop]:
             continue
         if (here := _instruction(code, offset)).opname == "FOR_ITER":
             return [Loop(code, range(here.offset, here.argval))]
-        jumps = (each for each in _instructions(code) if each.opcode in (*dis.hasjrel, *dis.hasjabs))
-        backward = (range(each.argval, each.offset + 1) for each in jumps)
-        loops += [Loop(code, offsets) for offsets in backward if offset in offsets]
+        loops += [Loop(code, offsets) for offsets in _backward_jumps(code) if offset in offsets]
     return loops
 
 
-def _position(loops: list[Loop], stack: Stack) -> dis.Instruction | None:
-    for loop in loops:
-        for code, offset in stack:
-            if code is loop.code and offset in loop.offsets and not _follows(loop, offset):
-                return _instruction(code, offset)
-    return None
+def is_last_in_loop() -> bool:
+    """Whether the program's loop does nothing more in this round, once its present call of Relume returns."""
+    for code, offset in stack_of(sys._getframe()):
+        if code.co_flags & inspect.CO_GENERATOR or code.co_filename.startswith(_OURS):
+            continue
+        if _instruction(code, offset).opname == "FOR_ITER":
+            return True
+        end = min((each.stop for each in _backward_jumps(code) if offset in each), default=sys.maxsize)
+        here = _instruction(code, offset).offset
+        rest = (each.opname for each in _instructions(code) if here < each.offset < end)
+        if any(name.startswith(("CALL", "STORE_ATTR")) for name in rest):
+            return False
+        if end < sys.maxsize:
+            return True
+    return False
 
 
 def _follows(loop: Loop, offset: int) -> bool:
@@ -82,13 +118,28 @@ def _follows(loop: Loop, offset: int) -> bool:
 
 
 def is_inside(loops: list[Loop], stack: Stack) -> bool:
-    return _position(loops, stack) is not None
+    return any(
+        code is loop.code and offset in loop.offsets and not _follows(loop, offset)
+        for loop in loops
+        for code, offset in stack
+    )
 
 
-def is_breaking(loops: list[Loop], stack: Stack) -> bool | None:
-    """While a loop's iterator is dropped: True for a `break` or `return`, False for an exception, None if too late."""
-    here = _position(loops, stack)
-    return here and here.opname in ("POP_TOP", "POP_ITER")
+def way_out(loops: list[Loop], stack: Stack) -> WayOut:
+    """While a loop's iterator is being dropped. If something has held on to that, it is too late to tell."""
+    for code, offset in stack:
+        if ours := [loop for loop in loops if loop.code is code]:
+            here = _instruction(code, offset)
+            if here.opname in ("FOR_ITER", "END_FOR") or (here.opname, offset) == (
+                "POP_ITER",
+                ours[0].offsets.stop + 2,
+            ):
+                return WayOut.RAN_OUT
+            if here.opname in ("POP_TOP", "POP_ITER"):
+                return WayOut.BREAK
+            if here.opname == "RERAISE" or is_inside(ours, stack):
+                return WayOut.ERROR
+    return WayOut.UNKNOWN
 
 
 def is_from_compiled_code(error: BaseException) -> bool:

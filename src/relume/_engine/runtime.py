@@ -29,6 +29,8 @@ class Runtime(Threads):
     """Whether the process's global generators are the job's, and so are saved."""
     jobs: dict[Any, Any] = {}  # noqa: RUF012
     """The process's open jobs, by folder and rank."""
+    threads_in_calls: set[int] = set()  # noqa: RUF012
+    """Those that are inside a call of any job."""
 
     def __init__(self) -> None:
         self._local = threading.local()
@@ -42,19 +44,17 @@ class Runtime(Threads):
         self.may_pin = True
         self.busy: Callable[[], AbstractContextManager[None]] = nullcontext
         """Goes around work of Relume's that may hold the GIL for long, which a watchdog must not take for a hang."""
-        self.open_calls = 0
-        """How many of Relume's calls the job's thread is in."""
         self.neighbours = 1
         """How many of the job's ranks share this machine."""
 
     @contextmanager
     def in_call(self) -> Iterator[None]:
-        open_calls = self.open_calls
+        entering = {threading.get_ident()} - self.threads_in_calls
         try:
-            self.open_calls += 1
+            self.threads_in_calls.update(entering)
             yield
         finally:
-            self.open_calls = open_calls
+            self.threads_in_calls.difference_update(entering)
 
     def now(self) -> float:
         return time.time()

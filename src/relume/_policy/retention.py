@@ -65,6 +65,10 @@ def worsened(earlier: Record, later: Record) -> list[str]:
     ]
 
 
+def _subjects(record: Record) -> set[str]:
+    return {name.partition(" in ")[2] for name in record.non_finite}
+
+
 def last_finite(line: list[Record]) -> list[Record]:
     """The newest checkpoint from before values stopped being finite, if they have.
 
@@ -74,7 +78,7 @@ def last_finite(line: list[Record]) -> list[Record]:
     for record in line:
         sound = record if sound is None or not worsened(sound, record) else sound
     for earlier, later in pairwise(line):
-        if sound and earlier.id > sound.id and later.non_finite.keys() - earlier.non_finite.keys():
+        if sound and earlier.id > sound.id and (_subjects(later) - _subjects(earlier)) & _subjects(line[-1]):
             before_latest = earlier
     return [each for each in (sound, before_latest) if each and each is not line[-1]]
 

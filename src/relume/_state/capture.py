@@ -19,7 +19,15 @@ from relume.errors import SaveError
 class Capture:
     """One walk over the tracked objects. Each value goes to its handler, which comes back for what lies inside."""
 
-    def __init__(self, objects: Mapping[str, Any], rank: int, ranks_by_torch_rank: Mapping[int, int]) -> None:
+    def __init__(
+        self,
+        objects: Mapping[str, Any],
+        rank: int,
+        ranks_by_torch_rank: Mapping[int, int],
+        is_last_in_loop: Callable[[], bool] = bool,
+    ) -> None:
+        self.is_last_in_loop = is_last_in_loop
+        """Whether the loop's body ends with this save. A resume skips whatever follows it."""
         self.tracked = Tracked(objects)
         self.snapshot = Snapshot()
         self.name = ""

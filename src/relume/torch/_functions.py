@@ -25,6 +25,7 @@ from relume._engine.runtime import Runtime
 from relume._group import Group, connect, torch_rank
 from relume._group.job import job_rank
 from relume._state.generators import GeneratorHandler, restore_globals
+from relume._state.handlers.torch.gradients import watch_for_life
 from relume._state.nodes import GLOBALS
 from relume._state.reducers import Reducers
 from relume._state.registry import handler_of
@@ -71,6 +72,7 @@ def save_checkpoint(
     objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "progress": progress}
     objects["load_balancers"] = None if load_balancer_states is None else dict(load_balancer_states)
     folder = path if path.is_dir() else _unfinished(path)
+    watch_for_life(optimizer)
     with Job(directory=folder, keep=1, group=group) as job:
         control = job.control
         progress[_SAVERS] = control.all_gather("savers", job_rank() or control.rank)
@@ -147,6 +149,7 @@ def load_checkpoint(
     path = Path(checkpoint_path)
     objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     runtime = Runtime()
+    watch_for_life(optimizer)
     with closing(connect(group, _TIMEOUT_S)) as ranks, runtime.working():
         run_reader = _open(ranks, runtime, path)
         everyone = frozenset(rank for rank in ranks.all_gather("ranks", torch_rank()) if rank is not None)

@@ -91,3 +91,47 @@ def test_where_the_other_is_ahead_steps_takes_the_generators_and_a_loop_of_ones_
     assert draw(tmp_path / "led", ["side"], 60, leads=True) == draw(tmp_path / "whole", ["main"], 60)
     with pytest.warns(relume.CheckpointWarning, match="generators are those of step 25"):
         draw(tmp_path / "own", ["main", "side"], 60)
+
+
+def test_a_signal_waits_for_one_that_steps_more_rarely(tmp_path):
+    with relume.Checkpointer(tmp_path / "often") as often, relume.Checkpointer(tmp_path / "rarely") as rarely:
+        rarely.resume()
+        with pytest.raises(relume.Preempted):
+            for step in often.steps(50):
+                if step == 13:
+                    signal.raise_signal(signal.SIGTERM)
+                if step % 5 == 0:
+                    rarely.step(step)
+    assert [relume.open(tmp_path / name).step for name in ("often", "rarely")] == [15, 15]
+
+
+def test_a_spike_is_not_run_again_beneath_the_other(tmp_path):
+    ran = []
+    with relume.Checkpointer(tmp_path / "a", every=10, guard="loss") as guarded:
+        with relume.Checkpointer(tmp_path / "b") as other:
+            other.track(ran=ran)
+            for step in guarded.steps(400):
+                ran.append(step)
+                guarded.report(loss=50.0 if step == 205 else 1 + step % 7 / 100)
+                other.step(step)
+        assert ran == list(range(1, 401))
+
+
+def test_a_sweeps_earlier_trial_does_not_keep_the_generators(tmp_path):
+    kept = []
+
+    def trial(seed, last):
+        random.seed(seed)
+        kept.append(ckpt := relume.Checkpointer(tmp_path / str(seed), every=5))
+        ckpt.track(drawn=(drawn := []))
+        for step in range(ckpt.resume() + 1, last + 1):
+            drawn.append(random.random())
+            ckpt.step(step)
+        return drawn
+
+    for seed, last in [(0, 5), (1, 5), (1, 10)]:
+        trial(seed, last)
+    expected = random.Random(0)
+    assert trial(0, 10) == [expected.random() for _ in range(10)]
+    for each in kept:
+        each.close()

@@ -1,6 +1,8 @@
 """Loops that end by a break or an interrupt, and Checkpointers that are never closed."""
 
 import gc
+import io
+import itertools
 import math
 import sys
 import threading
@@ -18,7 +20,7 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import steps_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:the loop was left")
-WRAPPERS = {"bare": iter, "bar": lambda steps: tqdm(steps, disable=True)}
+WRAPPERS = {"bare": lambda steps: steps, "bar": lambda steps: tqdm(steps, file=io.StringIO())}
 
 
 def stop_early(folder, at, group=None, resume=None, wrap=iter, value=1, **options):
@@ -66,7 +68,8 @@ def test_a_break_before_the_first_save(tmp_path):
 
 def test_a_break_after_a_rollback_or_on_a_nan_hides_no_checkpoint(tmp_path):
     stop_early(tmp_path, 31, value=math.nan, keep=3)
-    assert relume.open(tmp_path).step == 30
+    with pytest.warns(relume.CheckpointWarning, match="left with NaN in halves"):
+        assert relume.open(tmp_path).step == 30
     stop_early(tmp_path, 12, resume={"step": 10}, keep=1)
     assert steps_in(tmp_path) == [10, 20, 30, 12] and relume.open(tmp_path).step == 30
 
@@ -92,8 +95,8 @@ def test_an_error_saves_no_half_step(tmp_path):
 def test_a_cell_that_is_run_again_after_an_interrupt_applies_each_step_once(tmp_path, wrap, is_held):
     halves, held = np.zeros(2), []
 
-    def cell(interrupted_in):
-        for step in (held.append(wrap(ckpt.steps(30))) or held[-1]) if is_held else wrap(ckpt.steps(30)):
+    def cell(interrupted_in, total):
+        for step in (held.append(wrap(ckpt.steps(total))) or held[-1]) if is_held else wrap(ckpt.steps(total)):
             halves[0] += 1
             if step == interrupted_in:
                 raise KeyboardInterrupt
@@ -102,9 +105,9 @@ def test_a_cell_that_is_run_again_after_an_interrupt_applies_each_step_once(tmp_
     with relume.Checkpointer(tmp_path, every=10) as ckpt:
         ckpt.track(halves=halves)
         with suppress(KeyboardInterrupt):
-            cell(15)
+            cell(15, 40)
         with pytest.warns(relume.CheckpointWarning, match="back at step 10"):
-            cell(None)
+            cell(None, 30)
     assert halves.tolist() == [30, 30]
 
 
@@ -124,7 +127,8 @@ def test_a_second_phase_goes_on_after_the_step_of_a_break(tmp_path, wrap):
     ran = []
     with relume.Checkpointer(tmp_path, every=2) as ckpt:
         ckpt.track(ran=ran)
-        for step in wrap(ckpt.steps(6)):
+        held = wrap(ckpt.steps(6))
+        for step in held:
             ran.append(step)
             if step == 3:
                 break
@@ -171,7 +175,13 @@ main()
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "way_out", "then", "step"),
-    [(1, "break", "", 15), (1, "break", "del ckpt", 15), (2, "return", "del ckpt", 15), (1, "1 / 0", "", 10)],
+    [
+        (1, "break", "", 15),
+        (1, "break", "del ckpt", 15),
+        (2, "return", "del ckpt", 15),
+        (1, "sys.exit()", "", 15),
+        (1, "1 / 0", "", 10),
+    ],
 )
 def test_a_script_with_no_close(tmp_path, size, way_out, then, step):
     command = [processes.BIN / "mpiexec", "-n", str(size), sys.executable, "-c", UNCLOSED % (way_out, then), tmp_path]
@@ -194,3 +204,71 @@ def test_required_does_not_take_a_guards_base_for_a_run(tmp_path):
             ckpt.resume(required=is_required)
             for _ in ckpt.steps(5):
                 ckpt.report(loss=1 / 0)
+
+
+@pytest.mark.filterwarnings("error::relume.CheckpointWarning")
+@pytest.mark.parametrize(
+    "epoch",
+    [lambda steps: zip(steps, range(15), strict=False), lambda steps: itertools.islice(steps, 15)],
+    ids=["zip", "islice"],
+)
+def test_a_wrapper_that_runs_out_is_no_interrupt(tmp_path, epoch):
+    with relume.Checkpointer(tmp_path, every=10) as ckpt:
+        ckpt.track(count=(count := np.zeros(1)))
+        for _ in range(3):
+            for _ in epoch(ckpt.steps(100)):
+                count += 1
+    assert count == relume.open(tmp_path)["count"] == 45
+
+
+@pytest.mark.parametrize(("error", "first"), [(None, 16), (KeyboardInterrupt(), 11)])
+def test_a_notebooks_last_error_tells_how_a_held_iterator_was_left(tmp_path, monkeypatch, error, first):
+    with relume.Checkpointer(tmp_path, every=10) as ckpt:
+        held = enumerate(ckpt.steps(30))
+        assert any(step == 15 for _, step in held)
+        if error:
+            monkeypatch.setattr(sys, "last_value", error, raising=False)
+        with pytest.warns(relume.CheckpointWarning, match="step 15"):
+            assert next(ckpt.steps(30)) == first
+
+
+def test_resume_does_not_call_steps_that_have_run_a_fresh_start(tmp_path):
+    with relume.Checkpointer(tmp_path, every=10) as ckpt:
+        ckpt.step(ckpt.resume() + 1)
+        with pytest.raises(relume.CheckpointError, match="steps have run"):
+            ckpt.resume()
+
+
+def test_the_step_of_a_break_is_kept_by_a_takeover_and_may_be_the_best(tmp_path):
+    ckpt = relume.Checkpointer(tmp_path, best="max:score")
+    for step in ckpt.steps(100):
+        ckpt.report(score=step, unmeasured=math.nan if step == 5 else 0.0)
+        if step == 5:
+            break
+    relume.Checkpointer(tmp_path).close()
+    assert relume.open(tmp_path).step == relume.open(tmp_path, tag="best").step == 5
+
+
+def test_a_trainer_that_tracks_itself_is_freed_and_hears_of_its_last_save(tmp_path):
+    class Trainer:
+        def __init__(self):
+            self.weights, self.ckpt = np.ones(3), relume.Checkpointer(tmp_path, every=2, on_event=self.log)
+            self.ckpt.track(trainer=self)
+
+        def log(self, event):
+            saved.append(event["step"])
+
+        def state_dict(self):
+            return {"weights": self.weights}
+
+        def load_state_dict(self, state):
+            self.weights[:] = state["weights"]
+
+    saved, trainer = [], Trainer()
+    for step in (1, 2, 3):
+        trainer.ckpt.step(step)
+    trainer.ckpt.wait()
+    weights = weakref.ref(trainer.weights)
+    del trainer
+    gc.collect(), gc.collect()
+    assert weights() is None and saved == [2, 3] and relume.open(tmp_path)["trainer"]["weights"].tolist() == [1] * 3

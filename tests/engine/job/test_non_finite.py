@@ -75,7 +75,9 @@ def test_a_mask_that_appears_later_does_not_use_up_the_protection(tmp_path):
 def test_every_value_is_counted_wherever_it_lies(tmp_path, seed):
     random, state, expected = np.random.default_rng(seed), {}, {}
     for number in range(30):
-        kind = random.choice([np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.complex64, np.int32])
+        kind = random.choice(
+            [np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.complex64, np.int32, np.longdouble]
+        )
         array = state[f"a{number}"] = np.full(random.integers(1, 700), -1, kind)
         if kind is not np.int32 and (value := random.choice([0, np.nan, -np.nan, np.inf, -np.inf])):
             array[places := np.unique(random.integers(len(array), size=3))] = value
@@ -84,4 +86,30 @@ def test_every_value_is_counted_wherever_it_lies(tmp_path, seed):
     with sizes.scaled(block_bytes=1024), relume.Checkpointer(tmp_path) as ckpt:
         ckpt.track(state=state)
         ckpt.save(1, wait=True)
-        assert relume.open(tmp_path)._record.non_finite == expected
+        found = relume.open(tmp_path)._record.non_finite
+        assert {name: count for name, count in found.items() if not name.startswith("mostly")} == expected
+
+
+@pytest.mark.parametrize(
+    ("sound", "harmed"),
+    [
+        (1.0, math.inf),
+        (1j, complex("nan")),
+        (np.ones(3, ">f8"), np.full(3, np.nan, ">f8")),
+        (np.ones(3, "i1,f4"), np.array([(1, np.nan)] * 3, "i1,f4")),
+        (np.array([np.inf, 1, 1, 1]), np.full(4, np.inf)),
+    ],
+    ids=["beside a best so far", "complex", "swapped", "record", "beside a boundary"],
+)
+def test_rarer_kinds(tmp_path, sound, harmed):
+    job(tmp_path, 100, lambda state, step: state.update(rare=sound if step < 25 else harmed))
+    assert steps_in(tmp_path) == [20, 90, 100]
+
+
+def test_an_infinity_that_turns_nan_is_one_fault(tmp_path):
+    def harm(state, step):
+        state["late"] = math.nan if step > 15 else 0.0
+        state["weights"][:] = 1 if step < 55 else math.inf if step < 75 else math.nan
+
+    job(tmp_path, 100, harm)
+    assert steps_in(tmp_path) == [10, 50, 90, 100]

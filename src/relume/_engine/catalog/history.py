@@ -69,8 +69,13 @@ class History:
     def newest(self) -> Record | None:
         """What a reader gets: the state in which a loop was left, unless that is behind or has turned NaN."""
         whole, left = next(iter(self.newest_first()), None), retention.left_state(self.records.values(), self.notes)
-        is_worse = whole and left and (left.step < whole.step or retention.worsened(whole, left))
+        is_worse = whole and left and (left.step < whole.step or self._harm_in_left_state(whole))
         return whole if is_worse else left or whole
+
+    def _harm_in_left_state(self, whole: Record) -> list[str]:
+        """Only arrays count. A metric or a plain value may well be NaN in the steps between two evaluations."""
+        left = retention.left_state(self.records.values(), self.notes)
+        return [each for each in retention.worsened(whole, left) if " in the " not in each] if left else []
 
     @property
     def starts_over(self) -> bool:
@@ -108,7 +113,9 @@ class History:
             )
         elif choice.tag is None:
             found = self.newest()
-        elif choice.tag != "best" or (found := self.best(best)) is None:
+        elif choice.tag == "best" and (found := self.best(best)) is not None:
+            found = retention.best_of(filter(None, (found, self.newest())), best or self.rule)
+        else:
             target = self.notes.tags.get(choice.tag, ((), ""))[1]
             if target in self.unreadable:
                 raise UnrecoverableError(f"the checkpoint tagged {choice.tag!r} is lost: {self.unreadable[target]}")
@@ -135,7 +142,10 @@ class History:
             lost = [f"checkpoint {each}: {why}" for each, why in self.unreadable.items()]
             lost += [f"step {better.step} is damaged"] if better and better is not record else []
         if not lost:
-            return self.doubts
+            harm = [] if choice.text else self._harm_in_left_state(record)
+            return self.doubts + [
+                f"taking step {record.step}, since the loop was left with {each}" for each in harm[:1]
+            ]
         rival = "a checkpoint that may be the one meant" if choice.text else "a newer checkpoint"
         return [*self.doubts, f"taking step {record.step}, since {rival} is lost: {'; '.join(lost[-3:])}"]
 

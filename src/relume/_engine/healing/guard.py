@@ -38,14 +38,15 @@ class _Opinion(NamedTuple):
     is_repeatable: bool
 
 
-def _has_hidden_gradients(saver: Saver, tracking: Tracking) -> bool:
+def _needs_restart(saver: Saver, tracking: Tracking) -> bool:
+    """Collective. Whether some of the loop's state is out of a restore's reach."""
     with saver.calling(CheckpointError, "rolling back"):
-        return any(saver.control.all_gather("rollback", tracking.gradient_state()[0]))
+        return any(saver.control.all_gather("rollback", tracking.gradient_state()[0] or tracking.shares_loop()))
 
 
 def go_back(saver: Saver, tracking: Tracking, target: Record | None) -> Resumed | None:
     """Collective. Restore a checkpoint of this job's line. None if that can't be done without a restart."""
-    if target is None or _has_hidden_gradients(saver, tracking):
+    if target is None or _needs_restart(saver, tracking):
         return None
     try:
         with saver.run.runtime.busy(), without_collection():
@@ -382,7 +383,7 @@ class Guard:
             return "it has been so from the first step of this loop, so the script has changed its level"
         if self._run.options.skip_spikes:
             return ""
-        if target is None or not self._is_in_reach(target) or _has_hidden_gradients(self._saver, self._tracking):
+        if target is None or not self._is_in_reach(target) or _needs_restart(self._saver, self._tracking):
             return "to run it again would take a restart"
         steps = 0 if spikes.is_wild(spike.value, limit) else self._step - target.step
         return (

@@ -96,6 +96,7 @@ class Watchdog(NoWatchdog):
         self._is_closed, self._is_outside, self._counts_from_s = False, False, math.inf
         self._stack: frames.Stack = []
         """Of the last step's end."""
+        self._origin = frames.stack_of(sys._getframe())
         self._busy: list[None] = []
         self._turn, self._has_news = threading.Lock(), threading.Event()
         self._links = connect_star(self._control)
@@ -154,7 +155,8 @@ class Watchdog(NoWatchdog):
     def _has_left_loop(self) -> bool:
         """A loop can end without a word: over `step()`, or by a `break` while a progress bar holds on to `steps()`."""
         ended, now = self._stack, frames.stack_of(sys._current_frames().get(self._thread))
-        loops = frames.loops_around(ended)
+        # One that makes a Checkpointer in each round, as a sweep does, is not the loop of the steps.
+        loops = [each for each in frames.loops_around(ended) if not frames.is_inside([each], self._origin)]
         return bool(loops) and not frames.is_inside(loops, now) and ended is self._stack
 
     @contextmanager
@@ -186,7 +188,7 @@ class Watchdog(NoWatchdog):
         is_overdue = time.monotonic() >= self._counts_from_s
         if self._busy and not is_overdue:
             return BUSY
-        if not self._runtime.open_calls or is_overdue:
+        if self._thread not in self._runtime.threads_in_calls or is_overdue:
             return STEPPING
         return IN_VOTE if self._control.is_waiting else IN_RELUME
 

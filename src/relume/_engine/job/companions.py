@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from relume._engine.job.loop import Loop
 from relume._format.record import Record
@@ -15,8 +15,8 @@ _clock = itertools.count(1)
 class Companion:
     """What the other jobs of its thread need to know of one."""
 
-    def __init__(self, ranks: int, loop: Loop) -> None:
-        self.ranks, self.loop = ranks, loop
+    def __init__(self, ranks: int, loop: Loop, monotonic: Callable[[], float]) -> None:
+        self.ranks, self.loop, self._monotonic = ranks, loop, monotonic
         self.thread = 0
         self.restored: Record | None = None
         """The checkpoint that it has resumed from."""
@@ -26,19 +26,31 @@ class Companion:
         """Whether the global generators are those of that checkpoint. At most one job of a thread has them."""
         self._is_ready_to_leave = False
         """Whether it has saved its last step in order to leave."""
-        self._moved = self._last_boundary = self._boundary_before = 0
+        self._moved = self._last_boundary = self._boundary_before = self._loop_start = 0
+        self._moved_s, self._period_s = monotonic(), 0.0
 
     def resumed(self) -> None:
-        self.thread, self._moved = threading.get_ident(), next(_clock)
+        self.thread, self._moved, self._moved_s = threading.get_ident(), next(_clock), self._monotonic()
+
+    def begin_loop(self) -> None:
+        self._loop_start = next(_clock)
 
     def ended_step(self) -> None:
+        self._period_s = self._monotonic() - self._moved_s
         self.resumed()
+        self._loop_start = self._loop_start or self._moved
         self._boundary_before, self._last_boundary = self._last_boundary, self._moved
         self._is_ready_to_leave = self.is_unstarted = False
 
-    def shares_loop_with(self, other: Companion) -> bool:
-        """Whether that has had a turn since the boundary before this one."""
-        return other._moved > self._boundary_before
+    def is_joined_by(self, other: Companion) -> bool:
+        """Whether that has ended a step since this one's loop began."""
+        return other._last_boundary > self._loop_start
+
+    def expects(self, other: Companion, within_s: float) -> bool:
+        """Whether that takes turns with this one, or steps more rarely and is due again so soon."""
+        due_in_s = other._moved_s + other._period_s - self._monotonic()
+        is_due = self.is_joined_by(other) and -other._period_s - 1 < due_in_s < within_s
+        return other._moved > self._boundary_before or is_due
 
     def must_wait(self, others: Sequence[Companion]) -> bool:
         """After a save to leave: have the others save too, and say whether one has yet to save this round."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import dataclasses
 import math
 import os
 import socket
@@ -23,7 +24,7 @@ from relume._engine.ledger import PEER_LOST
 from relume._engine.options import DEFAULTS, Options, ResumeOptions
 from relume._engine.run.run import Resumed, Run, SaveRequest
 from relume._engine.run.saver import Saver
-from relume._engine.run.tracking import Tracking
+from relume._engine.run.tracking import Belongings, Tracking
 from relume._engine.runtime import Runtime, without_collection
 from relume._format.record import Metrics, Record
 from relume._group import Group, connect, torch_rank
@@ -58,7 +59,7 @@ class Job:
         given = DEFAULTS | arguments
         self.runtime = runtime = runtime or Runtime()
         self.restores = self.loops = self._saves_seen = 0
-        self.is_closed = self._is_dropped = self._is_listening = False
+        self.is_closed = self.is_dropped = self._is_listening = False
         self._owner = os.getpid(), threading.get_ident()
         self._hooks = hooks.installed(self, given)
         self.control = control = connect(given["group"], durations.seconds(given["timeout"], "timeout"))
@@ -82,7 +83,11 @@ class Job:
             raise
         self.loop = Loop(self.run, schedule, deadline, self._hooks.should_save)
         self.guard = Guard(self._saver, self.tracking, self.watchdog) if options.guard else None
-        self._companion = Companion(control.size, self.loop)
+        self._companion = Companion(control.size, self.loop, runtime.monotonic)
+        self.tracking.shares_loop = lambda: any(
+            self._companion.is_joined_by(each._companion) for each in self._others()
+        )
+        self._last_error = 0
         runtime.jobs[self._key] = self
         # Registered last, so that it runs before the libraries that it needs clean up.
         atexit.unregister(_end_all)
@@ -94,13 +99,14 @@ class Job:
         self._key, control.timeout_s = (os.path.realpath(options.folder.location), control.rank), options.timeout_s
         for each in list(runtime.jobs.values()):
             if each._key == self._key:
-                each.end(saves_rest=False)
-            elif each._is_dropped:
+                each.end()
+            elif each.is_dropped:
                 each.drop()
         everyone = control.all_gather("ranks", [torch_rank(), control.allows_threads, socket.gethostname()])
         runtime.neighbours = sum(each[2] == everyone[control.rank][2] for each in everyone)
         by_torch_rank = {each[0]: rank for rank, each in enumerate(everyone) if each[0] is not None}
-        self.tracking = Tracking(runtime, control.rank, by_torch_rank, notes_start)
+        self.tracking = Tracking(runtime, control.rank, by_torch_rank, notes_start, Belongings(options.on_event))
+        self.options = options = dataclasses.replace(options, on_event=self.tracking.on_event)
         background = control.split()
         background.allows_threads = all(each[1] for each in everyone)
         closers += [self.tracking.release, background.close, options.folder.unlock, runtime.close]
@@ -181,6 +187,11 @@ class Job:
             insists = leads or bool(asked.choice.text)
             if continued and not self._companion.take_generators(continued.record, holder, insists=insists):
                 generators.restore_globals(theirs)
+            if found is None and (self.loop.steps_seen or self.loop.begun):
+                raise CheckpointError(
+                    "steps have run, and there is no checkpoint to undo them with, so resume() can't start afresh. "
+                    "Make the objects and the Checkpointer anew, or go on without resume()."
+                )
             if self.guard and found and found.record.run == self.run.housekeeper.catalog.run:
                 self.guard.floor = max(self.guard.floor, found.record.id)
             self.tracking.rules = asked.rules
@@ -221,12 +232,18 @@ class Job:
         """A loop over `steps(total)` begins, inside which the guard can roll back."""
         self._hooks.on_loop(total)
         self.loop.total, done = total, self.loop.ended or 0
+        self._last_error = id(getattr(sys, "last_value", None))
+        self._companion.begin_loop()
         self._listen()
         if self.guard and self.call(partial(self.guard.begin_loop, total, has_resumed=has_resumed)):
             # Lazy modules, for one, can't be saved yet. A real fault meets the next save.
             with suppress(SaveError):
                 self.call(partial(self._save_aside, done, base=True))
             self.tracking.is_rehearsed = False
+
+    def has_seen_error(self) -> bool:
+        """Whether a notebook or a prompt has shown an exception since the last loop began."""
+        return id(getattr(sys, "last_value", None)) != self._last_error
 
     def end_loop(self) -> None:
         self._is_listening = self._companion.has_generators = False
@@ -281,6 +298,7 @@ class Job:
             if doubt := companion.doubt(step, holder):
                 self.run.reporter.warn(doubt)
         companion.ended_step()
+        companion.has_generators &= self.loop.open_step is not None  # a loop over `step()` won't say when it is over
         metrics = self._end_step(step, is_final=True)
         if self.options.best:
             self.loop.pending.observe(metrics)
@@ -422,7 +440,8 @@ class Job:
 
     def _leave(self, step: int) -> None:
         """Unless another job of this loop has yet to save, which then leaves for both."""
-        others = [each for each in self._others() if self._companion.shares_loop_with(each._companion)]
+        patience_s = self.loop.time_left_s / 2
+        others = [each for each in self._others() if self._companion.expects(each._companion, patience_s)]
         with self.calling(SaveError, "leaving"):
             if any(self.control.all_gather("leaving", self._companion.must_wait([each._companion for each in others]))):
                 return
@@ -476,9 +495,8 @@ class Job:
         """Nothing refers to the Checkpointer any more. The garbage collector may say so at any point of any thread."""
         if self.is_closed or self._owner[0] != os.getpid() or (self.control.size > 1 and self.loop.was_left_on_purpose):
             return
-        jobs = (each for each in list(self.runtime.jobs.values()) if each._owner == self._owner)
-        self._is_dropped = self._owner[1] != threading.get_ident() or any(each.runtime.open_calls for each in jobs)
-        if self._is_dropped:
+        self.is_dropped = self._owner[1] != threading.get_ident() or self._owner[1] in self.runtime.threads_in_calls
+        if self.is_dropped:
             return  # the next job, or the exit, sees to it
         if self.control.size == 1 or self.run.uploader is None:
             self.end()
@@ -531,7 +549,7 @@ class Job:
         if is_collective and saves_rest:
             self.conclude()
         # A rank that waits for its peers at its exit must have reason to think that they are leaving too.
-        is_safe = loop.was_left_on_purpose or (self.control.size == 1 and loop.open_step is None)
+        is_safe = loop.was_left_on_purpose or self.control.size == 1
         if not is_collective and not (saves_rest and is_safe and not self.control.broken):
             self._saver.wait()
             return

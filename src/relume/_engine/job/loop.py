@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+from relume._engine.frames import WayOut
 from relume._engine.job.pending import PendingSaves
 from relume._engine.run.run import Run, SaveRequest
 from relume._format.record import Metrics
@@ -43,8 +44,8 @@ class Loop:
         """The last step restored or ended; None before either."""
         self.begun = 0
         """The last step that `steps` has handed out, until that ends."""
-        self.was_broken_off: bool | None = None
-        """Whether a `break` has left that step, and not an exception; None if there is no telling."""
+        self.way_out = WayOut.UNKNOWN
+        """How the loop has left that step."""
         self.total = math.inf
         self.is_stopping = self.has_unsaved_steps = False
         self.metrics: Metrics = {}
@@ -72,7 +73,7 @@ class Loop:
 
     @property
     def was_left_on_purpose(self) -> bool:
-        return self.open_step is not None and self.was_broken_off is not False
+        return self.open_step is not None and self.way_out != WayOut.ERROR
 
     @property
     def unsaved_step(self) -> int | None:

@@ -6,51 +6,74 @@ import sys
 from collections.abc import Iterator
 
 from relume._engine import frames
+from relume._engine.frames import WayOut
 from relume._engine.job.job import Job
 from relume.errors import CheckpointError
 
 
-def settle_open_step(job: Job, total: int) -> None:
+def settle_open_step(job: Job) -> None:
     """Before a loop that follows one which was left inside a step: no part of that step may be applied twice."""
-    loop, step = job.loop, job.loop.open_step
+    loop, step, warn = job.loop, job.loop.open_step, job.run.reporter.warn
 
     def settle(step: int) -> None:
+        has_raised = loop.way_out == WayOut.UNKNOWN and job.has_seen_error()
         with job.calling(CheckpointError, "beginning a loop"):
             job.control.require_equal("steps", {"the step that was left": step})
-            ways = job.control.all_gather("way out", loop.was_broken_off)
-        if False not in ways and (True in ways or total != loop.total):
+            way_out = max(job.control.all_gather("way out", int(WayOut.ERROR if has_raised else loop.way_out)))
+        if way_out == WayOut.UNKNOWN:
+            warn(f"step {step} counts as done, though its loop was left in it. If it was interrupted, resume() first.")
+        if way_out in (WayOut.UNKNOWN, WayOut.BREAK):
             job.step(step)
+        elif way_out == WayOut.RAN_OUT:  # `zip` may have asked for the step and thrown it away
+            loop.begun = 0
         elif (target := job.return_to_newest()) is not None:
-            job.run.reporter.warn(
+            warn(
                 f"step {step} was interrupted, so the tracked objects are back at step {target.step}. Whatever the "
                 "script has changed in them since is undone too."
             )
         else:
             raise CheckpointError(
-                f"step {step} was interrupted, so the objects may hold half of it, and there is no checkpoint to "
-                f"go back to. Make the objects and the Checkpointer anew, or call ckpt.step({step}) to count that "
-                "step as done."
+                f"step {step} was interrupted, so the objects may hold half of it, and there is no checkpoint that "
+                f"this loop can go back to. Make the objects and the Checkpointer anew, or call ckpt.step({step}) to "
+                "count that step as done."
             )
 
     if step is not None:
         job.call(lambda: settle(step))
 
 
-def steps(job: Job, total: int, *, has_resumed: bool) -> Iterator[int]:
+class Steps(Iterator[int]):
     """The steps that are left. Unless the loop `has_resumed` by itself, the script may have changed the state."""
-    loop, done = job.loop, job.loop.ended or 0
-    number = job.loops = job.loops + 1  # a progress bar may keep an earlier one from ending until much later
-    stack, loop.is_stopping = frames.stack_of(sys._getframe()), False
-    try:
-        job.begin_loop(total, has_resumed=has_resumed)
-        while done < total and not loop.is_stopping:
-            restores, loop.begun, loop.was_broken_off = job.restores, done + 1, None
+
+    def __init__(self, job: Job, total: int, owner: object, *, has_resumed: bool) -> None:
+        self._job, self._steps = job, _steps(job, total, has_resumed)
+        self._owner = owner  # a loop keeps its Checkpointer from being dropped
+
+    def __next__(self) -> int:
+        return next(self._steps)
+
+    def __iter__(self) -> Iterator[int]:
+        """A generator for one `for` statement alone, which so hears of its end even if a progress bar holds this."""
+        job, stack = self._job, frames.stack_of(sys._getframe())
+        for step in self._steps:
+            number = job.loops
             try:
-                yield done + 1
+                yield step
             except GeneratorExit:
                 if number == job.loops and not job.is_closed and not sys.is_finalizing():
                     _note_way_out(job, stack)
                 raise
+
+
+def _steps(job: Job, total: int, has_resumed: bool) -> Iterator[int]:
+    loop, done = job.loop, job.loop.ended or 0
+    number = job.loops = job.loops + 1  # an earlier one may be kept from ending until much later
+    loop.is_stopping = False
+    try:
+        job.begin_loop(total, has_resumed=has_resumed)
+        while done < total and not loop.is_stopping:
+            restores, loop.begun, loop.way_out = job.restores, done + 1, WayOut.UNKNOWN
+            yield done + 1
             if job.restores == restores:  # or else the body has rolled back
                 job.step(done + 1, is_last=done + 1 == total or loop.is_stopping)
                 loop.is_stopping &= job.restores == restores  # the guard undoes a stop() too
@@ -61,9 +84,11 @@ def steps(job: Job, total: int, *, has_resumed: bool) -> Iterator[int]:
 
 
 def _note_way_out(job: Job, stack: frames.Stack) -> None:
-    job.loop.was_broken_off = frames.is_breaking(frames.loops_around(stack), frames.stack_of(sys._getframe()))
-    if (step := job.loop.open_step) is not None:
+    loop = job.loop
+    loop.way_out = frames.way_out(frames.loops_around(stack), frames.stack_of(sys._getframe()))
+    job.end_loop()
+    if loop.open_step is not None and loop.way_out != WayOut.RAN_OUT:
         job.run.reporter.warn(
-            f"the loop was left during step {step}, so a restart repeats the steps since the last whole "
+            f"the loop was left during step {loop.open_step}, so a restart repeats the steps since the last whole "
             "checkpoint. To end early for good, call ckpt.stop() instead of break."
         )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
-from relume._engine import events
+from relume._engine import events, frames
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.runtime import Runtime, without_collection
 from relume._state import registry
@@ -22,12 +23,34 @@ from relume._state.tracked import Tracked, check_trackable, dropped
 from relume.errors import SaveError
 
 
+class Belongings:
+    """What a program has given to a Checkpointer. It may refer back to that, as a trainer that tracks itself does."""
+
+    def __init__(self, on_event: Callable[[dict[str, Any]], object] | None = None) -> None:
+        self.objects: dict[str, Any] = {}
+        self.on_event = on_event
+        self.on_drop: Callable[[Belongings], None] | None = None
+
+    def __del__(self) -> None:
+        if self.on_drop:
+            self.on_drop(self)
+
+
 class Tracking:
     """A job's tracked objects, and what it knows of them between saves. None of it is collective."""
 
-    def __init__(self, runtime: Runtime, rank: int, ranks_by_torch_rank: Mapping[int, int], notes_start: bool) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        rank: int,
+        ranks_by_torch_rank: Mapping[int, int],
+        notes_start: bool,
+        belongings: Belongings,
+    ) -> None:
         """`notes_start` says that objects are tracked as a script has set them up, and not just in order to save."""
-        self.objects: dict[str, Any] = {}
+        self._belongings: Callable[[], Belongings | None] = lambda: belongings
+        self.shares_loop: Callable[[], bool] = bool
+        """Whether another Checkpointer steps in this one's loop, whose objects a rollback would not take along."""
         self.refusal: str | None = None
         """Why they must not be saved. It is set before a restore changes anything, and cleared once that has ended."""
         self.rules = Reducers(None)
@@ -38,6 +61,25 @@ class Tracking:
         self._dropped: set[str] = set()
         self._given = Given()
         self._undo = ExitStack()
+
+    @property
+    def objects(self) -> dict[str, Any]:
+        return (self._belongings() or Belongings()).objects
+
+    def on_event(self, event: dict[str, Any]) -> None:
+        if (belongings := self._belongings()) and belongings.on_event:
+            belongings.on_event(event)
+
+    def hand_over(self, on_drop: Callable[[], None]) -> Belongings | None:
+        """Refer to the belongings only weakly, until the caller lets go of them."""
+
+        def take_back(belongings: Belongings) -> None:
+            self._belongings, belongings.on_drop = lambda: belongings, None
+            on_drop()
+
+        if belongings := self._belongings():
+            self._belongings, belongings.on_drop = weakref.ref(belongings), take_back
+        return belongings
 
     def add(self, objects: Mapping[str, Any], is_optional: bool) -> None:
         for name, value in objects.items():
@@ -53,7 +95,8 @@ class Tracking:
     def release(self) -> None:
         """Take off whatever has been put on the objects and their libraries, and let go of them."""
         self._undo.close()
-        self.objects, self._given = {}, Given()
+        self.objects.clear()
+        self._given = Given()
 
     def request(self, *, is_first: bool = False) -> RestoreRequest:
         """A first restore finds the objects as the script has set them up."""
@@ -89,7 +132,7 @@ class Tracking:
         return any(is_hidden), any(is_mid_step)
 
     def new_capture(self) -> Capture:
-        return Capture(self.objects, self._rank, self._ranks)
+        return Capture(self.objects, self._rank, self._ranks, cache(frames.is_last_in_loop))
 
     def snapshot(self, *, is_ending: bool = False) -> Snapshot:
         """This rank's share of a save. A program that `is_ending` may well have dropped its objects."""

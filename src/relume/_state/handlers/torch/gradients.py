@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -34,6 +35,14 @@ def watch_optimizers(objects: Iterable[Any], end: ExitStack) -> None:
     steps.watch(objects, end)
 
 
+def watch_for_life(optimizer: Any) -> None:
+    """For a program with no Checkpointer. Until now no step was seen, so the gradients are taken to be used."""
+    if isinstance(optimizer, torch.optim.Optimizer) and not steps.is_watched(optimizer):
+        watch_optimizers([optimizer], end := ExitStack())
+        weakref.finalize(optimizer, end.close).atexit = False
+        spent.note_step(optimizer)
+
+
 def copy_mark(gradient: Any, successor: Any) -> None:
     """Have `successor` count as spent, unless it stands for a `gradient` that awaits its step."""
     spent.set_spent(successor, gradient is None or spent.is_spent(gradient))
@@ -62,10 +71,13 @@ def capture_tensor(capture: Capture, tensor: Any, path: str, node: Node | None =
     gradient = tensor.grad if tensor.is_leaf else None
     if gradient is None:
         return node
-    is_spent = spent.is_spent(gradient)
-    if not (is_spent and spent.mark_of(gradient).is_disposable):
+    is_spent, mark = spent.is_spent(gradient), spent.mark_of(gradient)
+    # Where the loop's body goes on after the save, it clears what the step has used.
+    is_cleared = is_spent and (mark.is_disposable or not capture.is_last_in_loop())
+    is_plain = not is_dtensor(gradient) and not gradient.is_sparse
+    if not is_cleared or (mark.is_kept and is_plain):
         # An optimizer steps a parameter whose gradient is zero, and skips one that has none.
-        if not is_dtensor(gradient) and not gradient.is_sparse and _is_zero(gradient):
+        if is_plain and (is_cleared or _is_zero(gradient)):
             return {"type": "graded", "value": node, "gradient": _ZEROS}
         name, capture.name = capture.name, f"{capture.name}/(grad)"
         try:
