@@ -13,7 +13,7 @@ from relume._checkpoint import Checkpoint
 from relume._engine.job import steps
 from relume._engine.job.job import Job
 from relume._engine.runtime import Runtime
-from relume._policy import durations
+from relume._policy import amounts
 from relume._state.reducers import Reduce
 
 
@@ -207,7 +207,7 @@ class Checkpointer:
 
         Calls `step()` after each, and saves the last one durably.
         """
-        job, total = self._job, durations.count(total, "total", 0)
+        job, total = self._job, amounts.count(total, "total", 0)
         steps.settle_open_step(job)
         if has_resumed := job.loop.ended is None:
             self._resume(leads=True)

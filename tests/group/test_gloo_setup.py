@@ -8,13 +8,13 @@ import pytest
 import torch.distributed as dist
 
 import relume
-from relume._group import network, rendezvous
+from relume._group import gloo, network
 from tests.support.processes import torch_ranks
 
 
 def meet(store, ranks, size, timeout_s=60):
     with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(lambda rank: rendezvous.meet(store, "key", rank, size, timeout_s), ranks))
+        return list(pool.map(lambda rank: gloo.meet(store, "key", rank, size, timeout_s), ranks))
 
 
 def test_all_ranks_get_one_new_name_whatever_earlier_starts_left_in_the_store():
@@ -31,7 +31,7 @@ def test_all_ranks_get_one_new_name_whatever_earlier_starts_left_in_the_store():
 
 def test_all_ranks_learn_that_one_is_on_another_host(monkeypatch):
     hosts = iter(["a", "a", "a", "b"])  # rank 0 tells each of the others, and then each compares
-    monkeypatch.setattr(rendezvous, "host_identity", lambda: next(hosts))
+    monkeypatch.setattr(network, "host_identity", lambda: next(hosts))
     assert [each.spans_hosts for each in meet(dist.HashStore(), range(3), 3)] == [True] * 3
 
 

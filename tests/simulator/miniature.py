@@ -9,8 +9,8 @@ from greenlet import getcurrent
 
 from relume import CheckpointWarning
 from relume._engine.events import logger
-from relume._format.sizes import sizes
 from tests.simulator import values
+from tests.support.sizes import scaled
 
 _SIZES = {
     "block_bytes": values.BLOCK_BYTES,
@@ -26,7 +26,7 @@ _SIZES = {
 
 @contextmanager
 def miniature():
-    with ExitStack() as stack, sizes.scaled(**_SIZES), warnings.catch_warnings():
+    with ExitStack() as stack, scaled(**_SIZES), warnings.catch_warnings():
         warnings.simplefilter("always", CheckpointWarning)
         warnings.showwarning = _tell_process
         stack.callback(logger.setLevel, logger.level)

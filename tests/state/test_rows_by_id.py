@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 import relume
-from relume._format.sizes import sizes
 from tests.support.command import relume_
 from tests.support.ranks import outcomes, run_ranks
+from tests.support.sizes import scaled
 
 RECORD = np.dtype([("position", "<f4", (3,)), ("kind", "u1")])
 
 
 @pytest.fixture(autouse=True)
 def _many_trips():
-    with sizes.scaled(trip_bytes=300):
+    with scaled(trip_bytes=300):
         yield
 
 
@@ -130,7 +130,7 @@ def test_ids_are_written_once_and_a_change_of_them_or_of_a_ghost_is_seen(tmp_pat
             with pytest.raises(relume.SaveError, match="v: it has copies of the row with id 0"):
                 ckpt.save(4, wait=True)
 
-    with sizes.scaled(trip_bytes=1 << 16):
+    with scaled(trip_bytes=1 << 16):
         run_ranks(2, body)
         assert [round(each["bytes"] / 160_000) for each in events[:-1]] == [3, 2, 3]
         assert np.array_equal(relume.open(tmp_path)["v"], np.arange(20_000))

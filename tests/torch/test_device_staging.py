@@ -8,9 +8,9 @@ import torch
 import relume
 from relume._engine.save import copies
 from relume._engine.save.staged import Handover
-from relume._format.sizes import sizes
 from relume._state.handlers.torch import devices
 from tests.support.alone import resume, save
+from tests.support.sizes import scaled
 
 seeded = pytest.mark.parametrize("gpus", range(3), indirect=True)
 KIB = 1024
@@ -109,7 +109,7 @@ def test_the_drain_queues_one_short_copy_at_a_time(tmp_path, gpus, racing, monke
 @seeded
 def test_restores_and_blocking_saves_go_through_pinned_blocks(tmp_path, gpus):
     state, fresh = state_on(gpus), [each.zero_() for each in state_on(gpus)]
-    with sizes.scaled(block_bytes=16 * KIB):
+    with scaled(block_bytes=16 * KIB):
         save(tmp_path, False, state=state)
         resume(tmp_path, state=fresh)
     assert bits(fresh) == bits(state)
@@ -149,7 +149,7 @@ def test_the_job_captures_a_graph_while_a_save_reads_its_gpu(tmp_path, monkeypat
     monkeypatch.setattr(Handover, "copy", lambda self: (self.gate or may_begin.wait(60)) and real(self))
     model = gpus.place(torch.nn.ParameterList([torch.ones(64 * KIB), torch.ones(128, 128).T]), index)
     optimizer = torch.optim.SGD(model.parameters())
-    with sizes.scaled(block_bytes=16 * KIB), relume.Checkpointer(tmp_path, every=2, **options) as ckpt:
+    with scaled(block_bytes=16 * KIB), relume.Checkpointer(tmp_path, every=2, **options) as ckpt:
         ckpt.track(model=model, optimizer=optimizer)
         for step in (1, 2):
             optimizer.step()
@@ -157,7 +157,7 @@ def test_the_job_captures_a_graph_while_a_save_reads_its_gpu(tmp_path, monkeypat
         gpus.capture(lambda: may_begin.set() or ckpt._job._saver._saving.wait())
     assert "synchronize" in gpus.side_calls
     assert gpus.contexts == {index} and not gpus.pinned
-    with sizes.scaled(block_bytes=16 * KIB):
+    with scaled(block_bytes=16 * KIB):
         assert bits(relume.open(tmp_path)["model"].values()) == bits(each.detach() for each in model)
 
 

@@ -19,13 +19,13 @@ from relume._engine import save as saving
 from relume._engine.options import DEFAULTS, Options
 from relume._engine.runtime import Runtime
 from relume._engine.save.staging import Staging
-from relume._format.sizes import sizes
 from relume._state.capture import Capture
 from relume._state.handlers.torch import devices, transfers
 from relume._state.handlers.torch.gradients import watch_optimizers
 from relume._state.registry import describe
 from tests.support.alone import heard, resume, run, save
 from tests.support.overlaps import delay_copies
+from tests.support.sizes import scaled
 
 SIZE = 8192
 seeded = pytest.mark.parametrize("gpus", range(4), indirect=True)
@@ -485,7 +485,7 @@ def test_no_two_threads_meet_in_mps(tmp_path, gpus, monkeypatch):
     model, could_enter = gpus.place(torch.nn.ParameterList([torch.ones(128, 128).T]), 0, "mps"), []
     optimizer = torch.optim.SGD(model.parameters())
     monkeypatch.setattr(gpus, "copy_on_other", copy)
-    with sizes.scaled(block_bytes=16384), relume.Checkpointer(tmp_path, overlap=True) as ckpt:
+    with scaled(block_bytes=16384), relume.Checkpointer(tmp_path, overlap=True) as ckpt:
         ckpt.track(model=model, optimizer=optimizer)
         optimizer.step()
         with said("can't be read beside the job's own work"):

@@ -16,8 +16,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 from rich.table import Table
 from rich.text import Text
 
-from relume._engine.events import size_text
-from relume._engine.repair.progress import Advance
+from relume._engine.events import Advance, size_text
 from relume._text import printable, without_secrets
 from relume.errors import CheckpointError, UnrecoverableError
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relume._convert.leaves import Leaf, read_arrays
-from relume._engine.repair.progress import Advance
+from relume._engine.events import Advance
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.document import FormatError
 from relume._state.arrays import numpy_dtype

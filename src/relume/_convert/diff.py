@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from relume._convert.leaves import Leaf, read_arrays
-from relume._engine.repair.progress import Watch
+from relume._engine.events import Watch
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.document import dumps
 from relume._state.arrays import numpy_dtype

@@ -19,7 +19,7 @@ import numpy as np
 from relume._convert import adapters
 from relume._convert.datasets import FLOATS, Dataset, contents, dataset_of, widened
 from relume._convert.leaves import Leaf, Paths, leaves_of, modules_of, path_within, select
-from relume._engine.repair.progress import Advance, Watch
+from relume._engine.events import Advance, Watch
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.container import SAFETENSORS_DTYPES, export_header
 from relume._format.document import FormatError, parse

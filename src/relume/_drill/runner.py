@@ -16,7 +16,7 @@ from relume._drill.launch import Launch, Launcher, why_unsupported
 from relume._drill.report import Cause, Report
 from relume._drill.trace import RankTrace
 from relume._drill.unreached import find_unreached
-from relume._policy import durations
+from relume._policy import amounts
 from relume._state.nodes import GLOBALS
 from relume._state.paths import is_under
 from relume._text import printable, some
@@ -50,7 +50,7 @@ class Drill:
         """Drill the command `words`, in a new scratch folder under `scratch_root`."""
         try:
             is_number = timeout.replace(".", "", 1).isdecimal()
-            timeout_s = durations.seconds(float(timeout) if is_number else timeout, "--timeout")
+            timeout_s = amounts.seconds(float(timeout) if is_number else timeout, "--timeout")
         except CheckpointError as error:
             return Report("not drilled", str(error))
         if reason := why_unsupported(words):

@@ -7,8 +7,8 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import AbstractContextManager, suppress
+from typing import Any, TypeAlias
 
 from relume._engine.ledger import PEER_LOST, Ledger
 from relume._engine.runtime import Runtime
@@ -19,6 +19,11 @@ from relume._text import without_secrets
 from relume.errors import CheckpointError, CheckpointWarning
 
 _LOG_LIMIT_BYTES = 256 << 10
+
+Advance: TypeAlias = Callable[[int], object]
+"""Takes the number of bytes that a long task has done since it was last called."""
+Watch: TypeAlias = Callable[[str, int], AbstractContextManager[Advance]]
+"""Follows a long task, given its name and its size in bytes."""
 
 
 class _StandardError(logging.Handler):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from relume._engine.catalog.history import Choice
 from relume._format.redundancy import Scheme
-from relume._policy import amounts, durations, retention
+from relume._policy import amounts, retention
 from relume._redundancy.schemes import parse_scheme
 from relume._state.reducers import Reducers
 from relume._state.surgery import Surgery
@@ -59,7 +59,7 @@ class Options:
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Options:
-        timeout_s = durations.seconds(given["timeout"], "timeout")
+        timeout_s = amounts.seconds(given["timeout"], "timeout")
         node = (os.environ.get("RELUME_NODE") or socket.gethostname()) if given["node"] is None else given["node"]
         for name in (node, os.environ.get("RELUME_NODE") or node):
             if not isinstance(name, str) or name in ("", ".", "..") or "/" in name:
@@ -91,20 +91,20 @@ class Options:
             best=given["best"],
             scheme=parse_scheme(given["redundancy"]),
             archive=_archive(given, folder, timeout_s),
-            archive_every=durations.cadence(given["archive_every"], "archive_every"),
+            archive_every=amounts.cadence(given["archive_every"], "archive_every"),
             archive_keep=keep if given["archive_keep"] == "same" else _optional_count(given, "archive_keep"),
             background=given["background"],
             overlap=given["overlap"],
             staging_bytes=None if given["staging"] is None else amounts.size_bytes(given["staging"], "staging"),
             device_staging_bytes=_device_staging_bytes(given["device_staging"]),
             timeout_s=timeout_s,
-            grace_s=durations.seconds(given["grace"], "grace"),
+            grace_s=amounts.seconds(given["grace"], "grace"),
             stop_file=None if given["stop_file"] is None else os.path.abspath(given["stop_file"]),
             on_event=given["on_event"],
             has_watchdog=given["watchdog"] is not None,
             watchdog_s=None
-            if given["watchdog"] is None or durations.is_auto(given["watchdog"])
-            else durations.seconds(given["watchdog"], 'watchdog, unless it is "auto",'),
+            if given["watchdog"] is None or amounts.is_auto(given["watchdog"])
+            else amounts.seconds(given["watchdog"], 'watchdog, unless it is "auto",'),
             guard=given["guard"],
             skip_spikes=given["skip_spikes"],
         )
@@ -159,11 +159,11 @@ class ResumeOptions(NamedTuple):
 
 
 def _optional_count(given: dict[str, Any], name: str) -> int | None:
-    return None if given[name] is None else durations.count(given[name], f"{name} (or None)")
+    return None if given[name] is None else amounts.count(given[name], f"{name} (or None)")
 
 
 def _device_staging_bytes(given: Any) -> int:
-    if durations.is_auto(given):
+    if amounts.is_auto(given):
         return sys.maxsize
     return 0 if given is None else amounts.size_bytes(given, 'device_staging, unless it is "auto",')
 

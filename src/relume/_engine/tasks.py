@@ -16,7 +16,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from relume._bell import Bell
-from relume._storage import Lease
+from relume._storage import CancelToken
 from relume.errors import CheckpointError
 
 POLL_S = 1.0  # for a thread that has died without a word
@@ -115,14 +115,14 @@ class Batch:
         self._work = [(function, iter(items))]
         self._errors: list[BaseException] = []
         self._workers: set[Task] = set()
-        self._lease = Lease()
+        self._cancel = CancelToken()
         self._bell = threads.bell()
 
     def work(self, worker: Task) -> None:
         """Take items on a thread of the pool."""
         self._workers.add(worker)
         try:
-            with self._lease.held():
+            with self._cancel.held():
                 self._take_items()
         except BaseException as error:
             self._errors.append(error)
@@ -133,7 +133,7 @@ class Batch:
     def _take_items(self) -> None:
         for function, items in self._work:
             for item in items:
-                if self._errors or self._lease.is_revoked:
+                if self._errors or self._cancel.is_cancelled:
                     return
                 function(item)
 
@@ -146,7 +146,7 @@ class Batch:
 
     def abandon(self) -> None:
         """Let no further item start or write, and wait for those under way."""
-        self._lease.is_revoked = True
+        self._cancel.is_cancelled = True
         self._wait()
         self._work, self._errors = [], []  # both may hold the job's arrays
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 
 @dataclasses.dataclass
@@ -27,16 +25,6 @@ class Sizes:
     """Files that checkpoints share are read back, with their redundancy, at least once in this many saves."""
     recheck_bytes: int = 256 << 20
     """So much of them a rank reads back in every save."""
-
-    @contextmanager
-    def scaled(self, **others: int) -> Iterator[None]:
-        """For a simulator, in which a few kilobytes must span blocks, cells and rounds."""
-        before = dataclasses.asdict(self)
-        vars(self).update(dataclasses.asdict(dataclasses.replace(self, **others)))
-        try:
-            yield
-        finally:
-            vars(self).update(before)
 
 
 sizes = Sizes()

@@ -1,4 +1,4 @@
-"""Rectangular blocks of N-dimensional arrays."""
+"""Boxes, which are rectangular parts of N-dimensional arrays."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, product
 from math import prod
 from typing import TypeAlias
+
+from relume._format.sizes import sizes
 
 Extent: TypeAlias = Sequence[int]
 Box: TypeAlias = tuple[Extent, Extent]
@@ -30,7 +32,7 @@ def intersect(first: Box, second: Box) -> Box | None:
 
 
 def slices(box: Box, origin: Extent) -> tuple[slice, ...]:
-    """`box` as an index into a block that starts at `origin`."""
+    """`box` as an index into an array that starts at `origin`."""
     return tuple(slice(at - base, at - base + length) for at, length, base in zip(*box, origin, strict=True))
 
 
@@ -104,3 +106,22 @@ class BoxIndex:
         start = box[0][self._axis]
         stop = start + box[1][self._axis]
         return self._order[bisect_right(self._reach, start) : bisect_left(self._starts, stop)]
+
+
+def my_rows(pieces: Sequence[tuple[int, int]], turn: int, holders: int) -> list[tuple[int, int]]:
+    """One holder's range of rows in each of `pieces` (rows, size in bytes), which all holders have.
+
+    The pieces are laid end to end and cut into equal shares, so no holder needs to ask another.
+    """
+    total = sum(size_bytes for _, size_bytes in pieces)
+    low, high = total * turn // holders, total * (turn + 1) // holders
+    ranges = []
+    position = 0
+    for rows, size_bytes in pieces:
+        if size_bytes < sizes.split_from_bytes:
+            ranges.append((0, rows if low <= position < high else 0))
+        else:
+            first, last = (min(max(cut - position, 0), size_bytes) * rows // size_bytes for cut in (low, high))
+            ranges.append((first, last))
+        position += size_bytes
+    return ranges

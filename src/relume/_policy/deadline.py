@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Callable
 from datetime import datetime
 
-from relume._policy import durations
+from relume._policy import amounts
 
 _SLURM_PATIENCE_S = 10
 
@@ -47,7 +47,7 @@ class Deadline:
         if isinstance(option, datetime):
             self._own_s = self._start_s + option.timestamp() - now()
         elif option is not None:
-            self._own_s = self._start_s + durations.seconds(option, "deadline")
+            self._own_s = self._start_s + amounts.seconds(option, "deadline")
 
     @property
     def at_s(self) -> float:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import takewhile
 
+from relume._format.notes import ACCEPT, GLITCH, REPLAY, ROLLBACKS, SKIP, STOP, WITHDRAW, Cursor, Strike
 from relume._format.record import Record
-from relume._format.strikes import ACCEPT, GLITCH, REPLAY, ROLLBACKS, SKIP, STOP, WITHDRAW, Place, Strike
 from relume._policy.retention import TRUST_STEPS
 
 MAX_FAULTS, WITHIN_STEPS = 20, 1000
@@ -95,7 +95,7 @@ def is_glitch(strikes: Sequence[Strike], strike: Strike) -> bool:
     return strike.kind == REPLAY and all(each.kind in (REPLAY, GLITCH) for each in later)
 
 
-def skipped(strikes: Sequence[Strike], path: str) -> list[tuple[Place, Place]]:
+def skipped(strikes: Sequence[Strike], path: str) -> list[tuple[Cursor, Cursor]]:
     """What that loader leaves out."""
     return [(start, end) for each in _standing(strikes) for name, start, end in each.skipped if name == path]
 

@@ -6,7 +6,7 @@ import math
 from itertools import pairwise
 from statistics import median
 
-from relume._policy import durations
+from relume._policy import amounts
 
 _QUIET_STEPS = 9
 
@@ -45,11 +45,11 @@ class Schedule:
     """The interval that `every=` asks for, and whether it has passed."""
 
     def __init__(self, every: object, mtbf: object, now_s: float) -> None:
-        self.is_auto = durations.is_auto(every)
-        self.every_steps, every_s = (None, 0.0) if self.is_auto else durations.cadence(every, "every")
+        self.is_auto = amounts.is_auto(every)
+        self.every_steps, every_s = (None, 0.0) if self.is_auto else amounts.cadence(every, "every")
         self.interval_s = math.inf if every_s is None else every_s
         """For "auto" it is 0 until a first save has been measured."""
-        self.mtbf_s = durations.seconds(mtbf, "mtbf")
+        self.mtbf_s = amounts.seconds(mtbf, "mtbf")
         self.commit_s = 0.0
         self._stall_s: float | None = None
         self._drag_s = 0.0

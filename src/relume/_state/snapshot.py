@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from relume._format.manifest import RowsById
-from relume._plan.writes import my_rows
+from relume._plan.boxes import my_rows
 from relume._state.memory import Memory
 from relume._state.nodes import ArrayNode, Node
 from relume._state.steady import Steady

@@ -6,24 +6,32 @@ import glob
 import os
 import re
 
-from relume._storage.base import Bytes, Storage, UnreachableError, aligned_buffer, is_damage, is_full
+from relume._storage.base import (
+    Bytes,
+    CancelToken,
+    Storage,
+    UnreachableError,
+    aligned_buffer,
+    check_cancelled,
+    is_damage,
+    is_full,
+)
 from relume._storage.folder import Folder, Writer
-from relume._storage.lease import Lease, check_lease
 from relume._storage.pages import free_memory_bytes
 from relume._storage.spares import Spare
 from relume.errors import _OptionError
 
 __all__ = [
     "Bytes",
+    "CancelToken",
     "Folder",
-    "Lease",
     "Spare",
     "Storage",
     "UnreachableError",
     "Writer",
     "aligned_buffer",
     "bare",
-    "check_lease",
+    "check_cancelled",
     "free_memory_bytes",
     "is_damage",
     "is_full",

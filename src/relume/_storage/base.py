@@ -6,11 +6,14 @@ import errno
 import mmap
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import TypeAlias
 
 import numpy as np
+
+from relume.errors import SaveError
 
 Bytes: TypeAlias = "np.ndarray[tuple[int, ...], np.dtype[np.uint8]]"
 
@@ -20,6 +23,7 @@ _WIPE_ON_FORK = 18
 
 _DAMAGE_NAMES = ("ENOENT", "EIO", "EISDIR", "ENOTDIR", "ESTALE", "EBADMSG", "EUCLEAN", "EFBIG", "ELOOP")
 _DAMAGE = {getattr(errno, name) for name in _DAMAGE_NAMES if hasattr(errno, name)}
+_held: ContextVar[CancelToken | None] = ContextVar("cancel_token", default=None)
 
 
 class UnreachableError(OSError):
@@ -95,3 +99,28 @@ class Storage(ABC):
         except FileNotFoundError:
             return False
         return True
+
+
+class CancelToken:
+    """A way to make a thread harmless, since it can't be stopped: once cancelled, it changes no more files."""
+
+    def __init__(self) -> None:
+        self.is_cancelled = False
+        self.deleting: str | None = None
+        """The file of the last deletion, which may still be under way."""
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        previous = _held.set(self)
+        try:
+            yield
+        finally:
+            _held.reset(previous)
+
+
+def check_cancelled(deleting: str | None = None) -> None:
+    """Raise if the calling thread's work has been abandoned."""
+    if (token := _held.get()) is not None:
+        token.deleting = deleting  # first, so that whoever cancels sees it
+        if token.is_cancelled:
+            raise SaveError("this work was abandoned by the call that started it, so it may change no more files")

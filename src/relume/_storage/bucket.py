@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from relume._storage.base import Bytes, Storage, UnreachableError
+from relume._storage.base import Bytes, Storage, UnreachableError, check_cancelled
 from relume._storage.credentials import BY_SCHEME
-from relume._storage.lease import check_lease
 from relume._text import without_secrets
 from relume.errors import CheckpointError, _missing_extra, _OptionError
 
@@ -124,7 +123,7 @@ class Bucket(Storage):
         part_bytes = max(_PART_BYTES, -(-size_bytes // _MAX_PARTS))
         copies = (chunk.tobytes() for chunk in chunks)  # obstore holds on to what it is given
         whole = b"".join(copies) if size_bytes <= part_bytes else None
-        check_lease()
+        check_cancelled()
         with self._asking(name):
             if whole is not None:
                 store = self._store if size_bytes <= _SMALL_BYTES else self._upload_store
@@ -133,7 +132,7 @@ class Bucket(Storage):
                 obstore.put(self._upload_store, name, copies, chunk_size=part_bytes, max_concurrency=4)
 
     def delete(self, name: str) -> None:
-        check_lease(deleting=name)
+        check_cancelled(deleting=name)
         if not name.endswith("/"):
             with suppress(FileNotFoundError), self._asking(name):
                 obstore.delete(self._store, name)

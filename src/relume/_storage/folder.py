@@ -10,8 +10,7 @@ from types import TracebackType
 
 import numpy as np
 
-from relume._storage.base import ALIGNMENT_BYTES, Bytes, Storage, is_full
-from relume._storage.lease import check_lease
+from relume._storage.base import ALIGNMENT_BYTES, Bytes, Storage, check_cancelled, is_full
 from relume._storage.lock import Lock
 from relume._storage.spares import Spare, Spares
 from relume._storage.system import System
@@ -62,7 +61,7 @@ class Writer:
         # A descriptor that was closed under a write could by then belong to another file.
         self._writes.add(offset)
         try:
-            check_lease()
+            check_cancelled()
             if self._is_closed:
                 raise OSError(errno.EBADF, "the file was given up", self._path)
             if self._mapped_at is None or data.ctypes.data != self._mapped_at + offset:
@@ -96,7 +95,7 @@ class Writer:
         self._system.sync_file(self._descriptors[0])
         while self._descriptors:  # NFS may report a failed write only now
             self._system.close(self._descriptors.pop())
-        check_lease()
+        check_cancelled()
         self._system.rename(self._temporary, self._path)
         self._finished = True
 
@@ -221,7 +220,7 @@ class Folder(Storage):
 
     def create(self, name: str, size_bytes: int, spare: Spare | None = None) -> Writer:
         """A new file, over that spare or any other if there is one."""
-        check_lease()
+        check_cancelled()
         path = self._path(name)
         if (spares := self.spares) is not None and size_bytes >= spares.least_bytes:
             spares.written[name] = size_bytes
@@ -254,7 +253,7 @@ class Folder(Storage):
             super().put(name, data)
 
     def delete(self, name: str) -> None:
-        check_lease(deleting=name)
+        check_cancelled(deleting=name)
         with suppress(FileNotFoundError):
             if not name.endswith("/"):
                 self._system.unlink(self._path(name))

@@ -7,6 +7,7 @@ import functools
 import mmap
 import os
 import re
+import resource
 import sys
 import weakref
 from contextlib import suppress
@@ -83,7 +84,7 @@ def is_cached(descriptor: int, offset: int, size_bytes: int) -> bool:
 
 
 def _numbers(path: Path, label: str) -> list[int]:
-    return [int(each) for each in re.findall(rf"(?m)^{label}:? +([0-9]+)", path.read_text())]
+    return [int(each) for each in re.findall(rf"(?m)^{label}:?[ \t]+([0-9]+)", path.read_text())]
 
 
 def free_memory_bytes(root: Path = Path("/")) -> int:
@@ -101,4 +102,15 @@ def free_memory_bytes(root: Path = Path("/")) -> int:
                 with suppress(OSError, ValueError):  # it is not there, or its limit is "max"
                     left_bytes = int((group / limit).read_text()) - int((group / used).read_text())
                     found.append(left_bytes + sum(_numbers(group / "memory.stat", cache)))
+    return min(found)
+
+
+def spare_address_bytes(held_bytes: int) -> int:
+    """What `ulimit -v` and `-d` leave beyond the most that this process has had, not counting `held_bytes`."""
+    found = [sys.maxsize]
+    for kind, label in ((resource.RLIMIT_AS, "VmPeak"), (resource.RLIMIT_DATA, "VmData")):
+        if (limit_bytes := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            with suppress(OSError):
+                used = _numbers(Path("/proc/self/status"), label)
+                found += [max(limit_bytes - (kib << 10) + held_bytes, 0) for kib in used]
     return min(found)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.utils import data
 
-from relume._format.strikes import Place
+from relume._format.notes import Cursor
 from relume.errors import CheckpointError, CheckpointWarning, MismatchError, _OptionError
 from relume.torch._fetch import OUT_OF_ORDER, BatchFetcher, list_tasks
 from relume.torch._order import EpochOrder, OrderFactory
@@ -252,13 +252,13 @@ class DataLoader(data.DataLoader[_Sample]):
         if differences:
             raise MismatchError(f"The loader can't go on from its saved state: {'; '.join(differences)}. {START_OVER}")
 
-    def _relume_place(self) -> Place:
+    def _relume_place(self) -> Cursor:
         return self._position.epoch, self._position.offset
 
-    def _relume_skip(self, stretches: Sequence[tuple[Place, Place]], substitutes: bool) -> None:
+    def _relume_skip(self, stretches: Sequence[tuple[Cursor, Cursor]], substitutes: bool) -> None:
         self._skips = Skips(stretches, substitutes)
 
-    def _relume_samples(self, start: Place, end: Place) -> list[Any]:
+    def _relume_samples(self, start: Cursor, end: Cursor) -> list[Any]:
         """This rank's samples between two places."""
         samples: list[Any] = []
         for epoch in range(start[0], end[0] + 1):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from relume._format.strikes import Place
+from relume._format.notes import Cursor
 from relume.torch._order import EpochOrder, OrderFactory
 
 
@@ -101,7 +101,7 @@ def fit_to_length(
 class Skips:
     """The stretches that the guard has a loader leave out. They are not in its state, so a rollback keeps them."""
 
-    stretches: Sequence[tuple[Place, Place]] = ()
+    stretches: Sequence[tuple[Cursor, Cursor]] = ()
     substitutes: bool = False
     """Whether other samples take their place, so that the epoch keeps its number of batches."""
 

@@ -93,7 +93,7 @@ def check_interrupts(folder, is_main, count):
         assert checked_steps(trial / "far")[-1:] == [last] or not is_closed, place
         assert relume.open(trial / "run", tag="kept").step in (1, 2), place
         assert run_steps(trial / "run", [], frozen_items=530_000, timeout=1) == last, place
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler or "interrupts.py" in place[0], place
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler or "signals.py" in place[0], place
         signal.signal(signal.SIGINT, signal.default_int_handler)
         shutil.rmtree(trial)
     assert tripped > min(count, len(places)) / 2

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import relume
-from relume._format.sizes import sizes
 from tests.support.alone import heard
 from tests.support.ranks import run_ranks
 from tests.support.runs import steps_in
+from tests.support.sizes import scaled
 
 
 def job(folder, total, harm=lambda state, step: None, group=None, **options):
@@ -83,7 +83,7 @@ def test_every_value_is_counted_wherever_it_lies(tmp_path, seed):
             array[places := np.unique(random.integers(len(array), size=3))] = value
             is_nan = math.isnan(value)
             expected[f"{'NaN' if is_nan else 'infinity'} in state/a{number}"] = len(places) if is_nan else 1
-    with sizes.scaled(block_bytes=1024), relume.Checkpointer(tmp_path) as ckpt:
+    with scaled(block_bytes=1024), relume.Checkpointer(tmp_path) as ckpt:
         ckpt.track(state=state)
         ckpt.save(1, wait=True)
         found = relume.open(tmp_path)._record.non_finite

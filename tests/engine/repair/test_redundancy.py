@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 import relume
-from relume._redundancy.placement import place
-from relume._redundancy.schemes import parse_scheme, strongest_within
+from relume._redundancy.schemes import parse_scheme, place, strongest_within
 from tests.support.faults import contents, flip, newest_files
 from tests.support.ranks import outcomes, run_ranks
 

@@ -10,6 +10,7 @@ from relume._format.sizes import sizes
 from tests.support.command import relume_
 from tests.support.faults import Faulty, flip
 from tests.support.ranks import run_ranks
+from tests.support.sizes import scaled
 
 pytestmark = pytest.mark.filterwarnings("ignore:a file that several")
 MESH_BYTES = 256 << 10
@@ -17,7 +18,7 @@ MESH_BYTES = 256 << 10
 
 @pytest.fixture(autouse=True)
 def _small_files():
-    with sizes.scaled(block_bytes=1024, max_cell_bytes=1024, shareable_from_bytes=4096):
+    with scaled(block_bytes=1024, max_cell_bytes=1024, shareable_from_bytes=4096):
         yield
 
 
@@ -57,7 +58,7 @@ def test_rotted_redundancy_is_renewed(tmp_path, redundancy, size, pattern, renew
     job(tmp_path, range(1, 4), lambda step: (step, renewal) == (3, "a save") and rot(tmp_path, pattern), **options)
     if renewal == "a resume":
         rot(tmp_path, pattern)
-        with sizes.scaled(recheck_bytes=0):  # the restored checkpoint is checked whatever that costs
+        with scaled(recheck_bytes=0):  # the restored checkpoint is checked whatever that costs
             job(tmp_path, (), **options)
         relume_("verify", tmp_path / "{node}")
     shutil.rmtree(tmp_path / "n1")
@@ -72,14 +73,14 @@ def test_a_save_reads_only_a_share_and_in_time_all(tmp_path):
         if step == 2:
             rot(tmp_path, "*large*", -5000)
 
-    with sizes.scaled(recheck_bytes=0):
+    with scaled(recheck_bytes=0):
         job(tmp_path, range(1, sizes.recheck_every + 3), before, directory=system.folder(tmp_path / "n0"))
     assert 0 < max(np.diff(read)) < MESH_BYTES / 4
     assert relume.open(tmp_path / "n0")["mesh"].min() == 1
 
 
 def test_the_last_step_reads_all(tmp_path):
-    with sizes.scaled(recheck_bytes=0), relume.Checkpointer(tmp_path / "n0", every=1, background=False) as ckpt:
+    with scaled(recheck_bytes=0), relume.Checkpointer(tmp_path / "n0", every=1, background=False) as ckpt:
         ckpt.track(mesh=(mesh := np.ones(MESH_BYTES // 8)))
         for step in ckpt.steps(2):
             if step == 2:

@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 import relume
 from relume._engine.save.plan import SavePlan
-from relume._format.sizes import sizes
+from tests.support.sizes import scaled
 
 DTYPES = [torch.float32, torch.int32, torch.bfloat16, torch.uint8, torch.float64]
 SHAPES = [(), (0,), (6,), (2, 3), (3, 2), (4, 4), (70, 70), (4900,)]
@@ -91,7 +91,7 @@ def pieces(folder):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_kept_plan_saves_what_a_new_one_does(tmp_path, seed, options):
     job = Job(seed)
-    with sizes.scaled(recycled_from_bytes=4096), relume.Checkpointer(tmp_path / "kept", keep=1, **options) as kept:
+    with scaled(recycled_from_bytes=4096), relume.Checkpointer(tmp_path / "kept", keep=1, **options) as kept:
         job.tracked_by(kept)
         for step in range(25):
             job.change()

@@ -14,8 +14,8 @@ from relume._convert.importers.objects import ImportOptions, ImportPlan, plan_im
 from relume._convert.importers.single import need_torch, read_file
 from relume._convert.importers.snapshot import snapshot_of
 from relume._convert.importers.source import Source, listed, without_unread
+from relume._engine.events import Watch
 from relume._engine.job.job import Job
-from relume._engine.repair.progress import Watch
 from relume._engine.run.run import SaveRequest
 from relume._format import names
 from relume._format.document import FormatError

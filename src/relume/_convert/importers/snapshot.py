@@ -10,7 +10,7 @@ import xxhash
 
 from relume._convert.importers.objects import ImportPlan
 from relume._convert.importers.source import MODULE, OPTIMIZER, STATEFUL, LazyTensor, Read, Weights
-from relume._engine.repair.progress import Advance
+from relume._engine.events import Advance
 from relume._format.container import read_blocks
 from relume._state import registry
 from relume._state.arrays import ArrayInfo

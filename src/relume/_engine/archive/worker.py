@@ -22,7 +22,7 @@ from relume._format.notes import BAD, Notes
 from relume._format.record import Record
 from relume._format.sizes import sizes
 from relume._group import Group
-from relume._storage import Bytes, Folder, Lease, Storage, check_lease
+from relume._storage import Bytes, CancelToken, Folder, Storage, check_cancelled
 from relume.errors import CheckpointError, SaveError, _DamageError, _FencedError
 
 _POLL_S = 0.2
@@ -75,7 +75,7 @@ class UploadWorker:
         """Those given up for a damaged local file. Another `Upload` of the same checkpoint is tried again."""
         self._busy: Collection[str] = ()
         """What the round under way may read."""
-        self._stragglers: list[tuple[Task, Lease]] = []
+        self._stragglers: list[tuple[Task, CancelToken]] = []
         self._stop_reason: str | None = None
         self._settled = self._copies = self._moved_bytes = self._last_failures = 0
         self._is_draining = self._is_abandoned = self._has_ended = False
@@ -231,7 +231,7 @@ class UploadWorker:
 
     def _copy(self, index: ArchiveIndex, upload: Upload, backlog: Backlog) -> None:
         record, start_s = upload.record, self._runtime.monotonic()
-        if doomed := {lease.deleting for _, lease in self._stragglers} & {file.name for file in record.files}:
+        if doomed := {token.deleting for _, token in self._stragglers} & {file.name for file in record.files}:
             raise SaveError(f"an earlier deletion of {doomed.pop()} in {self._storage.location} has not returned yet")
         present = self._on_first(lambda: index.prepare(record))
         if present is None:
@@ -262,7 +262,7 @@ class UploadWorker:
 
         def counted(chunks: Iterator[Bytes]) -> Iterator[Bytes]:
             for chunk in chunks:
-                check_lease()
+                check_cancelled()
                 self._moved_bytes += len(chunk)
                 yield chunk
 
@@ -287,17 +287,17 @@ class UploadWorker:
         """Every rank's result. It may take any time, as long as this rank gets on within the timeout."""
         if not self._has_thread:
             return self._group.all_gather("archiving", action())
-        lease = Lease()
-        task = Task(self._runtime, lease.held()(action))
+        token = CancelToken()
+        task = Task(self._runtime, token.held()(action))
         try:
             if not task.start("relume-upload"):
                 task.run()
             self._watch(task)
         finally:
             if not task.is_done:
-                lease.is_revoked = True
-                self._stragglers.append((task, lease))
-        if lease.is_revoked:
+                token.is_cancelled = True
+                self._stragglers.append((task, token))
+        if token.is_cancelled:
             raise SaveError(f"{self._storage.location} made no progress for {self._group.timeout_s:g} s")
         if task.error is not None:
             raise task.error if isinstance(task.error, Exception) else SaveError(f"its thread got {task.error!r}")

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from relume._engine.catalog.catalog import Catalog
-from relume._format.notes import BAD, DAMAGED, Notes
+from relume._format.notes import BAD, DAMAGED, ROLLBACKS, Notes
 from relume._format.record import TAG, Record
-from relume._format.strikes import ROLLBACKS
-from relume._policy import durations, retention
+from relume._policy import amounts, retention
 from relume.errors import CheckpointError, UnrecoverableError, _OptionError
 
 
@@ -30,7 +29,7 @@ class Choice:
         if step is not None and tag is not None:
             raise _OptionError("give step or tag, not both, since each names a checkpoint")
         check_tag(tag)
-        return cls(None if step is None else durations.count(step, "step", 0), None if tag == "latest" else tag)
+        return cls(None if step is None else amounts.count(step, "step", 0), None if tag == "latest" else tag)
 
     @property
     def text(self) -> str | None:

@@ -14,8 +14,8 @@ from relume._engine.run.run import Resumed
 from relume._engine.run.saver import Saver
 from relume._engine.run.tracking import Tracking
 from relume._engine.runtime import without_collection
+from relume._format.notes import ACCEPT, GLITCH, REPLAY, SKIP, STOP, WITHDRAW, Cursor, Strike
 from relume._format.record import Metrics, Record
-from relume._format.strikes import ACCEPT, GLITCH, REPLAY, SKIP, STOP, WITHDRAW, Place, Strike
 from relume._policy import healing, spikes
 from relume._state import registry
 from relume._state.scalars import gradient_scalers, kept_on_device, plain_metrics, steps_since_overflow
@@ -23,7 +23,7 @@ from relume._state.tracked import Tracked
 from relume._text import some
 from relume.errors import CheckpointError, MismatchError, UnrecoverableError, _OptionError
 
-_MAX_PLACES, _MAX_STEPS_UNDECIDED, _MAX_NAMED, _MAX_SAMPLES = 4096, 64, 16, 1024
+_MAX_CURSORS, _MAX_STEPS_UNDECIDED, _MAX_NAMED, _MAX_SAMPLES = 4096, 64, 16, 1024
 _BEFORE_SHIFT = "before-shift"
 
 
@@ -76,7 +76,7 @@ class Guard:
         self._loaders: Mapping[str, Any] = {}
         self._has_started = self._has_warned = self._has_values = self._is_fed = self._is_reported = False
         self._step = self._start_step = self._first_step = self._total = self._non_finite = 0
-        self._places: deque[tuple[int, dict[str, Place]]] = deque(maxlen=_MAX_PLACES)
+        self._cursors: deque[tuple[int, dict[str, Cursor]]] = deque(maxlen=_MAX_CURSORS)
         self._readings = Readings(0, spikes.Spread(), self._known_limit)
         self._earlier_values: dict[int, float] = {}
         self._strikes: list[Strike] = []
@@ -97,7 +97,7 @@ class Guard:
         is_usable = len(numbers) >= 2 and all(type(each) is float for each in numbers)
         spread = spikes.Spread(self.limit, numbers) if is_usable else spikes.Spread(self.limit)
         self._readings = Readings(self.sound_step, spread, self._known_limit)
-        self._places.clear()
+        self._cursors.clear()
         self._take_strikes()
         found = Tracked(self._tracking.objects).found
         # A loop keeps arrays that it rebinds in variables of its own, which no restore reaches.
@@ -134,7 +134,7 @@ class Guard:
         self._loaders = loaders
         for path, loader in loaders.items():
             loader._relume_skip(healing.skipped(self._strikes, path), substitutes)
-        self._note_places()
+        self._note_cursors()
 
     def _take_strikes(self) -> None:
         self._strikes = self._run.strikes
@@ -152,9 +152,9 @@ class Guard:
     def _known_limit(self, step: int) -> float | None:
         return self._limits.get(step)
 
-    def _note_places(self) -> None:
+    def _note_cursors(self) -> None:
         if self._loaders:
-            self._places.append((self._step, {path: each._relume_place() for path, each in self._loaders.items()}))
+            self._cursors.append((self._step, {path: each._relume_place() for path, each in self._loaders.items()}))
 
     def report(self, metrics: Mapping[str, Any]) -> Metrics:
         """Every step reports, so values stay on their device until they are needed."""
@@ -184,7 +184,7 @@ class Guard:
             self._readings = readings
         self._is_concluded &= step == self._step
         self._step = step
-        self._note_places()
+        self._note_cursors()
         self._readings.end_step(step, steps_since_overflow(self._scalers))
 
     @property
@@ -433,13 +433,13 @@ class Guard:
         self._tracking.refusal = f"the state comes from after a faulty {self.metric!r}, and must not be saved."
         run.finish_archive(run.options.grace_s)
 
-    def _batches_since(self, after: int, step: int) -> tuple[tuple[str, Place, Place], ...]:
+    def _batches_since(self, after: int, step: int) -> tuple[tuple[str, Cursor, Cursor], ...]:
         """What the loaders have handed out after the one step, and up to the other."""
-        known = [(at, places) for at, places in self._places if at <= step]
+        known = [(at, cursors) for at, cursors in self._cursors if at <= step]
         if not known:
             return ()
-        start, end = next((places for at, places in reversed(known) if at <= after), known[0][1]), known[-1][1]
-        stretches = ((path, start.get(path, place), place) for path, place in end.items())
+        start, end = next((cursors for at, cursors in reversed(known) if at <= after), known[0][1]), known[-1][1]
+        stretches = ((path, start.get(path, cursor), cursor) for path, cursor in end.items())
         # Where a step is a whole epoch, to skip it would be to skip all the data.
         return tuple((path, first, last) for path, first, last in stretches if first < last < (first[0] + 1, first[1]))
 

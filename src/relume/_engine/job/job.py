@@ -29,7 +29,7 @@ from relume._engine.runtime import Runtime, without_collection
 from relume._format.record import Metrics, Record
 from relume._group import Group, connect, torch_rank
 from relume._group.job import tells_of_lost_peer
-from relume._policy import durations
+from relume._policy import amounts
 from relume._policy.deadline import Deadline
 from relume._policy.schedule import Schedule
 from relume._state import generators
@@ -62,7 +62,7 @@ class Job:
         self.is_closed = self.is_dropped = self._is_listening = False
         self._owner = os.getpid(), threading.get_ident()
         self._hooks = hooks.installed(self, given)
-        self.control = control = connect(given["group"], durations.seconds(given["timeout"], "timeout"))
+        self.control = control = connect(given["group"], amounts.seconds(given["timeout"], "timeout"))
         self._closers: list[Callable[[], object]] = [control.close]
         """They run from the last to the first, and each may be called again after an interrupt."""
         try:
@@ -312,7 +312,7 @@ class Job:
         """End a step. Returns whether it has been saved."""
         self._hooks.on_step(step, is_last)
         if type(step) is not int or step < 0:
-            step = durations.count(step, "step", 0)
+            step = amounts.count(step, "step", 0)
         loop, guard, metrics = self.loop, self.guard, self._reach_boundary(step)
         flags = self._vote(step, metrics, is_last)
         loop.note_reasons(flags, is_last)
@@ -367,7 +367,7 @@ class Job:
                 if tag == "best" and self.options.best:
                     raise _OptionError('with best=, the tag "best" follows that metric; choose another tag')
                 with self.watchdog.counting():  # reading a metric waits for its device
-                    number, given = durations.count(step, "step", 0), plain_metrics(metrics)
+                    number, given = amounts.count(step, "step", 0), plain_metrics(metrics)
                 name = None if tag == "latest" else tag
                 self.control.require_equal("save", {"step": number, "tag": name, "wait": bool(wait)})
             if guard:

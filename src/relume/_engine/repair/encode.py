@@ -17,7 +17,7 @@ from relume._format import names
 from relume._format.container import DataFile
 from relume._format.redundancy import RedundancySet, Scheme
 from relume._format.sizes import sizes
-from relume._redundancy.placement import place
+from relume._redundancy.schemes import place
 from relume._redundancy.stripes import Stripe, cell_bytes_for, holdings, parity_cell_bytes, parity_file
 from relume._storage import Bytes, Writer
 from relume.errors import _DamageError

@@ -9,7 +9,7 @@ from relume._engine.catalog import claims, gc
 from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.catalog.notes import replicate, write_notes
 from relume._engine.cluster.topology import Topology, local_topology
-from relume._engine.repair.progress import Advance, Watch
+from relume._engine.events import Advance, Watch
 from relume._engine.repair.rebuild import rebuild, write_files
 from relume._engine.repair.verify import LOST, REPAIRABLE, Verifier, fitted
 from relume._engine.restore.run_reader import RunReader

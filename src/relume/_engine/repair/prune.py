@@ -11,7 +11,7 @@ from relume._engine.catalog import claims, gc
 from relume._engine.catalog.notes import absorb_notes
 from relume._engine.catalog.scan import logged_saves
 from relume._engine.cluster.topology import Topology
-from relume._engine.repair.progress import Watch, unwatched
+from relume._engine.events import Watch
 from relume._engine.repair.verify import LOST, SOUND, Leftover, Verifier, leftovers
 from relume._engine.restore.run_reader import RunReader
 from relume._format import names
@@ -42,7 +42,7 @@ def prune(
     bad: bool = False,
     damaged: bool = False,
     is_dry: bool = False,
-    watch: Watch = unwatched,
+    watch: Watch | None = None,
 ) -> Pruned:
     """Remove leftovers, the `named` checkpoints, and those that the other arguments select."""
     topology, catalog, history = run_reader.topology, run_reader.catalog, run_reader.history

@@ -13,15 +13,14 @@ from functools import partial
 
 from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.cluster.topology import Topology
+from relume._engine.events import Advance
 from relume._engine.repair.encode import lay_out, protect, read_whole, register_copies
-from relume._engine.repair.progress import Advance
 from relume._engine.restore.fetch import BlockRead, Fetcher, is_intact, verified_chunks
 from relume._format import names
 from relume._format.container import INDEX, DataFile
 from relume._format.record import Record
 from relume._format.redundancy import RedundancySet, Scheme, dump_map
-from relume._redundancy.placement import are_apart
-from relume._redundancy.schemes import NONE
+from relume._redundancy.schemes import NONE, are_apart
 from relume._redundancy.stripes import holdings
 from relume._storage import Bytes, Folder, Storage, Writer
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.cluster.topology import Topology
-from relume._engine.repair.progress import Advance
+from relume._engine.events import Advance
 from relume._engine.restore.fetch import read_or_nothing, verified_chunks
 from relume._format.container import DataFile
 from relume._format.redundancy import RedundancySet

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from relume._engine.catalog import gc
 from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.catalog.scan import list_volume, scan
 from relume._engine.cluster.topology import Topology
-from relume._engine.repair.progress import Watch, unwatched
+from relume._engine.events import Watch
 from relume._engine.repair.rebuild import intact_sets
 from relume._engine.repair.scrub import Problems, plan_checks, run_checks
 from relume._engine.restore.fetch import BlockRead
@@ -81,12 +82,12 @@ class Verifier:
     """With `is_deep`, every block of every copy is read. Without, a file of the right size passes."""
 
     def __init__(
-        self, run_reader: RunReader, records: Sequence[Record], *, is_deep: bool, watch: Watch = unwatched
+        self, run_reader: RunReader, records: Sequence[Record], *, is_deep: bool, watch: Watch | None = None
     ) -> None:
         self._run_reader = run_reader
         self._topology, self._catalog = topology, catalog = run_reader.topology, run_reader.catalog
         self._is_deep = is_deep
-        self._watch = watch
+        self._watch: Watch = watch or (lambda task, size_bytes: nullcontext(int))
         with topology.group.collective(CheckpointError, f"checking {topology.location}"):
             self.damaged = self._inspect(records)
             """What is wrong with each damaged copy, by volume and name."""

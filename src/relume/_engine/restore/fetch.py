@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
 
 import numpy as np
+import xxhash
 
 from relume._engine.catalog.catalog import Catalog, Copy
 from relume._engine.cluster.topology import Topology
 from relume._engine.cluster.transfer import Request, Transfer, run_transfers
-from relume._engine.restore.downloads import share_downloads
 from relume._format.container import INDEX, DataFile
 from relume._redundancy.stripes import Stripe
-from relume._storage import Bytes, Storage, check_lease, is_damage
+from relume._storage import Bytes, Storage, check_cancelled, is_damage
 from relume.errors import _DamageError, _UnreachableError
+
+_BLOCKS_A_TURN = 8
+_Range = tuple[str, int, int]
+"""A file's name, an offset and a size."""
 
 
 class BlockRead:
@@ -112,7 +117,7 @@ class Fetcher:
                     break
                 run_transfers(self.topology, transfers, self._serve)
         if self._archive is not None and self.topology.group.size > 1:
-            share_downloads(self.topology, self._archive, [self._download(read) for read in reads if not read.is_met])
+            _share_downloads(self.topology, self._archive, [self._download(read) for read in reads if not read.is_met])
         if self._archive is not None:
             self.topology.runtime.map(
                 partial(self._from_archive, self._archive), [read for read in reads if not read.is_met]
@@ -126,7 +131,7 @@ class Fetcher:
 
     def _offer(self, read: BlockRead, data: Bytes, source: str, copy: Copy | None = None) -> None:
         if read.file.is_sound(read.block, data, self._indexes.get(read.file, b"")):
-            check_lease()  # the memory of a restore that was broken off is the program's again
+            check_cancelled()  # the memory of a restore that was broken off is the program's again
             read.deliver(data)
             read.is_met = True
             self.sources.add(source)
@@ -225,3 +230,42 @@ class Fetcher:
         except OSError as error:
             raise _UnreachableError(f"the archive can't be read: {error}") from error
         self._offer(read, data, "archive")
+
+
+def _share_downloads(topology: Topology, archive: Storage, transfers: Sequence[Transfer]) -> None:
+    """Collective. Where several ranks need one block from the archive, one downloads it and passes it on.
+
+    Each transfer has one range, whose slot means nothing. A download that fails arrives as zeros.
+    """
+    group = topology.group
+    questions = defaultdict(list)
+    for number, transfer in enumerate(transfers):
+        _, name, offset, size_bytes = transfer.requests[0]
+        downloader = xxhash.xxh3_64_intdigest(f"{name} {offset}".encode()) % group.size
+        questions[downloader].append((number, name, offset, size_bytes))
+    askers: defaultdict[_Range, list[tuple[int, int]]] = defaultdict(list)
+    for rank, theirs in group.all_to_all("downloads", questions).items():
+        for number, name, offset, size_bytes in theirs:
+            askers[name, offset, size_bytes].append((rank, number))
+    shared = sorted(wanted for wanted, its in askers.items() if len(its) > 1)
+    answers = defaultdict(list)
+    for at, wanted in enumerate(shared):
+        for rank, number in askers[wanted]:
+            answers[rank].append((at // _BLOCKS_A_TURN, number))
+    slots = {slot.rank: number for number, slot in enumerate(topology.slots)}
+    turns = defaultdict(list)
+    for rank, theirs in sorted(group.all_to_all("downloads", answers).items()):
+        for turn, number in theirs:
+            (request,), handle = transfers[number]
+            turns[turn].append(Transfer([Request(slots[rank], *request[1:])], handle))
+    held: dict[_Range, Bytes] = {}
+
+    def download(wanted: _Range) -> None:
+        held[wanted] = np.empty(0, np.uint8)
+        with suppress(OSError):
+            held[wanted] = archive.read(*wanted)
+
+    for turn, first in enumerate(range(0, max(group.all_gather("downloads", len(shared))), _BLOCKS_A_TURN)):
+        held.clear()
+        topology.runtime.map(download, shared[first : first + _BLOCKS_A_TURN])
+        run_transfers(topology, turns[turn], lambda slot, *wanted: held[wanted])

@@ -15,11 +15,10 @@ from relume._engine.repair.rebuild import Damaged, rebuild
 from relume._engine.repair.scrub import Problems, first_checks, plan_checks, run_checks
 from relume._engine.restore.run_reader import Found, RunReader
 from relume._format import names
-from relume._format.notes import DAMAGED, SOUND, IdSet, Notes
+from relume._format.notes import DAMAGED, SOUND, IdSet, Notes, Strike
 from relume._format.record import Record
 from relume._format.redundancy import Scheme
 from relume._format.sizes import sizes
-from relume._format.strikes import Strike
 from relume._policy import retention
 from relume._redundancy import schemes
 from relume.errors import CheckpointError, SaveError, _DamageError, _FencedError, _FullError

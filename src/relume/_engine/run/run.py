@@ -24,11 +24,10 @@ from relume._engine.runtime import Runtime
 from relume._engine.save.staged import Handover
 from relume._engine.save.writer import CheckpointWriter
 from relume._format import names
-from relume._format.notes import BAD, SOUND, Notes
+from relume._format.notes import BAD, ROLLBACKS, SOUND, Notes, Strike
 from relume._format.record import Metrics, Ranges, Record
 from relume._format.redundancy import Scheme
 from relume._format.sizes import sizes
-from relume._format.strikes import ROLLBACKS, Strike
 from relume._group import Group
 from relume._policy import retention
 from relume._redundancy import schemes

@@ -17,7 +17,7 @@ from relume._engine.tasks import Task
 from relume._format.sizes import sizes
 from relume._state.memory import Device
 from relume._storage import Bytes, Folder, Spare
-from relume._storage.address_space import spare_address_bytes
+from relume._storage.pages import spare_address_bytes
 
 _TOUCH_BYTES = 32 << 20
 

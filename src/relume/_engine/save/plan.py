@@ -12,8 +12,8 @@ from relume._format import names
 from relume._format.container import Header
 from relume._format.document import dumps
 from relume._format.manifest import IDS
+from relume._format.sizes import sizes
 from relume._plan.boxes import Extent
-from relume._plan.writes import file_labels
 from relume._state.memory import word_bytes
 from relume._state.snapshot import Block
 
@@ -27,11 +27,11 @@ Spec = tuple[str, int | None, bool, str, list[int], list[int], Extent, int]
 class FilePlan:
     """One data file of a save."""
 
-    def __init__(self, label: str, numbers: list[int], specs: list[Spec], sizes: list[int]) -> None:
+    def __init__(self, label: str, numbers: list[int], specs: list[Spec], piece_bytes: list[int]) -> None:
         self.numbers = numbers
         """Its pieces, in order, as places in the snapshot's list."""
         self.specs = [specs[number] for number in numbers]
-        self.sizes = [sizes[number] for number in numbers]
+        self.sizes = [piece_bytes[number] for number in numbers]
         *self.starts, self.size_bytes = accumulate(self.sizes, initial=0)
         self._label = label
 
@@ -67,17 +67,17 @@ class SavePlan:
     def __init__(self, specs: list[Spec], rank: int) -> None:
         self.specs = specs
         self._rank = rank
-        sizes = [prod(spec[6]) * spec[7] for spec in specs]
+        piece_bytes = [prod(spec[6]) * spec[7] for spec in specs]
         order: Sequence[int] = range(len(specs))
         if len({spec[7] for spec in specs}) > 1:  # wide words come first, so that none straddles two blocks
             order = sorted(order, key=lambda number: -word_bytes(specs[number][7]))
         members: defaultdict[str, list[int]] = defaultdict(list, {names.MAIN: []})
         has_ids = any(spec[2] and spec[0].startswith(IDS) for spec in specs)
-        labels = file_labels([(sizes[each], specs[each][2]) for each in order], has_ids)
+        labels = _file_labels([(piece_bytes[each], specs[each][2]) for each in order], has_ids)
         for number, label in zip(order, labels, strict=True):
             members[label].append(number)
-        self.files = {label: FilePlan(label, numbers, specs, sizes) for label, numbers in members.items()}
-        self.size_bytes = sum(sizes)
+        self.files = {label: FilePlan(label, numbers, specs, piece_bytes) for label, numbers in members.items()}
+        self.size_bytes = sum(piece_bytes)
 
     @cached_property
     def listing(self) -> str:
@@ -119,3 +119,25 @@ class Planner:
         plan = next((each for each in self._recent if each.specs == specs), None) or SavePlan(specs, self._rank)
         self._recent = [plan, *(each for each in self._recent if each is not plan)][:2]
         return plan
+
+
+def _file_labels(pieces: Sequence[tuple[int, bool]], has_ids: bool) -> list[str]:
+    """The file for each piece (size in bytes, whether it is frozen).
+
+    Only whole files are shared between checkpoints, so what is likely to stay the same is kept apart:
+    frozen parameters and ids, and any piece that is a large part of the whole.
+    """
+    large_bytes = max(sizes.shareable_from_bytes, sum(size_bytes for size_bytes, _ in pieces) // 8 + 1)
+    least_bytes = sizes.shareable_from_bytes // (256 if has_ids else 1)
+    has_frozen = sum(size_bytes for size_bytes, frozen in pieces if frozen) >= least_bytes
+    labels = []
+    large = 0
+    for size_bytes, frozen in pieces:
+        if frozen and has_frozen:
+            labels.append("frozen")
+        elif size_bytes >= large_bytes:
+            labels.append(f"large{large}")
+            large += 1
+        else:
+            labels.append(names.MAIN)
+    return labels

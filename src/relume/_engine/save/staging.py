@@ -11,8 +11,7 @@ import numpy as np
 from relume._engine.options import Options
 from relume._engine.pinning import PinnedBlocks
 from relume._engine.runtime import Runtime
-from relume._engine.save.copies import start_copies
-from relume._engine.save.device_staging import DeviceStaging
+from relume._engine.save.copies import DeviceStaging, start_copies
 from relume._engine.save.host_memory import HostMemory
 from relume._engine.save.overlap import Overlaps
 from relume._engine.save.plan import FilePlan, Planner, SavePlan
