@@ -7,7 +7,7 @@ from unittest import mock
 
 from relume._engine.archive.uploader import Uploader
 from relume._engine.archive.worker import UploadWorker
-from relume._engine.catalog import claims, gc
+from relume._engine.catalog import keeper
 from relume._engine.catalog.catalog import Catalog
 from relume._engine.job.loop import Loop
 from relume._engine.job.pending import PendingSaves
@@ -22,7 +22,7 @@ from relume._format.container import DataFile
 from relume._format.notes import Notes
 from relume._group import Group
 from relume._policy import retention
-from relume._redundancy import codes
+from relume._redundancy import stripes
 from relume._storage import Folder, Writer
 from relume.errors import SaveError, _FullError
 from tests.simulator.campaigns import every_operation, forget_worlds
@@ -85,7 +85,7 @@ def _record_before_data(real, writer, record, *rest):
 def _prune_before_commit(real, self, *rest):
     catalog = self.housekeeper.catalog
     doomed = sorted(catalog.records)[: max(0, len(catalog.records) + 1 - self.options.keep)]
-    gc.remove(self.topology, catalog, self.housekeeper._token, doomed)
+    keeper.remove(self.topology, catalog, self.housekeeper._token, doomed)
     return real(self, *rest)
 
 
@@ -181,8 +181,8 @@ BUGS = {
     ),
     "the record on one node only": Bug(CheckpointWriter, "_commit", _record_on_one_node, _seeded("losses"), _LOST),
     "no repair after a lost node": Bug(housekeeping, "rebuild", _nothing, _seeded("losses"), _LOST),
-    "wrong parity": Bug(codes, "encode", _parity_of_one_cell, _seeded("losses"), _LOST),
-    "partners on one node": Bug(encode, "place", _place_by_rank, _seeded("losses"), _LOST),
+    "wrong parity": Bug(stripes, "compute_parity", _parity_of_one_cell, _seeded("losses"), _LOST),
+    "partners on one node": Bug(encode, "group_slots", _place_by_rank, _seeded("losses"), _LOST),
     "a record archived without its files": Bug(
         UploadWorker, "_upload", lambda real, *arguments: 0, _every("archive", "kill"), _BROKEN
     ),
@@ -197,10 +197,10 @@ BUGS = {
         retention, "special", lambda real, *arguments: set(), _seeded("history"), ("tag lost",)
     ),
     "leftovers never removed": Bug(
-        gc, "collect_garbage", lambda real, *arguments: gc.Collected(), _seeded("history"), ("unbounded disk",)
+        keeper, "collect_garbage", lambda real, *arguments: keeper.Collected(), _seeded("history"), ("unbounded disk",)
     ),
     "a sweep that takes the user's files": Bug(
-        gc, "leftovers", _sweep_everything, _seeded("losses"), ("foreign file deleted",)
+        keeper, "leftovers", _sweep_everything, _seeded("losses"), ("foreign file deleted",)
     ),
     "a buffer reused after an interrupted wait": Bug(
         Task, "wait", _wait_like_join, _every("background", "ctrl-c"), ("wrong checkpoint",)
@@ -217,14 +217,14 @@ BUGS = {
     "a close that ignores what the archive lacks": Bug(
         Uploader, "check", _nothing, _every("archive", "full"), ("not archived",)
     ),
-    "a prune that trusts its lock": Bug(claims, "horizon", _nothing, _every("background", "prune"), _BROKEN),
+    "a prune that trusts its lock": Bug(keeper, "find_horizon", _nothing, _every("background", "prune"), _BROKEN),
     "a writer that never looks at the claims": Bug(
-        claims, "check_claim", _nothing, _every("background", "rival"), ("wrong order",)
+        keeper, "check_claim", _nothing, _every("background", "rival"), ("wrong order",)
     ),
     "a rollback forgotten": Bug(
         run, "_abandoned", lambda real, *arguments: (), _every("rollback", "ctrl-c"), ("wrong branch",)
     ),
-    "a deletion that needs room": Bug(gc, "write_notes", _no_room_no_deletion, _seeded("full"), ("no room made",)),
+    "a deletion that needs room": Bug(keeper, "write_notes", _no_room_no_deletion, _seeded("full"), ("no room made",)),
     "a file recycled while it has another name": Bug(
         SimulatedSystem, "is_sole_user", lambda real, *arguments: True, _every("ram", "error"), ("changed file",)
     ),

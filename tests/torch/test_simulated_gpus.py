@@ -304,7 +304,7 @@ def test_an_interrupt_at_any_line_of_release_is_made_good_by_another(gpus, stage
 def test_an_interrupted_hold_still_holds_the_next_step(gpus, staged):
     stage, snapshot, _ = staged
     for line in itertools.count():
-        overlap, waits = stage.fill(snapshot()).overlap, []
+        overlap, waits = stage.fill(snapshot()).pending[0], []
 
         class Wake:
             """The copy ends during the third wait."""
@@ -332,7 +332,7 @@ def test_an_interrupted_hold_still_holds_the_next_step(gpus, staged):
 
 def test_an_abandoned_overlap_cannot_be_committed(staged):
     stage, snapshot, _ = staged
-    overlap = stage.fill(snapshot()).overlap
+    overlap = stage.fill(snapshot()).pending[0]
     stage.abandon()
     overlap.copy()
     with pytest.raises(relume.SaveError, match="given up"):

@@ -10,9 +10,10 @@ from typing import Any
 
 from relume._cli import launch
 from relume._cli.output import Output
+from relume._engine.catalog.catalog import StoredFile
 from relume._engine.catalog.history import Choice
 from relume._engine.cluster.topology import Topology, local_topology, lock, reading_topology, unlock, writing_topology
-from relume._engine.repair.verify import SOUND, Leftover, Verdict, Verifier
+from relume._engine.repair.verify import SOUND, Verdict, Verifier
 from relume._engine.restore.loader import malformed_as_damage
 from relume._engine.restore.reader import CheckpointReader
 from relume._engine.restore.run_reader import RunReader
@@ -176,7 +177,7 @@ def volume_name(topology: Topology, volume: int) -> str:
     return topology.nodes[topology.volumes[volume][0]]
 
 
-def describe_leftovers(topology: Topology, files: Sequence[Leftover]) -> list[dict[str, Any]]:
+def describe_leftovers(topology: Topology, files: Sequence[StoredFile]) -> list[dict[str, Any]]:
     """As `--json` lists them."""
     return [
         {"where": volume_name(topology, volume), "file": name, "size_bytes": size_bytes}

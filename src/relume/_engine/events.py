@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from relume._engine.ledger import PEER_LOST, Ledger
 from relume._engine.runtime import Runtime
 from relume._format import names
+from relume._format.record import Record
 from relume._group import Group
 from relume._storage import Folder
 from relume._text import without_secrets
@@ -27,7 +28,7 @@ Watch: TypeAlias = Callable[[str, int], AbstractContextManager[Advance]]
 
 
 class _StandardError(logging.Handler):
-    """Writes to whatever `sys.stderr` is at that moment."""
+    """A log handler that writes to whatever `sys.stderr` is at that moment."""
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError, ValueError, AttributeError):  # a closed pipe must not fail a save
@@ -73,7 +74,7 @@ def size_text(size_bytes: float) -> str:
 
 
 class Reporter:
-    """Speaks for the whole job, on rank 0 alone. One rank at each volume keeps the ledger."""
+    """Prints and logs for the whole job, on rank 0 alone. One rank at each volume keeps the ledger."""
 
     def __init__(
         self, is_speaker: bool, runtime: Runtime, callback: Callable[[dict[str, Any]], object] | None = None
@@ -143,6 +144,10 @@ class Reporter:
             line = json.dumps(entry).encode() + b"\n"
             return self._folder is not None and self._folder.append(names.LEDGER, line, _LOG_LIMIT_BYTES)
         return True
+
+    def moved(self, kind: str, text: str, record: Record, size_bytes: int, **fields: Any) -> None:
+        """The event for so many bytes of a checkpoint that have been saved, restored, archived or rebuilt."""
+        self.event(kind, text, step=record.step, checkpoint=record.id, bytes=size_bytes, **fields)
 
     def event(self, kind: str, text: str | None, **fields: Any) -> None:
         """A line, an entry in the log, and a call of `on_event`."""

@@ -8,7 +8,7 @@ from relume._storage import Storage, open_storages
 
 
 class Hooks:
-    """These do nothing. Put a subclass in `installed`, and each Checkpointer makes one for itself."""
+    """The calls that each Checkpointer makes to an observer. These do nothing; put a subclass in `installed`."""
 
     follows_clock = True
     """Whether time alone may make the job save or leave."""

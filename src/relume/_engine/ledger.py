@@ -38,7 +38,7 @@ def logged_events(storage: Storage, log: str = names.EVENTS, ignored: type[OSErr
 
 @dataclass
 class Ledger:
-    """Every second from the first event to the last is of exactly one kind."""
+    """A run's totals of useful and lost time. Every second from the first event to the last is of one kind."""
 
     count: int = 0
     """Of the events so far. Of several nodes' logs, the one with the most is the best."""

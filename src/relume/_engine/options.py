@@ -30,7 +30,7 @@ DEFAULTS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Options:
-    """What stays the same for as long as a Checkpointer lives."""
+    """A Checkpointer's checked arguments, which stay the same for as long as it lives."""
 
     folder: Folder
     node: str
@@ -88,25 +88,20 @@ class Options:
             node=node,
             keep=keep,
             keep_every=_optional_count(given, "keep_every"),
-            best=given["best"],
             scheme=parse_scheme(given["redundancy"]),
             archive=_archive(given, folder, timeout_s),
             archive_every=amounts.cadence(given["archive_every"], "archive_every"),
             archive_keep=keep if given["archive_keep"] == "same" else _optional_count(given, "archive_keep"),
-            background=given["background"],
-            overlap=given["overlap"],
             staging_bytes=None if given["staging"] is None else amounts.size_bytes(given["staging"], "staging"),
             device_staging_bytes=_device_staging_bytes(given["device_staging"]),
             timeout_s=timeout_s,
             grace_s=amounts.seconds(given["grace"], "grace"),
             stop_file=None if given["stop_file"] is None else os.path.abspath(given["stop_file"]),
-            on_event=given["on_event"],
             has_watchdog=given["watchdog"] is not None,
             watchdog_s=None
             if given["watchdog"] is None or amounts.is_auto(given["watchdog"])
             else amounts.seconds(given["watchdog"], 'watchdog, unless it is "auto",'),
-            guard=given["guard"],
-            skip_spikes=given["skip_spikes"],
+            **{name: given[name] for name in ("best", "background", "overlap", "on_event", "guard", "skip_spikes")},
         )
 
     def shared(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 
 from relume._engine.events import warn
 from relume._engine.runtime import Runtime
@@ -21,7 +21,7 @@ def pin(runtime: Runtime, device: Device, buffer: Bytes) -> None:
 
 
 class PinnedBlocks:
-    """The threads' blocks. While one thread waits for its copy, the others read, hash or write theirs."""
+    """Pins each thread's buffer of one block. While one waits for its device, the others hash or write."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -47,7 +47,7 @@ class PinnedBlocks:
         finally:
             self._runtime.on_scratch = None
 
-    def release(self) -> None:
+    def close(self) -> None:
         """Not beside the job's steps, since unpinning may wait for its kernels."""
         for device, block in list(self._blocks.values()):
             device.unpin(block)
@@ -57,7 +57,5 @@ class PinnedBlocks:
 @contextmanager
 def pinned_blocks(runtime: Runtime, devices: Collection[Device]) -> Iterator[None]:
     """Have each thread's block pinned for a while."""
-    with ExitStack() as stack:
-        stack.callback((blocks := PinnedBlocks(runtime)).release)
-        stack.enter_context(blocks.pinning(devices))
+    with closing(PinnedBlocks(runtime)) as blocks, blocks.pinning(devices):
         yield

@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 
 class Runtime(Threads):
-    """The real machine, with a pool of threads for I/O."""
+    """The real machine's clock, memory and threads, with a pool for I/O."""
 
     has_threads = True
     pool_size = 8  # they mostly wait for the disk, so even two cores need this many
@@ -119,7 +119,7 @@ class Runtime(Threads):
     def running(
         self, function: Callable[[_T], object], items: Sequence[_T], threads: int | None = None
     ) -> Iterator[Callable[[], None]]:
-        """Apply `function` to `items` in the background. The block gets a way to wait, and ends with it.
+        """Apply `function` to `items` in the background. The body gets a way to wait, and ends with it.
 
         `threads` limits how many take part, counting the caller's, which joins in when it waits.
         """

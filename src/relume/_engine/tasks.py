@@ -31,7 +31,7 @@ class _Thread(threading.Thread):
 
 
 class Threads:
-    """Where tasks get their threads, bells, queues and time."""
+    """The source of the threads, bells, queues and time that tasks use."""
 
     def monotonic(self) -> float:
         return time.monotonic()

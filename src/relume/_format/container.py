@@ -37,8 +37,6 @@ SAFETENSORS_DTYPES = {
     **{f"uint{bits}": (f"U{bits}", bits // 8) for bits in (8, 16, 32, 64)},
 }
 """Each dtype's code and item size."""
-_CODES = {name: code for name, (code, _) in SAFETENSORS_DTYPES.items()}
-_DATA_FILE_CODES = {name: code for name, code in _CODES.items() if code not in ("C64", "F8_E8M0")}  # as in format 1
 
 Tensors = Sequence[tuple[str, str, Sequence[int], int, int]]
 """Each one's name, dtype, shape, item size and size in bytes, in the order in which they follow a header."""
@@ -101,13 +99,14 @@ class DataFile(NamedTuple):
         return cls(name, header_bytes, body_bytes, manifest_bytes, text(digest, "a digest", _DIGEST))
 
 
-def _open_header(tensors: Tensors, metadata: dict[str, str], codes: dict[str, str]) -> tuple[str, int]:
+def _open_header(tensors: Tensors, metadata: dict[str, str], as_bytes: Sequence[str] = ()) -> tuple[str, int]:
     """A header's JSON without its closing brace, and the size of the data. A dtype with no code goes as bytes."""
     entries = [f'"__metadata__":{dumps(metadata)}']
     offset = 0
     for name, dtype, shape, item_bytes, size_bytes in tensors:
-        code = codes.get(dtype)
-        if code is None:
+        if dtype in SAFETENSORS_DTYPES and dtype not in as_bytes:
+            code = SAFETENSORS_DTYPES[dtype][0]
+        else:
             code, shape = "U8", (*shape, item_bytes)
         entries.append(
             f'{encode_basestring_ascii(name)}:{{"dtype":"{code}","shape":{list(shape)},'
@@ -119,16 +118,17 @@ def _open_header(tensors: Tensors, metadata: dict[str, str], codes: dict[str, st
 
 def export_header(tensors: Tensors, step: int) -> bytes:
     """The header of a plain safetensors file, with no manifest and no index."""
-    known = _open_header(tensors, {"format": "pt", "step": str(step)}, _CODES)[0] + "}"
+    known = _open_header(tensors, {"format": "pt", "step": str(step)})[0] + "}"
     known += " " * (-len(known) % 8)
     return struct.pack("<Q", len(known)) + known.encode()
 
 
 class Header:
-    """The header of a data file. Its size is known before that of the manifest, so the pieces can be put in place."""
+    """The header of a data file. Its size is known before that of the manifest, so the pieces can be laid out."""
 
     def __init__(self, tensors: Tensors, has_manifest: bool) -> None:
-        known, self._data_bytes = _open_header(tensors, {"format": "pt", "relume": str(VERSION)}, _DATA_FILE_CODES)
+        as_bytes = ("complex64", "float8_e8m0fnu")  # as in format 1
+        known, self._data_bytes = _open_header(tensors, {"format": "pt", "relume": str(VERSION)}, as_bytes)
         self._known = known.encode()
         # Page alignment lets staged memory go to the disk as it lies. 96 bytes hold the manifest's entry, and 128
         # the index's.

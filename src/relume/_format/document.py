@@ -24,7 +24,7 @@ dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=
 
 
 class FormatError(ValueError):
-    """The bytes are not what they should be: damage, or not ours."""
+    """The error for bytes that are not what they should be: damaged, or not ours."""
 
 
 def digest(data: Any) -> str:

@@ -55,7 +55,7 @@ class Manifest:
     """One tree a tracked name. Its arrays are referred to by key."""
     pieces: list[Piece]
     held: dict[str, list[list[list[int]]]]
-    """The blocks, as [offset, shape], that this rank held of each array that it did not hold whole."""
+    """The boxes, as [offset, shape], that this rank held of each array that it did not hold whole."""
     spread: list[str]
     """Names whose state is complete only with that of the other ranks."""
     by_ids: dict[str, RowsById]
@@ -105,8 +105,8 @@ def parse_manifest(data: bytes, files: Sequence[DataFile]) -> Manifest:
         if position != file.body_bytes - file.manifest_bytes:
             raise FormatError(f"its pieces do not fill {file.name}")
     held = typed(fields.get("held"), dict, "held")
-    blocks = (block for each in held.values() for block in typed(each, list, "held"))
-    check_extent(*(extent for block in blocks for extent in row(block, "a block", 2)))
+    boxes = (box for each in held.values() for box in typed(each, list, "held"))
+    check_extent(*(extent for box in boxes for extent in row(box, "a block", 2)))
     spread = [typed(name, str, "a name") for name in typed(fields.get("spread"), list, "spread")]
     listed, stored_bytes = typed(fields.get("by_ids", {}), dict, "by_ids"), sum(file.size_bytes for file in files)
     by_ids = {key: _parse_rows(each, stored_bytes) for key, each in listed.items()}

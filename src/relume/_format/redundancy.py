@@ -14,7 +14,7 @@ MAX_MEMBERS = 32
 
 
 class Scheme(NamedTuple):
-    """Stripes of `data` cells get `parity` cells, and then everything is held `copies` times."""
+    """A kind of redundancy: stripes of `data` cells get `parity` cells, and all is held `copies` times."""
 
     copies: int = 1
     data: int = 1

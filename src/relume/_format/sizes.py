@@ -7,7 +7,7 @@ import dataclasses
 
 @dataclasses.dataclass
 class Sizes:
-    """They hold for the whole process, since the size of a block belongs to the format."""
+    """The sizes that files are cut by. They hold for the whole process, since a block's belongs to the format."""
 
     block_bytes: int = 4 << 20
     page_bytes: int = 4096

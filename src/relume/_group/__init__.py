@@ -1,4 +1,8 @@
-"""Solo, torch.distributed and MPI groups: the only code that talks between ranks."""
+"""Solo, torch.distributed and MPI groups: the only code that talks between ranks.
+
+`connect` opens a `Group` beside the program's own, so that the two never mix their messages. An error is a message
+there (`base`): all ranks raise it, whichever collective they were in. `star` has plain sockets, for a frozen peer.
+"""
 
 from __future__ import annotations
 

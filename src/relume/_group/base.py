@@ -205,9 +205,9 @@ class Group(ABC):
 
     @contextmanager
     def collective(self, kind: type[CheckpointError], doing: str, *, vote: bool = True) -> Iterator[None]:
-        """Run a block so that an error on any rank is raised on all. Foreign errors become `kind`.
+        """Run the body so that an error on any rank is raised on all. Foreign errors become `kind`.
 
-        With `vote=False` the block must end in a collective.
+        With `vote=False` the body must end in a collective.
         """
         try:
             yield

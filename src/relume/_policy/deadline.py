@@ -35,7 +35,7 @@ def _ask_slurm(job: str) -> float | None:
 
 
 class Deadline:
-    """The earlier of the two, on the monotonic clock."""
+    """The time by which the job must have left, on the monotonic clock."""
 
     def __init__(self, option: object, grace_s: float, now: Callable[[], float], monotonic: Callable[[], float]):
         self._grace_s, self._now, self._monotonic = grace_s, now, monotonic

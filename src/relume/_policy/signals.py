@@ -27,7 +27,7 @@ def _is_in_call(frame: FrameType | None) -> bool:
 
 
 class _Handler:
-    """Stands in for the program's handler of SIGINT."""
+    """A handler of SIGINT that holds the first back, and then passes it to the program's."""
 
     def __init__(self, previous: Callable[[int, FrameType | None], object]) -> None:
         self.previous = previous
@@ -72,7 +72,7 @@ def uninterrupted(action: Callable[[], _T]) -> _T:
 
 @contextmanager
 def termination_put_off() -> Iterator[None]:
-    """A SIGTERM that would end the process in this block does so after it."""
+    """A SIGTERM that would end the process meanwhile does so afterwards."""
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
@@ -87,7 +87,7 @@ def termination_put_off() -> Iterator[None]:
 
 
 class _Watch:
-    """Signals belong to the process, so all Checkpointers share one of these."""
+    """The handler of SIGTERM and SIGUSR1. Signals belong to the process, so all Checkpointers share one."""
 
     uninterrupted = staticmethod(uninterrupted)
 

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from relume._format.redundancy import MAX_COPIES, MAX_MEMBERS, Scheme
-from relume._redundancy.codes import require_reed_solomon
+from relume._redundancy.stripes import require_reed_solomon
 from relume.errors import _OptionError
 
 NONE = Scheme()
@@ -78,7 +78,7 @@ class Position(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def place(nodes: tuple[str, ...], width: int) -> list[list[Position]]:
+def group_slots(nodes: tuple[str, ...], width: int) -> list[list[Position]]:
     """Groups of exactly `width` slots on different nodes, given each slot's node."""
     slots: defaultdict[str, list[int]] = defaultdict(list)
     for slot, node in enumerate(nodes):

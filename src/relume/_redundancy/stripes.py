@@ -2,13 +2,15 @@
 
 Files are cut into cells. In each row, every member of a lane gives `data` cells and holds `parity`
 cells, each in a different stripe. A parity cell ends with the checksums of its stripe's data cells
-and its own, so a stripe tells by itself which of its cells are erased.
+and its own, so a stripe tells by itself which of its cells are erased. XOR is by NumPy, Reed-Solomon by ISA-L.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -17,10 +19,70 @@ from relume._format import names
 from relume._format.container import CHECKSUM_BYTES, checksum
 from relume._format.redundancy import RedundancySet, Scheme
 from relume._format.sizes import sizes
-from relume._redundancy import codes
 from relume._storage import Bytes
+from relume.errors import _missing_extra
 
 _STRIPE_BYTES = 16 << 20
+# pyeclib copies what it is given, and is several times faster while that stays in the cache.
+_SEGMENT_BYTES = 64 << 10
+_creating = threading.Lock()
+
+
+def require_reed_solomon() -> Any:
+    """pyeclib's driver class, or an error that names the extra to install."""
+    try:
+        from pyeclib.ec_iface import ECDriver
+    except ImportError as error:
+        raise _missing_extra("rs", "Reed-Solomon redundancy") from error
+    return ECDriver
+
+
+@lru_cache(maxsize=None)  # noqa: UP033 - a driver must not be destroyed while another thread uses one
+def _driver(data: int, parity: int) -> Any:
+    with _creating:
+        # Unlike ISA-L's Vandermonde matrix, its Cauchy matrix decodes from any `data` survivors.
+        return require_reed_solomon()(k=data, m=parity, ec_type="isa_l_rs_cauchy")
+
+
+@lru_cache(maxsize=16)
+def _fragment_heads(data: int, parity: int, size_bytes: int) -> list[bytes]:
+    """pyeclib wants a head on each fragment. It depends on sizes alone, so we don't store it."""
+    return [fragment[:-size_bytes] for fragment in _driver(data, parity).encode(bytes(data * size_bytes))]
+
+
+def _xor(cells: Sequence[Bytes], out: Bytes) -> None:
+    words = [cell.view(np.uint64) for cell in cells]
+    total = out.view(np.uint64)
+    np.bitwise_xor(words[0], words[1] if len(words) > 1 else np.uint64(0), out=total)
+    for more in words[2:]:
+        np.bitwise_xor(total, more, out=total)
+
+
+def compute_parity(scheme: Scheme, cells: Sequence[Bytes], outs: Sequence[Bytes]) -> None:
+    """Compute the parity cells of a stripe of equally long data cells."""
+    if scheme.parity == 1:
+        _xor(cells, outs[0])
+        return
+    driver = _driver(scheme.data, scheme.parity)
+    sources, targets = [cell.data for cell in cells], [out.data for out in outs]
+    for start in range(0, len(outs[0]), _SEGMENT_BYTES):
+        end = min(start + _SEGMENT_BYTES, len(outs[0]))
+        fragments = driver.encode(b"".join([source[start:end] for source in sources]))
+        for target, fragment in zip(targets, fragments[scheme.data :], strict=True):
+            target[start:end] = memoryview(fragment)[start - end :]
+
+
+def _recover(scheme: Scheme, known: Mapping[int, Bytes], slot: int, out: Bytes) -> None:
+    """Compute data cell `slot` from `scheme.data` other cells, by slot; parity slots follow data slots."""
+    if scheme.parity == 1:
+        _xor(list(known.values()), out)
+        return
+    driver = _driver(scheme.data, scheme.parity)
+    for start in range(0, len(out), _SEGMENT_BYTES):
+        part = out[start : start + _SEGMENT_BYTES]
+        heads = _fragment_heads(scheme.data, scheme.parity, len(part))
+        fragments = [heads[at] + cell[start : start + len(part)].tobytes() for at, cell in known.items()]
+        part[:] = np.frombuffer(driver.decode(fragments), np.uint8, len(part), slot * len(part))
 
 
 class Cell(NamedTuple):
@@ -114,14 +176,14 @@ class Stripe:
         return np.concatenate([data, np.zeros(short, np.uint8)]) if short else data
 
     def _own_checksum(self, number: int, cell: Bytes) -> bytes:
-        # Seeded with its place, so that a swapped or misplaced cell does not pass.
-        place = f"{self._set.name} {self._lane} {self._row} {self._number} {number}"
-        return checksum(cell[:-CHECKSUM_BYTES].data, seed=xxhash.xxh3_64_intdigest(place.encode()))
+        # Seeded with its address, so that a swapped or misplaced cell does not pass.
+        address = f"{self._set.name} {self._lane} {self._row} {self._number} {number}"
+        return checksum(cell[:-CHECKSUM_BYTES].data, seed=xxhash.xxh3_64_intdigest(address.encode()))
 
     def seal(self, data: Sequence[Bytes], outs: Sequence[Bytes]) -> None:
         """Fill `outs` with the stripe's parity cells, checksums included."""
         size_bytes = self._set.cell_bytes
-        codes.encode(self._set.scheme, [self._padded(cell) for cell in data], [out[:size_bytes] for out in outs])
+        compute_parity(self._set.scheme, [self._padded(cell) for cell in data], [out[:size_bytes] for out in outs])
         checksums = np.frombuffer(b"".join(checksum(cell.data) for cell in data), np.uint8)
         for number, out in enumerate(outs):
             out[size_bytes:-CHECKSUM_BYTES] = checksums
@@ -143,8 +205,8 @@ class Stripe:
                     checksums = cell[size_bytes:].tobytes()
         if not known:  # The cell itself may be sound, and the caller's checksum will tell.
             return next(iter(found.get(slot, ())), None)
-        for at, place in enumerate(self.cells()[: scheme.data]):
-            for cell in found.get(at, ()) if place.size_bytes else [np.empty(0, np.uint8)]:
+        for at, wanted in enumerate(self.cells()[: scheme.data]):
+            for cell in found.get(at, ()) if wanted.size_bytes else [np.empty(0, np.uint8)]:
                 if checksum(cell.data) == checksums[at * CHECKSUM_BYTES : (at + 1) * CHECKSUM_BYTES]:
                     known[at] = self._padded(cell)
         if slot in known:
@@ -152,7 +214,7 @@ class Stripe:
         if len(known) < scheme.data:
             return None
         out = np.empty(size_bytes, np.uint8)
-        codes.decode(scheme, dict(sorted(known.items())[: scheme.data]), slot, out)
+        _recover(scheme, dict(sorted(known.items())[: scheme.data]), slot, out)
         return out
 
 

@@ -1,4 +1,9 @@
-"""POSIX folders and object stores: the only code that opens, syncs or renames."""
+"""POSIX folders and object stores: the only code that opens, syncs or renames.
+
+A `Storage` is a `Folder`, which makes its calls through a `System`, or a `Bucket`. A file with its final name is whole,
+and never changes: a `Writer` fills it under a temporary name, syncs and renames it, and then its folder is synced. In a
+RAM folder a rotated file is written over (`spares`), but only once the kernel shows that nobody else can reach it.
+"""
 
 from __future__ import annotations
 

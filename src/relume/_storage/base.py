@@ -27,7 +27,7 @@ _held: ContextVar[CancelToken | None] = ContextVar("cancel_token", default=None)
 
 
 class UnreachableError(OSError):
-    """The store did not answer, or refused us. That says nothing about what it holds."""
+    """The error of a store that did not answer, or refused us. That says nothing about what it holds."""
 
 
 def is_damage(error: OSError) -> bool:

@@ -13,7 +13,7 @@ from relume.errors import _missing_extra
 
 
 class Credentials:
-    """One cloud's. Making it reads only the environment and local files. obstore calls it for each new token."""
+    """One cloud's credentials. Making it reads only the environment and local files. obstore calls it for tokens."""
 
     prefix: str
     """Of the cloud's environment variables."""
@@ -47,6 +47,8 @@ class Credentials:
 
 
 class _Amazon(Credentials):
+    """Credentials for S3, through botocore."""
+
     prefix = "AWS"
     advice = (
         "Set AWS_PROFILE to a profile in ~/.aws, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; "
@@ -77,6 +79,8 @@ class _Amazon(Credentials):
 
 
 class _Google(Credentials):
+    """Credentials for Google Cloud Storage, through google-auth."""
+
     prefix = "GOOGLE"
     advice = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
     _explicit = "(GOOGLE_)?SERVICE_ACCOUNT(_PATH|_KEY)?|GOOGLE_(BEARER_TOKEN|SKIP_SIGNATURE)"
@@ -87,6 +91,8 @@ class _Google(Credentials):
 
 
 class _Azure(Credentials):
+    """Credentials for Azure, through azure-identity."""
+
     prefix = "AZURE"
     advice = "Run `az login`, or set AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN"
     _explicit = (

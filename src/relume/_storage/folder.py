@@ -5,8 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from types import TracebackType
+from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 
@@ -23,7 +22,7 @@ def _is_aligned(data: Bytes) -> bool:
     return data.ctypes.data % ALIGNMENT_BYTES == 0
 
 
-class Writer:
+class Writer(AbstractContextManager["Writer"]):
     """A file under a temporary name. Threads may `write` at once; leaving without `finish` removes it."""
 
     def __init__(self, system: System, path: str, size_bytes: int, spare: Spare | None = None) -> None:
@@ -54,7 +53,7 @@ class Writer:
             self._descriptors.append(self._system.open(self._temporary, os.O_WRONLY))
             self._system.truncate(self._descriptors[0], size_bytes)
         except BaseException:
-            self.__exit__(None, None, None)
+            self.__exit__()
             raise
 
     def write(self, offset: int, data: Bytes) -> None:
@@ -104,12 +103,7 @@ class Writer:
             with suppress(OSError, IndexError):
                 self._system.close(self._descriptors.pop())
 
-    def __enter__(self) -> Writer:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         self._is_closed = True
         self._close_if_idle()
         if not self._finished:
@@ -143,13 +137,11 @@ class Folder(Storage):
         return os.path.join(self.location, name).rstrip("/") or "/"
 
     def _make(self, path: str) -> None:
-        try:
-            self._system.make_folder(path)
-        except FileExistsError:
-            pass
-        except FileNotFoundError:
-            self._make(os.path.dirname(path))
-            with suppress(FileExistsError):
+        with suppress(FileExistsError):
+            try:
+                self._system.make_folder(path)
+            except FileNotFoundError:
+                self._make(os.path.dirname(path))
                 self._system.make_folder(path)
 
     def list(self, folder: str, descend: Callable[[str], object] | None = None) -> dict[str, int]:
@@ -177,8 +169,7 @@ class Folder(Storage):
             data = self._read_direct(path, offset, size_bytes, scratch)
             if data is not None:
                 return data
-        descriptor = self._system.open(path, os.O_RDONLY)
-        try:
+        with self._system.opened(path, os.O_RDONLY) as descriptor:
             size_bytes = max(0, min(size_bytes, self._system.size(descriptor) - offset))
             if scratch is None or len(scratch) < size_bytes:
                 scratch = np.empty(size_bytes, np.uint8)
@@ -189,18 +180,13 @@ class Folder(Storage):
                     break
                 done += count
             return scratch[:done]
-        finally:
-            self._system.close(descriptor)
 
     def read_cached(self, name: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes:
         if size_bytes < _DIRECT_FROM_BYTES or not self._system.is_direct:
             return scratch[:0]
-        descriptor = self._system.open(self._path(name), os.O_RDONLY)
-        try:
+        with self._system.opened(self._path(name), os.O_RDONLY) as descriptor:
             is_cached = self._system.is_cached(descriptor, offset, size_bytes)
             return scratch[: self._system.read(descriptor, offset, scratch[:size_bytes]) if is_cached else 0]
-        finally:
-            self._system.close(descriptor)
 
     def _read_direct(self, path: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes | None:
         lead = offset % ALIGNMENT_BYTES
@@ -285,15 +271,12 @@ class Folder(Storage):
     def append(self, name: str, data: bytes, limit_bytes: int) -> bool:
         """Add to a log, unsynced. Past `limit_bytes` it becomes `name.1`, and this returns True."""
         path = self._path(name)
-        descriptor = self._system.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)
-        try:
+        with self._system.opened(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW) as descriptor:
             size_bytes, done = self._system.size(descriptor), 0
             while done < len(data) and (
                 count := self._system.write(descriptor, size_bytes + done, np.frombuffer(data[done:], np.uint8))
             ):
                 done += count
-        finally:
-            self._system.close(descriptor)
         if size_bytes > limit_bytes:
             self._system.rename(path, f"{path}.1")
         return size_bytes > limit_bytes

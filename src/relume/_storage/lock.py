@@ -40,11 +40,8 @@ class Lock:
         system, descriptor = self._system, self._descriptors[0]
         if not (taken := system.lock(descriptor)):
             return taken
-        rival = system.open(self._path, os.O_RDWR | os.O_NOFOLLOW)
-        try:
+        with system.opened(self._path, os.O_RDWR | os.O_NOFOLLOW) as rival:
             is_working = not system.lock(rival)  # some file systems grant every request
-        finally:
-            system.close(rival)
         self.is_nameless = not self._write(0, holder)
         if not is_working:
             system.lock(descriptor)  # where locks belong to the process, closing the rival has dropped ours

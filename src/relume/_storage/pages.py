@@ -57,7 +57,7 @@ def _unmap(address: int, size_bytes: int, owner: int) -> None:
 
 
 class _Mapping:
-    """Python's `mmap` keeps a descriptor, and through that every forked loader worker would keep the file's pages."""
+    """A mapped file with no descriptor. Python's `mmap` keeps one, and so forked workers would keep its pages."""
 
     def __init__(self, descriptor: int, size_bytes: int) -> None:
         address = _map(descriptor, 0, size_bytes, mmap.PROT_READ | mmap.PROT_WRITE)

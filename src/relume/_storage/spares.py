@@ -42,28 +42,17 @@ class Spares:
             with suppress(OSError):
                 self._system.link(os.path.join(self._location, name), path)
 
-    def _claim(self, size_bytes: int, is_mapped: bool) -> Spare | None:
+    def take(self, size_bytes: int, *, is_mapped: bool = False) -> Spare | None:
+        """The spare that is nearest to that size. With `is_mapped`, that much of it comes as memory."""
         fitting = [(abs(each - size_bytes), path) for path, each in self._free.copy().items() if each < 2 * size_bytes]
         for _, path in sorted(fitting) if size_bytes >= self.least_bytes else ():
             if self._free.pop(path, None) is None:
                 continue
-            with suppress(OSError):
-                descriptor = self._system.open(path, os.O_RDWR | os.O_NOFOLLOW)
-                try:
-                    if self._system.is_sole_user(descriptor):
-                        return Spare(path, self._system.map(descriptor, size_bytes) if is_mapped else None)
-                finally:
-                    self._system.close(descriptor)
+            with suppress(OSError), self._system.opened(path, os.O_RDWR | os.O_NOFOLLOW) as descriptor:
+                if self._system.is_sole_user(descriptor):
+                    return Spare(path, self._system.map(descriptor, size_bytes) if is_mapped else None)
             self._remove(path)
         return None
-
-    def take(self, size_bytes: int) -> Spare | None:
-        """The spare that is nearest to that size."""
-        return self._claim(size_bytes, is_mapped=False)
-
-    def map(self, size_bytes: int) -> Spare | None:
-        """The same, with that much of it as memory."""
-        return self._claim(size_bytes, is_mapped=True)
 
     def give_back(self, spare: Spare) -> None:
         """Return one that was mapped and not used. Until its memory is dropped, it counts as open."""

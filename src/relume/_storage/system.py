@@ -12,8 +12,8 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from relume._bell import Bell
@@ -55,12 +55,18 @@ def _wants_direct_io() -> bool:
 
 
 class System:
-    """The real machine."""
+    """The real machine's system calls."""
 
     reserve_bytes = 64 << 10
     """What a job's lock file sets aside for a full disk."""
     is_direct = True
     """Whether to use O_DIRECT, preallocation, and the pages of old files."""
+
+    truncate = staticmethod(os.ftruncate)
+    rename = staticmethod(os.rename)
+    unlink = staticmethod(os.unlink)
+    make_folder = staticmethod(os.mkdir)
+    remove_folder = staticmethod(os.rmdir)
 
     def __init__(self) -> None:
         self.is_direct = _wants_direct_io()
@@ -71,6 +77,14 @@ class System:
     def open(self, path: str, flags: int) -> int:
         # O_NONBLOCK keeps a FIFO in a file's place from hanging us, and means nothing for files.
         return os.open(path, flags | os.O_NONBLOCK, 0o666)
+
+    @contextmanager
+    def opened(self, path: str, flags: int) -> Iterator[int]:
+        descriptor = self.open(path, flags)
+        try:
+            yield descriptor
+        finally:
+            self.close(descriptor)
 
     def open_direct(self, path: str, flags: int) -> int | None:
         """A descriptor that bypasses the page cache, or None where there is no such thing."""
@@ -123,9 +137,6 @@ class System:
     def write(self, descriptor: int, offset: int, data: Bytes) -> int:
         return os.pwrite(descriptor, data.data, offset)
 
-    def truncate(self, descriptor: int, size_bytes: int) -> None:
-        os.ftruncate(descriptor, size_bytes)
-
     def size(self, descriptor: int) -> int:
         return os.fstat(descriptor).st_size
 
@@ -146,20 +157,8 @@ class System:
         finally:
             os.close(descriptor)
 
-    def rename(self, source: str, target: str) -> None:
-        os.rename(source, target)
-
     def link(self, source: str, target: str) -> None:
         os.link(source, target, follow_symlinks=False)
-
-    def unlink(self, path: str) -> None:
-        os.unlink(path)
-
-    def make_folder(self, path: str) -> None:
-        os.mkdir(path)
-
-    def remove_folder(self, path: str) -> None:
-        os.rmdir(path)
 
     def touch_folder(self, path: str) -> None:
         os.utime(path)

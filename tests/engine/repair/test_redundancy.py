@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import relume
-from relume._redundancy.schemes import parse_scheme, place, strongest_within
+from relume._redundancy.schemes import group_slots, parse_scheme, strongest_within
 from tests.support.faults import contents, flip, newest_files
 from tests.support.ranks import outcomes, run_ranks
 
@@ -124,7 +124,7 @@ def test_placement_keeps_nodes_apart_and_covers_everyone():
     for _ in range(300):
         nodes = tuple(str(generator.randrange(9)) for _ in range(generator.randint(2, 40)))
         width = generator.randint(1, len(set(nodes)))
-        groups = place(nodes, width)
+        groups = group_slots(nodes, width)
         assert all(len({nodes[each.slot] for each in group}) == len(group) == width for group in groups)
         assert sorted(each.slot for group in groups for each in group if each.has_files) == list(range(len(nodes)))
         assert len(groups) == max(-(-len(nodes) // width), *Counter(nodes).values())

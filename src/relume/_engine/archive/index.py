@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from relume._engine.catalog import claims, gc
+from relume._engine.catalog import keeper
 from relume._engine.catalog.catalog import Catalog
-from relume._engine.catalog.notes import absorb_notes, make_durable, write_notes
 from relume._engine.catalog.scan import scan
 from relume._engine.cluster.topology import local_topology
 from relume._engine.events import warn
 from relume._engine.runtime import Runtime
 from relume._format import names
-from relume._format.notes import IdSet, Notes
+from relume._format.notes import Notes
 from relume._format.record import Record
 from relume._policy import retention
 from relume._storage import Storage
@@ -23,7 +22,7 @@ def find_gaps(archived: Catalog) -> tuple[list[str], list[str]]:
     """The checkpoints that an archive holds whole, and those that it should hold and does not."""
 
     def is_whole(record: Record) -> bool:
-        copies = ((file, archived.inventory.get(file.name, ())) for file in record.files)
+        copies = ((file, archived.copies(file.name)) for file in record.files)
         return all(any(copy.size_bytes == file.size_bytes for copy in each) for file, each in copies)
 
     whole = {checkpoint for checkpoint, record in archived.records.items() if is_whole(record)}
@@ -31,7 +30,7 @@ def find_gaps(archived: Catalog) -> tuple[list[str], list[str]]:
 
 
 class ArchiveIndex:
-    """One worker's view of the archive. It is dropped with a worker that is abandoned."""
+    """The writer of the archive's claim, records and notes. It is replaced after a call of its has stalled."""
 
     def __init__(
         self, storage: Storage, runtime: Runtime, keep: int | None, best: str | None, run: str, claim: str
@@ -54,14 +53,14 @@ class ArchiveIndex:
         if catalog.stale:
             raise SaveError(catalog.stale)
         catalog.run = self._run
-        claims.take_over(self._topology, catalog, self._claim)
+        keeper.take_over(self._topology, catalog, self._claim)
         if is_new:
             self._uncollected = None
-            make_durable(self._storage, ())
+            keeper.make_durable(self._storage, ())
             if catalog.lost_notes:
                 warn(f"in {self._storage.location}, {catalog.lost_notes}. Rotation now leaves what is there alone.")
         if not catalog.note_names:
-            write_notes(self._topology, catalog, self._token)
+            keeper.write_notes(self._topology, catalog, self._token)
         return catalog
 
     def check(self) -> tuple[list[str], list[str]]:
@@ -80,13 +79,13 @@ class ArchiveIndex:
         listings = (self._storage.list(names.folder(checkpoint)) for checkpoint in sorted(checkpoints))
         present = [name for each in listings for name, size_bytes in each.items() if sizes.get(name) == size_bytes]
         if present:
-            make_durable(self._storage, [record])
+            keeper.make_durable(self._storage, [record])
         return present
 
     def commit(self, record: Record | None, notes: Notes, owed: Collection[str]) -> bool:
         """Write the notes, and the record, whose files are all there; then rotate. Returns whether it is new."""
         catalog, topology = self._look(), self._topology
-        absorb_notes(topology, catalog)
+        keeper.absorb_notes(topology, catalog)
         is_new = record is not None and record.id not in catalog.records
         if record is not None and is_new:
             self._storage.put(names.record(record.id), record.dump())
@@ -95,16 +94,16 @@ class ArchiveIndex:
         expired = retention.expired(catalog.records.values(), catalog.notes, self._keep, self._best) if is_new else []
         copies = 1 if before == catalog.notes else 2
         if not self.may_delete:
-            write_notes(topology, catalog, self._token, copies=copies)
+            keeper.write_notes(topology, catalog, self._token, copies=copies)
             return is_new
+        ours = (self._claim[-16:], *owed)
         try:
-            failure, unfinished = gc.remove(topology, catalog, self._token, expired, self._uncollected, copies=copies)
+            failure = keeper.remove(
+                topology, catalog, self._token, expired, self._uncollected, copies=copies, ours=ours
+            )
         except _FencedError:  # a write that had seemed to fail has landed, or there is a later claim
-            claims.check_claim(self._storage, self._claim)
+            keeper.check_claim(self._storage, self._claim)
             return is_new
-        # Should an earlier start's record still land, it must not count without its files.
-        if void := [each for each in unfinished if each not in owed and self._claim[-16:] not in each]:
-            write_notes(topology, catalog, self._token, Notes(deleted=IdSet.of(void)))
         if failure:
             warn(f"old files could not be removed from the archive, and will be tried again: {failure}")
         self._catalog, self._uncollected = catalog, None if failure else set()

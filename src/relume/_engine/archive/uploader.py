@@ -9,10 +9,8 @@ from functools import partial
 
 from relume._engine.archive.index import ArchiveIndex, find_gaps
 from relume._engine.archive.worker import CHECK, NOTES, Upload, UploadWorker, describe, warn_of_gaps
-from relume._engine.catalog import claims
+from relume._engine.catalog import keeper
 from relume._engine.catalog.catalog import Catalog
-from relume._engine.catalog.notes import make_durable
-from relume._engine.cluster.topology import Topology
 from relume._engine.events import Reporter
 from relume._engine.options import Options
 from relume._engine.repair.rebuild import write_files
@@ -22,23 +20,16 @@ from relume._format.notes import SOUND, Notes
 from relume._format.record import Record
 from relume._policy import retention
 from relume._storage import Storage
+from relume._text import some
 from relume.errors import CheckpointError, SaveError
 
 
 class Uploader:
-    """The job's side of the archive."""
+    """Works out from the catalog what the archive is owed, never from a request, and tells the worker."""
 
-    def __init__(
-        self,
-        topology: Topology,
-        options: Options,
-        archive: Storage,
-        reporter: Reporter,
-        run_reader: RunReader,
-        claim: str,
-    ) -> None:
+    def __init__(self, run_reader: RunReader, archive: Storage, options: Options, reporter: Reporter, claim: str):
         catalog, archived = run_reader.catalog, run_reader.archived or Catalog()
-        self._topology = topology
+        self._topology = topology = run_reader.topology
         self._options = options
         self._last = max(archived.records.values(), key=lambda record: record.id, default=None)
         """The newest checkpoint that is in the archive or on its way."""
@@ -51,8 +42,8 @@ class Uploader:
         self._serial = 0
         if run_reader.archived is not None and topology.group.rank == 0:
             with suppress(OSError, CheckpointError):  # every copy tries again, and reports it
-                claims.claim(archive, claim)
-                make_durable(archive, ())  # a killed job's last record must last, as it now counts as archived
+                keeper.claim(archive, claim)
+                keeper.make_durable(archive, ())  # a killed job's last record must last, as it now counts as archived
         whole, gaps = find_gaps(archived)
         usable = {record.id for record in retention.usable(catalog.records.values(), catalog.notes)}
         warn_of_gaps(reporter, set(gaps) - usable, catalog.notes, archive)
@@ -100,7 +91,7 @@ class Uploader:
         mine = []
         for writer, files in enumerate(record.ranks):
             for file in files:
-                copies = [each for each in catalog.inventory.get(file.name, ()) if each.size_bytes == file.size_bytes]
+                copies = [each for each in catalog.copies(file.name) if each.size_bytes == file.size_bytes]
                 if not copies:  # rank 0 finds it in the archive, or reports it missing
                     slot, name = 0, file.name
                 elif writer < len(topology.slots) and topology.slots[writer].volume == copies[0].volume:
@@ -137,8 +128,7 @@ class Uploader:
         """Raise unless the archive has all that it is owed."""
         if unsettled := self._worker.unsettled():
             what = [describe(item, self._worker.backlog) for item in unsettled]
-            more = f" and {len(what) - 5} more" if len(what) > 5 else ""
             raise SaveError(
-                f"{', '.join(what[:5])}{more}: committed locally, but did not reach the archive, and the next start "
+                f"{some(what, 5)}: committed locally, but did not reach the archive, and the next start "
                 f"tries again: {next(iter(unsettled.values()))}"
             )

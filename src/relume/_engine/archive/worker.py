@@ -77,7 +77,7 @@ class UploadWorker:
         """What the round under way may read."""
         self._stragglers: list[tuple[Task, CancelToken]] = []
         self._stop_reason: str | None = None
-        self._settled = self._copies = self._moved_bytes = self._last_failures = 0
+        self._settled = self._begun = self._moved_bytes = self._last_failures = 0
         self._is_draining = self._is_abandoned = self._has_ended = False
         self._bell, self._progress = runtime.bell(), runtime.bell()
         self._task = Task(runtime, self._work)
@@ -241,23 +241,16 @@ class UploadWorker:
                     "can't take it again. It is kept in the run's folder alone; `relume repair --to` copies it."
                 )
             return
-        self._copies += 1
+        self._begun += 1
         moved_bytes = sum(self._patiently(lambda: self._upload(upload, set(present))))
         if self._on_first(lambda: index.commit(record, backlog.notes, backlog.items)) or moved_bytes:
             took_s = self._runtime.monotonic() - start_s
-            self._reporter.event(
-                "archive",
-                f"archived step {record.step} to {self._storage.location} ({size_text(moved_bytes)}, {took_s:.2f} s)",
-                step=record.step,
-                checkpoint=record.id,
-                bytes=moved_bytes,
-                commit_s=took_s,
-                source="local",
-            )
+            text = f"archived step {record.step} to {self._storage.location} ({size_text(moved_bytes)}, {took_s:.2f} s)"
+            self._reporter.moved("archive", text, record, moved_bytes, commit_s=took_s, source="local")
 
     def _upload(self, upload: Upload, present: set[str]) -> int:
         archive, scratch = self._storage, self._runtime.scratch
-        budget_bytes = sizes.recheck_bytes if (self._copies - 1) % sizes.recheck_every else math.inf
+        budget_bytes = sizes.recheck_bytes if (self._begun - 1) % sizes.recheck_every else math.inf
         moved_bytes = 0
 
         def counted(chunks: Iterator[Bytes]) -> Iterator[Bytes]:

@@ -14,8 +14,8 @@ from relume._format.redundancy import RedundancySet
 from relume._redundancy.stripes import can_rebuild
 
 
-class Copy(NamedTuple):
-    """A stored data or parity file."""
+class StoredFile(NamedTuple):
+    """One copy of a file, as it lies on one volume."""
 
     volume: int
     name: str
@@ -25,7 +25,7 @@ class Copy(NamedTuple):
 
 @dataclass
 class Catalog:
-    """What the ranks see between them. Every rank holds the same one."""
+    """The records, notes and files of one place, as the ranks see them together. All ranks hold the same one."""
 
     run: str | None = None
     noted_run: str | None = None
@@ -40,7 +40,7 @@ class Catalog:
     """False where a note is damaged, or its write has failed, so that the next must not lean on it."""
     maps: dict[str, dict[str, list[RedundancySet]]] = field(default_factory=dict)
     """By checkpoint, and then by name."""
-    inventory: dict[str, list[Copy]] = field(default_factory=dict)
+    inventory: dict[str, list[StoredFile]] = field(default_factory=dict)
     """Where each data or parity file is."""
     sound_documents: dict[int, set[str]] = field(default_factory=dict)
     """By volume, as scanned."""
@@ -118,7 +118,10 @@ class Catalog:
         self.sound_documents = fresh.sound_documents
         self.absorb(fresh.notes)
 
-    def add_copy(self, copy: Copy) -> None:
+    def copies(self, name: str) -> list[StoredFile]:
+        return self.inventory.get(name, [])
+
+    def add_copy(self, copy: StoredFile) -> None:
         copies = self.inventory.setdefault(names.original(copy.name), [])
         copies[:] = sorted(
             [*(each for each in copies if each[:2] != copy[:2]), copy],
@@ -157,9 +160,9 @@ class Catalog:
         return [
             file
             for file in record.files
-            if not self.inventory.get(file.name)
+            if not self.copies(file.name)
             and not any(
-                can_rebuild(each, each.position_of(file.name), lambda name: bool(self.inventory.get(name)))
+                can_rebuild(each, each.position_of(file.name), lambda name: bool(self.copies(name)))
                 for each in self.sets_with(file.name)
             )
         ]

@@ -19,7 +19,7 @@ def check_tag(tag: object) -> None:
 
 @dataclass(frozen=True)
 class Choice:
-    """A step or a tag; with neither, the newest."""
+    """A request for a checkpoint: by step, by tag, or with neither the newest."""
 
     step: int | None = None
     tag: str | None = None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any, TypeAlias
 
-from relume._engine.catalog.catalog import Catalog, Copy
+from relume._engine.catalog.catalog import Catalog, StoredFile
 from relume._engine.cluster.topology import Topology
 from relume._engine.ledger import logged_events
 from relume._format import names
@@ -18,6 +19,7 @@ from relume._storage import Folder, Storage, is_damage
 from relume.errors import CheckpointError
 
 Listing: TypeAlias = dict[str, int]
+_Views: TypeAlias = dict[int, list[Listing]]
 
 _DOCUMENTS = (names.RECORD, names.NOTE, names.REDUNDANCY_MAP)
 _MAX_LOOKS = 4
@@ -79,9 +81,9 @@ def _looked_at(topology: Topology) -> dict[int, Storage]:
     }
 
 
-def _look(topology: Topology) -> tuple[Catalog, set[tuple[int, str]]]:
-    """The catalog, and the names on which listings and reads disagree."""
-    mine, looks = _looked_at(topology), []
+def _gather_views(topology: Topology, mine: dict[int, Storage]) -> tuple[_Views, set[str], str | None]:
+    """What all ranks list, the last saves that the event logs tell of, and why a log could not be read."""
+    looks = []
     for volume, storage in mine.items():
         last = failure = None
         try:
@@ -89,14 +91,18 @@ def _look(topology: Topology) -> tuple[Catalog, set[tuple[int, str]]]:
         except OSError as error:
             failure = str(error)
         looks.append((volume, last and last["checkpoint"], list_volume(storage), failure))
-    views: dict[int, list[Listing]] = {volume: [] for volume in topology.volumes}
+    views: _Views = {volume: [] for volume in topology.volumes}
     logged, unread_log = set(), None
-    for volume, checkpoint, listing, failure in (
-        look for theirs in topology.group.all_gather("listing", looks) for look in theirs
-    ):
+    for volume, checkpoint, listing, failure in chain.from_iterable(topology.group.all_gather("listing", looks)):
         views[volume].append(listing)
         unread_log = unread_log or failure
         logged |= {checkpoint} if checkpoint else set()
+    return views, logged, unread_log
+
+
+def _look(topology: Topology) -> tuple[Catalog, set[tuple[int, str]]]:
+    """The catalog, and the names on which listings and reads disagree."""
+    views, logged, unread_log = _gather_views(topology, mine := _looked_at(topology))
     listings = {volume: {name: size for view in each for name, size in view.items()} for volume, each in views.items()}
     catalog = Catalog(sound_documents={volume: set() for volume in topology.volumes})
     _enter_documents(catalog, _gather_documents(topology, mine, listings, logged, catalog))
@@ -209,7 +215,7 @@ def _enter_files(catalog: Catalog, listings: dict[int, Listing]) -> None:
             if checkpoint := names.checkpoint_of(name):
                 seen.add(checkpoint)
                 if names.STORED.fullmatch(name):
-                    catalog.add_copy(Copy(volume, name, size_bytes))
+                    catalog.add_copy(StoredFile(volume, name, size_bytes))
             elif claim := names.CLAIM.fullmatch(name):
                 catalog.claim, catalog.attempt = max(catalog.claim, name), max(catalog.attempt, int(claim[1]))
             elif names.NOTE.fullmatch(name):

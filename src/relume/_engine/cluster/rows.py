@@ -17,7 +17,7 @@ def as_rows(data: np.ndarray, row_bytes: int) -> np.ndarray:
 
 
 class Homes:
-    """The ranges of `total` ids."""
+    """The ids up to `total`, cut into one equal range for each rank."""
 
     def __init__(self, group: Group, total: int) -> None:
         self._group = group
@@ -51,7 +51,7 @@ class Trip(NamedTuple):
     counts: list[int]
     arrived_counts: list[int]
     arrived: np.ndarray
-    """The ids that have come to this rank, as places in its range."""
+    """The ids that have come to this rank, as indices into its range."""
 
     def there(self, values: np.ndarray) -> np.ndarray:
         """Give a value for each of `rows`, and get one for each of `arrived`."""

@@ -21,7 +21,7 @@ _LOCK_LEASE_S = 100.0  # NFS keeps the locks of a dead node for 90 s
 
 
 class Slot(NamedTuple):
-    """A place for files. In a job each rank has one; one process may have one for each of several folders."""
+    """A reader and writer of files: a rank in a job, or for the command one of its folders."""
 
     rank: int
     volume: int

@@ -17,7 +17,7 @@ _MAX_STEPS_BETWEEN_VOTES = 64
 
 
 class Votes:
-    """Ranks vote at the same steps, since how many to skip is itself an outcome of the last vote.
+    """The ranks' votes at step boundaries. All vote at the same steps, as the last vote says how many to skip.
 
     Where steps are short, a vote is counted only when the next is due, and by then it has long arrived.
     """

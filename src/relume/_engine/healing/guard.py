@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from relume._engine.healing.readings import Fault, Readings
+from relume._engine.healing.readings import Fault, Readings, Spread, is_wild
 from relume._engine.healing.watchdog import NoWatchdog
 from relume._engine.run.run import Resumed
 from relume._engine.run.saver import Saver
@@ -16,7 +16,7 @@ from relume._engine.run.tracking import Tracking
 from relume._engine.runtime import without_collection
 from relume._format.notes import ACCEPT, GLITCH, REPLAY, SKIP, STOP, WITHDRAW, Cursor, Strike
 from relume._format.record import Metrics, Record
-from relume._policy import healing, spikes
+from relume._policy import healing
 from relume._state import registry
 from relume._state.scalars import gradient_scalers, kept_on_device, plain_metrics, steps_since_overflow
 from relume._state.tracked import Tracked
@@ -77,10 +77,10 @@ class Guard:
         self._has_started = self._has_warned = self._has_values = self._is_fed = self._is_reported = False
         self._step = self._start_step = self._first_step = self._total = self._non_finite = 0
         self._cursors: deque[tuple[int, dict[str, Cursor]]] = deque(maxlen=_MAX_CURSORS)
-        self._readings = Readings(0, spikes.Spread(), self._known_limit)
+        self._limits: dict[int, float] = {}
+        self._readings = Readings(0, Spread(), self._limits)
         self._earlier_values: dict[int, float] = {}
         self._strikes: list[Strike] = []
-        self._limits: dict[int, float] = {}
         self._review_step = math.inf
         self._can_rewind = self._is_concluded = True
 
@@ -95,8 +95,8 @@ class Guard:
             self.sound_step = record.sound_step
         numbers = learned[1:] if type(learned) is list and learned[:1] == [self.metric] else []
         is_usable = len(numbers) >= 2 and all(type(each) is float for each in numbers)
-        spread = spikes.Spread(self.limit, numbers) if is_usable else spikes.Spread(self.limit)
-        self._readings = Readings(self.sound_step, spread, self._known_limit)
+        spread = Spread(self.limit, numbers) if is_usable else Spread(self.limit)
+        self._readings = Readings(self.sound_step, spread, self._limits)
         self._cursors.clear()
         self._take_strikes()
         found = Tracked(self._tracking.objects).found
@@ -130,7 +130,7 @@ class Guard:
         self._take_loaders(loaders, substitutes=True)
 
     def _take_loaders(self, loaders: Mapping[str, Any], *, substitutes: bool = False) -> None:
-        """With `substitutes`, other samples take a skipped batch's place, since a framework counts the batches."""
+        """With `substitutes`, other samples stand in for a skipped batch, since a framework counts the batches."""
         self._loaders = loaders
         for path, loader in loaders.items():
             loader._relume_skip(healing.skipped(self._strikes, path), substitutes)
@@ -140,7 +140,8 @@ class Guard:
         self._strikes = self._run.strikes
         trials, rank = healing.on_trial(self._strikes), self._control.rank
         ours = (each for each in trials.values() if rank in each.ranks or not each.ranks)
-        self._limits = {each.step: each.limit for each in ours if each.limit is not None}
+        self._limits.clear()
+        self._limits |= {each.step: each.limit for each in ours if each.limit is not None}
         self._limits |= {each.step: math.inf for each in self._strikes if each.kind in (ACCEPT, WITHDRAW)}
         self._note_trials()
 
@@ -148,9 +149,6 @@ class Guard:
         trials = healing.on_trial(self._strikes)
         replays = (step for step, each in trials.items() if healing.is_glitch(self._strikes, each))
         self._review_step = min(replays, default=math.inf)
-
-    def _known_limit(self, step: int) -> float | None:
-        return self._limits.get(step)
 
     def _note_cursors(self) -> None:
         if self._loaders:
@@ -305,8 +303,8 @@ class Guard:
                     "probably faulty, and may also make errors that no guard can see. Take it out of the job."
                 )
 
-    def _act(self, step: int, faults: dict[int, Fault], is_shift: bool) -> Resumed | None:
-        """Accept the fault, or roll back, or raise."""
+    def _assess(self, step: int, faults: dict[int, Fault]) -> tuple[Strike, Fault, str]:
+        """The strike that would accept these faults, the worst of them, and that one in words."""
         limits = [each.limit for each in faults.values()]
         ranks = tuple(faults)[:_MAX_NAMED] if len(faults) < self._control.size or len(faults) == 1 else ()
         nodes = tuple(sorted({self._run.topology.nodes[rank] for rank in ranks}))
@@ -314,9 +312,14 @@ class Guard:
         worst = max(
             (each for each in faults.values() if (each.limit is None) == (limit is None)), key=lambda each: each.value
         )
-        cause = f"{worst.what or self.metric} is {worst.value:.6g}" + (
-            "" if limit is None else f", a spike above {limit:.3g}"
-        )
+        spike = "" if limit is None else f", a spike above {limit:.3g}"
+        cause = f"{worst.what or self.metric} is {worst.value:.6g}{spike}"
+        return Strike(ACCEPT, step, ranks, nodes, limit), worst, cause
+
+    def _act(self, step: int, faults: dict[int, Fault], is_shift: bool) -> Resumed | None:
+        """Accept the fault, or roll back, or raise."""
+        accepted, worst, cause = self._assess(step, faults)
+        limit = accepted.limit
         self._saver.wait(is_lenient=True)
         newest_first = self._run.newest_first()
         # A healthy run must keep its bits, and the steps before this loop may have been another script's.
@@ -332,20 +335,17 @@ class Guard:
             obstacle = self._obstacle(worst, limit, target, is_shift)
             skipping = {"may_skip": self._run.options.skip_spikes, "can_skip": bool(skipped)}
             kind, why = healing.decide_on_spike(self._strikes, step, obstacle=obstacle, is_shift=is_shift, **skipping)
-        strike = Strike(kind, step, ranks, nodes, limit, skipped=skipped if kind == SKIP else ())
+        strike = dataclasses.replace(accepted, kind=kind, skipped=skipped if kind == SKIP else ())
         finding = f"in step {step} {self._where(strike)}, {cause}"
         if kind == ACCEPT:
-            is_doubtful = spikes.is_wild(worst.value, limit or 0.0) or (is_shift and step == self._first_step)
+            is_doubtful = is_wild(worst.value, limit or 0.0) or (is_shift and step == self._first_step)
             trusted = healing.target(newest_first, self.sound_step, step, self._run.vouched)
             self._accept(strike, f"{finding}, but {why}", cause, trusted if is_doubtful else None)
             return None
         lasting = [each for each in newest_first if not each.base]
         condemned = [each for each in lasting if target is None or each.id > target.id]
-        if (
-            kind == SKIP
-            and self._start_step > suspect_after
-            and any(each.step <= self._start_step for each in condemned)
-        ):
+        is_restart_undone = any(each.step <= self._start_step for each in condemned)
+        if kind == SKIP and self._start_step > suspect_after and is_restart_undone:
             # A restart has come between, so this job has not seen all the batches that are to be skipped.
             strike = dataclasses.replace(strike, kind=REPLAY, skipped=())
         strike = dataclasses.replace(
@@ -358,21 +358,9 @@ class Guard:
         if kind != STOP and self._is_in_reach(target) and (restored := go_back(self._saver, self._tracking, target)):
             return restored
         if is_only_a_test and self._tracking.refusal is None:
-            accepted = Strike(ACCEPT, step, ranks, nodes, limit)
             self._accept(accepted, f"{finding}, but it can't be run again", cause, None, strike.condemned)
             return None
-        self._leave()
-        to = f"step {target.step}" if target else "the start"
-        if kind == STOP:
-            raise CheckpointError(
-                f"the guard has given up: {finding}, and {why}. The run now ends at {to}, which is from before the "
-                "fault. Mend the cause, such as the data, the learning rate or the time step, and start the job again. "
-                "`relume ls` shows any later checkpoints, which are marked bad but not deleted."
-            )
-        raise CheckpointError(
-            f"{finding}. This loop can't be rolled back while it runs, so start the job again, as a launcher does by "
-            f"itself: it will go on from {to}."
-        )
+        raise self._give_up(kind, finding, why, target)
 
     def _is_in_reach(self, target: Record | None) -> bool:
         return bool(target and self.is_in_loop and target.id > self.floor)
@@ -385,7 +373,7 @@ class Guard:
             return ""
         if target is None or not self._is_in_reach(target) or _needs_restart(self._saver, self._tracking):
             return "to run it again would take a restart"
-        steps = 0 if spikes.is_wild(spike.value, limit) else self._step - target.step
+        steps = 0 if is_wild(spike.value, limit) else self._step - target.step
         return (
             "" if healing.can_afford(self._strikes, steps, self._total) else "to run it again would cost too many steps"
         )
@@ -427,11 +415,21 @@ class Guard:
             self._readings.read()
         self._note_trials()
 
-    def _leave(self) -> None:
-        """The next start may be on other nodes, and must know of the strike there too."""
-        run = self._run
+    def _give_up(self, kind: str, finding: str, why: str, target: Record | None) -> CheckpointError:
+        """Refuse all saves, and return the error that ends the job."""
         self._tracking.refusal = f"the state comes from after a faulty {self.metric!r}, and must not be saved."
-        run.finish_archive(run.options.grace_s)
+        self._run.finish_archive(self._run.options.grace_s)  # a start on other nodes must know of the strike too
+        to = f"step {target.step}" if target else "the start"
+        if kind == STOP:
+            return CheckpointError(
+                f"the guard has given up: {finding}, and {why}. The run now ends at {to}, which is from before the "
+                "fault. Mend the cause, such as the data, the learning rate or the time step, and start the job again. "
+                "`relume ls` shows any later checkpoints, which are marked bad but not deleted."
+            )
+        return CheckpointError(
+            f"{finding}. This loop can't be rolled back while it runs, so start the job again, as a launcher does by "
+            f"itself: it will go on from {to}."
+        )
 
     def _batches_since(self, after: int, step: int) -> tuple[tuple[str, Cursor, Cursor], ...]:
         """What the loaders have handed out after the one step, and up to the other."""

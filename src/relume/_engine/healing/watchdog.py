@@ -67,7 +67,7 @@ class _Rank:
 
 
 class NoWatchdog:
-    """What a job has in place of a watchdog. `Watchdog` says what these do."""
+    """A watchdog that does nothing, for a job without one. `Watchdog` says what these do."""
 
     def end_step(self, step: int) -> None: ...
 
@@ -132,7 +132,7 @@ class Watchdog(NoWatchdog):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """No rank's step gets older while any rank is in this block."""
+        """No rank's step gets older while any rank is inside."""
         self._pauses += 1
         try:
             self._announce()  # now, since the work may keep the GIL from our thread
@@ -161,7 +161,7 @@ class Watchdog(NoWatchdog):
 
     @contextmanager
     def counting(self, after_s: float = 0.0) -> Iterator[None]:
-        """After so long in this block, the step gets older although a call of Relume's is open."""
+        """After so long inside, the step gets older although a call of Relume's is open."""
         try:
             self._counts_from_s = time.monotonic() + after_s
             yield

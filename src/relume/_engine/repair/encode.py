@@ -10,20 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relume._engine.catalog.catalog import Catalog, Copy
+from relume._engine.catalog.catalog import Catalog, StoredFile
 from relume._engine.cluster.topology import Topology
 from relume._engine.cluster.transfer import Read, Request, Transfer, run_transfers
 from relume._format import names
 from relume._format.container import DataFile
 from relume._format.redundancy import RedundancySet, Scheme
 from relume._format.sizes import sizes
-from relume._redundancy.schemes import place
+from relume._redundancy.schemes import group_slots
 from relume._redundancy.stripes import Stripe, cell_bytes_for, holdings, parity_cell_bytes, parity_file
 from relume._storage import Bytes, Writer
 from relume.errors import _DamageError
 
 
-class PlacedSet(NamedTuple):
+class PlannedSet(NamedTuple):
     """A redundancy set, and where it is to be written."""
 
     redundancy_set: RedundancySet
@@ -33,10 +33,10 @@ class PlacedSet(NamedTuple):
 
 def lay_out(
     topology: Topology, scheme: Scheme, homes: Mapping[int, Sequence[DataFile]], prefix: str
-) -> list[PlacedSet]:
+) -> list[PlannedSet]:
     """Redundancy sets for the files that each slot has. Their names start with `prefix`."""
-    planned: list[PlacedSet] = []
-    for group in place(topology.nodes, scheme.width):
+    planned: list[PlannedSet] = []
+    for group in group_slots(topology.nodes, scheme.width):
         # Files of one label go together, so that parity over frozen files can outlive a checkpoint.
         layers: defaultdict[tuple[str, int], dict[int, DataFile]] = defaultdict(dict)
         for position, (slot, has_files) in enumerate(group):
@@ -49,16 +49,19 @@ def lay_out(
             files = tuple((layer[at].name, layer[at].size_bytes) if at in layer else None for at in range(len(group)))
             cell_bytes = cell_bytes_for(scheme, max(file.size_bytes for file in layer.values()))
             redundancy_set = RedundancySet(f"{prefix}-{len(planned)}", scheme, cell_bytes, files)
-            planned.append(PlacedSet(redundancy_set, [position.slot for position in group]))
+            planned.append(PlannedSet(redundancy_set, [position.slot for position in group]))
     return planned
 
 
-def register_copies(topology: Topology, catalog: Catalog, planned: Sequence[PlacedSet]) -> None:
-    """Enter the files of sets that have been written in the catalog."""
+def register_copies(topology: Topology, catalog: Catalog, planned: Sequence[PlannedSet]) -> set[tuple[int, str]]:
+    """Enter the files of sets that have been written in the catalog. Returns the volume and name of each."""
+    written = set()
     for redundancy_set, slots in planned:
         for position, slot in enumerate(slots):
             for name, size_bytes, _ in holdings(redundancy_set, position):
-                catalog.add_copy(Copy(topology.slots[slot].volume, name, size_bytes))
+                catalog.add_copy(copy := StoredFile(topology.slots[slot].volume, name, size_bytes))
+                written.add(copy[:2])
+    return written
 
 
 def read_whole(topology: Topology, slot: int, name: str, offset: int, size_bytes: int) -> Bytes:
@@ -110,7 +113,7 @@ class _Output:
 class _Protection:
     """This rank's share of writing some redundancy sets."""
 
-    def __init__(self, topology: Topology, planned: Sequence[PlacedSet], writers: ExitStack) -> None:
+    def __init__(self, topology: Topology, planned: Sequence[PlannedSet], writers: ExitStack) -> None:
         self.folders: set[tuple[int, str]] = set()
         self._topology = topology
         self._planned = planned
@@ -138,16 +141,12 @@ class _Protection:
                         span = offset, min(sizes.block_bytes, size_bytes - offset)
                         yield Transfer([Request(slots[source], names.original(name), *span)], copy)
 
-    def _parity_files(self) -> Iterator[tuple[PlacedSet, int, _Output, int]]:
+    def _parity_files(self) -> Iterator[tuple[PlannedSet, int, _Output, int]]:
         """Each position of this rank that holds parity, its file, and its number of rows."""
-        for placed, position in self._mine:
-            if file := parity_file(placed.redundancy_set, position):
-                yield (
-                    placed,
-                    position,
-                    self._output(placed.slots[position], *file),
-                    _rows(placed.redundancy_set, position),
-                )
+        for plan, position in self._mine:
+            if file := parity_file(plan.redundancy_set, position):
+                output = self._output(plan.slots[position], *file)
+                yield plan, position, output, _rows(plan.redundancy_set, position)
 
     def single_parity(self) -> Iterator[Transfer]:
         """Where a stripe has one parity cell, its holder computes it."""
@@ -155,11 +154,11 @@ class _Protection:
         def seal(output: _Output, stripe: Stripe, size_bytes: int, parts: list[Bytes]) -> None:
             output.append(size_bytes, lambda out: stripe.seal(parts, [out]))
 
-        for placed, position, output, rows in self._parity_files():
+        for plan, position, output, rows in self._parity_files():
             for row in range(rows):
-                stripe, _ = Stripe.of_parity(placed.redundancy_set, position, row)
+                stripe, _ = Stripe.of_parity(plan.redundancy_set, position, row)
                 yield Transfer(
-                    _data_of(placed, stripe), partial(seal, output, stripe, parity_cell_bytes(placed.redundancy_set))
+                    _data_of(plan, stripe), partial(seal, output, stripe, parity_cell_bytes(plan.redundancy_set))
                 )
 
     def write_multiple_parity(self, read: Read) -> None:
@@ -179,18 +178,18 @@ class _Protection:
         for first in range(0, max(_rows(each.redundancy_set, 0) for each in planned), step):
             encoding, fetching = [], []
             used_bytes = 0
-            for placed, position, output, rows in files:
-                scheme, size_bytes = placed.redundancy_set.scheme, parity_cell_bytes(placed.redundancy_set)
+            for plan, position, output, rows in files:
+                scheme, size_bytes = plan.redundancy_set.scheme, parity_cell_bytes(plan.redundancy_set)
                 for cell in range(first * scheme.parity, min(first + step, rows) * scheme.parity):
-                    stripe, number = Stripe.of_parity(placed.redundancy_set, position, cell)
-                    places = stripe.cells()[scheme.data :]
-                    request = Request(placed.slots[places[0].position], *places[number][1:])
+                    stripe, number = Stripe.of_parity(plan.redundancy_set, position, cell)
+                    cells = stripe.cells()[scheme.data :]
+                    request = Request(plan.slots[cells[0].position], *cells[number][1:])
                     fetching.append(Transfer([request], partial(take, output)))
                     if number == 0:
                         outs = [buffer[used_bytes + at * size_bytes :][:size_bytes] for at in range(scheme.parity)]
                         used_bytes += scheme.parity * size_bytes
-                        sealed.update({(each.name, each.offset): out for each, out in zip(places, outs, strict=True)})
-                        encoding.append(Transfer(_data_of(placed, stripe), partial(stripe.seal, outs=outs)))
+                        sealed.update({(each.name, each.offset): out for each, out in zip(cells, outs, strict=True)})
+                        encoding.append(Transfer(_data_of(plan, stripe), partial(stripe.seal, outs=outs)))
             run_transfers(topology, encoding, read)
             run_transfers(topology, fetching, lambda slot, name, offset, size_bytes: sealed.pop((name, offset)))
 
@@ -200,13 +199,11 @@ def _rows(redundancy_set: RedundancySet, position: int) -> int:
     return file[1] // (redundancy_set.scheme.parity * parity_cell_bytes(redundancy_set)) if file else 0
 
 
-def _data_of(placed: PlacedSet, stripe: Stripe) -> list[Request]:
-    return [
-        Request(placed.slots[cell.position], *cell[1:]) for cell in stripe.cells()[: placed.redundancy_set.scheme.data]
-    ]
+def _data_of(plan: PlannedSet, stripe: Stripe) -> list[Request]:
+    return [Request(plan.slots[cell.position], *cell[1:]) for cell in stripe.cells()[: plan.redundancy_set.scheme.data]]
 
 
-def protect(topology: Topology, planned: Sequence[PlacedSet], read: Read) -> None:
+def protect(topology: Topology, planned: Sequence[PlannedSet], read: Read) -> None:
     """Collective. Each rank writes and syncs what its positions hold; `read` serves the data files.
 
     All of `planned` have one scheme.

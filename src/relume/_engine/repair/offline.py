@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from relume._engine.catalog import claims, gc
-from relume._engine.catalog.catalog import Catalog, Copy
-from relume._engine.catalog.notes import replicate, write_notes
+from relume._engine.catalog import keeper
+from relume._engine.catalog.catalog import Catalog, StoredFile
 from relume._engine.cluster.topology import Topology, local_topology
 from relume._engine.events import Advance, Watch
 from relume._engine.repair.rebuild import rebuild, write_files
@@ -19,10 +18,6 @@ from relume._format.notes import DAMAGED, SOUND
 from relume._format.record import Record
 from relume._format.redundancy import Scheme
 from relume.errors import CheckpointError
-
-
-def _next_attempt(run_reader: RunReader) -> int:
-    return max(run_reader.catalog.attempt, run_reader.archived.attempt if run_reader.archived else 0) + 1
 
 
 def repair(run_reader: RunReader, verifier: Verifier, scheme: Scheme | None, token: str, watch: Watch) -> list[Record]:
@@ -37,32 +32,30 @@ def repair(run_reader: RunReader, verifier: Verifier, scheme: Scheme | None, tok
     if not wanted and not verifier.faults:
         return []
     with topology.group.collective(CheckpointError, f"repairing {topology.location}"):
-        attempt = _next_attempt(run_reader)  # so that the new maps sort after the old
-        claims.take_over(topology, catalog, names.claim(attempt, token))
+        attempt = run_reader.next_attempt  # so that the new maps sort after the old
+        keeper.take_over(topology, catalog, names.claim(attempt, token))
         catalog.run, catalog.notes = run_reader.history.run, run_reader.history.notes
         damaged = set(verifier.damaged)
         for sequence, verdict in enumerate(wanted, 1):
             record, map_id = verdict.record, names.checkpoint_id(attempt, sequence, token)
             with watch(f"repairing step {record.step}", record.size_bytes) as advance:
                 _replace_damaged(run_reader, record, damaged, advance)
-                layout = scheme or fitted(topology, verdict.scheme)
-                rebuild(topology, catalog, record, layout, damaged, run_reader.archive_with(record), map_id)
+                rebuild(run_reader, record, scheme or fitted(topology, verdict.scheme), damaged, map_id)
             topology.group.all_gather("mended")
             catalog.add(record)
-        replicate(topology, catalog)
+        keeper.replicate(topology, catalog)
         repaired = [verdict.record for verdict in reversed(wanted)]
         marks = {record.id: SOUND for record in repaired if catalog.notes.mark(record.id) == DAMAGED}
         news = catalog.notes.stamped(names.checkpoint_id(attempt, 0, token), marks=marks)
-        write_notes(topology, catalog, token, news, copies=2)
-        if len(verifier.verdicts) == len(run_reader.history.records) and not any(
-            each.loss for each in verifier.verdicts
-        ):
+        keeper.write_notes(topology, catalog, token, news, copies=2)
+        has_seen_all = len(verifier.verdicts) == len(run_reader.history.records)
+        if has_seen_all and not any(each.loss for each in verifier.verdicts):
             # Parity that is still damaged has been replaced under a new name, and no checkpoint needs it.
             for volume, name in damaged:
                 if volume in topology.managed and names.original(name).endswith(".bin"):
                     topology.managed[volume].delete(name)
         folders = {names.checkpoint_of(file.name) or record.id for record in repaired for file in record.files}
-        if failure := gc.collect_garbage(topology, catalog, folders).failure:
+        if failure := keeper.collect_garbage(topology, catalog, folders).failure:
             raise CheckpointError(
                 f"the repair is done, but the old redundancy could not be removed: {failure}. Mend that, and run "
                 "`relume prune`."
@@ -73,9 +66,7 @@ def repair(run_reader: RunReader, verifier: Verifier, scheme: Scheme | None, tok
 def _replace_damaged(run_reader: RunReader, record: Record, damaged: set[tuple[int, str]], advance: Advance) -> None:
     """Rewrite damaged copies where they lie, which leaves their redundancy standing."""
     topology, catalog = run_reader.topology, run_reader.catalog
-    broken = [
-        (copy, file) for file in record.files for copy in catalog.inventory.get(file.name, ()) if copy[:2] in damaged
-    ]
+    broken = [(copy, file) for file in record.files for copy in catalog.copies(file.name) if copy[:2] in damaged]
     orders = [
         (topology.folder(topology.volumes[copy.volume][0]), copy.name, file)
         for copy, file in broken
@@ -84,15 +75,15 @@ def _replace_damaged(run_reader: RunReader, record: Record, damaged: set[tuple[i
     write_files(run_reader.fetcher(record), orders, advance)
     for copy, file in broken:
         damaged.discard((copy.volume, copy.name))
-        catalog.add_copy(Copy(copy.volume, copy.name, file.size_bytes))
+        catalog.add_copy(StoredFile(copy.volume, copy.name, file.size_bytes))
 
 
 def copy_out(run_reader: RunReader, records: Sequence[Record], target: Topology, token: str, watch: Watch) -> None:
     """Write `records` whole into `target`, which holds no run. The source is only read."""
     history, catalog = run_reader.history, Catalog(run=run_reader.history.run)
     with target.group.collective(CheckpointError, f"copying to {target.location}"):
-        claims.take_over(target, catalog, names.claim(_next_attempt(run_reader), token))
-        write_notes(target, catalog, token)
+        keeper.take_over(target, catalog, names.claim(run_reader.next_attempt, token))
+        keeper.write_notes(target, catalog, token)
         slots: dict[DataFile, int] = {}
         for record in records:
             fresh = [file for file in record.files if file not in slots]
@@ -102,11 +93,11 @@ def copy_out(run_reader: RunReader, records: Sequence[Record], target: Topology,
             with watch(f"copying step {record.step}", sum(file.size_bytes for _, _, file in orders)) as advance:
                 write_files(run_reader.fetcher(record), orders, advance)
             catalog.add(record)
-        replicate(target, catalog)
+        keeper.replicate(target, catalog)
         notes = history.notes.portable
         # A tag on a checkpoint that stays behind is removed, or an older record's own tag would come back.
         tags = {tag: (stamp, each if each in catalog.records else "") for tag, (stamp, each) in notes.tags.items()}
-        write_notes(target, catalog, token, dataclasses.replace(notes, tags=tags), copies=2)
+        keeper.write_notes(target, catalog, token, dataclasses.replace(notes, tags=tags), copies=2)
 
 
 def annotate(run_reader: RunReader, topology: Topology, token: str, **said: Mapping[str, str]) -> None:
@@ -114,7 +105,7 @@ def annotate(run_reader: RunReader, topology: Topology, token: str, **said: Mapp
     history, catalog, archived = run_reader.history, run_reader.catalog, run_reader.archived
     news = history.notes.stamped(max(history.records, default=names.checkpoint_id(0, 0, token)), **said)
     catalog.run = history.run
-    write_notes(topology, catalog, token, news, copies=2)
+    keeper.write_notes(topology, catalog, token, news, copies=2)
     if run_reader.archive is not None and archived is not None and archived.run and topology.group.rank == 0:
         archive = local_topology(topology.runtime, [run_reader.archive])
-        write_notes(archive, archived, token, archived.applicable(news), copies=2)
+        keeper.write_notes(archive, archived, token, archived.applicable(news), copies=2)

@@ -7,12 +7,12 @@ import dataclasses
 from collections.abc import Collection
 from typing import NamedTuple
 
-from relume._engine.catalog import claims, gc
-from relume._engine.catalog.notes import absorb_notes
+from relume._engine.catalog import keeper
+from relume._engine.catalog.catalog import StoredFile
 from relume._engine.catalog.scan import logged_saves
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import Watch
-from relume._engine.repair.verify import LOST, SOUND, Leftover, Verifier, leftovers
+from relume._engine.repair.verify import LOST, SOUND, Verifier, leftovers
 from relume._engine.restore.run_reader import RunReader
 from relume._format import names
 from relume._format.notes import IdSet
@@ -26,8 +26,8 @@ class Pruned(NamedTuple):
 
     reasons: dict[str, str]
     """By checkpoint."""
-    files: list[Leftover]
-    spared: list[Leftover]
+    files: list[StoredFile]
+    spared: list[StoredFile]
     """Files that a job which can't be shown to have ended may still be writing."""
     lost: set[str]
     """The damaged checkpoints that stay."""
@@ -56,7 +56,7 @@ def prune(
     )
     states = {verdict.record.id: verdict.state for verdict in verifier.verdicts}
     is_job_folder = _is_job_folder(topology)
-    horizon = claims.horizon(topology, catalog) if is_job_folder and not is_dry else None
+    horizon = keeper.find_horizon(topology, catalog) if is_job_folder and not is_dry else None
     if horizon is not None and (newest := max(states, default="")) and not _is_logged(topology, newest):
         del states[newest]  # a live job takes a record back if its save fails, so nothing may count on this one
     reasons = _by_rule(run_reader, states, keep, bad, damaged)
@@ -66,13 +66,7 @@ def prune(
                 f"step {record.step} is tagged {tags[0]!r}. First remove that with `relume tag --delete`."
             )
         reasons[record.id] = "named by --step"
-    after = copy.deepcopy(catalog, {id(record): record for record in catalog.records.values()})
-    emptied = after.forget(reasons)
-    # An archive is filled in any order, so a stray file there may be a live job's upload. That job tidies up itself.
-    folders = None if is_job_folder else emptied
-    stray = [file for file in leftovers(topology, after) if folders is None or _checkpoint_of(file.name) in folders]
-    safe = set(gc.leftovers(after, (file.name for file in stray), horizon))
-    files = [file for file in stray if file.name in safe]
+    folders, files, spared = _leftovers_after(run_reader, reasons, is_job_folder, horizon)
     staying = [each.id for each in (*history.newest_first(), history.newest()) if each and each.id not in reasons]
     if (reasons or files) and SOUND not in map(states.get, staying):
         raise CheckpointError(
@@ -83,25 +77,34 @@ def prune(
         with topology.group.collective(CheckpointError, f"pruning {topology.location}"):
             _remove(run_reader, token, reasons, folders, horizon)
     lost = {*history.unreadable, *(each for each, state in states.items() if state == LOST)} - set(reasons)
-    return Pruned(reasons, files, [file for file in stray if file.name not in safe], lost)
+    return Pruned(reasons, files, spared, lost)
+
+
+def _leftovers_after(
+    run_reader: RunReader, doomed: Collection[str], is_job_folder: bool, horizon: str | None
+) -> tuple[set[str] | None, list[StoredFile], list[StoredFile]]:
+    """With `doomed` gone: the checkpoints whose folders to sweep, the files that go, and those that must be spared."""
+    topology, catalog = run_reader.topology, run_reader.catalog
+    after = copy.deepcopy(catalog, {id(record): record for record in catalog.records.values()})
+    emptied = after.forget(doomed)
+    # An archive is filled in any order, so a stray file there may be a live job's upload. That job tidies up itself.
+    folders = None if is_job_folder else emptied
+    stray = [file for file in leftovers(topology, after) if folders is None or _checkpoint_of(file.name) in folders]
+    safe = set(keeper.leftovers(after, (file.name for file in stray), horizon))
+    return folders, [file for file in stray if file.name in safe], [file for file in stray if file.name not in safe]
 
 
 def _remove(
     run_reader: RunReader, token: str, doomed: Collection[str], folders: Collection[str] | None, horizon: str | None
 ) -> None:
     topology, catalog = run_reader.topology, run_reader.catalog
-    for storage in topology.managed.values():
-        claims.check_unchanged(storage, catalog)
+    keeper.check_unchanged(topology.managed.values(), catalog)
     before = catalog.notes
-    absorb_notes(topology, catalog)
+    keeper.absorb_notes(topology, catalog)
     if (before.tags, before.marks) != (catalog.notes.tags, catalog.notes.marks):
         raise CheckpointError("nothing was removed, since a tag or mark has just changed. Run prune again.")
-    if doomed:
-        collected = gc.remove(topology, catalog, token, list(doomed), folders, horizon, copies=2)
-    else:
-        collected = gc.collect_garbage(topology, catalog, folders, horizon)
-    if collected.failure:
-        raise CheckpointError(f"some files could not be removed: {collected.failure}. Run prune again.")
+    if failure := keeper.remove(topology, catalog, token, list(doomed) or None, folders, horizon, copies=2):
+        raise CheckpointError(f"some files could not be removed: {failure}. Run prune again.")
 
 
 def _by_rule(

@@ -11,18 +11,19 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from relume._engine.catalog.catalog import Catalog, Copy
+from relume._engine.catalog.catalog import Catalog, StoredFile
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import Advance
 from relume._engine.repair.encode import lay_out, protect, read_whole, register_copies
 from relume._engine.restore.fetch import BlockRead, Fetcher, is_intact, verified_chunks
+from relume._engine.restore.run_reader import RunReader
 from relume._format import names
 from relume._format.container import INDEX, DataFile
 from relume._format.record import Record
 from relume._format.redundancy import RedundancySet, Scheme, dump_map
 from relume._redundancy.schemes import NONE, are_apart
 from relume._redundancy.stripes import holdings
-from relume._storage import Bytes, Folder, Storage, Writer
+from relume._storage import Bytes, Folder, Writer
 
 _OPEN_FILES = 64
 
@@ -31,11 +32,11 @@ Damaged = Collection[tuple[int, str]]
 
 
 def _volumes_with(catalog: Catalog, name: str, size_bytes: int, damaged: Damaged) -> set[int]:
-    copies = catalog.inventory.get(names.original(name), ())
+    copies = catalog.copies(names.original(name))
     return {each.volume for each in copies if each[1:] == (name, size_bytes) and each[:2] not in damaged}
 
 
-def _is_in_place(topology: Topology, catalog: Catalog, redundancy_set: RedundancySet, damaged: Damaged) -> bool:
+def _is_whole(topology: Topology, catalog: Catalog, redundancy_set: RedundancySet, damaged: Damaged) -> bool:
     """Whether all of a redundancy set's files are there, each position's on a node of its own."""
     choices = []
     for position in range(redundancy_set.scheme.width):
@@ -50,14 +51,14 @@ def _is_in_place(topology: Topology, catalog: Catalog, redundancy_set: Redundanc
 
 def intact_sets(
     topology: Topology, catalog: Catalog, record: Record, scheme: Scheme, damaged: Damaged
-) -> list[RedundancySet]:
-    """Redundancy sets of `scheme` that still protect files of `record`, each file at most once."""
+) -> tuple[list[RedundancySet], set[str]]:
+    """The sets of `scheme` that still protect files of `record`, each file at most once, and the other files' names."""
     loose = {file.name for file in record.files}
     found = []
 
     def consider(redundancy_set: RedundancySet) -> None:
         fits = redundancy_set.scheme == scheme and loose.issuperset(redundancy_set.file_names)
-        if fits and _is_in_place(topology, catalog, redundancy_set, damaged):
+        if fits and _is_whole(topology, catalog, redundancy_set, damaged):
             found.append(redundancy_set)
             loose.difference_update(redundancy_set.file_names)
 
@@ -69,22 +70,14 @@ def intact_sets(
             if name not in loose:
                 break
             consider(redundancy_set)
-    return found
+    return found, loose
 
 
-def rebuild(
-    topology: Topology,
-    catalog: Catalog,
-    record: Record,
-    scheme: Scheme,
-    damaged: Damaged,
-    archive: Storage | None,
-    map_id: str,
-) -> int | None:
+def rebuild(run_reader: RunReader, record: Record, scheme: Scheme, damaged: Damaged, map_id: str) -> int | None:
     """Collective. Returns the bytes of data rebuilt, or None if there was nothing to do."""
-    kept = intact_sets(topology, catalog, record, scheme, damaged)
-    covered = {name for redundancy_set in kept for name in redundancy_set.file_names}
-    loose = [file for file in record.files if file.name not in covered]
+    topology, catalog = run_reader.topology, run_reader.catalog
+    kept, unprotected = intact_sets(topology, catalog, record, scheme, damaged)
+    loose = [file for file in record.files if file.name in unprotected]
     old_maps = catalog.maps.get(record.id, {})
     if scheme == NONE:
         loose = [file for file in loose if not _volumes_with(catalog, file.name, file.size_bytes, damaged)]
@@ -92,7 +85,7 @@ def rebuild(
     if not loose and is_recorded:
         return None
     homes = _choose_homes(topology, catalog, record, loose)
-    rebuilt_bytes = _rebuild(topology, catalog, homes, archive)
+    rebuilt_bytes = _fill_homes(run_reader.fetcher(record), catalog, homes)
     if scheme != NONE:
         planned = lay_out(topology, scheme, homes, names.parity_prefix(record.id, map_id))
         protect(topology, planned, partial(read_whole, topology))
@@ -101,13 +94,7 @@ def rebuild(
         for storage in topology.managed.values():
             storage.put(map_name, dump_map(record.id, sets))
         topology.group.all_gather("mapped")
-        rewritten = {
-            (topology.slots[slot].volume, name)
-            for redundancy_set, slots in planned
-            for position, slot in enumerate(slots)
-            for name, _, _ in holdings(redundancy_set, position)
-        }
-        register_copies(topology, catalog, planned)
+        rewritten = register_copies(topology, catalog, planned)
         catalog.drop_maps(record.id)
         catalog.add_map(map_name, sets)
         for present in catalog.sound_documents.values():
@@ -127,7 +114,7 @@ def _choose_homes(
     wanted = set(loose)
     homeless = []
     for file in record.files:
-        volumes = [copy.volume for copy in catalog.inventory.get(file.name, ()) if copy.name == file.name]
+        volumes = [copy.volume for copy in catalog.copies(file.name) if copy.name == file.name]
         if not volumes:
             homeless += [file] if file in wanted else []
             continue
@@ -167,8 +154,9 @@ def write_files(fetcher: Fetcher, orders: Sequence[tuple[Folder, str, DataFile]]
         group.all_gather("replaced")
 
 
-def _rebuild(topology: Topology, catalog: Catalog, homes: dict[int, list[DataFile]], archive: Storage | None) -> int:
+def _fill_homes(fetcher: Fetcher, catalog: Catalog, homes: dict[int, list[DataFile]]) -> int:
     """See that each home has a verified copy: parity over damaged bytes would protect the damage."""
+    topology = fetcher.topology
     mine = [(topology.folder(at), file.name, file) for at in filter(topology.is_mine, homes) for file in homes[at]]
     broken: list[tuple[Folder, str, DataFile]] = []
 
@@ -177,21 +165,20 @@ def _rebuild(topology: Topology, catalog: Catalog, homes: dict[int, list[DataFil
             broken.append(order)
 
     topology.runtime.map(check, mine)
-    write_files(Fetcher(topology, catalog, archive), broken)
+    write_files(fetcher, broken)
     rebuilt_bytes = sum(topology.group.all_gather("rebuilt", sum(file.size_bytes for _, _, file in broken)))
     for slot, files in homes.items():
         for file in files:
-            catalog.add_copy(Copy(topology.slots[slot].volume, file.name, file.size_bytes))
+            catalog.add_copy(StoredFile(topology.slots[slot].volume, file.name, file.size_bytes))
     return int(rebuilt_bytes)
 
 
 def _drop_damaged(topology: Topology, catalog: Catalog, files: list[DataFile], damaged: Damaged) -> None:
     """Remove the damaged copies that new ones elsewhere have replaced."""
     for file in files:
-        for copy in [
-            each for each in catalog.inventory[file.name] if each[:2] in damaged or each.size_bytes != file.size_bytes
-        ]:
-            catalog.inventory[file.name].remove(copy)
+        copies = catalog.inventory[file.name]
+        for copy in [each for each in copies if each[:2] in damaged or each.size_bytes != file.size_bytes]:
+            copies.remove(copy)
             # The rank that reported it may only have had a stale view.
             if copy.volume in topology.managed and not is_intact(
                 verified_chunks(topology.managed[copy.volume], copy.name, file, topology.runtime.scratch)

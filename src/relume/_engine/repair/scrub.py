@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from relume._engine.catalog.catalog import Catalog, Copy
+from relume._engine.catalog.catalog import Catalog, StoredFile
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import Advance
 from relume._engine.restore.fetch import read_or_nothing, verified_chunks
@@ -27,21 +27,17 @@ _PARTS_PER_CHECK = 16
 class Check(NamedTuple):
     """A stretch of one stored copy, and the way to read it."""
 
-    copy: Copy
+    copy: StoredFile
     size_bytes: int
-    read: Callable[[Storage, str, Bytes], Iterator[Bytes]]
-    """Raises if it is damaged."""
-
-
-def _read_data(file: DataFile, blocks: range, storage: Storage, name: str, scratch: Bytes) -> Iterator[Bytes]:
-    return verified_chunks(storage, name, file, scratch, blocks)
+    read: Callable[..., Iterator[Bytes]]
+    """Takes a storage, a name and `scratch`, and raises if the stretch is damaged."""
 
 
 def _read_parity(
-    redundancy_set: RedundancySet, position: int, cells: range, storage: Storage, name: str, scratch: Bytes
+    redundancy_set: RedundancySet, position: int, storage: Storage, name: str, scratch: Bytes, parts: range
 ) -> Iterator[Bytes]:
     cell_bytes = parity_cell_bytes(redundancy_set)
-    for cell in cells:
+    for cell in parts:
         data = read_or_nothing(storage, name, cell * cell_bytes, cell_bytes, scratch)
         stripe, number = Stripe.of_parity(redundancy_set, position, cell)
         if len(data) != cell_bytes or not stripe.is_sealed(number, data):
@@ -53,7 +49,7 @@ def plan_checks(topology: Topology, catalog: Catalog, files: Iterable[DataFile])
     """This rank's share of reading `files` with their copies and parity, and what their sizes alone show."""
     stored: dict[str, tuple[int, int, Callable[..., Iterator[Bytes]]]] = {}
     for file in dict.fromkeys(files):
-        stored[file.name] = file.size_bytes, file.blocks, partial(_read_data, file)
+        stored[file.name] = file.size_bytes, file.blocks, partial(verified_chunks, file=file)
         for each in catalog.sets_with(file.name):
             for position in range(each.scheme.width):
                 if parity := parity_file(each, position):
@@ -63,7 +59,7 @@ def plan_checks(topology: Topology, catalog: Catalog, files: Iterable[DataFile])
     problems: Problems = {}
     turns = dict.fromkeys(topology.volumes, 0)
     for name, (size_bytes, count, read) in stored.items():
-        for copy in catalog.inventory.get(name, ()):
+        for copy in catalog.copies(name):
             slots = topology.volumes[copy.volume]
             turns[copy.volume] += 1
             if copy.size_bytes != size_bytes:
@@ -72,7 +68,7 @@ def plan_checks(topology: Topology, catalog: Catalog, files: Iterable[DataFile])
                 for first in range(0, count, _PARTS_PER_CHECK):
                     parts = range(first, min(first + _PARTS_PER_CHECK, count))
                     share_bytes = size_bytes * parts.stop // count - size_bytes * first // count
-                    checks.append(Check(copy, share_bytes, partial(read, parts)))
+                    checks.append(Check(copy, share_bytes, partial(read, parts=parts)))
     return checks, problems
 
 
@@ -83,7 +79,7 @@ def run_checks(topology: Topology, checks: list[Check], advance: Advance = int) 
     def run(check: Check) -> None:
         storage, name = topology.storages[check.copy.volume], check.copy.name
         try:
-            for _ in check.read(storage, name, topology.runtime.scratch):
+            for _ in check.read(storage, name, scratch=topology.runtime.scratch):
                 pass
         except _DamageError as error:
             found.append((check.copy.volume, name, str(error).removeprefix(f"{name} in {storage.location}: ")))
@@ -104,7 +100,7 @@ def first_checks(checks: list[Check], budget_bytes: float) -> list[Check]:
 
 
 class Scrubber:
-    """Goes round the files that saves share. Each save reads on from where the last one stopped."""
+    """Reads back the files that saves share. Each save reads on from where the last one stopped."""
 
     def __init__(self) -> None:
         self._done = 0

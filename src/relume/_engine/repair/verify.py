@@ -7,8 +7,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from relume._engine.catalog import gc
-from relume._engine.catalog.catalog import Catalog, Copy
+from relume._engine.catalog import keeper
+from relume._engine.catalog.catalog import Catalog, StoredFile
 from relume._engine.catalog.scan import list_volume, scan
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import Watch
@@ -37,14 +37,6 @@ class Fault(NamedTuple):
     problem: str
 
 
-class Leftover(NamedTuple):
-    """A file that nothing needs."""
-
-    volume: int
-    name: str
-    size_bytes: int
-
-
 @dataclass
 class Verdict:
     """The state of one checkpoint."""
@@ -63,14 +55,14 @@ class Verdict:
         return LOST if self.loss else REPAIRABLE if self.faults else SOUND
 
 
-def leftovers(topology: Topology, catalog: Catalog, horizon: str | None = None) -> list[Leftover]:
+def leftovers(topology: Topology, catalog: Catalog) -> list[StoredFile]:
     """The files that we wrote and that nothing needs."""
-    mine: list[Leftover] = []
+    mine: list[StoredFile] = []
     for volume, storage in topology.managed.items():
         listing = list_volume(storage)
-        found = gc.leftovers(catalog, listing, horizon)
-        mine += [Leftover(volume, name, listing[name]) for name in found if name[-1] != "/"]
-    return [Leftover(*each) for theirs in topology.group.all_gather("leftovers", mine) for each in theirs]
+        found = keeper.leftovers(catalog, listing)
+        mine += [StoredFile(volume, name, listing[name]) for name in found if name[-1] != "/"]
+    return [StoredFile(*each) for theirs in topology.group.all_gather("leftovers", mine) for each in theirs]
 
 
 def fitted(topology: Topology, scheme: Scheme) -> Scheme:
@@ -79,7 +71,7 @@ def fitted(topology: Topology, scheme: Scheme) -> Scheme:
 
 
 class Verifier:
-    """With `is_deep`, every block of every copy is read. Without, a file of the right size passes."""
+    """Judges checkpoints as it is made. With `is_deep` it reads every block; without, the right size passes."""
 
     def __init__(
         self, run_reader: RunReader, records: Sequence[Record], *, is_deep: bool, watch: Watch | None = None
@@ -101,23 +93,16 @@ class Verifier:
                 deleted = later.notes.deleted
                 notes = {key: why for key, why in notes.items() if key[1] in later.note_names}
                 self.unreadable = {each: why for each, why in self.unreadable.items() if each not in deleted}
-                self.verdicts = [
-                    each for each in self.verdicts if each.record.id not in deleted or not self._is_local(each.record)
-                ]
+                gone = {each for each in catalog.records if each in deleted}
+                self.verdicts = [each for each in self.verdicts if each.record.id not in gone]
                 lost_notes = lost_notes and later.lost_notes
         self.faults = [Fault(volume, name, problem) for (volume, name), problem in sorted(notes.items())]
         """Damage that belongs to no one checkpoint."""
         if lost_notes and not self.faults:
             self.faults.append(Fault(None, f"{names.NOTES}/", "it is missing"))
 
-    def _is_local(self, record: Record) -> bool:
-        return record.id in self._catalog.records
-
-    def _copies(self, name: str) -> list[Copy]:
-        return self._catalog.inventory.get(name, [])
-
-    def _intact(self, name: str) -> list[Copy]:
-        return [copy for copy in self._copies(name) if copy[:2] not in self.damaged]
+    def _intact(self, name: str) -> list[StoredFile]:
+        return [copy for copy in self._catalog.copies(name) if copy[:2] not in self.damaged]
 
     def _inspect(self, records: Sequence[Record]) -> Problems:
         checks, problems = plan_checks(self._topology, self._catalog, (file for each in records for file in each.files))
@@ -129,13 +114,13 @@ class Verifier:
         catalog = self._catalog
         map_name, sets = max(catalog.maps.get(record.id, {}).items(), default=(None, []))
         verdict = Verdict(record, sets[0].scheme if sets else schemes.NONE, loss=self._loss(record))
-        if not self._is_local(record):
+        if record.id not in catalog.records:
             # Older ones are in the archive alone because they were rotated out here.
             if self._run_reader.history.newest_first()[:1] == [record]:
                 verdict.faults.append(Fault(None, names.record(record.id), "it is only in the archive"))
             return verdict
         for file in record.files:
-            if not any(copy.name == file.name for copy in self._copies(file.name)):
+            if not any(copy.name == file.name for copy in self._catalog.copies(file.name)):
                 verdict.faults.append(Fault(None, file.name, "it is missing"))
             verdict.faults += self._damage_of(file.name)
         if map_name is None and self._had_map(record):
@@ -158,12 +143,11 @@ class Verifier:
         catalog = self._catalog
         signs = [name for _, name in catalog.damaged_documents]
         signs += [name for name in catalog.inventory if name.endswith(".bin")]
-        is_copied = any(copy.name != file.name for file in record.files for copy in self._copies(file.name))
+        is_copied = any(copy.name != file.name for file in record.files for copy in self._catalog.copies(file.name))
         return is_copied or record.id in map(names.checkpoint_of, signs)
 
     def _damage_of(self, name: str) -> list[Fault]:
-        places = ((copy.volume, copy.name) for copy in self._copies(name))
-        return [Fault(*place, self.damaged[place]) for place in places if place in self.damaged]
+        return [Fault(*copy[:2], why) for copy in self._catalog.copies(name) if (why := self.damaged.get(copy[:2]))]
 
     def _check_redundancy(self, verdict: Verdict, sets: list[RedundancySet]) -> None:
         record, scheme = verdict.record, fitted(self._topology, verdict.scheme)
@@ -173,12 +157,12 @@ class Verifier:
         held = {name for each in sets for at in range(each.scheme.width) for name, _, _ in holdings(each, at)}
         for name in sorted({*map(names.original, held)} - files):
             verdict.faults += self._damage_of(name)
-        kept = intact_sets(self._topology, self._catalog, record, scheme, self.damaged)
-        if files - {name for redundancy_set in kept for name in redundancy_set.file_names}:
+        _, unprotected = intact_sets(self._topology, self._catalog, record, scheme, self.damaged)
+        if unprotected:
             verdict.faults += [
                 Fault(None, name, "it is missing")
                 for name in sorted(held - files)
-                if not any(copy.name == name for copy in self._copies(names.original(name)))
+                if not any(copy.name == name for copy in self._catalog.copies(names.original(name)))
             ]
             if not verdict.faults:
                 verdict.faults.append(Fault(None, names.folder(record.id), f"it is not protected by {scheme} here"))
@@ -193,13 +177,9 @@ class Verifier:
                 if self._is_deep:
                     mine = broken[group.rank :: group.size]
                     with self._watch(f"trying step {record.step}", sum(file.body_bytes for file in mine)) as advance:
-                        run_reader.fetcher(record).fetch(
-                            [
-                                BlockRead(file, block, lambda data: advance(len(data)))
-                                for file in mine
-                                for block in range(file.blocks)
-                            ]
-                        )
+                        blocks = ((file, block) for file in mine for block in range(file.blocks))
+                        reads = [BlockRead(*each, lambda data: advance(len(data))) for each in blocks]
+                        run_reader.fetcher(record).fetch(reads)
                     run_reader.read(record)
                 elif run_reader.archive_with(record) is None:
                     for file in broken:

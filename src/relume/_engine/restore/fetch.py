@@ -11,7 +11,7 @@ from itertools import count
 import numpy as np
 import xxhash
 
-from relume._engine.catalog.catalog import Catalog, Copy
+from relume._engine.catalog.catalog import Catalog, StoredFile
 from relume._engine.cluster.topology import Topology
 from relume._engine.cluster.transfer import Request, Transfer, run_transfers
 from relume._format.container import INDEX, DataFile
@@ -55,9 +55,9 @@ def _part(block: int) -> str:
 
 
 def verified_chunks(
-    storage: Storage, name: str, file: DataFile, scratch: Bytes, blocks: range | None = None
+    storage: Storage, name: str, file: DataFile, scratch: Bytes, parts: range | None = None
 ) -> Iterator[Bytes]:
-    """One copy of a file, or those `blocks` of it, and then its index. Each chunk is valid until the next."""
+    """One copy of a file, or the blocks `parts` of it, and then its index. Each chunk is valid until the next."""
 
     def sound(block: int, index: bytes) -> Bytes:
         data = read_or_nothing(storage, name, *file.span(block), scratch)
@@ -67,7 +67,7 @@ def verified_chunks(
         raise _DamageError(f"{name} in {storage.location}: {fault}")
 
     index = sound(INDEX, b"").tobytes()
-    for block in blocks or range(file.blocks):
+    for block in parts or range(file.blocks):
         yield sound(block, index)
     yield np.frombuffer(index, np.uint8)
 
@@ -83,7 +83,7 @@ def is_intact(chunks: Iterator[Bytes]) -> bool:
 
 
 class Fetcher:
-    """Reads blocks, and delivers only those that pass their checksums."""
+    """Reads blocks, and delivers only those that pass their checksums. `_offer` is the one way to live memory."""
 
     def __init__(self, topology: Topology, catalog: Catalog, archive: Storage | None = None) -> None:
         self.topology = topology
@@ -116,20 +116,18 @@ class Fetcher:
                 if not any(self.topology.group.all_gather("fetch", bool(transfers))):
                     break
                 run_transfers(self.topology, transfers, self._serve)
-        if self._archive is not None and self.topology.group.size > 1:
-            _share_downloads(self.topology, self._archive, [self._download(read) for read in reads if not read.is_met])
-        if self._archive is not None:
-            self.topology.runtime.map(
-                partial(self._from_archive, self._archive), [read for read in reads if not read.is_met]
-            )
+        if (archive := self._archive) is not None:
+            if self.topology.group.size > 1:
+                _share_downloads(self.topology, archive, [self._download(read) for read in reads if not read.is_met])
+            runtime.map(partial(self._from_archive, archive), [read for read in reads if not read.is_met])
         if unmet := next((read for read in reads if not read.is_met), None):
             storages = self.topology.storages
-            copies = self._copies(unmet.file.name)
+            copies = self._catalog.copies(unmet.file.name)
             is_missing = all(copy.volume in storages and _is_gone(storages[copy.volume], copy.name) for copy in copies)
             fault = "it is missing" if is_missing else f"{_part(unmet.block)} fails its checksum"
             raise _DamageError(f"{unmet.file.name}: {fault}, and no copy or parity makes up for that")
 
-    def _offer(self, read: BlockRead, data: Bytes, source: str, copy: Copy | None = None) -> None:
+    def _offer(self, read: BlockRead, data: Bytes, source: str, copy: StoredFile | None = None) -> None:
         if read.file.is_sound(read.block, data, self._indexes.get(read.file, b"")):
             check_cancelled()  # the memory of a restore that was broken off is the program's again
             read.deliver(data)
@@ -138,9 +136,6 @@ class Fetcher:
         elif copy is not None:
             self.damaged.add((copy.volume, copy.name))
 
-    def _copies(self, name: str) -> list[Copy]:
-        return self._catalog.inventory.get(name, [])
-
     def _serve(self, slot: int, name: str, offset: int, size_bytes: int) -> Bytes:
         storage = self.topology.storages[self.topology.slots[slot].volume]
         return read_or_nothing(storage, name, offset, size_bytes, self.topology.runtime.scratch)
@@ -148,7 +143,7 @@ class Fetcher:
     def _from_cache(self, uncached: set[DataFile], read: BlockRead) -> None:
         """After a file's first miss the rest is left to the disk, and so is whatever goes wrong here."""
         storages, scratch = self.topology.storages, self.topology.runtime.scratch
-        copy = next((each for each in self._copies(read.file.name) if each.volume in storages), None)
+        copy = next((each for each in self._catalog.copies(read.file.name) if each.volume in storages), None)
         if copy is None or read.file in uncached:
             return
         data = scratch[:0]
@@ -159,7 +154,7 @@ class Fetcher:
             uncached.add(read.file)
 
     def _from_disk(self, read: BlockRead) -> None:
-        for copy in self._copies(read.file.name):
+        for copy in self._catalog.copies(read.file.name):
             if copy.volume in self.topology.storages and not read.is_met:
                 storage, span = self.topology.storages[copy.volume], read.file.span(read.block)
                 data = read_or_nothing(storage, copy.name, *span, self.topology.runtime.scratch)
@@ -170,7 +165,7 @@ class Fetcher:
         slots = [
             (slot, copy)
             for step in (0, 1)
-            for copy in self._copies(read.file.name)
+            for copy in self._catalog.copies(read.file.name)
             if step < len(self.topology.volumes[copy.volume])
             and not self.topology.is_mine(slot := self.topology.slot_at(copy.volume, step))
         ]
@@ -213,7 +208,7 @@ class Fetcher:
             asked = [
                 (at, Request(self.topology.slot_at(copy.volume, step), copy.name, each.offset, each.size_bytes))
                 for at, each in enumerate(stripe.cells())
-                for copy in self._copies(each.name)[: redundancy_set.scheme.copies + 2]
+                for copy in self._catalog.copies(each.name)[: redundancy_set.scheme.copies + 2]
                 if each.size_bytes
             ]
             slots = [at for at, _ in asked]

@@ -37,7 +37,7 @@ class _Saved(NamedTuple):
 
 
 class RowReader:
-    """Every method but `concerns` is collective."""
+    """Reads the arrays of one checkpoint that go by ids. Every method but `concerns` is collective."""
 
     def __init__(
         self,
@@ -85,7 +85,8 @@ class RowReader:
             home = self._kept[1]
         else:
             self._kept = None
-            home = self._gather_by_ids(saved, homes) if is_by_ids else self._gather_box(saved, homes)
+            box = saved.owner, homes.first, homes.count
+            home = self._gather_by_ids(saved, homes) if is_by_ids else self._read_rows(saved, *box)
         is_partial = any(each.rows is None and list(each.memory.shape) != saved.shape for each in reads)
         self._kept = (saved, home) if self._group.size == 1 and is_partial else None
         for read, _ in zip_longest(reads, range(most)):
@@ -118,9 +119,6 @@ class RowReader:
         memory = Memory((count, *saved.shape[1:]), saved.item_bytes, data)
         self._fill_boxes([ArrayRead(saved.key, owner, [first, *[0] * len(saved.shape[1:])], memory)] if count else [])
         return as_rows(data, saved.row_bytes)
-
-    def _gather_box(self, saved: _Saved, homes: Homes) -> np.ndarray:
-        return self._read_rows(saved, saved.owner, homes.first, homes.count)
 
     def _gather_by_ids(self, saved: _Saved, homes: Homes) -> np.ndarray:
         """This rank's range of rows. Each saved rank's part is read by the rank that has its manifest."""

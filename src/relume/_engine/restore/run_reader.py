@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from relume._engine.restore.loader import malformed_as_damage
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.record import Record
 from relume._storage import Storage
+from relume._text import some
 from relume.errors import CheckpointError, UnrecoverableError, _DamageError, _UnreachableError
 
 
@@ -25,10 +26,12 @@ class Found(NamedTuple):
     reader: CheckpointReader
     passed_over: dict[str, str]
     """Newer checkpoints that could not be used, with the reason."""
+    damaged: Collection[tuple[int, str]] = ()
+    """The volume and name of each copy that failed any rank, once the ranks have told one another."""
 
 
 class RunReader:
-    """Collective, like its methods. It writes nothing."""
+    """A run's folder and archive, scanned and open for reading. Making it is collective, like its methods."""
 
     def __init__(self, topology: Topology, archive: Storage | None = None) -> None:
         self.topology = topology
@@ -47,6 +50,11 @@ class RunReader:
                     raise
                 self.archive_failure = str(error)
         self.history = History(self.catalog, self.archived)
+
+    @property
+    def next_attempt(self) -> int:
+        """The number for a claim that is later than all in the folder and the archive."""
+        return max(self.catalog.attempt, self.archived.attempt if self.archived else 0) + 1
 
     def archive_with(self, record: Record) -> Storage | None:
         """The archive, if it has any file of `record`."""
@@ -84,8 +92,7 @@ class RunReader:
     def check_present(self, record: Record) -> None:
         archived = self.archived.inventory if self.archived and not self.archive_failure else {}
         if missing := [file.name for file in self.catalog.missing(record) if file.name not in archived]:
-            more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
-            raise _DamageError(f"missing beyond what redundancy can rebuild: {', '.join(missing[:4])}{more}")
+            raise _DamageError(f"missing beyond what redundancy can rebuild: {some(missing, 4)}")
 
     def candidates(self, choice: Choice, best: str | None = None) -> list[Record]:
         """What to try for `choice`, in order."""

@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from relume._engine.catalog import claims, gc
+from relume._engine.catalog import keeper
 from relume._engine.catalog.catalog import Catalog
-from relume._engine.catalog.notes import absorb_notes, replicate, write_notes
 from relume._engine.catalog.scan import scan
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import Reporter, size_text
-from relume._engine.repair.rebuild import Damaged, rebuild
+from relume._engine.repair.rebuild import rebuild
 from relume._engine.repair.scrub import Problems, first_checks, plan_checks, run_checks
 from relume._engine.restore.run_reader import Found, RunReader
 from relume._format import names
-from relume._format.notes import DAMAGED, SOUND, IdSet, Notes, Strike
+from relume._format.notes import DAMAGED, SOUND, Notes, Strike
 from relume._format.record import Record
 from relume._format.redundancy import Scheme
 from relume._format.sizes import sizes
@@ -105,7 +104,7 @@ class Housekeeper:
         catalog.add(*lost)
         self.catalog, self._uncollected, self._is_sure = catalog, None, True
 
-    def take(self, run_reader: RunReader, scheme: Scheme, found: Found | None, damaged: Damaged) -> None:
+    def take(self, run_reader: RunReader, scheme: Scheme, found: Found | None) -> None:
         """At a start: claim the folder, protect what is kept, and clear leftovers."""
         topology = self._topology
         self.adopt(run_reader)
@@ -113,23 +112,21 @@ class Housekeeper:
         catalog = self.catalog
         if is_first := not self._attempt or self._was_refused:
             # A job that is saving there now keeps the folder, as it would under a lock that worked.
-            for storage in topology.managed.values():
-                claims.check_unchanged(storage, catalog)
-            self._horizon = claims.horizon(topology, catalog, trusts_other_hosts=True)
+            keeper.check_unchanged(topology.managed.values(), catalog)
+            self._horizon = keeper.find_horizon(topology, catalog, trusts_other_hosts=True)
             if self._horizon and not run_reader.history.run:  # its first record may yet land beside ours
                 catalog.run = catalog.noted_run or catalog.run
-            self._attempt = max(catalog.attempt, run_reader.archived.attempt if run_reader.archived else 0) + 1
+            self._attempt = run_reader.next_attempt
             self._was_refused = False
         for is_retry in (False, True):
             try:
                 with topology.group.collective(SaveError, "tidying up after the start"):
                     self.renew_claim()
                     if is_first:  # a claim can take so long that another job has started and saved meanwhile
-                        for storage in topology.managed.values():
-                            claims.check_unchanged(storage, catalog)
-                    replicate(topology, catalog)
+                        keeper.check_unchanged(topology.managed.values(), catalog)
+                    keeper.replicate(topology, catalog)
                     if run_reader.history.has_trace:
-                        self._rebuild_all(run_reader, scheme, found, damaged)
+                        self._rebuild_all(run_reader, scheme, found)
                 self.is_protected = True
                 break
             except CheckpointError as error:
@@ -144,12 +141,12 @@ class Housekeeper:
 
     def renew_claim(self) -> None:
         """Raise if a later start has taken over, and else see that the claim and a first note are there."""
-        claims.take_over(self._topology, self.catalog, self.claim)
+        keeper.take_over(self._topology, self.catalog, self.claim)
         if not self._is_noted:  # it tells a run that was killed before its first commit from one that has lost it
-            write_notes(self._topology, self.catalog, self._token)
+            keeper.write_notes(self._topology, self.catalog, self._token)
             self._is_noted = True
 
-    def _rebuild_all(self, run_reader: RunReader, scheme: Scheme, found: Found | None, damaged: Damaged) -> None:
+    def _rebuild_all(self, run_reader: RunReader, scheme: Scheme, found: Found | None) -> None:
         topology, catalog = self._topology, self.catalog
         marks = dict.fromkeys(found.passed_over if found else (), DAMAGED)
         if found and catalog.notes.mark(found.reader.record.id) == DAMAGED:
@@ -159,6 +156,7 @@ class Housekeeper:
         with suppress(_FullError):  # the next note will have them
             self.mark({each: mark for each, mark in marks.items() if each in catalog.records})
         lost: dict[str, str] = {}
+        damaged = found.damaged if found else ()
         newest_first = retention.usable(catalog.records.values(), catalog.notes)[::-1]
         if found and scheme != schemes.NONE and not self._is_scrubbed:
             damaged, self._is_scrubbed = {*damaged, *self._scrub(found.reader.record, newest_first)}, True
@@ -171,27 +169,22 @@ class Housekeeper:
                 try:
                     with topology.group.collective(SaveError, f"protecting step {record.step} again"):
                         run_reader.check_present(record)
-                        rebuilt_bytes = rebuild(topology, catalog, record, scheme, damaged, archive, self.next_id())
+                        rebuilt_bytes = rebuild(run_reader, record, scheme, damaged, self.next_id())
                 except _DamageError as error:
                     self._reporter.warn(f"step {record.step} is damaged, and is left in place: {error}")
                     lost[record.id] = DAMAGED
                     continue
                 if rebuilt_bytes is not None:
                     took_s = topology.runtime.monotonic() - start_s
-                    self._reporter.event(
-                        "repair",
-                        f"rebuilt {size_text(rebuilt_bytes)} of step {record.step}; "
-                        f"its redundancy is {scheme} ({took_s:.2f} s)",
-                        step=record.step,
-                        checkpoint=record.id,
-                        bytes=rebuilt_bytes,
-                        stall_s=took_s,
-                        source="redundancy" if archive is None else "redundancy+archive",
+                    text = f"rebuilt {size_text(rebuilt_bytes)} of step {record.step}; its redundancy is {scheme}"
+                    source = "redundancy" if archive is None else "redundancy+archive"
+                    self._reporter.moved(
+                        "repair", f"{text} ({took_s:.2f} s)", record, rebuilt_bytes, stall_s=took_s, source=source
                     )
         finally:
             catalog.notes |= self._marks(lost)
         if lost:
-            write_notes(topology, catalog, self._token, copies=2)
+            keeper.write_notes(topology, catalog, self._token, copies=2)
 
     def _scrub(self, restored: Record, newest_first: list[Record]) -> Problems:
         """Read the copies and parity of the checkpoint that has been restored, and a bounded amount of all else."""
@@ -209,7 +202,7 @@ class Housekeeper:
     def mark(self, marks: dict[str, str], strike: Strike | None = None, tags: Mapping[str, str] = {}) -> None:
         """Give checkpoints these marks and tags, and write the notes. A `strike` goes into the same note."""
         self.catalog.notes |= self._marks(marks, tags) | Notes(strikes={self.next_id(): strike} if strike else {})
-        write_notes(self._topology, self.catalog, self._token, copies=2 if marks or strike else 1)
+        keeper.write_notes(self._topology, self.catalog, self._token, copies=2 if marks or strike else 1)
 
     def refresh(self) -> None:
         """Take in the command's notes, and after an unknown outcome all that the folder holds."""
@@ -217,11 +210,11 @@ class Housekeeper:
         with self.tolerating("reading the run's notes"):
             if not self._is_sure:
                 catalog.merge(fresh := scan(topology))
-                replicate(topology, catalog)
+                keeper.replicate(topology, catalog)
                 self._uncollected, self._is_sure = None, not fresh.stale
             before = catalog.notes.tags
             with self._changing():
-                emptied = absorb_notes(topology, catalog)
+                emptied = keeper.absorb_notes(topology, catalog)
             if self._uncollected is not None:
                 self._uncollected |= emptied
             for tag, said in catalog.notes.tags.items():
@@ -236,11 +229,11 @@ class Housekeeper:
         with self.tolerating("removing old checkpoints"):
             expired = retention.expired(catalog.records.values(), catalog.notes, keep, best) if self._is_sure else ()
             uncollected, self._uncollected = self._uncollected if self._is_sure else (), None
-            claims.take_over(topology, catalog, self.claim)
+            keeper.take_over(topology, catalog, self.claim)
             with self._changing():
                 doomed = [each for each in expired if each not in pinned]
                 self._keep_spares(doomed)
-                self._conclude(gc.remove(topology, catalog, self._token, doomed, uncollected, self._horizon))
+                self._remove(doomed, uncollected, self._horizon)
 
     def _keep_spares(self, doomed: Collection[str]) -> None:
         """In a RAM folder, keep this rank's files of the newest of them for the next save, unless memory is short."""
@@ -258,25 +251,19 @@ class Housekeeper:
 
     def erase(self) -> None:
         if self._attempt:
-            claims.take_over(self._topology, self.catalog, self.claim)
-        gc.erase(self._topology, self._token)
+            keeper.take_over(self._topology, self.catalog, self.claim)
+        keeper.erase(self._topology, self._token)
 
     def _collect_garbage(self, *, has_news: bool = False) -> None:
         """With `has_news`, a record that could not be taken back must be noted as deleted before its files go."""
         topology, catalog, horizon = self._topology, self.catalog, self._horizon
         with self.tolerating("removing leftovers"), self._changing():
             if catalog.claim != self.claim:  # there was no room for it, so nobody has been told to stop
-                horizon = claims.horizon(topology, catalog)
-            if has_news:
-                self._conclude(gc.remove(topology, catalog, self._token, (), None, horizon))
-            else:
-                self._conclude(gc.collect_garbage(topology, catalog, None, horizon))
+                horizon = keeper.find_horizon(topology, catalog)
+            self._remove(() if has_news else None, None, horizon)
 
-    def _conclude(self, collected: gc.Collected) -> None:
-        self._uncollected = None if collected.failure else set()
-        if collected.failure:
-            self._reporter.warn(f"old files could not be removed, and will be tried again: {collected.failure}")
-        # Should the record of a stalled job still land, it must not count without its files.
-        others = [each for each in collected.unfinished if self._token not in each]
-        if others:
-            write_notes(self._topology, self.catalog, self._token, Notes(deleted=IdSet.of(others)))
+    def _remove(self, doomed: Collection[str] | None, also: Collection[str] | None, horizon: str | None) -> None:
+        failure = keeper.remove(self._topology, self.catalog, self._token, doomed, also, horizon, ours=[self._token])
+        self._uncollected = None if failure else set()
+        if failure:
+            self._reporter.warn(f"old files could not be removed, and will be tried again: {failure}")

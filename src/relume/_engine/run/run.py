@@ -15,7 +15,6 @@ from relume._engine.catalog.history import Choice
 from relume._engine.cluster.topology import lock, reading_topology, writing_topology
 from relume._engine.events import Reporter, logger, size_text
 from relume._engine.options import Options
-from relume._engine.repair.rebuild import Damaged
 from relume._engine.restore.loader import restore
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.restore.run_reader import Found, RunReader
@@ -41,7 +40,7 @@ from relume.errors import CheckpointError, SaveError, UnrecoverableError, _FullE
 
 @dataclasses.dataclass(frozen=True)
 class SaveRequest:
-    """What the program says about a save."""
+    """What the program says about a save. All fields but the last go into its record."""
 
     step: int
     metrics: Metrics
@@ -127,7 +126,7 @@ class Run:
                     f"{self.topology.location} or its archive holds checkpoints, and saving would rotate them away. "
                     f"Call resume() first, or use a new folder. {run_reader.history.summary()}"
                 )
-            self._start(run_reader, self._scheme(run_reader), next(iter(run_reader.history.newest_first()), None))
+            self._start(run_reader, next(iter(run_reader.history.newest_first()), None))
 
     def resume(
         self, request: RestoreRequest, choice: Choice, init_from: str | os.PathLike[str] | None, is_required: bool
@@ -135,13 +134,13 @@ class Run:
         with self.group.collective(CheckpointError, f"resuming in {self.topology.location}"):
             start_s = self.runtime.monotonic()
             own = source = self._look()
-            scheme = self._scheme(own)
+            self._scheme(own)  # too few nodes are refused before anything is restored
             starts_over = own.history.starts_over and not own.archive_failure and not choice.text
             self.base = None
             if (starts_over or not own.history.has_trace) and init_from is not None:
                 source = self._open_other(init_from)
             elif starts_over or not own.history.has_trace:
-                self._start_afresh(own, scheme, choice.text or ("required=True" if is_required else None))
+                self._start_afresh(own, choice.text or ("required=True" if is_required else None))
                 return None
             request = _narrowed(request, is_own=source is own, has_origin=init_from is not None)
             since = self._since_rollback(own, choice)
@@ -158,17 +157,17 @@ class Run:
                 self.reporter.warn(doubt)
             if source is not own:
                 self.reporter.log("afresh", step=record.step, checkpoint=record.id)
-            damaged = self._announce(found, source, choice, self.runtime.monotonic() - start_s, request.is_training)
+            found = self._announce(found, source, choice, self.runtime.monotonic() - start_s, request.is_training)
             if not self.has_begun:  # a requeued script repeats only its first call
                 self._rollback = choice.text
             if source is own:
                 self._chosen = record.id if is_rollback else (since and since[-1].parent) or self._chosen
-                self._start(own, scheme, record, found, damaged, is_rollback=is_rollback)
+                self._start(own, record, found, is_rollback=is_rollback)
             else:
-                self._start(own, scheme, record if request.is_training else None)
+                self._start(own, record if request.is_training else None)
             return Resumed(source, record, request.is_training, self._learned(found))
 
-    def _start_afresh(self, run_reader: RunReader, scheme: Scheme, demand: str | None) -> None:
+    def _start_afresh(self, run_reader: RunReader, demand: str | None) -> None:
         history, location = run_reader.history, self.topology.location
         lack = "no checkpoint" + (" to go on from" if history.has_trace else "")
         if demand:
@@ -177,7 +176,7 @@ class Run:
                 f"mounted; for a first run, leave that out.{f' {history.summary()}' if history.has_trace else ''}"
             )
         self.reporter.say(f"{lack} in {location}: starting from step 0")
-        self._start(run_reader, scheme, None)
+        self._start(run_reader, None)
 
     def _candidates(self, source: RunReader, choice: Choice, *, is_own: bool, is_continued: bool) -> list[Record]:
         """What to try, in order. The state in which a loop was left can start another run, but not continue one."""
@@ -207,9 +206,9 @@ class Run:
             start_s, own = self.runtime.monotonic(), self._look()
             request = dataclasses.replace(request, is_own=True)
             found = own.first_whole([target], lambda reader: restore(reader, request), is_newest=False)
-            damaged = self._announce(found, own, Choice(), self.runtime.monotonic() - start_s, True)
+            found = self._announce(found, own, Choice(), self.runtime.monotonic() - start_s, True)
             abandoned = self._abandoned
-            self._start(own, self._scheme(own), target, found, damaged)
+            self._start(own, target, found)
             self._abandoned = abandoned  # a rollback that the script has chosen may not be final yet
             self._update()
             return Resumed(own, target, True, self._learned(found))
@@ -233,7 +232,8 @@ class Run:
 
     def _announce(
         self, found: Found, run_reader: RunReader, choice: Choice, took_s: float, is_continued: bool
-    ) -> Damaged:
+    ) -> Found:
+        """Report a restore. Returns `found` with the damage that any rank has met."""
         fetcher, record = found.reader.fetcher, found.reader.record
         everyone = self.group.all_gather("sources", [sorted(fetcher.sources), sorted(fetcher.damaged)])
         source = "+".join(sorted({each for sources, _ in everyone for each in sources}))
@@ -254,16 +254,9 @@ class Run:
         if choice.text and record.rollback == choice.text and not self.has_begun:
             details.append(f"going on from the saves made since the rollback to {choice.text}")
         doing = "resumed" if is_continued else "starting at step 0 with parts of"
-        self.reporter.event(
-            "restore",
-            f"{doing} step {record.step} from {run_reader.topology.location} ({'; '.join(details)})",
-            step=record.step,
-            checkpoint=record.id,
-            bytes=record.size_bytes,
-            stall_s=took_s,
-            source=source,
-        )
-        return {(volume, name) for _, damaged in everyone for volume, name in damaged}
+        text = f"{doing} step {record.step} from {run_reader.topology.location} ({'; '.join(details)})"
+        self.reporter.moved("restore", text, record, record.size_bytes, stall_s=took_s, source=source)
+        return found._replace(damaged={(volume, name) for _, damaged in everyone for volume, name in damaged})
 
     def _scheme(self, run_reader: RunReader) -> Scheme:
         asked, nodes = self.options.scheme, len(set(self.topology.nodes))
@@ -278,17 +271,10 @@ class Run:
         return fitted
 
     def _start(
-        self,
-        run_reader: RunReader,
-        scheme: Scheme,
-        previous: Record | None,
-        found: Found | None = None,
-        damaged: Damaged = (),
-        *,
-        is_rollback: bool = False,
+        self, run_reader: RunReader, previous: Record | None, found: Found | None = None, *, is_rollback: bool = False
     ) -> None:
         """Get ready to save the checkpoints that follow `previous`."""
-        asked = self.options.scheme
+        asked, scheme = self.options.scheme, self._scheme(run_reader)
         if asked not in (None, scheme):
             self.reporter.warn(
                 f"{asked} does not fit on {len(set(self.topology.nodes))} nodes; using {schemes.describe(scheme)}"
@@ -303,11 +289,9 @@ class Run:
             self.reporter.log("afresh", step=0)
         housekeeper = self.housekeeper
         self._abandoned = _abandoned(run_reader, previous if is_rollback else None)
-        housekeeper.take(run_reader, scheme, found, damaged)
+        housekeeper.take(run_reader, scheme, found)
         if self.options.archive is not None and self.uploader is None:
-            self.uploader = Uploader(
-                self.topology, self.options, self.options.archive, self.reporter, run_reader, housekeeper.claim
-            )
+            self.uploader = Uploader(run_reader, self.options.archive, self.options, self.reporter, housekeeper.claim)
             self.uploader.start()
         self._has_saved = False
         self._update(is_due=True)
@@ -390,24 +374,18 @@ class Run:
             created, metrics = self.group.all_gather(
                 "label", None if self.group.rank else [self.runtime.now(), request.metrics]
             )[0]
+        said = {name: each for name, each in vars(request).items() if name != "is_final"} | {"metrics": metrics}
         previous = writer.previous
         draft = Record(
             id=housekeeper.next_id(),
             run=housekeeper.catalog.run,
-            step=request.step,
             created=created,
             ranks=[],
             parent=(previous.parent if previous.is_aside else previous.id) if previous else None,
-            metrics=metrics,
-            tag=request.tag,
             best=self.options.best,
-            milestone=request.milestone,
             rollback=self._rollback,
             abandoned=() if request.base or request.partial else self._abandoned,
-            sound_step=request.sound_step,
-            spike_limit=request.spike_limit,
-            base=request.base,
-            partial=request.partial,
+            **said,
         )
         try:
             with housekeeper.writing():
@@ -421,17 +399,10 @@ class Run:
         self._has_saved |= not record.is_aside
         self.base = record if record.base else self.base
         times = timing()
-        self.reporter.event(
-            "save",
-            f"saved {'what the loop had left of ' if record.partial else ''}step {record.step} "
-            f"({size_text(writer.written_bytes)}, stall {times['stall_s']:.3f} s, "
-            f"committed after {times['commit_s']:.2f} s)",
-            step=record.step,
-            checkpoint=record.id,
-            bytes=writer.written_bytes,
-            source="memory",
-            **times,
-        )
+        what = f"{'what the loop had left of ' if record.partial else ''}step {record.step}"
+        cost = f"stall {times['stall_s']:.3f} s, committed after {times['commit_s']:.2f} s"
+        text = f"saved {what} ({size_text(writer.written_bytes)}, {cost})"
+        self.reporter.moved("save", text, record, writer.written_bytes, source="memory", **times)
         self.refresh()
         if (base := self.base) and any(each.id > base.id for each in retention.trusted(self.line)):
             self.base = None

@@ -20,7 +20,7 @@ from relume.errors import CheckpointError, SaveError
 
 
 class Saver:
-    """Runs a job's saves, on its own thread where it can.
+    """Runs a job's saves one at a time, on a thread of their own where it can.
 
     A save in flight owns the run, the run's channel and the staging buffer. Whoever needs one of them calls `wait`.
     """
@@ -71,7 +71,7 @@ class Saver:
 
     @contextmanager
     def calling(self, kind: type[CheckpointError], doing: str) -> Iterator[None]:
-        """The start of a collective call. The block must end in a collective on `control`."""
+        """The start of a collective call. The body must end in a collective on `control`."""
         with self.control.collective(kind, doing, vote=False):
             self.wait()
             yield
@@ -121,8 +121,8 @@ class Saver:
                 if not (handover and handover.gate and handover.gate.was_left):
                     self.failure = error
             finally:
-                for each in handover.pending if handover else ():
-                    each.release()
+                if handover is not None:
+                    handover.release()
 
         saving = self._saving = Task(self._runtime, save_in_background)
         try:

@@ -12,6 +12,7 @@ from relume._engine.runtime import Runtime
 from relume._engine.save import non_finite
 from relume._engine.save.plan import FilePlan
 from relume._engine.save.staged import Staged
+from relume._format import names
 from relume._format.container import CHECKSUM_BYTES, INDEX, DataFile, checksum
 from relume._format.sizes import sizes
 from relume._state.memory import Memory, gather
@@ -23,10 +24,11 @@ class FileBuilder:
     """One data file of a save, which hashes and writes its blocks."""
 
     def __init__(
-        self, runtime: Runtime, name: str, plan: FilePlan, memories: Sequence[Memory], manifest: bytes = b""
+        self, runtime: Runtime, name: str, plan: FilePlan, memories: Sequence[Memory], manifest: bytes
     ) -> None:
-        """`memories` are those of all the save's pieces."""
+        """`memories` are those of all the save's pieces. Only the main file takes the `manifest`."""
         self._runtime, self._plan = runtime, plan
+        manifest = manifest if names.label(name) == names.MAIN else b""
         header = plan.header.dump(len(manifest))
         self._segments = [
             _memory_of(header),

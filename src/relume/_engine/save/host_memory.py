@@ -23,7 +23,7 @@ _TOUCH_BYTES = 32 << 20
 
 
 class HostMemory:
-    """Gives each file of a save its region, within the limit and within what the machine has left."""
+    """The host memory that saves are staged in, within the limit and within what the machine has left."""
 
     def __init__(self, runtime: Runtime, folder: Folder, limit_bytes: int | None) -> None:
         self.spares: dict[str, Spare] = {}
@@ -142,7 +142,7 @@ class HostMemory:
         self.give_back(self.spares.keys() - labels)
         for label in sorted(labels - self.spares.keys()):
             end = _end_of(plan.files[label])
-            if spare := spares.map(end + min(end // 64, 8 << 20)):
+            if spare := spares.take(end + min(end // 64, 8 << 20), is_mapped=True):
                 self.spares[label] = spare
         rest = [file.size_bytes for label, file in plan.files.items() if label not in self.spares]
         if self._resize(sum(rest), len(plan.files)):

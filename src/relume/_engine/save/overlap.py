@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from relume._bell import Bell
 from relume._engine import events
+from relume._engine.runtime import Runtime
+from relume._engine.save.copies import start_copies
 from relume._engine.save.plan import TINY_BYTES
 from relume._engine.save.staged import PendingCopy
 from relume._state.memory import Copy, Memory
@@ -19,9 +21,6 @@ from relume.errors import SaveError
 _SAMPLES, _SAMPLE_BYTES = 16, 256
 ROOM_BYTES = 2 * _SAMPLES * _SAMPLE_BYTES
 """What `Overlaps.start` needs for itself."""
-
-Start = Callable[[Sequence[Copy]], Callable[[], None]]
-"""Starts copies. Its result finishes them."""
 
 
 class Overlap(PendingCopy):
@@ -82,11 +81,6 @@ class Overlaps:
         self._distrust: str | None = None
         self._has_warned = False
 
-    def hold(self) -> None:
-        """Wait until the live tensors of the last save may change."""
-        if (last := self.last) is not None:
-            last.hold()
-
     def abandon(self) -> None:
         """Give up the late copies of the last save, which will not run or has ended."""
         if (last := self.last) is not None:
@@ -108,7 +102,7 @@ class Overlaps:
             )
         return None if doubt else array.steady
 
-    def start(self, later: list[tuple[str, Steady, Copy]], room: Bytes, start: Start) -> None:
+    def start(self, later: list[tuple[str, Steady, Copy]], room: Bytes, runtime: Runtime) -> None:
         """Begin a save's late copies. A step with no hook may bump no version, so a few values are read twice."""
         self._since_tick = next(ticks)
         if not later:
@@ -116,11 +110,11 @@ class Overlaps:
         picks = sorted({(len(later) - 1) * at // (_SAMPLES - 1) for at in range(_SAMPLES)})
         samples = {later[at][0]: _sample(later[at][2][0]) for at in picks}
         before, after = (
-            [(each, slot[: each.size_bytes]) for each, slot in zip(samples.values(), slots, strict=False)]
-            for slots in room[:ROOM_BYTES].reshape(2, _SAMPLES, _SAMPLE_BYTES)
+            [(each, target[: each.size_bytes]) for each, target in zip(samples.values(), targets, strict=False)]
+            for targets in room[:ROOM_BYTES].reshape(2, _SAMPLES, _SAMPLE_BYTES)
         )
-        start(before)()
-        finish, sample_again = start([copy for _, _, copy in later]), start(after)
+        start_copies(runtime, before)()
+        finish, sample_again = start_copies(runtime, [copy for _, _, copy in later]), start_copies(runtime, after)
 
         def copy() -> str | None:
             finish()

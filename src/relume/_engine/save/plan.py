@@ -29,7 +29,7 @@ class FilePlan:
 
     def __init__(self, label: str, numbers: list[int], specs: list[Spec], piece_bytes: list[int]) -> None:
         self.numbers = numbers
-        """Its pieces, in order, as places in the snapshot's list."""
+        """Its pieces, in order, as indices into the snapshot's list."""
         self.specs = [specs[number] for number in numbers]
         self.sizes = [piece_bytes[number] for number in numbers]
         *self.starts, self.size_bytes = accumulate(self.sizes, initial=0)
@@ -46,7 +46,7 @@ class FilePlan:
 
     @cached_property
     def dtype_changes(self) -> list[int]:
-        """The places of the pieces whose dtype is not that of the one before, and then the number of pieces."""
+        """The indices of the pieces whose dtype is not that of the one before, and then the number of pieces."""
         specs = self.specs
         return [*(at for at in range(1, len(specs)) if specs[at][3] != specs[at - 1][3]), len(specs)]
 
@@ -95,7 +95,7 @@ class SavePlan:
 
 
 class Planner:
-    """Keeps the last two plans: a save has one as it is staged, and may have another once the ranks have compared."""
+    """A cache of two plans: a save has one as it is staged, and may have another once the ranks have compared."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -107,14 +107,14 @@ class Planner:
                 array.key,
                 array.owner,
                 array.is_frozen,
-                node["dtype"],
-                node["shape"],
+                leaf["dtype"],
+                leaf["shape"],
                 offset,
                 memory.shape,
                 memory.item_bytes,
             )
             for array, offset, memory in pieces
-            for node in [array.nodes[0]]
+            for leaf in [array.nodes[0]]
         ]
         plan = next((each for each in self._recent if each.specs == specs), None) or SavePlan(specs, self._rank)
         self._recent = [plan, *(each for each in self._recent if each is not plan)][:2]

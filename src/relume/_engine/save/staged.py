@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -123,25 +124,37 @@ class Gate(PendingCopy):
             )
 
 
-class Handover:
-    """What is left to the writer of a save. For a blocking one, that is nothing but to plan."""
+@dataclass
+class Handover(PendingCopy):
+    """What a save's call leaves to its writer, with all pending copies as one. A blocking save has none."""
 
-    def __init__(self, planner: Planner, blocks: PinnedBlocks, *, is_background: bool = False) -> None:
-        self.planner = planner
-        self._blocks = blocks
-        self.is_background = is_background
-        self.plan: SavePlan | None = None
-        """The one that the pieces were staged by."""
-        self.spares: dict[str, Spare] = {}
-        """By label, the files that hold their pieces already. The writer takes out those that it uses."""
-        self.written: set[str] = set()
-        """The labels of the files that the writer made anew, and as they were staged."""
-        self.pending: list[PendingCopy] = []
-        self.gate: Gate | None = None
-        """The one of those that keeps the job in its call."""
-        self.is_inline = False
-        """Whether the job's thread is to write it: it would only wait, and a new thread takes address space too."""
+    planner: Planner
+    blocks: PinnedBlocks
+    plan: SavePlan | None = None
+    """The one that the pieces were staged by."""
+    spares: dict[str, Spare] = field(default_factory=dict)
+    """By label, the files that hold their pieces already. The writer takes out those that it uses."""
+    is_background: bool = False
+    written: set[str] = field(default_factory=set)
+    """The labels of the files that the writer made anew, and as they were staged."""
+    pending: Sequence[PendingCopy] = ()
+    gate: Gate | None = None
+    """The one of those that keeps the job in its call."""
+    is_inline: bool = False
+    """Whether the job's thread is to write it: it would only wait, and a new thread takes address space too."""
+
+    def copy(self) -> None:
+        for each in self.pending:
+            each.copy()
+
+    def confirm(self) -> None:
+        for each in self.pending:
+            each.confirm()
+
+    def release(self) -> None:
+        for each in self.pending:
+            each.release()
 
     def pinning(self, devices: Collection[Device]) -> AbstractContextManager[None]:
         """For as long as the writer reads from those devices."""
-        return self._blocks.pinning(devices, is_thread_passing=self.is_background)
+        return self.blocks.pinning(devices, is_thread_passing=self.is_background)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,25 +23,25 @@ from relume._state.tracked import estimate
 
 
 class _Layout:
-    """A plan's regions, and each piece's place in them."""
+    """A plan's regions, and where each piece lies in them."""
 
     def __init__(self, plan: SavePlan) -> None:
         self.plan = plan
         self.regions = {label: Region() for label in plan.files}
-        slots: dict[int, Staged] = {}
+        targets: dict[int, Staged] = {}
         for label, file in plan.files.items():
             region = self.regions[label]
             for number, spec, size_bytes, start in zip(file.numbers, file.specs, file.sizes, file.starts, strict=True):
-                slots[number] = Staged(spec[6], spec[7], size_bytes, region, start)
-        self.slots = [slots[number] for number in range(len(slots))]
-        self.blocks: list[list[tuple[list[int], Memory]]] = [
-            [(spec[5], slot)] for spec, slot in zip(plan.specs, self.slots, strict=True)
+                targets[number] = Staged(spec[6], spec[7], size_bytes, region, start)
+        self.targets = [targets[number] for number in range(len(targets))]
+        self.pieces: list[list[tuple[list[int], Memory]]] = [
+            [(spec[5], target)] for spec, target in zip(plan.specs, self.targets, strict=True)
         ]
         """What each piece becomes in its array, once it is staged."""
 
 
 class Staging:
-    """Takes a snapshot out of the job's hands. Each file's pieces come to lie as they will on the disk."""
+    """Copies a snapshot out of the job's memory. Each file's pieces come to lie as they will on the disk."""
 
     def __init__(self, runtime: Runtime, options: Options, rank: int) -> None:
         self._runtime, self._options = runtime, options
@@ -67,7 +66,8 @@ class Staging:
 
     def hold(self) -> None:
         """Wait until the live tensors of the last `fill` may change."""
-        self._overlaps.hold()
+        if (last := self._overlaps.last) is not None:
+            last.hold()
 
     def abandon(self) -> None:
         """Let go of all that the last `fill` left. Its save has ended or will not run, and no worker is reading."""
@@ -81,7 +81,7 @@ class Staging:
         self.abandon()
         holds.discard(self.hold)
         self._host.release()
-        self._blocks.release()
+        self._blocks.close()
         self._overlaps.last = self._layout = None
 
     def bypass(self, snapshot: Snapshot) -> Handover:
@@ -112,22 +112,21 @@ class Staging:
             region = layout.regions[label]
             others = file.numbers if devices or region.start else _copy_small(file, live, region)
             for number in others:
-                memory, slot = live[number], layout.slots[number]
-                if slot.position < region.start:
-                    unstaged[number] = on_device.get(number) or _copy_end(memory, slot)
+                memory, target = live[number], layout.targets[number]
+                if target.position < region.start:
+                    unstaged[number] = on_device.get(number) or _copy_end(memory, target)
                 elif number in on_device:
                     continue
                 elif self._options.overlap and (steady := self._overlaps.trusted(pieces[number][0], memory)):
-                    later.append((pieces[number][0].key, steady, (memory, slot.flat)))
+                    later.append((pieces[number][0].key, steady, (memory, target.flat)))
                 else:
-                    now.append((memory, slot.flat))
+                    now.append((memory, target.flat))
         _point_at(snapshot, pieces, layout, unstaged)
         start_copies(self._runtime, now)()
         if later:
             holds.add(self.hold)
-        self._overlaps.start(later, self._host.overlap_room, partial(start_copies, self._runtime))
-        handover = Handover(self._planner, self._blocks, is_background=True)
-        handover.plan, handover.spares = plan, self._host.spares
+        self._overlaps.start(later, self._host.overlap_room, self._runtime)
+        handover = Handover(self._planner, self._blocks, plan, self._host.spares, is_background=True)
         if any(each.live_bytes for each in unstaged.values()):
             handover.gate, handover.is_inline = Gate(self._runtime), self._host.is_refused
         handover.pending = [each for each in (self._overlaps.last, self._device, handover.gate) if each]
@@ -142,14 +141,14 @@ class Staging:
 
 def _point_at(snapshot: Snapshot, pieces: list[Block], layout: _Layout, unstaged: dict[int, Memory]) -> None:
     """Replace the arrays' memory. It makes no object for most, since each would cost the garbage collector time."""
-    blocks = layout.blocks.copy()
+    staged = layout.pieces.copy()
     for number, memory in unstaged.items():
-        blocks[number] = [(pieces[number][1], memory)]
+        staged[number] = [(pieces[number][1], memory)]
     none: list[Any] = []
     for array in snapshot.arrays:
         array.blocks = none
-    for (array, _, _), block in zip(pieces, blocks, strict=True):
-        array.blocks = array.blocks + block if array.blocks else block
+    for (array, _, _), piece in zip(pieces, staged, strict=True):
+        array.blocks = array.blocks + piece if array.blocks else piece
 
 
 def _copy_small(file: FilePlan, live: list[Memory], region: Region) -> list[int]:
@@ -159,10 +158,10 @@ def _copy_small(file: FilePlan, live: list[Memory], region: Region) -> list[int]
     return others
 
 
-def _copy_end(memory: Memory, slot: Staged) -> Memory:
+def _copy_end(memory: Memory, target: Staged) -> Memory:
     """A piece that begins before its region does."""
-    region = slot.region
-    if (end_bytes := slot.position + slot.size_bytes - region.start) <= 0:
+    region = target.region
+    if (end_bytes := target.position + target.size_bytes - region.start) <= 0:
         return memory
     for done in range(0, end_bytes, sizes.block_bytes):  # a strided tensor passes through a temporary of that size
         memory.read(memory.size_bytes - end_bytes + done, region.buffer[:end_bytes][done : done + sizes.block_bytes])

@@ -7,18 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-from relume._engine.catalog import claims, gc
-from relume._engine.catalog.catalog import Catalog, Copy
+from relume._engine.catalog import keeper
+from relume._engine.catalog.catalog import Catalog, StoredFile
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import warn
-from relume._engine.repair.encode import PlacedSet, lay_out, protect, read_whole, register_copies
+from relume._engine.repair.encode import PlannedSet, lay_out, protect, read_whole, register_copies
 from relume._engine.repair.rebuild import intact_sets
 from relume._engine.repair.scrub import Problems, Scrubber
 from relume._engine.restore.fetch import read_or_nothing
 from relume._engine.save import non_finite
-from relume._engine.save.dedup import CopyCheck, LayoutCheck, digests, share_equal_arrays
+from relume._engine.save.dedup import LayoutCheck, RowCheck, TwinCheck, share_equal_arrays
 from relume._engine.save.file_builder import FileBuilder
-from relume._engine.save.row_check import RowCheck
 from relume._engine.save.staged import Handover
 from relume._format import names
 from relume._format.container import INDEX, MAX_MANIFEST_BYTES, DataFile
@@ -51,7 +50,7 @@ def _telling_full(folder: Folder, doing: str) -> Iterator[None]:
 
 
 class CheckpointWriter:
-    """Lives from one scan to the next. Slot and rank are the same here."""
+    """Writes and commits a job's checkpoints. Each resume makes a new one. Slot and rank are the same here."""
 
     def __init__(
         self, topology: Topology, catalog: Catalog, scheme: Scheme, previous: Record | None, claim: str
@@ -65,9 +64,7 @@ class CheckpointWriter:
         self._claim = claim
         self._folder = topology.folder(topology.group.rank)
         self._volume = topology.slots[topology.group.rank].volume
-        self._layout = LayoutCheck()
-        self._copies = CopyCheck()
-        self._rows = RowCheck()
+        self._checks = RowCheck(), LayoutCheck(), TwinCheck()
         self._scrubber = Scrubber()
 
     def save(self, snapshot: Snapshot, draft: Record, handover: Handover, *, is_final: bool = False) -> Record:
@@ -79,14 +76,12 @@ class CheckpointWriter:
         map_name = names.redundancy_map(draft.id, draft.id)
         try:
             with topology.group.collective(SaveError, doing), _telling_full(self._folder, doing):
-                for pending in handover.pending:
-                    pending.copy()
+                handover.copy()
                 with handover.pinning(devices_of(memory for _, _, memory in snapshot.pieces())):
                     with topology.runtime.busy():
                         builders = self._builders(snapshot, draft.id, handover)
                     sets, planned = self._write(builders, draft, handover, is_final)
-                for pending in handover.pending:
-                    pending.confirm()
+                handover.confirm()
                 found = non_finite.summary(each for builder in builders for each in builder.findings.values())
                 everyone = topology.group.all_gather("written", [[builder.file for builder in builders], found])
                 record = dataclasses.replace(
@@ -97,7 +92,7 @@ class CheckpointWriter:
                 self._commit(record, map_name, sets)
         except CheckpointError as error:
             if self._is_fenced():  # it may have resumed from this very record, or have swept the files away
-                raise claims.fenced(self._folder) from error
+                raise keeper.fenced(self._folder) from error
             self._withdraw(draft.id, record)
             raise
         self._enter(record, {map_name: sets} if sets else {})
@@ -107,9 +102,8 @@ class CheckpointWriter:
 
     def _builders(self, snapshot: Snapshot, checkpoint: str, handover: Handover) -> list[FileBuilder]:
         topology, rank = self._topology, self._topology.group.rank
-        self._rows.run(topology.group, snapshot, partial(digests, topology))
-        self._layout.run(topology, snapshot)
-        self._copies.run(topology, snapshot)
+        for check in self._checks:
+            check.run(topology, snapshot)
         share_equal_arrays(topology, snapshot)
         pieces = snapshot.pieces()
         plan, memories = handover.planner.plan(pieces), [memory for _, _, memory in pieces]
@@ -117,13 +111,7 @@ class CheckpointWriter:
             handover.plan = None
         manifest = dump_manifest(snapshot.trees, plan.listing, snapshot.held(), snapshot.spread, snapshot.by_ids())
         builders = [
-            FileBuilder(
-                topology.runtime,
-                names.data_file(checkpoint, rank, label),
-                file,
-                memories,
-                manifest if label == names.MAIN else b"",
-            )
+            FileBuilder(topology.runtime, names.data_file(checkpoint, rank, label), file, memories, manifest)
             for label, file in plan.files.items()
         ]
         if len(manifest) > MAX_MANIFEST_BYTES or max(builder.file.body_bytes for builder in builders) > MAX_FILE_BYTES:
@@ -138,7 +126,7 @@ class CheckpointWriter:
         earlier = next((file for file in previous if names.label(file.name) == label), None)
         if earlier is None or label == names.MAIN:
             return False
-        if (self._volume, earlier.name) not in (each[:2] for each in self._catalog.inventory.get(earlier.name, ())):
+        if (self._volume, earlier.name) not in (each[:2] for each in self._catalog.copies(earlier.name)):
             return False
         index = read_or_nothing(self._folder, earlier.name, *earlier.span(INDEX), topology.runtime.scratch).tobytes()
         return builder.adopt(earlier, index)
@@ -168,11 +156,11 @@ class CheckpointWriter:
         """A record goes before its files do, so while it is there they may be shared."""
         return self.previous is not None and self._folder.exists(names.record(self.previous.id))
 
-    def _write(
-        self, builders: list[FileBuilder], draft: Record, handover: Handover, is_final: bool
-    ) -> tuple[list[RedundancySet], list[PlacedSet]]:
-        topology = self._topology
-        group, previous = topology.group, self.previous
+    def _choose_files(
+        self, builders: list[FileBuilder], draft: Record, is_final: bool
+    ) -> tuple[list[FileBuilder], Record, Problems]:
+        """The files that this rank must write, `draft` with all ranks' files, and the damage in shared ones."""
+        group, previous = self._topology.group, self.previous
         ranks = previous.ranks if previous and previous.id in self._catalog.records else []
         # Whoever commits must see the record too, and its view may lag.
         may_share = len(ranks) == group.size and all(group.all_gather("previous", self._has_previous()))
@@ -186,12 +174,19 @@ class CheckpointWriter:
         damaged = self._scrub(record, is_final)
         # Under its old name, which also mends the earlier checkpoints that have it.
         fresh += [each for each in builders if (self._volume, each.file.name) in damaged]
+        return fresh, record, damaged
+
+    def _write(
+        self, builders: list[FileBuilder], draft: Record, handover: Handover, is_final: bool
+    ) -> tuple[list[RedundancySet], list[PlannedSet]]:
+        """Write and sync this rank's data and redundancy. Returns all of the checkpoint's sets, and the new ones."""
+        topology = self._topology
+        fresh, record, damaged = self._choose_files(builders, draft, is_final)
         kept: list[RedundancySet] = []
-        planned: list[PlacedSet] = []
+        planned: list[PlannedSet] = []
         if self._scheme != NONE:
-            kept = intact_sets(topology, self._catalog, record, self._scheme, damaged)
-            covered = {name for redundancy_set in kept for name in redundancy_set.file_names}
-            homes = {at: [each for each in files if each.name not in covered] for at, files in enumerate(record.ranks)}
+            kept, loose = intact_sets(topology, self._catalog, record, self._scheme, damaged)
+            homes = {at: [each for each in files if each.name in loose] for at, files in enumerate(record.ranks)}
             planned = lay_out(topology, self._scheme, homes, names.parity_prefix(draft.id, draft.id))
         with ExitStack() as stack:
             writers = {builder: stack.enter_context(self._create(builder, handover)) for builder in fresh}
@@ -247,11 +242,11 @@ class CheckpointWriter:
         documents[names.record(record.id)] = record.dump()
         if max(map(len, documents.values())) > MAX_DOCUMENT_BYTES:
             raise SaveError(f"the record would pass its limit of {MAX_DOCUMENT_BYTES >> 20} MiB; report fewer metrics")
-        claims.check_claim(self._folder, self._claim)
+        keeper.check_claim(self._folder, self._claim)
         for name, data in documents.items():
             self._folder.put(name, data)
         # Whoever starts or prunes from now on sees the record, and here we see whoever came before it.
-        claims.check_claim(self._folder, self._claim)
+        keeper.check_claim(self._folder, self._claim)
         mine = (file for slot in self._topology.volumes[self._volume] for file in record.ranks[slot])
         if any(names.checkpoint_of(file.name) != record.id for file in mine) and not self._has_previous():
             raise SaveError(
@@ -265,7 +260,7 @@ class CheckpointWriter:
             catalog.add_map(name, sets)
         for rank, files in enumerate(record.ranks):
             for file in files:
-                catalog.add_copy(Copy(self._topology.slots[rank].volume, file.name, file.size_bytes))
+                catalog.add_copy(StoredFile(self._topology.slots[rank].volume, file.name, file.size_bytes))
         for volume in self._topology.managed:
             catalog.sound_documents[volume].update([names.record(record.id), *maps])
 
@@ -273,7 +268,7 @@ class CheckpointWriter:
         """Whether a later start has claimed any volume."""
         is_fenced = False
         with suppress(OSError):
-            is_fenced = bool(self._topology.managed) and claims.latest_claim(self._folder) > self._claim
+            is_fenced = bool(self._topology.managed) and keeper.latest_claim(self._folder) > self._claim
         with suppress(CheckpointError):  # with the group broken, nothing is taken back either
             return any(self._topology.group.all_gather("fenced", is_fenced))
         return False
@@ -293,6 +288,6 @@ class CheckpointWriter:
                 except OSError:
                     is_gone = False
             if all(topology.group.all_gather("withdrawn", is_gone)):
-                gc.collect_garbage(topology, self._catalog, [checkpoint])
+                keeper.collect_garbage(topology, self._catalog, [checkpoint])
             else:  # It must not count as kept. The next rotation writes this down, and only then sweeps.
                 self._catalog.forget([checkpoint])
