@@ -113,7 +113,8 @@ class History:
         elif choice.tag is None:
             found = self.newest()
         elif choice.tag == "best" and (found := self.best(best)) is not None:
-            found = retention.best_of(filter(None, (found, self.newest())), best or self.rule)
+            if (left := self.newest()) and left.partial:
+                found = retention.best_of((found, left), best or self.rule)
         else:
             target = self.notes.tags.get(choice.tag, ((), ""))[1]
             if target in self.unreadable:
