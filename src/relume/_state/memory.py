@@ -156,7 +156,7 @@ class Addressed(Memory):
 
 
 class _Interface:
-    """Shows NumPy some memory, and keeps that alive."""
+    """An object that shows NumPy some memory, and keeps that alive."""
 
     __slots__ = ("__array_interface__", "keeper")
     __array_interface__: dict[str, Any]
@@ -285,7 +285,7 @@ def finish_device_work(memories: Iterable[Memory] = ()) -> None:
 
 
 class Comparison(Memory):
-    """Takes writes meant for `memory`, and only notes whether they would have changed it."""
+    """A stand-in for some memory, which only notes whether a write would have changed that."""
 
     __slots__ = ("_differs", "_memory")
 

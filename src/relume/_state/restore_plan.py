@@ -35,7 +35,7 @@ _REFILLABLE = (list, deque, set, dict, OrderedDict, Counter, defaultdict)
 
 
 class Later:
-    """Stands for a value that can be made only once its arrays have been filled."""
+    """A stand-in for a value that can be made only once its arrays have been filled."""
 
     value: Any = ABSENT
 

@@ -77,7 +77,7 @@ class _Attempt(NamedTuple):
 
 
 class Matcher:
-    """Binds the objects to this rank's own trees if they fit, and else to those of all saved ranks."""
+    """The search for a plan that fits: first with this rank's own trees, then with those of all saved ranks."""
 
     def __init__(self, reader: CheckpointReader, request: RestoreRequest) -> None:
         self._reader, self._request = reader, request

@@ -46,7 +46,7 @@ def children_of_state(state: Any) -> Iterable[tuple[Any, Any]] | None:
 
 
 class StatefulHandler(registry.TypeHandler):
-    """Fills the arrays of an object's present state in place, and hands it the result."""
+    """Objects with a `state_dict`. The arrays of their present state are filled in place, and handed back."""
 
     names: Collection[str] = ("stateful",)
     may_be_asked = True

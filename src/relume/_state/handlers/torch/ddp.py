@@ -30,6 +30,7 @@ _HELD = (
     f"DDP keeps its present buckets, since a CUDA graph may be writing to them: {_INEXACT}. "
     "To avoid that, capture the graph after resume()."
 )
+_NOT_TOGETHER = f"DDP's buckets can only be restored by all of its ranks together (pass group=): {_INEXACT}"
 _orders: Any = WeakIdKeyDictionary()
 """By reducer: the `id`s of the parameters in its regrouped buckets."""
 
@@ -192,11 +193,8 @@ def restore_ddp(ddp: Any, node: Node, parameters: dict[str, Any], is_collective:
     """Put DDP back as it was, once the gradients are. Returns a warning if that can't be done."""
     ddp.require_forward_param_sync = node["syncs_buffers"]
     order = node.get("order")
-    if order is None and "order" in node and _order_matters(ddp):
-        if _may_be_captured(ddp):
-            return _HELD
-        if not _forget_order(ddp):
-            return f"This DDP can't go back to before its first backward pass, except by a restart: {_INEXACT}"
+    if order is None and "order" in node and _order_matters(ddp) and (warning := _start_over(ddp)):
+        return warning
     needs_order = _order_matters(ddp) and (order is not None or getattr(ddp, "_has_rebuilt_buckets", True))
     needs_views = ddp.gradient_as_bucket_view and "views" in node
     needs_uses = ddp.find_unused_parameters and not ddp.static_graph and not node["syncs_buffers"]
@@ -206,40 +204,60 @@ def restore_ddp(ddp: Any, node: Node, parameters: dict[str, Any], is_collective:
         return None
     try:
         live, sparse = _parameters(ddp)
-        is_known = all(hasattr(ddp.reducer, name) for name in ("_autograd_hook", "_rebuild_buckets", "_reset_state"))
+        is_known = bool(ddp.reducer._autograd_hook and ddp.reducer._rebuild_buckets and ddp.reducer._reset_state)
     except AttributeError:
         is_known = False
     if not is_known or (needs_order and not isinstance(order, list)):
         return f"DDP's buckets can't be restored with this checkpoint and torch {torch.__version__}: {_INEXACT}"
-    indexes = {id(each): index for index, each in enumerate(live)}
-    replayed = [indexes.get(id(parameters.get(name)), -1) for name in order or ()]
     warning = None
     # Without a saved order, a replay would regroup the buckets too early; unless DDP never regroups them.
     if needs_order or (needs_views and ddp.find_unused_parameters):
-        if not is_collective:
-            warning = f"DDP's buckets can only be restored by all of its ranks together (pass group=): {_INEXACT}"
-        elif needs_order and sorted(replayed) != list(range(len(live))):
-            warning = f"DDP syncs other parameters than it did: {_INEXACT}"
-        elif not hooks.can_stand_in:
-            warning = (
-                f"DDP's buckets can't be restored past a communication hook whose state can't be copied: {_INEXACT}. "
-                "To avoid that, keep the hook's state in a dict or a plain object."
-            )
-        else:
-            views = {id(parameters.get(name)) for name in node["views"]} if needs_views else set()
-            is_other = needs_order and not _has_buckets(ddp, [live[index] for index in replayed])
-            # Each rank has timed its own first pass, so the saved orders may differ.
-            is_other, is_held = _on_any_rank(ddp, live[0].device, is_other, is_other and _may_be_captured(ddp))
-            regroups, warning = not is_held and (is_other or not needs_order), _HELD if is_held else None
-            if regroups or needs_views:
-                with hooks.standing_in():
-                    _replay(ddp, live, sparse, replayed or list(range(len(live))), views, regroups)
+        warning = _NOT_TOGETHER
+        if is_collective:
+            ordered = [*map(parameters.get, node["order"])] if needs_order else None
+            views = {*map(id, map(parameters.get, node["views"]))} if needs_views else None
+            warning = _restore_buckets(ddp, live, sparse, ordered, views, hooks)
     if needs_uses:
-        # DDP leaves a gradient unaveraged unless some rank has used its parameter since the last sync.
-        for index, each in enumerate(live):
-            if each.grad is not None:
-                ddp.reducer._autograd_hook(index)
+        _mark_used(ddp, live)
     return warning
+
+
+def _start_over(ddp: Any) -> str | None:
+    if _may_be_captured(ddp):
+        return _HELD
+    if not _forget_order(ddp):
+        return f"This DDP can't go back to before its first backward pass, except by a restart: {_INEXACT}"
+    return None
+
+
+def _mark_used(ddp: Any, live: list[Any]) -> None:
+    """DDP leaves a gradient unaveraged unless some rank has used its parameter since the last sync."""
+    for index, each in enumerate(live):
+        if each.grad is not None:
+            ddp.reducer._autograd_hook(index)
+
+
+def _restore_buckets(
+    ddp: Any, live: list[Any], sparse: list[bool], ordered: list[Any] | None, views: set[int] | None, hooks: HookStates
+) -> str | None:
+    """Collective. Give the buckets that order of parameters, and have those parameters' gradients be views of them."""
+    indexes = {id(each): index for index, each in enumerate(live)}
+    order = [indexes.get(id(each), -1) for each in (live if ordered is None else ordered)]
+    if sorted(order) != list(range(len(live))):
+        return f"DDP syncs other parameters than it did: {_INEXACT}"
+    if not hooks.can_stand_in:
+        return (
+            f"DDP's buckets can't be restored past a communication hook whose state can't be copied: {_INEXACT}. "
+            "To avoid that, keep the hook's state in a dict or a plain object."
+        )
+    is_other = ordered is not None and not _has_buckets(ddp, ordered)
+    # Each rank has timed its own first pass, so the saved orders may differ.
+    is_other, is_held = _on_any_rank(ddp, live[0].device, is_other, is_other and _may_be_captured(ddp))
+    regroups = not is_held and (is_other or ordered is None)
+    if regroups or views is not None:
+        with hooks.standing_in():
+            _replay(ddp, live, sparse, order, views or set(), regroups)
+    return _HELD if is_held else None
 
 
 def _gradients_apart(ddp: Any, live: list[Any]) -> list[Any]:

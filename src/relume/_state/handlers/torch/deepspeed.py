@@ -197,7 +197,7 @@ def _table(node: Node) -> dict[str, Node]:
 
 
 class EnginePlan:
-    """Plans an engine's restore, which comes after that of its module's weights."""
+    """The plan of an engine's restore, which comes after that of its module's weights."""
 
     def __init__(self, plan: RestorePlan, view: ModuleView, path: str) -> None:
         self._plan, self._view, self._module_path, self._path = plan, view, path, join(path, ENGINE)

@@ -192,7 +192,7 @@ class _CudaCopy(DeviceMemory):
 
 
 class _CudaBuffer(DeviceBuffer):
-    """It comes from the pool of Relume's stream, so it takes none of the blocks that torch has cached for the job.
+    """Spare memory from the pool of Relume's stream, which takes none of the blocks that torch has cached for the job.
 
     Between saves it is back in that pool, which torch empties before it would run out of memory.
     """

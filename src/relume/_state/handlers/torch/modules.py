@@ -176,7 +176,7 @@ def _with_names(node: Any, names: dict[str, str]) -> Any:
 
 
 class _ModulePlan:
-    """Plans one module's restore.
+    """The plan of one module's restore.
 
     Its tensors are filled in place. Where it has loading code of its own, that code gets copies instead, as from torch.
     """
@@ -202,12 +202,8 @@ class _ModulePlan:
     def make(self) -> None:
         plan, view, node, path = self._plan, self._view, self._node, self._path
         for name in (*view.raw_names, *self._loose):
-            if name not in self._saved and node.get("partial") and not _is_trained(view.parameters.get(name)):
-                plan.outcomes["left"][f"the frozen base of {path}"] = None
-            elif name not in self._saved and not plan.leaves(f"{path}/{name}", view.entry(name)[0], is_saved=False):
-                if name in self._loose or not self._is_left_to_module(name):
-                    plan.refuse(f"{path}/{name}", MISSING)
-                self._loading.withheld.add(name)
+            if name not in self._saved:
+                self._do_without(name)
         gathered = metrics.states(view)
         for name, child in self._saved.items():
             prefix, _, attribute = name.rpartition(".")
@@ -239,6 +235,16 @@ class _ModulePlan:
                     plan.joint_actions.append(
                         partial(self._restore_ddp, wrapper, node["ddp"][prefix], ddp.HookStates(wrapper))
                     )
+
+    def _do_without(self, name: str) -> None:
+        """For an entry that the checkpoint lacks."""
+        plan, where = self._plan, f"{self._path}/{name}"
+        if self._node.get("partial") and not _is_trained(self._view.parameters.get(name)):
+            plan.outcomes["left"][f"the frozen base of {self._path}"] = None
+        elif not plan.leaves(where, self._view.entry(name)[0], is_saved=False):
+            if name in self._loose or not self._is_left_to_module(name):
+                plan.refuse(where, MISSING)
+            self._loading.withheld.add(name)
 
     def _is_left_to_module(self, name: str) -> bool:
         """For a name that only one side has: whether the module's own code is to judge that."""

@@ -71,7 +71,7 @@ def _new_state(
 
 
 class _OptimizerPlan:
-    """Matches an optimizer's parameters to the saved ones, and plans its restore."""
+    """The plan of an optimizer's restore, which matches its parameters to the saved ones."""
 
     def __init__(self, plan: RestorePlan, node: Node, live: Any, path: str) -> None:
         self._plan, self._path = plan, path

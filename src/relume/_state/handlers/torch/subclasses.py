@@ -64,7 +64,7 @@ def _resized(context: Any, old: list[int], new: Any) -> Any:
 
 
 class SubclassHandler(registry.TypeHandler):
-    """Saves what `__tensor_flatten__` gives, alone or inside a DTensor."""
+    """Tensor subclasses, as what `__tensor_flatten__` gives, alone or inside a DTensor."""
 
     names = ("parts torch.subclass",)
     turn = 0
@@ -117,21 +117,8 @@ class SubclassHandler(registry.TypeHandler):
                 "is sharded in the checkpoint, and there is no shard of that shape to fill here. Allocate this rank's "
                 "part before resume()"
             )
-        present, context = _parts(live) if is_alike else ({}, ABSENT)
-        parts = {}
-        for name, child in node["fields"].items():
-            is_array = type_of(child) == "array"
-            was_whole = is_array and ("sharded" in child or node["local"] == node["shape"])
-            is_split = (
-                like is not None and was_whole and _is_split(kind, name, child["shape"], node["shape"], _axes(like))
-            )
-            if shape != node["local"] and is_array and not is_split and _would_be_cut(kind, name, child, node, shape):
-                raise _split_otherwise(node)
-            new_array = _allocator(like if is_split else None, like if like is not None else plan.companion)
-            inner = COPY if name == _CONTEXT or place == COPY else DIRECT if stays else STATE
-            parts[name] = plan.bind_beside(
-                new_array, child, present.get(name, context if name == _CONTEXT else ABSENT), join(path, name), inner
-            )
+        inner = COPY if place == COPY else DIRECT if stays else STATE
+        parts = _bind_parts(plan, node, live if is_alike else None, path, inner, kind, like)
 
         def make() -> Any:
             made = _unflatten(kind, node, resolved_items(parts), shape)
@@ -149,6 +136,24 @@ class SubclassHandler(registry.TypeHandler):
             plan_no_gradient(plan, node, live)
         value = plan.later(make)
         return live if stays else value
+
+
+def _bind_parts(
+    plan: RestorePlan, node: Node, live: Any, path: str, place: int, kind: type, like: Any
+) -> dict[str, Any]:
+    """Its inner tensors and its context. `like` is a DTensor whose layout they are to have, if there is one."""
+    present, context = ({}, ABSENT) if live is None else _parts(live)
+    shape, parts = node["shape"] if like is None else list(local_of(like).shape), {}
+    for name, child in node["fields"].items():
+        is_array = type_of(child) == "array"
+        was_whole = is_array and ("sharded" in child or node["local"] == node["shape"])
+        is_split = like is not None and was_whole and _is_split(kind, name, child["shape"], node["shape"], _axes(like))
+        if shape != node["local"] and is_array and not is_split and _would_be_cut(kind, name, child, node, shape):
+            raise _split_otherwise(node)
+        new_array = _allocator(like if is_split else None, like if like is not None else plan.companion)
+        part, inner = (context, COPY) if name == _CONTEXT else (present.get(name, ABSENT), place)
+        parts[name] = plan.bind_beside(new_array, child, part, join(path, name), inner)
+    return parts
 
 
 def _can_unflatten(kind: type) -> bool:

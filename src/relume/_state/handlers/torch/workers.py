@@ -205,19 +205,19 @@ class _ForkServerProcess(_Worker, ForkServerProcess):
 
 
 class _ForkContext(ForkContext):
-    """Forks shielded workers."""
+    """A context that forks shielded workers."""
 
     Process = _ForkProcess
 
 
 class _SpawnContext(SpawnContext):
-    """Spawns shielded workers."""
+    """A context that spawns shielded workers."""
 
     Process = _SpawnProcess
 
 
 class _ForkServerContext(ForkServerContext):
-    """Has the fork server start shielded workers."""
+    """A context that has the fork server start shielded workers."""
 
     Process = _ForkServerProcess
 
