@@ -20,6 +20,7 @@ from relume._state.paths import Patterns, nearest, prefixes
 from relume._state.targets import ArrayRead
 from relume._state.tree import children, describe
 from relume._storage import Bytes
+from relume._text import some
 from relume.errors import _OptionError
 
 WINDOW_BYTES = 32 << 20
@@ -117,7 +118,9 @@ def select(leaves: Sequence[Leaf], only: Paths, skip: Paths = None, others: Sequ
     known, wanted, unwanted = [leaf.path for leaf in (*leaves, *others)], Patterns(only), Patterns(skip)
     for text in (*wanted.texts, *unwanted.texts):
         if not any(map(Patterns(text).match, known)):
-            raise _OptionError(f"there is no {text!r} in the checkpoint. {nearest(text, known)}")
+            names, hint = some(sorted({leaf.keys[0] for leaf in (*leaves, *others)}), 20), nearest(text, known)
+            hint = f". {hint}" if hint.endswith("?") else ""  # with nothing near, it only lists the names again
+            raise _OptionError(f"there is no {text!r} in the checkpoint, which has {names or 'nothing'}{hint}")
     return [leaf for leaf in leaves if (not wanted or wanted.match(leaf.path)) and not unwanted.match(leaf.path)]
 
 
