@@ -6,11 +6,11 @@ import textwrap
 
 import typer
 
-from relume._cli import drilling
+from relume._cli import programs
 from tests.support.command import RUNNER
 
 app = typer.Typer()
-app.command()(drilling.drill)
+app.command()(programs.drill)
 
 HEAD = "import os, random, sys, time\nimport numpy as np\nimport relume\n"
 

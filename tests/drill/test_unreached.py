@@ -9,8 +9,8 @@ import torch
 from torch.optim import lr_scheduler
 
 import relume.torch
+from relume._drill.landmarks import find_landmarks
 from relume._drill.lines import LineWatch
-from relume._drill.milestones import find_milestones
 from relume._drill.trace import RankTrace, StepState
 from relume._drill.unreached import find_unreached
 from tests.drill.drilling import assert_exact, drill, invoke, script, unreached
@@ -100,7 +100,7 @@ def test_an_epochs_end_and_lines_that_could_not_be_watched():
     for step in range(1, 9):
         next(batches)
         rank.steps.append(StepState(step, {}, {}))
-        rank.milestones.append(find_milestones({"data": loader}))
+        rank.landmarks.append(find_landmarks({"data": loader}))
     tracer = sys.gettrace()
     sys.settrace(other := lambda *event: None)
     try:
@@ -127,7 +127,7 @@ def test_a_schedules_next_turn(make, what, left):
     for _ in range(3):
         optimizer.step()
         scheduler.step()
-    assert find_milestones({"rate": scheduler}) == [
+    assert find_landmarks({"rate": scheduler}) == [
         ("a step of the schedule `rate`", 3, None),
         (f"{what} of the schedule `rate`", 0, left),
     ]

@@ -15,7 +15,7 @@ import typer
 from typer.core import TyperGroup
 
 import relume
-from relume._cli import checking, converting, drilling, installing, listing, showing, stats, tending
+from relume._cli import checking, converting, listing, programs, showing, stats, tending
 from relume._storage import bare
 
 
@@ -70,8 +70,8 @@ app.command("import")(converting.import_)
 app.command("prune")(tending.prune)
 app.command("tag")(tending.tag)
 app.command("mark-bad")(tending.mark_bad)
-app.command("drill")(drilling.drill)
-app.command("comb-install")(installing.comb_install)
+app.command("drill")(programs.drill)
+app.command("comb-install")(programs.comb_install)
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from relume._cli.output import NEEDS_ATTENTION, answering
 from relume._convert.diff import compare, pair_up
 from relume._convert.export import CONFIG, Exporter
 from relume._convert.importers import import_run
-from relume._convert.importers.objects import ImportOptions, size_of
+from relume._convert.importers.objects import size_of
 from relume._convert.importers.source import KINDS
 from relume._convert.leaves import leaves_of, select
 from relume._engine.catalog.history import Choice
@@ -165,17 +165,18 @@ def import_(
     """
     with answering(is_json) as output:
         launch.insist_on_one_process("import")
-        pairs = _pairs(take, "--take NAME=PATH"), _pairs(kind, "--kind NAME=KIND"), _pairs(tie, "--tie ABSENT=PRESENT")
-        plan = import_run(source, destination, ImportOptions(*pairs, keep_names, step), output.watch)
-        rows = [(name, each.kind, each.path, size_of(each.value)) for name, each in plan.objects.items()]
+        taken, kinds = _pairs(take, "--take NAME=PATH"), _pairs(kind, "--kind NAME=KIND")
+        options = {"take": taken, "kinds": kinds, "ties": _pairs(tie, "--tie ABSENT=PRESENT"), "keep_names": keep_names}
+        made = import_run(source, destination, step, output.watch, **options)
+        rows = [(name, each.kind, each.path, size_of(each.value)) for name, each in made.objects.items()]
         objects = [dict(zip(("name", "kind", "from", "size_bytes"), row, strict=True)) for row in rows]
-        output.document({"step": plan.step, "objects": objects, "metrics": plan.metrics, "notes": plan.notes})
+        output.document({"step": made.step, "objects": objects, "metrics": made.metrics, "notes": made.notes})
         output.table(["name", "kind", "from", "size"], ([*row[:3], size_text(row[3])] for row in rows))
-        for note in plan.notes:
+        for note in made.notes:
             output.line(note)
-        output.line(f"Imported as step {plan.step}. To go on from it:")
-        tracked = ", ".join(f"{name}=..." for name in plan.objects)
-        usage = [each.format(run=repr(destination)) for each in plan.usage or ()]
+        output.line(f"Imported as step {made.step}. To go on from it:")
+        tracked = ", ".join(f"{name}=..." for name in made.objects)
+        usage = [each.format(run=repr(destination)) for each in made.usage or ()]
         for line in usage or (f"ckpt.track({tracked})", f"ckpt.resume(init_from={destination!r})"):
             output.line(f"  {line}")
 

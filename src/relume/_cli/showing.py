@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 from relume._cli import launch, places
 from relume._cli.arguments import Archive, Json, Locations, Only, Step, Tag
@@ -26,8 +26,7 @@ def show(
     tag: Tag = None,
     only: Only = None,
     depth: Annotated[
-        int | None,
-        typer.Option("--depth", min=1, metavar="N", help="Show N levels of the tree, and fold what lies deeper."),
+        int | None, Option(min=1, metavar="N", help="Show N levels of the tree, and fold what lies deeper.")
     ] = None,
     archive: Archive = None,
     is_json: Json = False,

@@ -8,7 +8,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from relume._cli.arguments import Archive, Json, Locations, Step, Tag
 from relume._cli.output import answering
@@ -27,21 +27,14 @@ def prune(
     locations: Locations,
     keep: Annotated[
         int | None,
-        typer.Option(
-            "--keep",
-            min=1,
-            metavar="N",
-            help="Keep the newest N checkpoints, the tagged ones, the best and the milestones.",
-        ),
+        Option(min=1, metavar="N", help="Keep the newest N checkpoints, the tagged ones, the best and the milestones."),
     ] = None,
     steps: Annotated[
-        list[int] | None, typer.Option("--step", min=0, metavar="N", help="Remove this step. Repeatable.")
+        list[int] | None, Option("--step", min=0, metavar="N", help="Remove this step. Repeatable.")
     ] = None,
-    bad: Annotated[bool, typer.Option("--bad", help="Remove the checkpoints that are marked bad.")] = False,
-    damaged: Annotated[
-        bool, typer.Option("--damaged", help="Remove the checkpoints that can't be made whole.")
-    ] = False,
-    is_dry: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")] = False,
+    bad: Annotated[bool, Option("--bad", help="Remove the checkpoints that are marked bad.")] = False,
+    damaged: Annotated[bool, Option("--damaged", help="Remove the checkpoints that can't be made whole.")] = False,
+    is_dry: Annotated[bool, Option("--dry-run", help="Say what would go, and change nothing.")] = False,
     is_json: Json = False,
 ) -> None:
     """Remove leftovers of unfinished saves, and the checkpoints that the options name.
@@ -81,10 +74,10 @@ def prune(
 
 def tag(
     locations: Locations,
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The tag. If it is in use, it moves.")],
+    name: Annotated[str, Argument(metavar="NAME", help="The tag. If it is in use, it moves.")],
     step: Step = None,
     tagged: Tag = None,
-    is_deletion: Annotated[bool, typer.Option("--delete", help="Remove the tag instead.")] = False,
+    is_deletion: Annotated[bool, Option("--delete", help="Remove the tag instead.")] = False,
     archive: Archive = None,
     is_json: Json = False,
 ) -> None:
@@ -110,7 +103,7 @@ def mark_bad(
     locations: Locations,
     step: Step = None,
     tagged: Tag = None,
-    is_undoing: Annotated[bool, typer.Option("--undo", help="Take the mark off again.")] = False,
+    is_undoing: Annotated[bool, Option("--undo", help="Take the mark off again.")] = False,
     archive: Archive = None,
     is_json: Json = False,
 ) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from relume._convert.leaves import Leaf
@@ -31,16 +30,12 @@ class Adapter(NamedTuple):
     """By PEFT's name for it, a tensor's versions: one, unless the ranks differ."""
 
 
-@dataclass
-class Adapters:
-    """The adapters to export, and warnings about them. With none, the selected values are exported as they are."""
-
-    chosen: list[Adapter] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+Adapters = tuple[list[Adapter], list[str]]
+"""The adapters to export, and warnings about them. With none, the selected values are exported as they are."""
 
 
 def _declined(reason: str) -> Adapters:
-    return Adapters(warnings=[f"{reason}. {_AS_THEY_ARE}"])
+    return [], [f"{reason}. {_AS_THEY_ARE}"]
 
 
 class _Model:
@@ -62,25 +57,21 @@ class _Model:
             return _declined(f"{self.path} has an adapter, but {record['problem']}. To get it, {_BY_HAND}")
         if record["entries"] != sum(name.startswith(self._prefix) for name in self.module.node["state"]):
             return _declined(f"the ranks hold different parts of {self.path}. To get its adapter, {_BY_HAND}")
-        found, names = Adapters(), sorted(record["by_name"], key=lambda name: name not in record["active"])
-        for name in names:
+        chosen, warnings = list[Adapter](), []
+        for name in sorted(record["by_name"], key=lambda name: name not in record["active"]):
             adapter = record["by_name"][name]
             if "problem" in adapter:
-                found.warnings.append(
-                    f"the adapter {name!r} is not written, as {adapter['problem']}. To get it, {_BY_HAND}."
-                )
+                warnings.append(f"the adapter {name!r} is not written, as {adapter['problem']}. To get it, {_BY_HAND}.")
                 continue
             missing = [entry for entry in adapter["tensors"].values() if entry not in self.entries]
             if not missing:
                 tensors = {key: self.entries[entry] for key, entry in adapter["tensors"].items()}
-                found.chosen.append(Adapter(name, _folder(name) if found.chosen else "", adapter["config"], tensors))
+                chosen.append(Adapter(name, _folder(name) if chosen else "", adapter["config"], tensors))
             elif len(missing) < len(adapter["tensors"]):
-                found.warnings.append(f"the adapter {name!r} is not written, as it also needs {some(missing, 2)}.")
-        if found.chosen:
-            found.warnings += self._shortfalls(found.chosen, weights)
-        elif found.warnings:
-            found.warnings[-1] += f" {_AS_THEY_ARE}"
-        return found
+                warnings.append(f"the adapter {name!r} is not written, as it also needs {some(missing, 2)}.")
+        if warnings and not chosen:
+            warnings[-1] += f" {_AS_THEY_ARE}"
+        return chosen, warnings + (self._shortfalls(chosen, weights) if chosen else [])
 
     def _shortfalls(self, written: Sequence[Adapter], weights: Sequence[Leaf]) -> list[str]:
         """How the model that PEFT loads differs from what was saved."""
@@ -116,10 +107,10 @@ def find_adapters(modules: Sequence[Leaf], selected: Sequence[Leaf], is_named: b
                 f"there are several PEFT models. Choose one with --only: {some([each.path for each in models])}"
             )
         if models and is_named and len(models[0].in_module) < len(arrays):
-            return Adapters()  # more was asked for than an adapter holds
+            return [], []  # more was asked for than an adapter holds
         if models:
-            places = {each.keys for each in modules}
-            return models[0].adapters([leaf for leaf in arrays if leaf.keys[:-1] in places])
+            holders = {each.keys for each in modules}
+            return models[0].adapters([leaf for leaf in arrays if leaf.keys[:-1] in holders])
     except (AttributeError, KeyError, TypeError) as error:
         raise FormatError(f"its record of PEFT adapters is malformed ({error!r})") from error
     if not any("adapters" in each.node for each in modules) and any(
@@ -129,4 +120,4 @@ def find_adapters(modules: Sequence[Leaf], selected: Sequence[Leaf], is_named: b
             "this looks like a PEFT model, but the checkpoint has no adapter config. Track the model itself, resume "
             f"the run, save once and export that; or {_BY_HAND}"
         )
-    return Adapters()
+    return [], []

@@ -77,14 +77,14 @@ class Exporter:
                     "counting from 0."
                 )
             leaves = [leaf for leaf in select(leaves_of(reader, rank=rank), only, skip) if not leaf.is_transient]
-            found = adapters.Adapters()
+            chosen, warnings = list[adapters.Adapter](), list[str]()
             if not self._lone_name and self._config is None:
-                found = adapters.find_adapters(modules_of(reader, rank), leaves, bool(only))
-            if found.chosen:
-                files, left_out = self._export_adapters(reader, found.chosen, watch), list[str]()
+                chosen, warnings = adapters.find_adapters(modules_of(reader, rank), leaves, bool(only))
+            if chosen:
+                files, left_out = self._export_adapters(reader, chosen, watch), list[str]()
             else:
                 files, left_out = self._export_values(reader, leaves, only or (), watch)
-        self.lacks_config &= not found.warnings  # a config.json would not help
+        self.lacks_config &= not warnings  # a config.json would not help
         tensors = [each for members in files.values() for each in members]
         return {
             "step": reader.record.step,
@@ -93,8 +93,8 @@ class Exporter:
             "size_bytes": sum(each.size_bytes for each in tensors),
             "left_out": left_out,
             "overflowed": sorted(self._overflowed),
-            "adapters": {each.name: each.folder for each in found.chosen},
-            "warnings": [*found.warnings, *_stand_ins(tensors)],
+            "adapters": {each.name: each.folder for each in chosen},
+            "warnings": [*warnings, *_stand_ins(tensors)],
         }
 
     def _check_room(self, storage: Storage, earlier: Sequence[str]) -> None:
@@ -235,9 +235,8 @@ def _stand_ins(written: Sequence[Dataset]) -> Iterator[str]:
     for each in written:
         if each.lacking:
             what = "its bits" if each.dtype == each.source_dtype else "the same values"
-            names.setdefault(f"this format has no {each.lacking[:60]}, so {each.dtype} holds {what}", []).append(
-                each.name
-            )
+            text = f"this format has no {each.lacking[:60]}, so {each.dtype} holds {what}"
+            names.setdefault(text, []).append(each.name)
     return (f"{text} in {some(alike, 4)}" for text, alike in names.items())
 
 
@@ -255,7 +254,7 @@ def _cut(tensors: Sequence[Dataset], most_bytes: int) -> dict[str, list[Dataset]
 
 @contextmanager
 def _becoming(storage: Storage, name: str) -> Iterator[str]:
-    """A path to write, which becomes `name` if the block ends well. For a bucket it lies in the temporary folder."""
+    """A path to write, which becomes `name` unless that fails. For a bucket it lies in the temporary folder."""
     system = System()
     folder = storage if isinstance(storage, Folder) else Folder(tempfile.gettempdir())
     temporary = f"{name}.{system.token()}.tmp"

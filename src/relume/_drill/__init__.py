@@ -6,5 +6,5 @@
    adds the `checksums` of the tracked state and the script's `variables` to a `trace`, or halts for the kill.
 4. `compare` finds the first step that differs. `causes` names the variables that a restart has lost, and `flow` reads
    the script's source to tell which of them the loop uses.
-5. If nothing differs, `unreached` lists the steps, `milestones` and `lines` that no restart met. `report` words it all.
+5. If nothing differs, `unreached` lists the steps, `landmarks` and `lines` that no restart met. `report` words it all.
 """

@@ -34,11 +34,11 @@ def shorten(text: str) -> str:
     return text if len(text) <= _MAX_LETTERS else f"{text[: _MAX_LETTERS - 20]}… {json_checksum(text)}"
 
 
-def array_text(dtype: str, shape: Sequence[int], blocks: Iterable[Memory], most_chunks: int | None = None) -> str:
+def array_text(dtype: str, shape: Sequence[int], pieces: Iterable[Memory], most_chunks: int | None = None) -> str:
     """With `most_chunks`, a large array is judged by that many evenly spread parts."""
     checksum = xxhash.xxh3_64()
     data: Bytes = np.empty(0, np.uint8)
-    for memory in blocks:
+    for memory in pieces:
         every = block_count(memory.size_bytes) // most_chunks + 1 if most_chunks else 1
         for data in read_blocks(memory.view, memory.size_bytes, every):
             checksum.update(data.data)

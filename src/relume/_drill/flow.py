@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import CodeType
 
-from relume._drill.trace import Place, Variable
+from relume._drill.trace import Line, Variable
 from relume._drill.variables import is_users, running_frames
 
 CARRIED = "carried"
@@ -24,7 +24,7 @@ SET_LATE = "set late"
 IDLE = "idle"
 """The loop overwrites the value first, or only counts with it and logs it."""
 
-Lines = dict[CodeType, int]
+Running = dict[CodeType, int]
 LOOPS = (ast.For, ast.While)
 
 _LOGGING = re.compile(r"(?:^|[._])(?:p?print|log|logger|logging|warn|write|writer|flush|report|p?bar|tqdm)(?:$|[._])")
@@ -32,9 +32,9 @@ PURE = re.compile(r"abs|float|format|int|item|len|max|mean|min|round|str|sum|tim
 _PART = re.compile(r"""\.(\w+)|\[['"](.*?)['"]\]""")
 
 
-def running_lines() -> Lines:
+def running_lines() -> Running:
     """Where each of the script's running functions is, innermost first."""
-    lines: Lines = {}
+    lines: Running = {}
     for frame in running_frames():
         if is_users(str(frame.f_globals.get("__name__"))):
             lines.setdefault(frame.f_code, frame.f_lineno)
@@ -47,14 +47,14 @@ def script_files() -> list[str]:
     return [path for path in paths if isinstance(path, str)]
 
 
-def lines_of(node: ast.stmt) -> range:
+def lines_of(part: ast.stmt) -> range:
     """The numbers of a statement's lines, with its decorators'."""
-    first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
-    return range(first, (node.end_lineno or first) + 1)
+    first = min(each.lineno for each in (part, *getattr(part, "decorator_list", ())))
+    return range(first, (part.end_lineno or first) + 1)
 
 
 class Source:
-    """The script's code, parsed: each readable file's nodes, outermost first, and its functions by name."""
+    """The script's code, parsed: each readable file's syntax, outermost first, and its functions by name."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.files: dict[str, list[ast.AST]] = {}
@@ -62,22 +62,22 @@ class Source:
         for path in dict.fromkeys(paths):
             with suppress(OSError, SyntaxError, ValueError, TypeError):
                 self.files[path] = list(ast.walk(ast.parse(Path(path).read_bytes())))
-            for node in self.files.get(path, ()):
-                if isinstance(node, ast.FunctionDef):
-                    self.functions.setdefault(node.name, []).append(node)
+            for part in self.files.get(path, ()):
+                if isinstance(part, ast.FunctionDef):
+                    self.functions.setdefault(part.name, []).append(part)
 
-    def around(self, places: Iterable[Place]) -> list[tuple[str, ast.stmt]]:
-        """The statements that each place lies in, outermost first."""
-        nodes = ((path, line, node) for path, line in places for node in self.files.get(path, []))
-        return [(path, node) for path, line, node in nodes if isinstance(node, ast.stmt) and line in lines_of(node)]
+    def around(self, lines: Iterable[Line]) -> list[tuple[str, ast.stmt]]:
+        """The statements that each line lies in, outermost first."""
+        parts = ((path, line, part) for path, line in lines for part in self.files.get(path, []))
+        return [(path, part) for path, line, part in parts if isinstance(part, ast.stmt) and line in lines_of(part)]
 
 
 def _path_keys(path: str) -> list[str]:
     return [re.split(r"[.\[]", path)[0], *(f".{name or item}" for name, item in _PART.findall(path))]
 
 
-def _key(node: ast.AST) -> str | None:
-    match node:
+def _key(part: ast.AST) -> str | None:
+    match part:
         case ast.Name(id=name):
             return name
         case ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(value=str(name))):
@@ -122,17 +122,17 @@ class _Flow:
     def _held(self, key: str | None) -> set[str]:
         return set() if key is None else self._locals.get(key, self.sources.get(key, {key}))
 
-    def read(self, node: ast.AST, deciders: set[str], *, is_logged: bool = False, is_whole: bool = True) -> set[str]:
+    def read(self, part: ast.AST, deciders: set[str], *, is_logged: bool = False, is_whole: bool = True) -> set[str]:
         """The first values that an expression depends on. `deciders` has those that decide whether it runs."""
-        key = _key(node)
+        key = _key(part)
         found = self._held(key).union(*map(self._held, self._items[key] if is_whole else ()))
-        for child in ast.iter_child_nodes(node):
-            is_base = key is not None and child is getattr(node, "value", None)
-            if isinstance(node, ast.Call) and child is node.func and isinstance(child, ast.Attribute):
+        for child in ast.iter_child_nodes(part):
+            is_base = key is not None and child is getattr(part, "value", None)
+            if isinstance(part, ast.Call) and child is part.func and isinstance(child, ast.Attribute):
                 child = child.value  # a method may read all of its object
             found |= self.read(child, deciders, is_logged=is_logged, is_whole=not is_base)
-        if isinstance(node, ast.Call):
-            name = (_key(node.func) or "").lstrip(".")
+        if isinstance(part, ast.Call):
+            name = (_key(part.func) or "").lstrip(".")
             if self._call(name, deciders, found) or not (is_logged or PURE.fullmatch(name)):
                 self.used |= found | deciders
         return found
@@ -148,10 +148,10 @@ class _Flow:
         if function not in self.unread:
             return
         self.unread.remove(function)
-        nodes = list(ast.walk(function))
-        own = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
-        own |= {each.arg for each in nodes if isinstance(each, ast.arg)}
-        shared = {name for each in nodes if isinstance(each, (ast.Global, ast.Nonlocal)) for name in each.names}
+        parts = list(ast.walk(function))
+        own = {each.id for each in parts if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+        own |= {each.arg for each in parts if isinstance(each, ast.arg)}
+        shared = {name for each in parts if isinstance(each, (ast.Global, ast.Nonlocal)) for name in each.names}
         outer, self._locals = self._locals, dict.fromkeys(own - shared, given)
         self.run(function.body, deciders)
         self._locals = outer
@@ -173,10 +173,10 @@ class _Flow:
         self.written.add(key)
         self.sources[key] = values | self._held(key) if is_update else values
 
-    def run(self, nodes: Iterable[ast.AST], deciders: set[str]) -> None:
+    def run(self, parts: Iterable[ast.AST], deciders: set[str]) -> None:
         """Runs statements. Every loop among them runs once."""
-        for node in nodes:
-            match node:
+        for part in parts:
+            match part:
                 case ast.Assign(targets=targets, value=value):
                     values = self.read(value, deciders) | deciders
                     for target in targets:
@@ -202,23 +202,23 @@ class _Flow:
                     self._write(target, set(deciders))
                     self.run(body, deciders)
                 case ast.Break() | ast.Continue() | ast.Return():
-                    self.used |= deciders | self.read(node, deciders)
+                    self.used |= deciders | self.read(part, deciders)
                 case ast.expr():
-                    self.used |= self.read(node, deciders)
+                    self.used |= self.read(part, deciders)
                 case ast.FunctionDef() | ast.ClassDef() | ast.Assert():
                     pass
                 case _:
-                    self.run(ast.iter_child_nodes(node), deciders)
+                    self.run(ast.iter_child_nodes(part), deciders)
 
 
-def _uses(variables: Mapping[str, Variable], resumed_at: Lines) -> dict[str, str]:
+def _uses(variables: Mapping[str, Variable], resumed_at: Running) -> dict[str, str]:
     lines = running_lines()
     source = Source([*(code.co_filename for code in lines), *script_files()])
-    around = [(code, node) for code in lines for _, node in reversed(source.around([(code.co_filename, lines[code])]))]
-    loops = [(code, node) for code, node in around if isinstance(node, LOOPS)]
+    around = [(code, part) for code in lines for _, part in reversed(source.around([(code.co_filename, lines[code])]))]
+    loops = [(code, part) for code, part in around if isinstance(part, LOOPS)]
     if not loops:  # the loop is a library's
         return {}
-    set_up = {node for _, node in around if isinstance(node, ast.FunctionDef) and loops[0][1] in ast.walk(node)}
+    set_up = {part for _, part in around if isinstance(part, ast.FunctionDef) and loops[0][1] in ast.walk(part)}
     flow = _Flow(source, set_up, variables.values())
     for at, (code, loop) in enumerate(loops):
         rest = [each for each in loop.body if at and each.lineno > lines[code]]
@@ -227,16 +227,16 @@ def _uses(variables: Mapping[str, Variable], resumed_at: Lines) -> dict[str, str
         flow.sources = {}
         flow.enter(flow.unread[0], set(), set())
     late = {
-        _key(node)
+        _key(part)
         for code, line in resumed_at.items()
-        for node in source.files.get(code.co_filename, [])
-        if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store)
-        if line <= node.lineno < next((loop.lineno for own, loop in loops if own is code), lines.get(code, 0))
+        for part in source.files.get(code.co_filename, [])
+        if isinstance(part, (ast.Name, ast.Attribute, ast.Subscript)) and isinstance(part.ctx, ast.Store)
+        if line <= part.lineno < next((loop.lineno for own, loop in loops if own is code), lines.get(code, 0))
     }
     return {name: flow.use_of(variable, late) for name, variable in variables.items()}
 
 
-def with_uses(variables: Mapping[str, Variable], resumed_at: Lines) -> dict[str, Variable]:
+def with_uses(variables: Mapping[str, Variable], resumed_at: Running) -> dict[str, Variable]:
     """`variables` with their `use` filled in where the source tells it. Call it from inside the loop."""
     uses = {}
     with suppress(Exception):  # odd source costs a hint, and must not end the script

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
@@ -95,7 +96,7 @@ class Launcher:
         trace, log = Trace(folder), folder / "output.txt"
         with (
             log.open("wb") as output,
-            # Leaving the block, however that happens, closes the supervisor's input: its order to kill.
+            # Leaving the `with`, however that happens, closes the supervisor's input: its order to kill.
             subprocess.Popen(
                 [sys.executable, "-I", "-S", str(_CODE / "supervisor.py"), *self._words],
                 stdin=subprocess.PIPE,
@@ -124,7 +125,7 @@ class Launcher:
             **os.environ,
             "PYTHONPATH": os.pathsep.join(paths),
             "RELUME_NODE": TRIPWIRE,
-            PLAN_VARIABLE: plan.encode(),
+            PLAN_VARIABLE: json.dumps(plan),
         }
 
     def _follow(self, supervisor: subprocess.Popen[bytes], trace: Trace) -> str | None:

@@ -13,11 +13,11 @@ from types import FrameType
 from typing import Any
 
 from relume._drill.flow import LOOPS, PURE, Source, lines_of, running_lines, script_files
-from relume._drill.trace import Place, StepLines
+from relume._drill.trace import Line, StepLines
 from relume._drill.variables import is_users, running_frames
 
 _REWRITTEN = ("__compiled_fn", "__resume_at")
-"""Names in the code that torch.compile runs in a function's place, whose lines say nothing of what it computes."""
+"""Names in the code that torch.compile runs for a function, whose lines say nothing of what it computes."""
 _PRINTING = re.compile(
     r"p?print|log|log_dict|debug|info|warn|warning|error|flush|add_scalars?|set_description|set_postfix"
 )
@@ -26,7 +26,7 @@ _SET_UP = ("is_available", "is_initialized", "get_rank", "get_world_size", "Get_
 _MAX_LETTERS = 60
 
 
-def _places() -> list[Place]:
+def _stack() -> list[Line]:
     return [(code.co_filename, line) for code, line in reversed(running_lines().items())]
 
 
@@ -34,7 +34,7 @@ class LineWatch:
     """A tracer for the thread that makes it. It gives up on a step that it has slowed for `patience_s`."""
 
     def __init__(self, patience_s: float) -> None:
-        self._patience_s, self._resumed_at = patience_s, _places()
+        self._patience_s, self._resumed_at = patience_s, _stack()
         self._is_on = sys.gettrace() is None  # a debugger's or a coverage tool's stays
         if self._is_on:
             os.register_at_fork(after_in_child=lambda: sys.settrace(None))
@@ -44,8 +44,8 @@ class LineWatch:
         """Watch the next step."""
         if not self._is_on:
             return
-        self._ran: dict[Place, None] = {}
-        self._compiled: set[Place] = set()
+        self._ran: dict[Line, None] = {}
+        self._compiled: set[Line] = set()
         self._deadline_s = time.monotonic() + self._patience_s
         for frame in running_frames():
             frame.f_trace = self._on_call(frame, "call", None)
@@ -57,7 +57,7 @@ class LineWatch:
         if not self._is_on:
             return None
         sys.settrace(None)
-        return StepLines([*self._ran], [*self._compiled], self._resumed_at, _places(), script_files())
+        return StepLines([*self._ran], [*self._compiled], self._resumed_at, _stack(), script_files())
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         if time.monotonic() > self._deadline_s:
@@ -78,17 +78,17 @@ class LineWatch:
         return self._on_line
 
 
-def _called(node: ast.Call) -> str:
-    return ast.unparse(node.func).rpartition(".")[2]
+def _called(part: ast.Call) -> str:
+    return ast.unparse(part.func).rpartition(".")[2]
 
 
-def _where(path: str, block: Sequence[ast.stmt]) -> str:
-    first, last = block[0].lineno, block[-1].end_lineno
+def _where(path: str, suite: Sequence[ast.stmt]) -> str:
+    first, last = suite[0].lineno, suite[-1].end_lineno
     return f"{os.path.basename(path)}:{first}" + ("" if first == last else f"-{last}")
 
 
-def _header(node: ast.stmt) -> str:
-    text = ast.unparse(node).partition("\n")[0].removesuffix(":")
+def _header(part: ast.stmt) -> str:
+    text = ast.unparse(part).partition("\n")[0].removesuffix(":")
     return f"`{text}`" if len(text) <= _MAX_LETTERS else f"`{text[: _MAX_LETTERS - 1]}…`"
 
 
@@ -105,79 +105,79 @@ class Coverage:
     def __init__(self, launches: Sequence[Sequence[StepLines]]) -> None:
         everything = [each for launch in launches for each in launch]
         self._source = Source(path for each in everything for path in (*each.files, *dict(each.stack)))
-        self._ran = {place for each in everything for place in each.ran}
-        self._compiled = {place for each in everything for place in each.compiled}
-        self._repeated = {place for launch in launches for each in launch[1:] for place in each.ran}
+        self._ran = {at for each in everything for at in each.ran}
+        self._compiled = {at for each in everything for at in each.compiled}
+        self._repeated = {at for launch in launches for each in launch[1:] for at in each.ran}
         """What ran after a launch's first step, and so is no set-up."""
         positions = {(*each.resumed_at, None, *each.stack): each for each in everything}.values()
         self._nests = {(*self._nest(each),) for each in positions} - {()}
         self._outermost = {nest[0] for nest in self._nests}
-        set_up = [place for each in positions for place in each.resumed_at]
+        set_up = [at for each in positions for at in each.resumed_at]
         set_up += [(path, loop.lineno) for path, loop in self._outermost]
-        self._outside = {node for _, node in self._source.around(set_up)}
+        self._outside = {part for _, part in self._source.around(set_up)}
         bodies = {(path, line) for path, loop in self._outermost for line in lines_of(loop)[1:]}
         self._in_loop = set(self._repeated)
         for each in everything:
-            self._in_loop.update(dropwhile(lambda place: place not in bodies, each.ran))
+            self._in_loop.update(dropwhile(lambda at: at not in bodies, each.ran))
 
     def _nest(self, lines: StepLines) -> list[tuple[str, ast.For | ast.While]]:
         """The loops around a step's end. One around the resume too, such as a sweep, is no part of the run."""
-        entered = {node for _, node in self._source.around(lines.resumed_at)}
-        loops = ((path, node) for path, node in self._source.around(lines.stack) if isinstance(node, LOOPS))
+        entered = {part for _, part in self._source.around(lines.resumed_at)}
+        loops = ((path, part) for path, part in self._source.around(lines.stack) if isinstance(part, LOOPS))
         return [(path, loop) for path, loop in loops if not entered.intersection(loop.body)]
 
-    def _has_run(self, path: str, node: ast.stmt) -> bool:
-        return any((path, line) in self._ran for line in lines_of(node))
+    def _has_run(self, path: str, part: ast.stmt) -> bool:
+        return any((path, line) in self._ran for line in lines_of(part))
 
-    def _is_idle(self, node: ast.AST, depth: int = 0) -> bool:
+    def _is_idle(self, part: ast.AST, depth: int = 0) -> bool:
         """Whether it only prints, checks or fails, and so leaves nothing that a restart could lose."""
-        match node:
+        match part:
             case ast.Raise() | ast.Assert() | ast.FunctionDef() | ast.ClassDef() | ast.AnnAssign(value=None):
                 return True
             case ast.Assign() | ast.AugAssign() | ast.AnnAssign() | ast.NamedExpr() | ast.Delete() | ast.Yield():
                 return False
             case ast.Return() | ast.Break() | ast.Continue() if not depth:
                 return False
-            case ast.Call() if own := self._source.functions.get(_called(node)):
+            case ast.Call() if own := self._source.functions.get(_called(part)):
                 if depth > 2 or not all(self._is_idle(each, depth + 1) for function in own for each in function.body):
                     return False
-            case ast.Call() if not _PRINTING.fullmatch(_called(node)) and not PURE.fullmatch(_called(node)):
+            case ast.Call() if not _PRINTING.fullmatch(_called(part)) and not PURE.fullmatch(_called(part)):
                 return False
-        return all(self._is_idle(each, depth) for each in ast.iter_child_nodes(node))
+        return all(self._is_idle(each, depth) for each in ast.iter_child_nodes(part))
 
-    def _missed(self, path: str, block: Sequence[ast.stmt], owner: ast.stmt | None, is_taken: bool) -> Iterator[str]:
-        """`block` never ran. It lies in `owner`'s body if `is_taken`, and else in its `else` or after it."""
-        if all(map(self._is_idle, block)) or (isinstance(owner, ast.If) and _asks_about_launch(owner.test)):
+    def _missed(self, path: str, suite: Sequence[ast.stmt], owner: ast.stmt | None, is_taken: bool) -> Iterator[str]:
+        """`suite` never ran. It lies in `owner`'s body if `is_taken`, and else in its `else` or after it."""
+        if all(map(self._is_idle, suite)) or (isinstance(owner, ast.If) and _asks_about_launch(owner.test)):
             return
-        yield _where(path, block) + (f", {'under' if is_taken else 'past'} {_header(owner)}" if owner else "")
+        yield _where(path, suite) + (f", {'under' if is_taken else 'past'} {_header(owner)}" if owner else "")
 
-    def _walk(self, path: str, block: Sequence[ast.stmt], owner: ast.stmt, is_body: bool = True) -> Iterator[str]:
-        ran = [at for at, node in enumerate(block) if self._has_run(path, node)]
+    def _walk(self, path: str, suite: Sequence[ast.stmt], owner: ast.stmt, is_body: bool = True) -> Iterator[str]:
+        ran = [at for at, part in enumerate(suite) if self._has_run(path, part)]
         if not ran:
-            yield from self._missed(path, block, owner, is_body)
+            yield from self._missed(path, suite, owner, is_body)
             return
-        yield from self._missed(path, block[: ran[0]], None, False)  # in a generator that was under way
-        for node in (block[at] for at in ran):
-            if isinstance(node, (ast.If, ast.For, ast.While, ast.With, ast.Try)):
-                yield from self._walk(path, node.body, node)
-                yield from self._walk(path, getattr(node, "orelse", []), node, is_body=False)
-            for case in getattr(node, "cases", ()):
-                yield from self._walk(path, case.body, node)
-        last = block[ran[-1]]
+        yield from self._missed(path, suite[: ran[0]], None, False)  # in a generator that was under way
+        for part in (suite[at] for at in ran):
+            if isinstance(part, (ast.If, ast.For, ast.While, ast.With, ast.Try)):
+                yield from self._walk(path, part.body, part)
+                yield from self._walk(path, getattr(part, "orelse", []), part, is_body=False)
+            for case in getattr(part, "cases", ()):
+                yield from self._walk(path, case.body, part)
+        last = suite[ran[-1]]
         is_early_exit = isinstance(last, ast.If) and isinstance(last.body[-1], (ast.Return, ast.Continue))
-        yield from self._missed(path, block[ran[-1] + 1 :], last if is_early_exit else None, False)
+        yield from self._missed(path, suite[ran[-1] + 1 :], last if is_early_exit else None, False)
 
     def _later_loops(self, path: str, loop: ast.stmt) -> Iterator[str]:
         """Those after `loop` in its function that seem to end steps too, as a second phase of training does."""
-        holders = [node for _, node in self._source.around([(path, loop.lineno)]) if isinstance(node, ast.FunctionDef)]
+        holders = [part for _, part in self._source.around([(path, loop.lineno)]) if isinstance(part, ast.FunctionDef)]
         waiting = list(ast.iter_child_nodes(holders[-1] if holders else self._source.files[path][0]))
-        for node in waiting:
-            if isinstance(node, LOOPS):
-                steps = (each for each in ast.walk(node) if isinstance(each, ast.Call) and _called(each) in _STEPPING)
-                if node.lineno >= lines_of(loop).stop and not self._has_run(path, node) and any(steps):
-                    yield f"{_where(path, [node])}, the later loop {_header(node)}"
-            elif not isinstance(node, (ast.FunctionDef, ast.ClassDef)):
-                waiting += ast.iter_child_nodes(node)
+        for part in waiting:
+            if isinstance(part, LOOPS):
+                steps = (each for each in ast.walk(part) if isinstance(each, ast.Call) and _called(each) in _STEPPING)
+                if part.lineno >= lines_of(loop).stop and not self._has_run(path, part) and any(steps):
+                    yield f"{_where(path, [part])}, the later loop {_header(part)}"
+            elif not isinstance(part, (ast.FunctionDef, ast.ClassDef)):
+                waiting += ast.iter_child_nodes(part)
 
     def branches(self, hooks: Iterable[tuple[str, int, str]]) -> list[str]:
         """All that never ran in the loop, in the functions that it called, and of a trainer's `hooks`."""
@@ -189,17 +189,17 @@ class Coverage:
                 if not any((path, line) in self._repeated for line in range(loop.lineno, loop.body[0].lineno)):
                     found.append(f"{os.path.basename(path)}:{loop.lineno}, the next round of {_header(loop)}")
         names = {(path, line): name for path, line, name in hooks}
-        for path, nodes in self._source.files.items():
-            for node in nodes:
-                if not isinstance(node, ast.FunctionDef) or node in self._outside:
+        for path, parts in self._source.files.items():
+            for part in parts:
+                if not isinstance(part, ast.FunctionDef) or part in self._outside:
                     continue
-                if any(own == path and line in lines_of(node) for own, line in self._compiled):
+                if any(own == path and line in lines_of(part) for own, line in self._compiled):
                     continue
-                name = names.get((path, lines_of(node).start))
-                own = [each for each in node.body if not isinstance(each, (ast.FunctionDef, ast.ClassDef))]
+                name = names.get((path, lines_of(part).start))
+                own = [each for each in part.body if not isinstance(each, (ast.FunctionDef, ast.ClassDef))]
                 lines = {(path, line) for each in own for line in lines_of(each)}
                 if lines & (self._ran if name else self._in_loop):
-                    found += self._walk(path, node.body, node)
-                elif name and not all(self._is_idle(each, 1) for each in node.body):
-                    found.append(f"{_where(path, [node])}, {name}()")
+                    found += self._walk(path, part.body, part)
+                elif name and not all(self._is_idle(each, 1) for each in part.body):
+                    found.append(f"{_where(path, [part])}, {name}()")
         return list(dict.fromkeys(found))

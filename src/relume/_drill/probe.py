@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import glob
+import json
 import os
 import signal
 import socket
@@ -14,8 +15,8 @@ from urllib.parse import quote
 
 from relume._drill import flow, trace
 from relume._drill.checksums import Checksums
+from relume._drill.landmarks import find_hooks, find_landmarks
 from relume._drill.lines import LineWatch
-from relume._drill.milestones import find_hooks, find_milestones
 from relume._drill.variables import find_variables, running_frames
 from relume._engine import hooks
 from relume._engine.job.job import Job
@@ -23,7 +24,7 @@ from relume._group import launched_ranks
 from relume._group.job import job_rank
 from relume._storage import Storage, bare, is_url, open_storages
 
-_plan = trace.Plan.current()
+_plan = trace.Plan(*json.loads(os.environ[trace.PLAN_VARIABLE]))
 
 
 def _job_rank() -> int:
@@ -47,7 +48,7 @@ class _Follower:
         self.probes: list[_Probe] = []
         self.lead: _Probe | None = None
         self.is_saved = False
-        self.resumed_at: flow.Lines = {}
+        self.resumed_at: flow.Running = {}
         self.watch: LineWatch | None = None
         self._rank = self._count = 0
         self._step: int | None = None
@@ -94,7 +95,7 @@ class _Follower:
             if self._count == 1 and probe.restored:
                 moment["variables"] = flow.with_uses(moment["variables"], self.resumed_at)
             tracked = {name: value for each in self._open() for name, value in each.job.tracking.objects.items()}
-            progress = {"milestones": find_milestones(tracked), "lines": lines, "total": probe.total}
+            progress = {"landmarks": find_landmarks(tracked), "lines": lines, "total": probe.total}
             trace.write(_plan, self._rank, step=moment, **progress)
             if self.watch:
                 self.watch.go_on()

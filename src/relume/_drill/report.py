@@ -1,9 +1,8 @@
-"""A drill's result, for people and as JSON."""
+"""A drill's result. Its fields are those of --json."""
 
 from __future__ import annotations
 
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from relume._text import printable, some
 
@@ -66,10 +65,6 @@ class Report(Exception):
     @property
     def exit_code(self) -> int:
         return _EXIT_CODES[self.verdict]
-
-    def json(self) -> str:
-        """All fields, for --json."""
-        return json.dumps(asdict(self), indent=2)
 
     def text(self) -> str:
         """The verdict, the first differences and their causes, for people."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +15,8 @@ TRIPWIRE = "relume drill/could not reach this process"
 probe has missed fails before it opens the real folder."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    """The drill's orders to the processes of one launch."""
+class Plan(NamedTuple):
+    """The drill's orders to the processes of one launch, which get them as JSON in `PLAN_VARIABLE`."""
 
     disks: str
     """Stands in for the root of every path that a Checkpointer writes to."""
@@ -28,14 +27,6 @@ class Plan:
     splits_nodes: bool
     real_node: str | None
     timeout_s: float
-
-    def encode(self) -> str:
-        """As the text of `PLAN_VARIABLE`."""
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def current(cls) -> Plan:
-        return cls(**json.loads(os.environ[PLAN_VARIABLE]))
 
 
 class Variable(NamedTuple):
@@ -68,30 +59,24 @@ class StepState:
     variables: dict[str, Variable]
 
 
-Place = tuple[str, int]
+Line = tuple[str, int]
 """A file, and a line in it."""
 
 
 class StepLines(NamedTuple):
     """The script's own lines that one step ran."""
 
-    ran: list[Place]
+    ran: list[Line]
     """In the order of their first runs."""
-    compiled: list[Place]
+    compiled: list[Line]
     """The functions that torch.compile ran."""
-    resumed_at: list[Place]
-    stack: list[Place]
+    resumed_at: list[Line]
+    stack: list[Line]
     """Where the script was at the step's end, outermost first."""
     files: list[str]
 
-    @classmethod
-    def decode(cls, fields: list[Any]) -> StepLines:
-        """From JSON, which has made lists of the tuples."""
-        ran, compiled, resumed_at, stack = ([*map(tuple, rows)] for rows in fields[:-1])
-        return cls(ran, compiled, resumed_at, stack, fields[-1])
 
-
-class Milestone(NamedTuple):
+class Landmark(NamedTuple):
     """A point that a run comes to now and then, or once, such as the end of an epoch."""
 
     what: str
@@ -106,7 +91,7 @@ class RankTrace:
     """The record of what one rank did in one launch."""
 
     steps: list[StepState] = field(default_factory=list)
-    milestones: list[list[Milestone]] = field(default_factory=list)
+    landmarks: list[list[Landmark]] = field(default_factory=list)
     """At the end of each step."""
     lines: list[StepLines | None] = field(default_factory=list)
     """For each step of a restart; None where they could not be watched."""
@@ -166,9 +151,11 @@ class Trace:
                 value = StepState(value["step"], value["state"], variables)
             if name == "step":
                 rank.steps.append(value)
-            elif name == "milestones":
-                rank.milestones.append([Milestone(*row) for row in value])
+            elif name == "landmarks":
+                rank.landmarks.append([Landmark(*row) for row in value])
             elif name == "lines":
-                rank.lines.append(value and StepLines.decode(value))
+                if value:  # JSON has made lists of the tuples
+                    value = StepLines._make([*([*map(tuple, rows)] for rows in value[:-1]), value[-1]])
+                rank.lines.append(value)
             else:
                 setattr(self if name == "refusal" else rank, name, value)

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
+from relume._drill.landmarks import END
 from relume._drill.lines import Coverage
-from relume._drill.milestones import END
 from relume._drill.report import Unreached
 from relume._drill.trace import RankTrace
 
@@ -16,8 +16,8 @@ _STEPS_PAST = 2
 
 
 def _steps_to(rank: RankTrace, what: str) -> int | None:
-    """How many more steps lead to a milestone, at the pace at which it last came nearer."""
-    lefts = [next((each.left for each in some if each.what == what), None) for some in rank.milestones]
+    """How many more steps lead to a landmark, at the pace at which it last came nearer."""
+    lefts = [next((each.left for each in some if each.what == what), None) for some in rank.landmarks]
     known = [each for each in lefts if each is not None and math.isfinite(each)]
     paces = [before - after for before, after in pairwise(known) if after <= before]
     if not sum(paces) or known[-1] != lefts[-1]:
@@ -30,52 +30,36 @@ def _last_step(rank: RankTrace, most_steps: int) -> int | None:
     last = rank.steps[-1].step
     if not rank.is_halted or len(rank.steps) < most_steps:
         return last
-    ends = (last + int(each.left) for each in rank.milestones[-1] if each.what == END and each.left is not None)
+    ends = (last + int(each.left) for each in rank.landmarks[-1] if each.what == END and each.left is not None)
     return next(ends, rank.total)
 
 
-class _Survey:
-    """The steps and milestones that lay ahead when the run with no kill was ended."""
-
-    def __init__(self, reference: Mapping[int, RankTrace], most_steps: int) -> None:
-        self._reference, self._first = reference, next(iter(reference.values()))
-        self._steps = [moment.step for moment in self._first.steps]
-        self._total = _last_step(self._first, most_steps)
-
-    def _count_to(self, step: int) -> int:
-        """The --steps that ends at `step`. A script that only saves may count many steps from one to the next."""
-        stride = max(self._steps[-1] - self._steps[-2], 1)
-        return len(self._steps) + math.ceil((step - self._steps[-1]) / stride)
-
-    def steps(self) -> Iterator[Unreached]:
-        """The steps that were left."""
-        last, total = self._steps[-1], self._total
-        if total is None:
-            yield Unreached("steps", f"any step after {last}")
-        elif total > last:
-            text = f"step {total}" if total == last + 1 else f"steps {last + 1} to {total}"
-            yield Unreached("steps", text, self._count_to(total))
-
-    def milestones(self, first_restart: int) -> Iterator[Unreached]:
-        """Those that no rank has passed since the first restart, and that the run would come to."""
-        if self._total == self._steps[-1]:
-            return
-        at, passed = self._steps.index(first_restart), set()
-        waiting: dict[str, RankTrace] = {}
-        for rank in self._reference.values():
-            before = {each.what: each.passed for each in rank.milestones[at]}
-            for each in rank.milestones[-1]:
-                if each.passed != before.get(each.what, each.passed):
-                    passed.add(each.what)
-                waiting.setdefault(each.what, rank)
-        for what, rank in waiting.items():
-            if what != END and what not in passed:
-                more = _steps_to(rank, what)
-                most = math.inf if self._total is None else self._count_to(self._total)
-                if more is None:
-                    yield Unreached("milestone", what)
-                elif len(self._steps) + more <= most:
-                    yield Unreached("milestone", what, int(min(len(self._steps) + more + _STEPS_PAST, most)))
+def _ahead(reference: Mapping[int, RankTrace], first_restart: int, most_steps: int) -> Iterator[Unreached]:
+    """The steps that the run with no kill had left, and its landmarks that no rank has passed since `first_restart`."""
+    first = next(iter(reference.values()))
+    steps, total = [moment.step for moment in first.steps], _last_step(first, most_steps)
+    last, most = steps[-1], math.inf
+    if total == last:
+        return
+    if total is None:
+        yield Unreached("steps", f"any step after {last}")
+    else:  # a script that only saves may count many steps from one to the next
+        most = len(steps) + math.ceil((total - last) / max(last - steps[-2], 1))
+        if total > last:
+            yield Unreached("steps", f"step {total}" if total == last + 1 else f"steps {last + 1} to {total}", most)
+    passed, waiting = {END}, dict[str, RankTrace]()
+    for rank in reference.values():
+        before = {each.what: each.passed for each in rank.landmarks[steps.index(first_restart)]}
+        for each in rank.landmarks[-1]:
+            if each.passed != before.get(each.what, each.passed):
+                passed.add(each.what)
+            waiting.setdefault(each.what, rank)
+    for what, rank in waiting.items():
+        if what not in passed:
+            if (more := _steps_to(rank, what)) is None:
+                yield Unreached("milestone", what)
+            elif len(steps) + more <= most:
+                yield Unreached("milestone", what, int(min(len(steps) + more + _STEPS_PAST, most)))
 
 
 def _lines(restarts: Sequence[RankTrace]) -> list[Unreached]:
@@ -91,5 +75,4 @@ def find_unreached(
     reference: Mapping[int, RankTrace], restarts: Sequence[RankTrace], first_restart: int, most_steps: int
 ) -> list[Unreached]:
     """`reference` is the run with no kill, by rank, and `restarts` has every rank of every restart."""
-    survey = _Survey(reference, most_steps)
-    return [*survey.steps(), *survey.milestones(first_restart), *_lines(restarts)]
+    return [*_ahead(reference, first_restart, most_steps), *_lines(restarts)]

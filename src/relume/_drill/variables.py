@@ -126,61 +126,61 @@ class _Scanner:
                 self._visit(*self._waiting.popleft())
         self._waiting.clear()
 
-    def _note(self, place: _Path, kind: str, value: Any, text: str, *, is_own: bool = False) -> None:
-        owner = (kind, place.name, type(value).__name__) if is_own or place.owner is None else place.owner
-        self.found[f"{place.where}:{place.name}"] = Variable(place.name, place.where, place.root, *owner, text)
+    def _note(self, path: _Path, kind: str, value: Any, text: str, *, is_own: bool = False) -> None:
+        owner = (kind, path.name, type(value).__name__) if is_own or path.owner is None else path.owner
+        self.found[f"{path.where}:{path.name}"] = Variable(path.name, path.where, path.root, *owner, text)
 
-    def _visit(self, value: Any, place: _Path) -> None:
+    def _visit(self, value: Any, path: _Path) -> None:
         if isinstance(value, _PLAIN):
-            self._note(place, "value", value, shorten(repr(value)))
+            self._note(path, "value", value, shorten(repr(value)))
         elif (handler := registry.handler_of(value)).turn == 0:
-            self._array(value, place)
-        elif place.where and not place.depth and id(value) in self._tracked:
-            self._note(place, "tracked", value, self._tracked[id(value)])
-        elif id(value) not in self._seen and place.depth <= _MAX_DEPTH and not isinstance(value, ModuleType):
+            self._array(value, path)
+        elif path.where and not path.depth and id(value) in self._tracked:
+            self._note(path, "tracked", value, self._tracked[id(value)])
+        elif id(value) not in self._seen and path.depth <= _MAX_DEPTH and not isinstance(value, ModuleType):
             self._seen[id(value)] = value
             if isinstance(handler, GeneratorHandler):
-                self._note(place, "generator", value, json_checksum(handler.encode(value)), is_own=True)
+                self._note(path, "generator", value, json_checksum(handler.encode(value)), is_own=True)
             elif isinstance(value, (dict, list, tuple, deque, set, frozenset)):
-                self._container(value, place)
+                self._container(value, path)
             else:
-                self._object(value, place)
+                self._object(value, path)
 
-    def _array(self, value: Any, place: _Path) -> None:
+    def _array(self, value: Any, path: _Path) -> None:
         live = registry.describe(np.asarray(value) if isinstance(value, np.ndarray) else value)
         if live is None or live.span is None:
             return
-        if (path := self._checksums.path_at(live.span)) is not None:
-            if place.owner is None:
-                self._note(place, "tracked", value, path)
+        if (saved := self._checksums.path_at(live.span)) is not None:
+            if path.owner is None:
+                self._note(path, "tracked", value, saved)
             return
         text = array_text(live.dtype, live.shape, (memory for _, memory in live.blocks), _MAX_CHUNKS)
-        self._note(place, "array" if math.prod(live.shape) > 1 else "value", value, text)
+        self._note(path, "array" if math.prod(live.shape) > 1 else "value", value, text)
 
-    def _container(self, value: Any, place: _Path) -> None:
+    def _container(self, value: Any, path: _Path) -> None:
         is_table = isinstance(value, dict)
         if len(value) > _MAX_ITEMS or isinstance(value, (set, frozenset)):
             items = value.values() if is_table else () if isinstance(value, (set, frozenset)) else value
             ends = [*itertools.islice(items, 256), *itertools.islice(reversed(items), 256)]
             plain = [repr(each) for each in ends if isinstance(each, _PLAIN)]
-            self._note(place, "value", value, f"{len(value)} items {json_checksum(plain)}")
+            self._note(path, "value", value, f"{len(value)} items {json_checksum(plain)}")
             return
         if isinstance(value, (list, deque)) or not value:
-            self._note(place, "value", value, f"{len(value)} items")
+            self._note(path, "value", value, f"{len(value)} items")
         for index, (key, item) in enumerate(value.items() if is_table else enumerate(value)):
-            self._waiting.append((item, place.inner(f"[{(key if isinstance(key, _PLAIN) else index)!r}]")))
+            self._waiting.append((item, path.inner(f"[{(key if isinstance(key, _PLAIN) else index)!r}]")))
 
-    def _object(self, value: Any, place: _Path) -> None:
+    def _object(self, value: Any, path: _Path) -> None:
         kind = None if id(value) in self._tracked else _kind_of(value)
         if kind == "loader" and hasattr(type(value), "__next__") and self._draws_on_tracked(value):
             kind = None
-        is_part = place.owner is not None and (kind in ("stateful", "module", place.owner[0]))
+        is_part = path.owner is not None and (kind in ("stateful", "module", path.owner[0]))
         if kind is not None and not is_part:
-            place = place._replace(owner=(kind, place.name, type(value).__name__))
+            path = path._replace(owner=(kind, path.name, type(value).__name__))
         if kind == "loader":
-            self._position(value, place)
+            self._position(value, path)
         parts = _parts(value, is_state=kind is not None)
-        self._waiting += [(parts[name], place.inner(f".{name}")) for name in parts if not name.startswith(_HIDDEN)]
+        self._waiting += [(parts[name], path.inner(f".{name}")) for name in parts if not name.startswith(_HIDDEN)]
 
     def _draws_on_tracked(self, iterator: Any) -> bool:
         """An iterator over a tracked loader is new after a restart, and has lost nothing by that."""
@@ -188,13 +188,13 @@ class _Scanner:
         parts = frame.f_locals if frame else attributes(iterator)
         return any(id(each) in self._tracked and _kind_of(each) == "loader" for each in parts.values())
 
-    def _position(self, value: Any, place: _Path) -> None:
+    def _position(self, value: Any, path: _Path) -> None:
         if isinstance(value, itertools.count):
-            self._note(place, "loader", value, repr(value))
+            self._note(path, "loader", value, repr(value))
         elif type(value).__module__ == "builtins" and (left := operator.length_hint(value, -1)) >= 0:
-            self._note(place, "loader", value, f"{left} left")
+            self._note(path, "loader", value, f"{left} left")
         elif not hasattr(type(value), "state_dict"):
-            self._note(place, "plain loader", value, "", is_own=True)
+            self._note(path, "plain loader", value, "", is_own=True)
 
 
 def _is_users_own(value: Any) -> bool:

@@ -41,7 +41,7 @@ def _keep_to_ourselves() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.setprofile(_block_signals)
-    warnings.formatwarning = lambda message, *place, **more: f"relume: {message}\n"
+    warnings.formatwarning = lambda message, *where, **more: f"relume: {message}\n"
 
 
 def _block_signals(*event: object) -> None:

@@ -7,10 +7,11 @@ becomes which tracked object, `snapshot` makes the nodes that live objects would
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from relume._checkpoint import checkpoints
 from relume._convert.importers import huggingface
-from relume._convert.importers.objects import ImportOptions, ImportPlan, plan_import, size_of
+from relume._convert.importers.objects import choose, choose_step, size_of
 from relume._convert.importers.single import need_torch, read_file
 from relume._convert.importers.snapshot import snapshot_of
 from relume._convert.importers.source import Source, listed, without_unread
@@ -27,20 +28,22 @@ from relume.errors import CheckpointError, _OptionError
 _DCP_METADATA = ".metadata"
 
 
-def import_run(source: str, destination: str, options: ImportOptions, watch: Watch) -> ImportPlan:
-    """Save `source` as the first checkpoint in the folder `destination`. Returns what it was made into."""
+def import_run(path: str, destination: str, step: int | None, watch: Watch, **options: Any) -> Source:
+    """Save what is at `path` as the first checkpoint in the folder `destination`. `options` are those of `choose`."""
     if is_url(destination) or "{node}" in destination or os.path.isfile(destination):
         raise _OptionError(f"RUN must be one folder, not {destination}. Any job can start from it with init_from.")
     if checkpoints(destination):
         raise _OptionError(f"{destination} holds checkpoints already. Import into a new folder.")
-    with Solo().collective(CheckpointError, f"reading {source}"):
-        plan = plan_import(_read(source, options.keep_names), options)
-    size_bytes = sum(size_of(each.value) for each in plan.objects.values())
-    with Solo().collective(CheckpointError, f"importing {source}"), watch("importing", size_bytes) as advance:
-        snapshot = snapshot_of(plan, advance)
+    with Solo().collective(CheckpointError, f"reading {path}"):
+        source = _read(path, options["keep_names"])
+        choose(source, **options)
+        request = SaveRequest(choose_step(source, step), source.metrics, None)
+    size_bytes = sum(size_of(each.value) for each in source.objects.values())
+    with Solo().collective(CheckpointError, f"importing {path}"), watch("importing", size_bytes) as advance:
+        snapshot = snapshot_of(source, advance)
         with Job(directory=destination, group="self", background=False, redundancy="none") as job:
-            job.commit(snapshot, SaveRequest(plan.step, plan.metrics, None))
-    return plan
+            job.commit(snapshot, request)
+    return source
 
 
 def _read(path: str, keep_names: bool) -> Source:

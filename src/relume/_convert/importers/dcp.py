@@ -56,7 +56,7 @@ def _allowed(name: str) -> Any:
 
 
 class _Item(NamedTuple):
-    """A value or a chunk of a tensor, in torch.save's format. Or the safetensors header that a chunk is under."""
+    """A range of a data file. It holds a value or a chunk in torch.save's format, or a chunk's safetensors header."""
 
     key: str
     file: str
@@ -94,7 +94,7 @@ class _Reader:
             raise CheckpointError(
                 f"{self._folder.location} is damaged: {error}. Copy it again, or import another checkpoint."
             ) from None
-        chunk.blocks[0][1](start, out)
+        chunk.pieces[0][1](start, out)
 
 
 def read(folder: Folder, name: str, files: Mapping[str, int]) -> dict[Any, Any]:
@@ -127,8 +127,8 @@ def _item(key: str, fields: dict[str, Any], files: Mapping[str, int]) -> _Item:
 
 def _rebuild(reader: _Reader, metadata: dict[str, Any], files: Mapping[str, int]) -> dict[Any, Any]:
     items = {
-        (index.state["fqn"], index.state.get("offset")): _item(index.state["fqn"], place.state, files)
-        for index, place in metadata["storage_data"].items()
+        (index.state["fqn"], index.state.get("offset")): _item(index.state["fqn"], stored.state, files)
+        for index, stored in metadata["storage_data"].items()
     }
     if twice := [item for item, count in Counter(items.values()).items() if count > 1 and item.size_bytes]:
         raise CheckpointError(
@@ -154,15 +154,15 @@ def _tensor(reader: _Reader, key: str, fields: dict[str, Any], items: Mapping[An
         check_extent(part)
         if prod(part) and all(at + length <= full for at, length, full in zip(offset, part, shape, strict=True)):
             item = items[key, tuple(offset)]
-            tensor.blocks.append(((offset, part), partial(reader.read, item, tensor.dtype, part)))
-    if fault := tiling_fault(shape, [box for box, _ in tensor.blocks]):
+            tensor.pieces.append(((offset, part), partial(reader.read, item, tensor.dtype, part)))
+    if fault := tiling_fault(shape, [box for box, _ in tensor.pieces]):
         raise FormatError(f"{key} is not whole: {fault}")
-    tensor.blocks.sort(key=lambda block: list(block[0][0]))
+    tensor.pieces.sort(key=lambda piece: list(piece[0][0]))
     return tensor
 
 
 def _insert(root: dict[Any, Any], path: Sequence[Any], value: Any) -> None:
-    """In a path, a number is a place in a list, and a string a key in a dict."""
+    """In a path, a number is an index into a list, and a string a key in a dict."""
     holder: Any = root
     for at, key in enumerate(path):
         if isinstance(holder, Counter):

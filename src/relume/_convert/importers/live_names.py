@@ -97,9 +97,7 @@ def _convert(saved: dict[str, Any], config: dict[str, Any]) -> tuple[Weights, li
     if len(found) * 2 < len(live):
         raise LookupError(f"few of them are those of {kind}")
     ties = _tie(found, live, getattr(model, "all_tied_weights_keys", None) or {})
-    passing = {name for name, _ in model.named_buffers()}
-    stale = [key for key, name in others.items() if name in passing or _STALE.search(name)]
-    extra = {name: inside[key] for key, name in others.items() if key not in stale}
+    extra, stale = _unused(model, inside, others)
     weights = Weights({prefix + name: each for name, each in (found | extra).items()})
     for key in saved.keys() - {prefix + key for key in inside}:  # the heads of a class that the library lacks
         name = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
@@ -121,6 +119,13 @@ def _convert(saved: dict[str, Any], config: dict[str, Any]) -> tuple[Weights, li
     if is_named and (lacking := [name for name in live if name not in found]):
         notes.append(f"The files lack these parts of {kind}, so leave them out with skip=: {listed(lacking)}.")
     return weights, notes
+
+
+def _unused(model: Any, saved: Mapping[str, Any], others: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+    """Of the tensors that the model lacks: those to keep, by their new names, and the saved names of its constants."""
+    passing = {name for name, _ in model.named_buffers()}
+    stale = [key for key, name in others.items() if name in passing or _STALE.search(name)]
+    return {name: saved[key] for key, name in others.items() if key not in stale}, stale
 
 
 def _tie(found: dict[str, Any], live: Mapping[str, Any], origins: Mapping[str, str]) -> list[str]:
@@ -155,12 +160,10 @@ def _by_the_library(
             raise LookupError(f"two of them stand for {name}")
         else:
             found[name] = saved[key]
-    conversions = _Conversions(model, saved, groups, by_pattern)
-    for first in groups:
-        for name, tensor in conversions.results(first).items():
-            if name not in live or list(live[name].shape) != tensor.shape:
-                raise LookupError(f"converting them does not give the {name} of {type(model).__name__}")
-            found[name] = tensor
+    for name, tensor in _converted(model, saved, groups, by_pattern):
+        if name not in live or list(live[name].shape) != tensor.shape:
+            raise LookupError(f"converting them does not give the {name} of {type(model).__name__}")
+        found[name] = tensor
     return {name: found[name] for name in live if name in found}, others
 
 
@@ -171,66 +174,48 @@ def _with_prefix(name: str, model: Any) -> str:
     return f"{model.base_model_prefix}.{name}" if is_inside else name
 
 
-class _Conversions:
+def _converted(
+    model: Any, saved: Mapping[str, Any], groups: Mapping[str, list[tuple[str, str]]], rules: Mapping[str, Any]
+) -> Iterator[tuple[str, LazyTensor]]:
     """Tensors that are made from several others, or cut from one. Only the last two conversions are in memory."""
+    import torch
 
-    def __init__(
-        self,
-        model: Any,
-        saved: Mapping[str, Any],
-        groups: Mapping[str, list[tuple[str, str]]],
-        rules: Mapping[str, Any],
-    ) -> None:
-        self._model, self._saved, self._groups, self._rules = model, saved, groups, rules
-        self._turn = threading.Lock()
-        self._converted = lru_cache(2)(self._with_values)
+    from relume._convert.importers.torch_values import lazy_of, tensor_of
 
-    def results(self, first: str) -> dict[str, LazyTensor]:
-        """What the conversion that starts with the live name `first` gives."""
-        import torch
-
-        try:
-            made = self._run(
-                first, lambda each: torch.empty(each.shape, dtype=getattr(torch, each.dtype), device="meta")
-            )
-        except (RuntimeError, NotImplementedError):  # it needs the values to tell the shapes
-            from relume._convert.importers.torch_values import tensor_of
-
-            made = self._run(first, tensor_of)
-        return {
-            name: LazyTensor.whole(each.dtype, each.element_size(), each.shape, partial(self._read, first, name))
-            for name, each in made.items()
-        }
-
-    def _run(self, first: str, load: Callable[[LazyTensor], Any]) -> dict[str, Any]:
-        rule = copy.deepcopy(self._rules[self._groups[first][0][1]])
-        for key, pattern in self._groups[first]:
-            rule.add_tensor(first, key, pattern, partial(load, self._saved[key]))
-        made = rule.convert(first, model=self._model, config=self._model.config)
+    def run(first: str, load: Callable[[LazyTensor], Any]) -> dict[str, Any]:
+        rule = copy.deepcopy(rules[groups[first][0][1]])
+        for key, pattern in groups[first]:
+            rule.add_tensor(first, key, pattern, partial(load, saved[key]))
+        made = rule.convert(first, model=model, config=model.config)
         return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
 
-    def _with_values(self, first: str) -> dict[str, LazyTensor]:
-        from relume._convert.importers.torch_values import lazy_of, tensor_of
+    def read(first: str, name: str, start: int, out: Bytes) -> None:
+        with turn:
+            tensor = with_values(first)[name]
+        tensor.pieces[0][1](start, out)
 
-        return {name: lazy_of(each) for name, each in self._run(first, tensor_of).items()}
-
-    def _read(self, first: str, name: str, start: int, out: Bytes) -> None:
-        with self._turn:
-            tensor = self._converted(first)[name]
-        tensor.blocks[0][1](start, out)
+    turn = threading.Lock()
+    with_values = lru_cache(2)(lambda first: {name: lazy_of(each) for name, each in run(first, tensor_of).items()})
+    for first in groups:  # each goes by the first live name that it gives
+        try:
+            made = run(first, lambda each: torch.empty(each.shape, dtype=getattr(torch, each.dtype), device="meta"))
+        except RuntimeError:  # it needs the values to tell the shapes
+            made = run(first, tensor_of)
+        for name, each in made.items():
+            yield name, LazyTensor.whole(each.dtype, each.element_size(), each.shape, partial(read, first, name))
 
 
 def of_adapter(saved: Mapping[str, Any], config: Mapping[str, Any]) -> Weights:
     """The state of a `PeftModel` with that adapter, but for its frozen base. The file omits the adapter's name."""
     kind = str(config.get("peft_type", "LORA"))
     own = (_PREFIXES.get(kind, f"{kind.lower()}_"), "trainable_tokens_")
-    copies = [str(each) for each in config.get("modules_to_save") or ()]
-    weights = Weights({_with_adapter_name(key, own, copies): each for key, each in saved.items()})
+    trained = [str(each) for each in config.get("modules_to_save") or ()]
+    weights = Weights({_with_adapter_name(key, own, trained): each for key, each in saved.items()})
     weights.is_partial = True
     return weights
 
 
-def _with_adapter_name(key: str, own: tuple[str, ...], copies: list[str]) -> str:
+def _with_adapter_name(key: str, own: tuple[str, ...], trained: list[str]) -> str:
     if key == "prompt_embeddings":
         return f"prompt_encoder.{_ADAPTER}.embedding.weight"
     if key.endswith(".lora_magnitude_vector"):
@@ -241,6 +226,6 @@ def _with_adapter_name(key: str, own: tuple[str, ...], copies: list[str]) -> str
     if any(each.startswith(own) for each in parts):
         parts.insert(len(parts) - (parts[-1] in _LAYER_ENTRIES), _ADAPTER)
         return ".".join(parts)
-    ends = (found.end() for each in copies if (found := re.search(rf"{re.escape(each)}\.", key)))
+    ends = (found.end() for each in trained if (found := re.search(rf"{re.escape(each)}\.", key)))
     at = min(ends, default=None)
     return key if at is None else f"{key[:at]}modules_to_save.{_ADAPTER}.{key[at:]}"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import re
 from collections import deque
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from relume._convert.importers.source import (
     is_optimizer,
     listed,
 )
-from relume._format.record import MAX_STEPS, Metrics
+from relume._format.record import MAX_STEPS
 from relume._state import registry
 from relume._state.arrays import numpy_dtype
 from relume._state.nodes import RESERVED, UnsupportedError
@@ -37,29 +36,6 @@ _STATEFUL_KEYS = ("last_epoch", "_schedulers", "_growth_tracker")
 """What torch's schedulers and its gradient scaler keep."""
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 _LIGHTNING_PARTS = ("state_dict", "optimizer_states", "lr_schedulers")
-
-
-@dataclass(frozen=True)
-class ImportOptions:
-    """The options of an import: --take, --kind, --tie, --keep-names and --step."""
-
-    take: dict[str, str]
-    kinds: dict[str, str]
-    ties: dict[str, str]
-    keep_names: bool
-    step: int | None
-
-
-@dataclass
-class ImportPlan:
-    """The contents of the new checkpoint, and notes on what was inferred."""
-
-    objects: dict[str, ImportedObject] = field(default_factory=dict)
-    step: int = 0
-    metrics: Metrics = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    usage: list[str] | None = None
-    """As in `Source`."""
 
 
 def size_of(value: Any) -> int:
@@ -92,7 +68,7 @@ def _number(value: Any) -> float | int | str | bool | None:
     """A bare number or string, or the one in an array with no axes."""
     if isinstance(value, LazyTensor) and not value.shape:
         data = np.empty(value.item_bytes, np.uint8)
-        value.blocks[0][1](0, data)
+        value.pieces[0][1](0, data)
         try:
             value = data.view(numpy_dtype(value.dtype))[0]
         except UnsupportedError:
@@ -106,31 +82,27 @@ def _is_trackable(value: Any) -> bool:
     return isinstance(value, LazyTensor) or not registry.handler_of(value).is_immutable
 
 
-def plan_import(source: Source, options: ImportOptions) -> ImportPlan:
-    """Choose the objects, their names and kinds, and the step."""
+def choose(source: Source, take: dict[str, str], kinds: dict[str, str], ties: dict[str, str], keep_names: bool) -> None:
+    """Settle the objects, with their names and kinds, as --take, --kind, --tie and --keep-names say."""
     if _is_lightnings(source.value):
         _arrange_for_lightning(source)
-    plan = ImportPlan(notes=source.notes)
-    if source.objects and not options.take:
-        plan.objects, plan.usage = source.objects, source.usage
-    else:
-        _choose_objects(plan, source, options.take)
-    _apply_kinds(plan, options.kinds)
-    _normalize_names(plan, options)
-    _choose_step(plan, source.step if options.step is None else options.step)
-    return plan
+    if take or not source.objects:
+        _choose_objects(source, take)
+    _apply_kinds(source, kinds)
+    _normalize_names(source, ties, keep_names)
 
 
-def _choose_objects(plan: ImportPlan, source: Source, take: dict[str, str]) -> None:
+def _choose_objects(source: Source, take: dict[str, str]) -> None:
+    usual, source.objects, source.usage = source.objects, {}, None
     top = _children(source.value) if type(source.value) in (list, tuple) else source.value
     if not isinstance(top, dict) or not top:
         kind = "lone tensor" if isinstance(top, LazyTensor) else type(top).__name__
         what = "nothing" if top is None or isinstance(top, dict) else f"a {kind}"
         raise _OptionError(
-            " ".join([f"the source holds {what}, and import needs a dict of named values.", *plan.notes])
+            " ".join([f"the source holds {what}, and import needs a dict of named values.", *source.notes])
         )
     whole = _WHOLE_NAMES.get(_kind(top))
-    paths = {whole: ""} if whole else _default_paths(top, plan, is_chosen=bool(take))
+    paths = {whole: ""} if whole else _default_paths(top, source, is_chosen=bool(take))
     for name, path in (take or paths).items():
         value = _follow(top, path or source.main)
         if type(value) in (Settings, tuple):
@@ -139,13 +111,13 @@ def _choose_objects(plan: ImportPlan, source: Source, take: dict[str, str]) -> N
             value = {key: dict(each) if type(each) is Settings else each for key, each in value.items()}
         if name in RESERVED or not _is_trackable(value):
             raise _OptionError(f"{name}={path} can't be tracked: take a dict, a list or a tensor")
-        kind = source.objects[path].kind if source.objects and source.main and path in source.objects else _kind(value)
-        plan.objects[name] = ImportedObject(kind, path, value)
-    if not plan.objects:
-        raise _OptionError(" ".join(["the source holds no tensor, state_dict or container to import.", *plan.notes]))
+        kind = usual[path].kind if source.main and path in usual else _kind(value)
+        source.objects[name] = ImportedObject(kind, path, value)
+    if not source.objects:
+        raise _OptionError(" ".join(["the source holds no tensor, state_dict or container to import.", *source.notes]))
     untaken = _untaken(top, "", [path or source.main for path in take.values()]) if take else []
-    if rest := [each for each in untaken if each not in plan.metrics]:
-        plan.notes.append(f"Not taken: {listed(rest)}.")
+    if rest := [each for each in untaken if each not in source.metrics]:
+        source.notes.append(f"Not taken: {listed(rest)}.")
 
 
 def _untaken(value: Any, path: str, taken: list[str]) -> list[str]:
@@ -158,7 +130,7 @@ def _untaken(value: Any, path: str, taken: list[str]) -> list[str]:
     ]
 
 
-def _default_paths(top: dict[Any, Any], plan: ImportPlan, *, is_chosen: bool) -> dict[str, str]:
+def _default_paths(top: dict[Any, Any], source: Source, *, is_chosen: bool) -> dict[str, str]:
     prefix, (only_key, inner) = "", next(iter(top.items()))
     # DCP's own recipe wraps everything in one object.
     if len(top) == 1 and _kind(inner) == PLAIN and isinstance(inner, dict) and {*map(_kind, inner.values())} - {PLAIN}:
@@ -166,7 +138,7 @@ def _default_paths(top: dict[Any, Any], plan: ImportPlan, *, is_chosen: bool) ->
     paths, left_out, takeable = {}, [], []
     for key, value in top.items():
         if (number := _number(value)) is not None:
-            plan.metrics[str(key)] = number
+            source.metrics[str(key)] = number
         elif type(value) in (Settings, tuple, set, bytearray):
             takeable.append(f"{prefix}{key}")
         elif _is_trackable(value):
@@ -174,14 +146,14 @@ def _default_paths(top: dict[Any, Any], plan: ImportPlan, *, is_chosen: bool) ->
             paths[str(key) if name in top or name in paths else name] = f"{prefix}{key}"
         else:
             left_out.append(str(key))
-    if plan.metrics:
-        plan.notes.append(
-            f"Bare values can't be tracked, so these are in ckpt.restored.metrics: {listed(plan.metrics)}."
+    if source.metrics:
+        source.notes.append(
+            f"Bare values can't be tracked, so these are in ckpt.restored.metrics: {listed(source.metrics)}."
         )
     if left_out and not is_chosen:
-        plan.notes.append(f"Left out, since they can't be restored in place: {listed(left_out)}.")
+        source.notes.append(f"Left out, since they can't be restored in place: {listed(left_out)}.")
     if takeable and not is_chosen:
-        plan.notes.append(f"Left out, but --take can have them: {listed(takeable)}.")
+        source.notes.append(f"Left out, but --take can have them: {listed(takeable)}.")
     return paths
 
 
@@ -205,41 +177,41 @@ def _follow(value: Any, path: str) -> Any:
     return value
 
 
-def _apply_kinds(plan: ImportPlan, kinds: dict[str, str]) -> None:
+def _apply_kinds(source: Source, kinds: dict[str, str]) -> None:
     for name, kind in kinds.items():
-        if name not in plan.objects or kind not in KINDS:
+        if name not in source.objects or kind not in KINDS:
             raise _OptionError(
-                f"--kind {name}={kind}: the names are {some([*plan.objects])}; the kinds are {some(KINDS)}"
+                f"--kind {name}={kind}: the names are {some([*source.objects])}; the kinds are {some(KINDS)}"
             )
-        value = plan.objects[name].value
+        value = source.objects[name].value
         is_named = isinstance(value, dict) and all(type(key) is str for key in value)
         if (kind == MODULE and not is_named) or (kind == OPTIMIZER and not is_optimizer(value)):
             raise _OptionError(
                 f"--kind {name}={kind}: it is not the state_dict of such an object. Choose another kind, or another "
                 "part with --take."
             )
-        plan.objects[name].kind = kind
+        source.objects[name].kind = kind
 
 
-def _normalize_names(plan: ImportPlan, options: ImportOptions) -> None:
+def _normalize_names(source: Source, ties: dict[str, str], keep_names: bool) -> None:
     """Relume names a module's entries as they are without DDP, compilation or activation checkpointing."""
-    unused = dict(options.ties)
-    for name, part in plan.objects.items():
+    unused = dict(ties)
+    for name, part in source.objects.items():
         if part.kind != MODULE:
             continue
         keys = list(part.value)
-        if not options.keep_names:
+        if not keep_names:
             keys = [_WRAPPERS.sub("", key) for key in keys]
             if all(key.startswith("module.") for key in keys):
                 keys = [key.removeprefix("module.") for key in keys]
         if len(set(keys)) < len(keys):
             raise _OptionError(f"{name} has entries that differ only in their wrappers' prefixes. Add --keep-names.")
         if renamed := [(old, new) for old, new in zip(part.value, keys, strict=True) if old != new]:
-            plan.notes.append(f"Took wrappers' prefixes off {name}: {renamed[0][0]} is now {renamed[0][1]}.")
+            source.notes.append(f"Took wrappers' prefixes off {name}: {renamed[0][0]} is now {renamed[0][1]}.")
         state, part.value = part.value, copy.copy(part.value)
         part.value.clear()
         part.value.update(zip(keys, state.values(), strict=True))
-        for absent, present in options.ties.items():
+        for absent, present in ties.items():
             if present in part.value and part.value.setdefault(absent, part.value[present]) is part.value[present]:
                 unused.pop(absent, None)
     for absent, present in unused.items():
@@ -249,18 +221,21 @@ def _normalize_names(plan: ImportPlan, options: ImportOptions) -> None:
         )
 
 
-def _choose_step(plan: ImportPlan, step: int | None) -> None:
-    given = {key: plan.metrics[key] for key in _STEP_KEYS if type(plan.metrics.get(key)) is int}
+def choose_step(source: Source, step: int | None) -> int:
+    """The number of steps done: `step`, or else what the source says. Call it after `choose`."""
+    step = source.step if step is None else step
+    given = {key: source.metrics[key] for key in _STEP_KEYS if type(source.metrics.get(key)) is int}
     values = {int(each) for each in given.values()}
     if step is None and len(values) > 1:
         raise _OptionError(f"the source counts its steps in several ways ({given}). Choose with --step.")
     if step is None and not values:
-        plan.notes.append("The source does not say how many steps were done, so this is step 0. Set it with --step.")
+        source.notes.append("The source does not say how many steps were done, so this is step 0. Set it with --step.")
     elif step is None:
-        plan.notes.append(f"The step is the source's {next(iter(given))!r}, taken as the number of steps done.")
-    plan.step = next(iter(values), 0) if step is None else step
-    if not 0 <= plan.step <= MAX_STEPS:
-        raise _OptionError(f"{plan.step} is not a number of steps. Give one with --step.")
+        source.notes.append(f"The step is the source's {next(iter(given))!r}, taken as the number of steps done.")
+    source.step = next(iter(values), 0) if step is None else step
+    if not 0 <= source.step <= MAX_STEPS:
+        raise _OptionError(f"{source.step} is not a number of steps. Give one with --step.")
+    return source.step
 
 
 def _is_lightnings(value: Any) -> bool:

@@ -45,7 +45,7 @@ class Call:
 
 
 def stand_in(name: str) -> type[Call]:
-    """What takes the place of the class or function of that name."""
+    """What stands for the class or function of that name."""
     return type("Call", (Call,), {"name": name})
 
 
@@ -54,24 +54,20 @@ def name_of(value: Any) -> str | None:
     return value.name if isinstance(value, type) and issubclass(value, Call) else None
 
 
-class _Unpickler(pickle.Unpickler):
-    """An unpickler that imports nothing: `answer` says what each name stands for."""
-
-    def __init__(self, file: IO[bytes], refer: Callable[[Any], Any], answer: Callable[[str], Any]) -> None:
-        super().__init__(file, encoding="utf-8", errors="surrogateescape")  # Python 2 has bytes in its strings
-        self._refer, self._answer = refer, answer
-
-    def find_class(self, module: str, name: str) -> Any:
-        return self._answer(f"{_MODULES.get(module, module).replace('numpy._core', 'numpy.core')}.{name}")
-
-    def persistent_load(self, reference: Any) -> Any:
-        return self._refer(reference)
-
-
 def load(file: IO[bytes], refer: Callable[[Any], Any] | None = None, answer: Callable[[str], Any] = stand_in) -> Any:
     """The next pickle in `file`. `refer` gives what stands for a value that lies outside it."""
+
+    class Unpickler(pickle.Unpickler):
+        """An unpickler that imports nothing: `answer` says what each name stands for."""
+
+        def find_class(self, module: str, name: str) -> Any:
+            return answer(f"{_MODULES.get(module, module).replace('numpy._core', 'numpy.core')}.{name}")
+
+        def persistent_load(self, reference: Any) -> Any:
+            return (refer or stand_in("reference to another file"))(reference)
+
     try:
-        return _Unpickler(file, refer or stand_in("reference to another file"), answer).load()
+        return Unpickler(file, encoding="utf-8", errors="surrogateescape").load()  # Python 2 has bytes in its strings
     except (OSError, CheckpointError):
         raise
     except Exception as error:  # a broken pickle can raise anything

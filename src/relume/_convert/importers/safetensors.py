@@ -42,7 +42,7 @@ def read(folder: Folder, files: list[str], notes: list[str]) -> dict[str, LazyTe
             if dropped != "format" and isinstance(kept, str) and kept in state:
                 state.setdefault(dropped, state[kept])
     for key in sorted(spread):
-        if fault := tiling_fault(state[key].shape, [box for box, _ in state[key].blocks]):
+        if fault := tiling_fault(state[key].shape, [box for box, _ in state[key].pieces]):
             raise _OptionError(f"{key} is not whole: {fault}. Give the folder that holds all of DCP's shards.")
     return state
 
@@ -92,9 +92,9 @@ def _joined(key: str, whole: LazyTensor | None, shard: LazyTensor, offset: list[
     if whole.dtype != shard.dtype or not len(whole.shape) == len(shard.shape) == len(offset):
         raise FormatError(f"the shards of {key} do not fit together")
     whole.shape = [max(full, at + length) for full, at, length in zip(whole.shape, offset, shard.shape, strict=True)]
-    if shard.size_bytes and (offset, shard.shape) not in (box for box, _ in whole.blocks):
-        whole.blocks.append(((offset, shard.shape), shard.blocks[0][1]))
-        whole.blocks.sort(key=lambda block: list(block[0][0]))
+    if shard.size_bytes and (offset, shard.shape) not in (box for box, _ in whole.pieces):
+        whole.pieces.append(((offset, shard.shape), shard.pieces[0][1]))
+        whole.pieces.sort(key=lambda piece: list(piece[0][0]))
     return whole
 
 

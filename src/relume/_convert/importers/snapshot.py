@@ -8,8 +8,7 @@ from typing import Any
 
 import xxhash
 
-from relume._convert.importers.objects import ImportPlan
-from relume._convert.importers.source import MODULE, OPTIMIZER, STATEFUL, LazyTensor, Read, Weights
+from relume._convert.importers.source import MODULE, OPTIMIZER, STATEFUL, LazyTensor, Read, Source, Weights
 from relume._engine.events import Advance
 from relume._format.container import read_blocks
 from relume._state import registry
@@ -27,7 +26,7 @@ _ELEMENTWISE = ("exp_avg", "momentum_buffer", "square_avg", "sum", "ax", "prev")
 
 
 class _Streamed(Memory):
-    """A block that is read from the source's files on demand, reporting progress."""
+    """A piece that is read from the source's files on demand, reporting progress."""
 
     __slots__ = ("_advance", "_read")
 
@@ -51,33 +50,33 @@ class _LazyHandler(registry.TypeHandler, registry.Arrays):
     def describe(self, value: LazyTensor) -> ArrayInfo:
         info = ArrayInfo("torch", value.dtype, Memory(tuple(value.shape), value.item_bytes, None), value)
         info.blocks = [
-            (list(at), _Streamed(shape, value.item_bytes, read, self._advance)) for (at, shape), read in value.blocks
+            (list(at), _Streamed(shape, value.item_bytes, read, self._advance)) for (at, shape), read in value.pieces
         ]
         return info
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
-        return capture.array(value, path, replicas=[0])[0]  # with an owner, its blocks are pieces of one array
+        return capture.array(value, path, replicas=[0])[0]  # with an owner, its pieces make one array
 
 
-def snapshot_of(plan: ImportPlan, advance: Advance) -> Snapshot:
-    """Adds to `plan.notes`. There are no global generators in it, so a resume leaves them alone."""
+def snapshot_of(source: Source, advance: Advance) -> Snapshot:
+    """Adds to `source.notes`. There are no global generators in it, so a resume leaves them alone."""
     registry.register(_LazyHandler(advance))
     capture = Capture({}, 0, {})
-    for name, part in plan.objects.items():
+    for name, part in source.objects.items():
         capture.name = name
         if type(part.value) is tuple:
-            items = [_node(capture, plan, part.kind, each, join(name, at)) for at, each in enumerate(part.value)]
+            items = [_node(capture, source, part.kind, each, join(name, at)) for at, each in enumerate(part.value)]
             capture.snapshot.trees[name] = {"type": "tuple", "items": items} if items else []
         else:
-            capture.snapshot.trees[name] = _node(capture, plan, part.kind, part.value, name)
+            capture.snapshot.trees[name] = _node(capture, source, part.kind, part.value, name)
     return capture.snapshot
 
 
-def _node(capture: Capture, plan: ImportPlan, kind: str, value: Any, path: str) -> Node:
+def _node(capture: Capture, source: Source, kind: str, value: Any, path: str) -> Node:
     if kind == MODULE:
         return capture.untied(_module, capture, value, path)
     if kind == OPTIMIZER:
-        return capture.untied(_optimizer, capture, plan, value, path)
+        return capture.untied(_optimizer, capture, source, value, path)
     value = dict(value) if type(value) is Weights else value
     if kind == STATEFUL:
         return {"type": "stateful", "state": capture.untied(capture.encode, value, path)}
@@ -101,15 +100,15 @@ def _tied(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _digest(tensor: LazyTensor) -> bytes:
-    digest = xxhash.xxh3_128(repr((tensor.dtype, tensor.shape, [box for box, _ in tensor.blocks])).encode())
-    for (_, shape), read in tensor.blocks:
+    digest = xxhash.xxh3_128(repr((tensor.dtype, tensor.shape, [box for box, _ in tensor.pieces])).encode())
+    for (_, shape), read in tensor.pieces:
         memory = _Streamed(shape, tensor.item_bytes, read, lambda done_bytes: None)
         for block in read_blocks(memory.view, memory.size_bytes):
             digest.update(block.data)
     return digest.digest()
 
 
-def _optimizer(capture: Capture, plan: ImportPlan, saved: dict[str, Any], name: str) -> Node:
+def _optimizer(capture: Capture, source: Source, saved: dict[str, Any], name: str) -> Node:
     """By name where the source has names that fit one module. Else by position, as torch itself would load it."""
     groups = saved["param_groups"]
     keys = [(at, str(key)) for at, group in enumerate(groups) for key in group["params"]]
@@ -124,14 +123,14 @@ def _optimizer(capture: Capture, plan: ImportPlan, saved: dict[str, Any], name: 
     is_named = all(type(key) is str for group in groups for key in group["params"])
     owners = [
         module
-        for module, part in plan.objects.items()
+        for module, part in source.objects.items()
         if is_named and part.kind == MODULE and all(isinstance(part.value.get(key), LazyTensor) for _, key in keys)
     ]
     parameters, entries = {}, {}
     for position, (group, key) in enumerate(keys):
         entry = state.get(key)
         if len(owners) == 1:
-            label, like = f"{owners[0]}/{key}", plan.objects[owners[0]].value[key]
+            label, like = f"{owners[0]}/{key}", source.objects[owners[0]].value[key]
         else:
             known = entry if isinstance(entry, dict) else {}
             label, like = f"#{position}", next((known[each] for each in _ELEMENTWISE if each in known), None)
@@ -139,7 +138,7 @@ def _optimizer(capture: Capture, plan: ImportPlan, saved: dict[str, Any], name: 
         if entry:
             entries[label] = capture.encode(entry, f"{name}/{label}")
     if len(owners) != 1:
-        plan.notes.append(f"{name} goes by position, as in torch: give it its parameters in the order that it had.")
+        source.notes.append(f"{name} goes by position, as in torch: give it its parameters in the order that it had.")
     settings = ({key: each for key, each in group.items() if key not in ("params", "param_names")} for group in groups)
     extra = {key: each for key, each in saved.items() if key not in ("state", "param_groups")}
     return {

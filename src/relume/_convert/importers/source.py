@@ -9,30 +9,30 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any, TypeAlias
 
+from relume._format.record import Metrics
 from relume._plan.boxes import Box
 from relume._storage import Bytes
 from relume._text import some
 
 MODULE, OPTIMIZER, STATEFUL, PLAIN = KINDS = ("module", "optimizer", "stateful", "plain")
 Read: TypeAlias = Callable[[int, Bytes], None]
-"""Fills a buffer from an offset into a block's bytes, in C order. Threads may call it at once."""
+"""Fills a buffer from an offset into a piece's bytes, in C order. Threads may call it at once."""
 
 
 @dataclass(eq=False)
 class LazyTensor:
-    """A tensor that stays in the source's files until the save streams it, with a way to read each block."""
+    """A tensor that stays in the source's files until the save streams it, with a way to read each piece."""
 
     dtype: str
     item_bytes: int
     shape: Sequence[int]
-    blocks: list[tuple[Box, Read]]
+    pieces: list[tuple[Box, Read]]
 
     @classmethod
     def whole(cls, dtype: object, item_bytes: int, shape: Sequence[int], read: Read) -> LazyTensor:
-        """A tensor of one block. `dtype` is torch's, or its name."""
-        return cls(
-            str(dtype).removeprefix("torch."), item_bytes, list(shape), [(([0] * len(shape), list(shape)), read)]
-        )
+        """A tensor of one piece. `dtype` is torch's, or its name."""
+        box = [0] * len(shape), list(shape)
+        return cls(str(dtype).removeprefix("torch."), item_bytes, list(shape), [(box, read)])
 
     @property
     def size_bytes(self) -> int:
@@ -72,13 +72,14 @@ class ImportedObject:
 
 @dataclass
 class Source:
-    """A file or folder as nested containers whose tensors are `LazyTensor`."""
+    """A file or folder that is being imported. Its reader fills in what the format settles, and `choose` the rest."""
 
     value: Any
+    """Nested containers whose tensors are `LazyTensor`."""
     notes: list[str] = field(default_factory=list)
-    objects: dict[str, ImportedObject] | None = None
-    """What it becomes by default, where its format settles that."""
+    objects: dict[str, ImportedObject] = field(default_factory=dict)
     step: int | None = None
+    metrics: Metrics = field(default_factory=dict)
     usage: list[str] | None = None
     """The lines that go on from it under its framework, with {run} for the new run."""
     main: str = ""
@@ -105,7 +106,7 @@ def is_optimizer(value: Any) -> bool:
 
 
 def without_unread(value: Any, notes: list[str], path: str = "") -> Any:
-    """`value` without what is not data, which is named in `notes`. In a sequence, None keeps its place."""
+    """`value` without what is not data, which is named in `notes`. In a sequence, None stands in for it."""
     lost: list[str] = []
     value = _pruned(value, path, lost)
     if isinstance(value, Unread):

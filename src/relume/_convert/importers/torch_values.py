@@ -55,7 +55,7 @@ def tensor_of(lazy: LazyTensor) -> torch.Tensor:
     """The reverse of `lazy_of`."""
     whole = torch.empty(lazy.shape, dtype=DTYPES[lazy.dtype])
     [(_, memory)] = describe(whole).blocks
-    for box, read in lazy.blocks if lazy.size_bytes else ():
+    for box, read in lazy.pieces if lazy.size_bytes else ():
         part = memory.part(box)
         data = np.empty(part.size_bytes, np.uint8) if part.flat is None else part.flat
         read(0, data)
@@ -94,12 +94,6 @@ class Views:
             self._known[identity] = LazyTensor.whole(dtype, item_bytes, shape, Memory.of(array).read)
         return self._known[identity]
 
-    def _second(self, *arguments: Any) -> LazyTensor:
-        return _resolved(self.view(*arguments[:4]), *arguments[6:])
-
-    def _third(self, *arguments: Any) -> LazyTensor:
-        return _resolved(self.view(*arguments[:4], *arguments[6:7]), *arguments[7:])
-
     def _from_state(self, call: Call, build: Build) -> Any:
         """Before version 0.4, tensors and variables were made empty and then given their state."""
         if call.state is None:
@@ -108,13 +102,16 @@ class Views:
 
     def rebuilder(self, own: Mapping[str, Builder]) -> Rebuilder:
         """For one pickle. `own` has the builders of its storages."""
-        old = [f"torch.{place}{kind}Tensor" for kind in _LEGACY_TYPES for place in ("", "cuda.")]
+        old = [f"torch.{device}{kind}Tensor" for kind in _LEGACY_TYPES for device in ("", "cuda.")]
         builders = {
             **own,
             **dict.fromkeys((*_PLAIN_TENSORS, *old), self._from_state),
             "torch._utils._rebuild_tensor": of_arguments(self.view),
-            "torch._utils._rebuild_tensor_v2": of_arguments(self._second),
-            "torch._utils._rebuild_tensor_v3": of_arguments(self._third),
+            # The last argument has the flags. In the third version, a dtype comes before them.
+            "torch._utils._rebuild_tensor_v2": of_arguments(lambda *it: _resolved(self.view(*it[:4]), *it[6:])),
+            "torch._utils._rebuild_tensor_v3": of_arguments(
+                lambda *it: _resolved(self.view(*it[:4], *it[6:7]), *it[7:])
+            ),
         }
         constants = {f"torch.{name}": dtype for name, dtype in DTYPES.items()}
         return Rebuilder(numpy_values.BUILDERS | _BUILDERS | builders, constants)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
-from relume._drill.trace import Milestone
+from relume._drill.trace import Landmark
 from relume._drill.variables import is_users, running_frames
 from relume._state.tracked import Tracked
 
@@ -29,10 +29,10 @@ def _is(value: Any, package: str, name: str) -> bool:
     return any(kind.__name__ == name and package in kind.__module__.partition(".")[0] for kind in type(value).__mro__)
 
 
-def _of_loader(loader: Any, path: str) -> Iterator[Milestone]:
+def _of_loader(loader: Any, path: str) -> Iterator[Landmark]:
     state = loader.state_dict()
     left = None if state["size"] is None else state["size"] - state["offset"]
-    yield Milestone(f"{_EPOCH} of `{path}`", state["epoch"], left)
+    yield Landmark(f"{_EPOCH} of `{path}`", state["epoch"], left)
 
 
 def _turning_points(scheduler: Any) -> Iterator[int]:
@@ -43,24 +43,24 @@ def _turning_points(scheduler: Any) -> Iterator[int]:
     yield from (math.ceil(phase["end_step"]) for phase in getattr(scheduler, "_schedule_phases", ())[:-1])
 
 
-def _of_scheduler(scheduler: Any, path: str) -> Iterator[Milestone]:
+def _of_scheduler(scheduler: Any, path: str) -> Iterator[Landmark]:
     if not hasattr(scheduler, "last_epoch"):  # a chain
         for each in scheduler._schedulers:
             yield from _of_scheduler(each, path)
         return
     now = scheduler.last_epoch
-    yield Milestone(f"a step of the schedule `{path}`", now, None)
+    yield Landmark(f"a step of the schedule `{path}`", now, None)
     if type(period := getattr(scheduler, "step_size", None)) is int:
-        yield Milestone(f"a decay of the schedule `{path}`", now // period, period - now % period)
+        yield Landmark(f"a decay of the schedule `{path}`", now // period, period - now % period)
     if ahead := [each for each in _turning_points(scheduler) if type(each) is int and each > now]:
-        yield Milestone(f"the milestone at {min(ahead)} of the schedule `{path}`", 0, min(ahead) - now)
+        yield Landmark(f"the milestone at {min(ahead)} of the schedule `{path}`", 0, min(ahead) - now)
 
 
-def _of_transformers(trainer: Any) -> Iterator[Milestone]:
+def _of_transformers(trainer: Any) -> Iterator[Landmark]:
     args, state = trainer.args, trainer.state
-    yield Milestone(END, 0, 0 if trainer.control.should_training_stop else state.max_steps - state.global_step)
+    yield Landmark(END, 0, 0 if trainer.control.should_training_stop else state.max_steps - state.global_step)
     epochs, part = divmod(state.epoch, 1)
-    yield Milestone(_EPOCH, int(epochs), 1 - part)
+    yield Landmark(_EPOCH, int(epochs), 1 - part)
     if args.eval_strategy == "no":
         return
     if args.eval_strategy == "steps":
@@ -68,10 +68,10 @@ def _of_transformers(trainer: Any) -> Iterator[Milestone]:
         left = due - state.global_step
     else:
         left = max(epochs + 1, math.ceil(args.eval_delay)) - state.epoch
-    yield Milestone(_EVALUATION, sum(any(key.startswith("eval_") for key in row) for row in state.log_history), left)
+    yield Landmark(_EVALUATION, sum(any(key.startswith("eval_") for key in row) for row in state.log_history), left)
 
 
-def _of_lightning(trainer: Any) -> Iterator[Milestone]:
+def _of_lightning(trainer: Any) -> Iterator[Landmark]:
     loop, epoch, length = trainer.fit_loop.epoch_loop, trainer.current_epoch, trainer.num_training_batches
     done = 0 if loop.batch_progress.is_last_batch else loop.batch_progress.current.completed
     ends = [trainer.max_steps - trainer.global_step] if trainer.max_steps > 0 else []
@@ -79,8 +79,8 @@ def _of_lightning(trainer: Any) -> Iterator[Milestone]:
         per_step = trainer.accumulate_grad_batches
         ends.append((trainer.max_epochs - epoch) * math.ceil(length / per_step) - done // per_step)
     if ends and trainer.lightning_module.automatic_optimization:
-        yield Milestone(END, 0, min(ends))
-    yield Milestone(_EPOCH, epoch, length - done)
+        yield Landmark(END, 0, min(ends))
+    yield Landmark(_EPOCH, epoch, length - done)
     if trainer.enable_validation:
         every, period = trainer.val_check_batch or math.inf, trainer.check_val_every_n_epoch
         if period is None:
@@ -89,14 +89,14 @@ def _of_lightning(trainer: Any) -> Iterator[Milestone]:
             left = waiting * length - done + every
         else:
             left = every - done % every
-        yield Milestone(_EVALUATION, loop.val_loop.batch_progress.total.completed, left)
+        yield Landmark(_EVALUATION, loop.val_loop.batch_progress.total.completed, left)
 
 
-_TRAINERS: dict[str, tuple[Callable[[Any], Iterator[Milestone]], Callable[[Any], list[Any]]]] = {
+_TRAINERS: dict[str, tuple[Callable[[Any], Iterator[Landmark]], Callable[[Any], list[Any]]]] = {
     "transformers": (_of_transformers, lambda trainer: [trainer, *trainer.callback_handler.callbacks]),
     "lightning": (_of_lightning, lambda trainer: [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]),
 }
-"""By package: a trainer's milestones, and the objects whose methods it calls."""
+"""By package: a trainer's landmarks, and the objects whose methods it calls."""
 
 
 def _running_trainer() -> tuple[Any, str] | None:
@@ -106,7 +106,7 @@ def _running_trainer() -> tuple[Any, str] | None:
     return None
 
 
-def find_milestones(objects: Mapping[str, Any]) -> list[Milestone]:
+def find_landmarks(objects: Mapping[str, Any]) -> list[Landmark]:
     """Those of the running trainer and of the tracked `objects`, at this moment."""
     sources = [_TRAINERS[running[1]][0](running[0])] if (running := _running_trainer()) else []
     for path, value in ((each.path, each.value) for each in Tracked(objects).found):
@@ -114,7 +114,7 @@ def find_milestones(objects: Mapping[str, Any]) -> list[Milestone]:
             sources.append(_of_loader(value, path))
         elif _is(value, "torch", "LRScheduler"):
             sources.append(_of_scheduler(value, path))
-    found: list[Milestone] = []
+    found: list[Landmark] = []
     for source in sources:
         with suppress(Exception):  # an odd object costs a hint, and must not end the script
             found.extend(source)
