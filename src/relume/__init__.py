@@ -1,9 +1,12 @@
 """Checkpoint/restart for PyTorch training and MPI/NumPy simulations.
 
-ckpt = relume.Checkpointer("runs/gpt", every="10min")
-ckpt.track(model=model, optimizer=optimizer, data=loader)
-for step in ckpt.steps(100_000):
-    train_step()
+    ckpt = relume.Checkpointer("runs/gpt", every="10min")
+    ckpt.track(model=model, optimizer=optimizer, data=loader)
+    for step in ckpt.steps(100_000):
+        train_step()
+
+A save turns the tracked objects into JSON and arrays, which each rank writes with checksums and redundancy. The next
+start finds the newest checkpoint that can be made whole, and fills the same objects in place.
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 
 class Bell:
-    """Wakes one waiter, now or at its next wait. Rings that nobody has heard yet count as one.
+    """A signal that wakes one waiter, now or at its next wait. Rings that nobody has heard yet count as one.
 
     A queue won't do: in Python 3.10 and 3.11, `SimpleQueue.get` waits for ever if its time runs out between two of
     its tries, as it can during a signal's handler.

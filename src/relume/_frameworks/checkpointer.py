@@ -23,7 +23,7 @@ from relume.torch._fingerprint import fingerprint
 Gather = Callable[[], Any]
 
 
-def check_options(options: Mapping[str, Any], resume: Mapping[str, Any] | None) -> None:
+def check_options(options: Mapping[str, Any], resume: Any, track: Any, own_names: Collection[str]) -> None:
     """Catch a wrong name at the line that has it. The Checkpointer itself is made much later."""
     if not isinstance(resume, Mapping | None):
         raise _OptionError(
@@ -37,21 +37,16 @@ def check_options(options: Mapping[str, Any], resume: Mapping[str, Any] | None) 
             near = difflib.get_close_matches(str(name), known, 1)
             advice = f"Did you mean {near[0]!r}?" if near else f"It has {', '.join(known)}."
             raise _OptionError(f"{taker.__qualname__} has no option {name!r}. {advice}")
-
-
-def check_tracked(track: Any, own_names: Collection[str]) -> dict[str, Any]:
-    """The further objects that a program has named."""
     if not isinstance(track, Mapping | None) or not all(isinstance(name, str) for name in track or ()):
         raise _OptionError(f'track takes a dict of names and objects, as in {{"ema": ema}}, not {track!r}')
     for name, value in (track or {}).items():
         if name in own_names:
             raise _OptionError(f"The name {name!r} in track= is the integration's own. Choose another.")
         check_trackable(name, value)
-    return dict(track or {})
 
 
 class _DeferredState:
-    """Framework state that is gathered at each save, and handed back as data after a restore.
+    """A tracked object for framework state, which it gathers at each save, and keeps as data after a restore.
 
     Frameworks want their state back in an order of their own, which a `load_state_dict` could not keep.
     """
@@ -79,6 +74,9 @@ class TrainerCheckpointer:
         # Running losses and clocks differ by rank, and must not bar a resume on another number of ranks.
         self._resume = {**resume, "reduce": {"trainer": "first", **(resume.get("reduce") or {})}}
         self.checkpointer = Checkpointer(directory, **{**defaults, **options})
+        self.job = self.checkpointer._job
+        self.guarded = self.job.options.guard
+        """The name of the metric that `guard=` watches."""
         self.has_surgery = any(resume.get(name) for name in ("skip", "rename", "grow", "init_only"))
         self._generators: Any = None
         self._is_saved = False
@@ -101,38 +99,21 @@ class TrainerCheckpointer:
             section.is_live, section.restored = True, None
         return states
 
-    @property
-    def guarded(self) -> str | None:
-        """The name of the metric that `guard=` watches."""
-        return self.checkpointer._job.options.guard
-
     def guard(self, loaders: Iterable[Any], scaler: Any, *, is_fed: bool = True) -> None:
         """Tell the guard of what the framework holds. With `is_fed`, its values come through `observe` alone."""
-        if (guard := self.checkpointer._job.guard) is not None:
+        if (guard := self.job.guard) is not None:
             ours = {f"data/{at}": each.loader for at, each in enumerate(loaders) if isinstance(each, MapStyleLoader)}
             guard.take_framework(ours, scaler, is_fed=is_fed)
 
     def observe(self, value: Any) -> None:
         """Give the guard a value of the step under way."""
-        if (guard := self.checkpointer._job.guard) is not None:
+        if (guard := self.job.guard) is not None:
             guard.observe(value)
 
     def unwatched(self, work: Callable[..., Any], *others: Any, **named: Any) -> Any:
         """Do work that may take any time."""
         with self.checkpointer.unwatched():
             return work(*others, **named)
-
-    def end_loop(self) -> None:
-        """What follows is no step."""
-        self.checkpointer._job.conclude()
-
-    def track_optional(self, objects: Mapping[str, Any]) -> None:
-        """Track what the checkpoints of an earlier release lack."""
-        self.checkpointer._job.track(objects, is_optional=True)
-
-    def say_finished(self, step: int) -> None:
-        """Say that the restored run has no step left."""
-        self.checkpointer._job.say_finished(step)
 
     @contextmanager
     def repeating_hooks(self, further: Mapping[str, Any]) -> Iterator[None]:

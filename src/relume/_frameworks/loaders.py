@@ -54,9 +54,9 @@ class ResumableLoader(ABC):
     def position(self) -> dict[str, Any]:
         """The state to save."""
 
-    @abstractmethod
     def position_after(self, batches: int) -> dict[str, Any]:
         """What `position` would give after that many batches of the epoch that has just begun."""
+        return self.position()
 
     @abstractmethod
     def restore(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
@@ -132,7 +132,7 @@ class MapStyleLoader(ResumableLoader):
 
 
 class IterableLoader(ResumableLoader):
-    """A resumable loader of any other iterable. Each epoch is made repeatable, and a resume reads up to its place."""
+    """A resumable loader of any other iterable. Epochs are made repeatable, and a resume reads up to its batch."""
 
     def __init__(self, loader: Any, seed: int, rank: int, ranks: int) -> None:
         super().__init__(loader)
@@ -190,9 +190,6 @@ class IterableLoader(ResumableLoader):
 
     def position(self) -> dict[str, Any]:
         return {"seed": self._seed, "ranks": self._ranks, "first_batch": self._first}
-
-    def position_after(self, batches: int) -> dict[str, Any]:
-        return self.position()
 
     def restore(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
         if "first_batch" not in position:

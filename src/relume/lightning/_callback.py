@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from lightning.pytorch import LightningModule, Trainer, callbacks, strategies
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from relume._frameworks.checkpointer import TrainerCheckpointer, check_options, check_tracked
+from relume._frameworks.checkpointer import TrainerCheckpointer, check_options
 from relume._state.handlers.torch.workers import shield_all_loaders
 from relume.errors import _OptionError
 from relume.lightning._fit import OWN_NAMES, Fit
@@ -77,9 +77,9 @@ class CheckpointCallback(callbacks.Checkpoint):
         skip_spikes: bool = False,
         **misspelt: NoReturn,
     ) -> None:
-        options = {name: value for name, value in locals().items() if name not in _OWN_ARGUMENTS}
-        check_options(options | misspelt, resume)
-        self._further = check_tracked(track, OWN_NAMES)
+        options = {name: value for name, value in dict(locals()).items() if name not in _OWN_ARGUMENTS}
+        check_options(options | misspelt, resume, track, OWN_NAMES)
+        self._further = dict(track or {})
         self._open = partial(TrainerCheckpointer, directory, options, dict(resume or {}))
         self._fit: Fit | None = None
 

@@ -72,21 +72,21 @@ class TrainingData:
 
     def _own_rank(self) -> int:
         """For seeds: ranks that were left to find their own data must not all draw alike."""
-        return 0 if self._internals.splits_data else self._place()[0]
+        return 0 if self._internals.splits_data else self._split()[0]
 
-    def _place(self) -> tuple[int, int]:
-        place = self._trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-        return place["rank"], place["num_replicas"]
+    def _split(self) -> tuple[int, int]:
+        split = self._trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        return split["rank"], split["num_replicas"]
 
     def _resumable(self, loader: Any, at: int) -> loaders.ResumableLoader:
         trainer = self._trainer
         if isinstance(loader, loaders.ResumableLoader):  # in a CombinedLoader that has been here before
             return loader
         if not loaders.is_map_style(loader):
-            return loaders.IterableLoader(loader, self._seed, *self._place())
+            return loaders.IterableLoader(loader, self._seed, *self._split())
         if isinstance(loader, DataLoader) and not trainer.overfit_batches:
             return loaders.MapStyleLoader(loader)
-        is_split = self._internals.splits_data and self._place()[1] > 1
+        is_split = self._internals.splits_data and self._split()[1] > 1
         group: Any = None if is_split else "self"
         if is_split and isinstance(trainer.strategy, ModelParallelStrategy):
             group = trainer.strategy.device_mesh["data_parallel"].get_group()

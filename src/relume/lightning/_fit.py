@@ -20,7 +20,7 @@ OWN_NAMES = ("model", "optimizers", "schedulers", "trainer", "data")
 
 
 class Fit(Patches):
-    """One `fit`. It saves between two batches, or else after all that ends an epoch: never on its last batch."""
+    """The patches of one `fit`. It saves between two batches, or after all that ends an epoch: not on its last one."""
 
     _run: TrainerCheckpointer
 
@@ -74,7 +74,7 @@ class Fit(Patches):
             if self._run.guarded not in (None, "loss"):
                 self.wrap(trainer.lightning_module, "log", self._log)
             if is_finished:
-                self._run.say_finished(trainer.global_step)
+                self._run.job.say_finished(trainer.global_step)
                 self._has_stopped_mid_epoch = self._is_reentering
                 self._internals.run_closing_hooks(self._is_reentering)
             else:
@@ -131,11 +131,11 @@ class Fit(Patches):
     def _end_batch(self, end_batch: Original, data_fetcher: Any) -> None:
         end_batch(data_fetcher)
         internals = self._internals
-        if internals.is_last_batch:
+        if internals.is_last_batch():
             return
         # Lightning closes an epoch that max_steps cuts short. Saved before that, it can be taken up again.
-        self._has_stopped_mid_epoch = internals.leaves_epoch
-        if self._has_stopped_mid_epoch or not internals.is_accumulating:
+        self._has_stopped_mid_epoch = bool(self._trainer.fit_loop.epoch_loop.done)
+        if self._has_stopped_mid_epoch or not internals.is_accumulating():
             self._step(is_mid_epoch=True, must_save=self._has_stopped_mid_epoch)
 
     def _end_epoch(self, end_epoch: Original) -> None:
@@ -147,7 +147,7 @@ class Fit(Patches):
         trainer = self._trainer
         # By hand, a batch may step any number of optimizers, and global_step counts each.
         is_automatic = trainer.lightning_module.automatic_optimization
-        step = trainer.global_step if is_automatic else self._internals.total_batches
+        step = trainer.global_step if is_automatic else self._internals.batches.total.ready
         metrics = {}
         if self.has_validated or not is_mid_epoch:  # reading them at every step would stall the device
             found = self._internals.metrics.items()
@@ -156,7 +156,7 @@ class Fit(Patches):
         self._run.step(step, metrics, must_save=must_save)
 
     def _end(self, end: Original) -> None:
-        self._run.end_loop()
+        self._run.job.conclude()
         if self._last_step is not None:
             self._run.save(*self._last_step)
         self._run.checkpointer.wait()

@@ -94,6 +94,11 @@ class Internals:
         self._fit = trainer.fit_loop
         self._epoch = trainer.fit_loop.epoch_loop
         self._logger = trainer._logger_connector
+        self.splits_data: bool = trainer._accelerator_connector.use_distributed_sampler
+        self.batches = self._epoch.batch_progress
+        """The counts of training batches: the `total`, and the `current` epoch's."""
+        self.is_last_batch = self._epoch._num_ready_batches_reached
+        self.is_accumulating = self._epoch._should_accumulate
 
     def wrap(self, patches: Patches, **wrappers: Callable[..., Any]) -> None:
         """Put each wrapper around the method that `_HOOKS` has under its name."""
@@ -104,39 +109,6 @@ class Internals:
     def release_signals(self) -> None:
         """Lightning's SIGTERM handler starts a collective wherever it interrupts, and leaves without a save."""
         self._trainer._signal_connector.teardown()
-
-    @property
-    def splits_data(self) -> bool:
-        return bool(self._trainer._accelerator_connector.use_distributed_sampler)
-
-    @property
-    def total_batches(self) -> int:
-        return int(self._epoch.batch_progress.total.ready)
-
-    @property
-    def epoch_batches(self) -> int:
-        return int(self._epoch.batch_progress.current.completed)
-
-    def set_epoch_batches(self, count: int) -> None:
-        """Say how many batches of this epoch are done."""
-        current = self._epoch.batch_progress.current
-        current.ready = current.started = current.processed = current.completed = count
-
-    @property
-    def is_last_batch(self) -> bool:
-        return bool(self._epoch._num_ready_batches_reached())
-
-    @property
-    def is_accumulating(self) -> bool:
-        return bool(self._epoch._should_accumulate())
-
-    @property
-    def leaves_epoch(self) -> bool:
-        return bool(self._epoch.done)
-
-    @property
-    def is_finished(self) -> bool:
-        return bool(self._fit.done)
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -196,8 +168,8 @@ class Internals:
                 "values": {name: _detached(getattr(entry, name)) for name in kept},
             }
         latest = {name: _detached(value) for name, value in self.metrics.items()}
-        place = [self._logger._current_fx, self._logger._first_loop_iter]
-        return {"running": running, "latest": latest, "place": place}
+        hook = [self._logger._current_fx, self._logger._first_loop_iter]
+        return {"running": running, "latest": latest, "place": hook}
 
     def restore_logged(self, logged: Mapping[str, Any]) -> None:
         """Put back what `logged` gave."""

@@ -162,14 +162,11 @@ class LoadHooks:
 
 def _numbered(optimizer: dict[str, Any]) -> dict[str, Any]:
     """An optimizer's state with torch's positions in place of names."""
-    places = {
-        name: at for at, name in enumerate(each for group in optimizer["param_groups"] for each in group["params"])
-    }
-    groups = [group | {"params": [places[name] for name in group["params"]]} for group in optimizer["param_groups"]]
-    return optimizer | {
-        "state": {places[name]: each for name, each in optimizer["state"].items()},
-        "param_groups": groups,
-    }
+    names = (name for group in optimizer["param_groups"] for name in group["params"])
+    numbers = {name: at for at, name in enumerate(names)}
+    groups = [group | {"params": [numbers[name] for name in group["params"]]} for group in optimizer["param_groups"]]
+    state = {numbers[name]: each for name, each in optimizer["state"].items()}
+    return optimizer | {"state": state, "param_groups": groups}
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -24,7 +23,7 @@ _BATCHES = "epoch_loop.batch_progress"
 
 
 class Resumption:
-    """One restore of a Trainer."""
+    """One restore of a Trainer: its objects first, then the load hooks, the counters and the data."""
 
     def __init__(self, trainer: Any, internals: Internals, data: TrainingData, run: TrainerCheckpointer) -> None:
         self._trainer, self._internals, self._data, self._run = trainer, internals, data, run
@@ -88,15 +87,16 @@ class Resumption:
         if "imported" in state:
             counters, data = self._restore_imported(state["imported"])
         else:
-            counters, is_in_place = self._restore_own(state)
-            data = data if is_in_place else None
+            counters, is_unmoved = self._restore_own(state)
+            data = data if is_unmoved else None
         # A stop by max_time is judged anew, so that raising it lets the run go on.
         is_stopped = (state.get("has_stopped_early", False) and self._stays_stopped()) or self._is_out_of_time()
         trainer.should_stop = trainer.strategy.broadcast(is_stopped)
-        batches = self._data.restore(data, counters, internals.epoch_batches if self.is_mid_epoch else 0)
+        current = internals.batches.current
+        batches = self._data.restore(data, counters, current.completed if self.is_mid_epoch else 0)
         if self.is_mid_epoch:
-            internals.set_epoch_batches(batches)
-        return internals.is_finished
+            current.ready = current.started = current.processed = current.completed = batches
+        return bool(trainer.fit_loop.done)
 
     def _run_hooks(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         """Returns the fit loop's counters as the hooks leave them: with none, those of a first run."""
@@ -107,15 +107,15 @@ class Resumption:
         return fit_loop
 
     def _restore_own(self, state: Mapping[str, Any]) -> tuple[Mapping[str, Any], bool]:
-        """Returns the counters, and whether they still have the saved place in the data."""
+        """Returns the counters, and whether they still have the saved position in the data."""
         trainer, internals, counters = self._trainer, self._internals, state["counters"]
         loops = {"loops": {"fit_loop": copy.deepcopy(counters["fit_loop"])}}
         fit_loop = self._run_hooks(_user_state.as_checkpoint(trainer, state) | loops)
-        place = trainer.current_epoch, internals.epoch_batches
+        position = trainer.current_epoch, internals.batches.current.completed
         internals.restore_counters({"fit_loop": fit_loop})
         if "switches" in state:
             _user_state.restore_format_1(trainer.lightning_module, state)
-        if place != (trainer.current_epoch, internals.epoch_batches):
+        if position != (trainer.current_epoch, internals.batches.current.completed):
             return {"loaded_in_epoch": trainer.current_epoch}, False
         self.is_mid_epoch = state["is_mid_epoch"]
         internals.restore_logged(state["logged"])
@@ -125,15 +125,25 @@ class Resumption:
         """Returns the counters, and the state that the data would have there."""
         trainer, internals = self._trainer, self._internals
         fit_loop = self._run_hooks(_migrated(imported))
-        place = _locate(fit_loop, internals.epoch_length, trainer.accumulate_grad_batches)
+        fit_loop, was_unfinished = _locate(fit_loop, internals.epoch_length, trainer.accumulate_grad_batches)
+        epoch, batches = (fit_loop[name]["current"]["completed"] for name in ("epoch_progress", _BATCHES))
         every = trainer.reload_dataloaders_every_n_epochs
-        counters = {"fit_loop": place.fit_loop, "loaded_in_epoch": place.epoch // every * every if every else 0}
+        counters = {"fit_loop": fit_loop, "loaded_in_epoch": epoch // every * every if every else 0}
         internals.restore_counters(counters)
-        self.is_mid_epoch = place.batches > 0
-        data = self._data.state_after(counters, place.batches) if place.batches else None
+        self.is_mid_epoch = batches > 0
+        data = self._data.state_after(counters, batches) if batches else None
         has_plateau = any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs)
-        if trainer.is_global_zero and (doubt := place.doubt(self._data.is_in_fixed_order, has_plateau)):
-            warn(doubt)
+        if trainer.is_global_zero and batches:
+            order = " The file has no order of samples, so some may come twice in this epoch, and others not at all."
+            warn(
+                f"The imported checkpoint goes on after batch {batches} of epoch {epoch}, whose logged averages and "
+                f"metrics cover only the rest.{'' if self._data.is_in_fixed_order else order}"
+            )
+        elif trainer.is_global_zero and was_unfinished and has_plateau:
+            warn(
+                f"The imported checkpoint was written before epoch {epoch - 1} had ended, and has no metrics. "
+                "As in Lightning's own resume, the scheduler that waits for a plateau misses that epoch."
+            )
         return counters, data
 
 
@@ -146,37 +156,12 @@ def _migrated(imported: Mapping[str, Any]) -> dict[str, Any]:
     return {"callbacks": {}, **checkpoint}
 
 
-@dataclass(frozen=True)
-class _ImportedPosition:
-    """The point between two batches at which an imported .ckpt file goes on."""
+def _locate(saved: dict[str, Any], epoch_length: Callable[[], float], accumulation: int) -> tuple[dict[str, Any], bool]:
+    """The counters between two batches at which a .ckpt file goes on, and whether the epoch before had yet to end.
 
-    fit_loop: dict[str, Any]
-    """The loops' counters there."""
-    epoch: int
-    batches: int
-    """How many of that epoch's are done."""
-    was_unfinished: bool
-    """Whether the epoch before had yet to end when the file was written."""
-
-    def doubt(self, is_in_fixed_order: bool, has_plateau: bool) -> str | None:
-        """What will not be as in the run that wrote the file, beside its random draws."""
-        if self.batches:
-            order = " The file has no order of samples, so some may come twice in this epoch, and others not at all."
-            return (
-                f"The imported checkpoint goes on after batch {self.batches} of epoch {self.epoch}, whose logged "
-                f"averages and metrics cover only the rest.{'' if is_in_fixed_order else order}"
-            )
-        if self.was_unfinished and has_plateau:
-            return (
-                f"The imported checkpoint was written before epoch {self.epoch - 1} had ended, and has no metrics. "
-                "As in Lightning's own resume, the scheduler that waits for a plateau misses that epoch."
-            )
-        return None
-
-
-def _locate(saved: Mapping[str, Any], epoch_length: Callable[[], float], accumulation: int) -> _ImportedPosition:
-    """Lightning saves inside its hooks, so the fit loop's `saved` counters stand within a batch or an epoch's end."""
-    loop = copy.deepcopy(dict(saved))
+    Lightning saves inside its hooks, so the fit loop's `saved` counters stand within a batch or an epoch's end.
+    """
+    loop = copy.deepcopy(saved)
     epochs, progress = loop["epoch_progress"]["current"], loop[_BATCHES]
     epoch, batches, total = epochs["completed"], progress["current"]["processed"], progress["total"]["processed"]
     is_open = epochs["started"] > epoch
@@ -197,4 +182,4 @@ def _locate(saved: Mapping[str, Any], epoch_length: Callable[[], float], accumul
     progress["current"], progress["total"] = (
         dict.fromkeys(progress["current"], each) for each in (batches, total - lost)
     )
-    return _ImportedPosition(loop, epoch, batches, is_over and is_open)
+    return loop, is_over and is_open

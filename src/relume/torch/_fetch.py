@@ -19,7 +19,7 @@ from relume.torch._seeding import derive_seed, forked_generators, seed_generator
 WORKER_OPTIONS = ("num_workers", "pin_memory", "pin_memory_device", "timeout", "multiprocessing_context")
 OUT_OF_ORDER = "in_order=False makes the order depend on timing, so it can't be resumed. Leave it at True."
 
-_LOOKUP_ITEMS = 16384  # how many places of the order are looked up at once
+_LOOKUP_ITEMS = 16384  # how many offsets of the order are looked up at once
 
 Task = tuple[int, list[Any]]  # a batch's seed and its items
 
@@ -31,11 +31,11 @@ def list_tasks(order: EpochOrder, split: EpochSplit, offset: int, key: int) -> I
         for _ in range(_LOOKUP_ITEMS // split.batch_size + 1):
             if not (size := split.step_size(offset)):
                 break
-            steps.append((offset, split.places(offset)))
+            steps.append((offset, split.own_offsets(offset)))
             offset += size
-        items = iter(order.take([place for _, places in steps for place in places]))
-        for start, places in steps:
-            yield derive_seed(key, start), list(itertools.islice(items, len(places)))
+        items = iter(order.take([at for _, own in steps for at in own]))
+        for start, own in steps:
+            yield derive_seed(key, start), list(itertools.islice(items, len(own)))
 
 
 class BatchFetcher:

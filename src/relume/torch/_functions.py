@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections import UserDict
+from collections.abc import Callable, Mapping
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -101,25 +103,11 @@ def _put_in_place(folder: Path, path: Path) -> None:
     Folder(folder).move(os.path.abspath(path))
 
 
-class _Loaded(Mapping[str, Any]):
-    """The counters at once, and the states only when they are asked for."""
-
-    def __init__(self, known: dict[str, Any], lazy: dict[str, Callable[[], Any]]) -> None:
-        self._known, self._lazy = known, lazy
+class _Loaded(UserDict[str, Any]):
+    """The result of `load_checkpoint`. It holds a cached function for each state, to read that only on demand."""
 
     def __getitem__(self, key: str) -> Any:
-        if key not in self._known:
-            self._known[key] = self._lazy[key]()
-        return self._known[key]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._known or key in self._lazy
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._known | self._lazy)
-
-    def __len__(self) -> int:
-        return len(self._known | self._lazy)
+        return self.data[key]() if callable(self.data[key]) else self.data[key]
 
 
 def load_checkpoint(
@@ -184,7 +172,7 @@ def load_checkpoint(
     checkpoint = Checkpoint._restored_from(run_reader, found.reader.record, None)
 
     def state(name: str) -> Callable[[], Any]:
-        return lambda: _moved(checkpoint[name], map_location) if name in checkpoint else None
+        return cache(lambda: _moved(checkpoint[name], map_location) if name in checkpoint else None)
 
     def generators() -> dict[str, Any]:
         with checkpoint._open() as reader:
@@ -192,7 +180,7 @@ def load_checkpoint(
             return {name: decode(reader, node, name, Reducers(None)) for name, node in saved.items()}
 
     lazy = {f"{name}_state_dict": state(name) for name in objects}
-    return _Loaded(small["progress"], lazy | {"load_balancer_states": state("load_balancers"), "rng": generators})
+    return _Loaded(small["progress"], **lazy, load_balancer_states=state("load_balancers"), rng=cache(generators))
 
 
 def _own_generators(reader: CheckpointReader, savers: list[int] | None, rank: int) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from relume.torch._seeding import derive_seed
 _Sample = TypeVar("_Sample", covariant=True)
 
 _STATE_VERSION = 1
+_OWN_ARGUMENTS = ("self", "__class__", "seed", "group")
 START_OVER = "To start the data over, leave the loader out with resume(skip=[its name])."
 
 
@@ -87,24 +88,7 @@ class DataLoader(data.DataLoader[_Sample]):
             raise _OptionError(OUT_OF_ORDER)
         if not (group is None or group == "self" or isinstance(group, dist.ProcessGroup)):
             raise _OptionError(f'group must be a ProcessGroup that this rank is in, "self" or None, not {group!r}.')
-        super().__init__(
-            dataset,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            sampler=sampler,
-            batch_sampler=batch_sampler,
-            num_workers=num_workers,
-            collate_fn=collate_fn,
-            pin_memory=pin_memory,
-            drop_last=drop_last,
-            timeout=timeout,
-            worker_init_fn=worker_init_fn,
-            multiprocessing_context=multiprocessing_context,
-            generator=generator,
-            prefetch_factor=prefetch_factor,
-            persistent_workers=persistent_workers,
-            pin_memory_device=pin_memory_device,
-        )
+        super().__init__(**{name: value for name, value in dict(locals()).items() if name not in _OWN_ARGUMENTS})
         # Lightning rebuilds a loader from the attributes that are named like its arguments.
         self.seed = None if seed is None else _whole_number("seed", seed)
         self.group = group
@@ -259,7 +243,7 @@ class DataLoader(data.DataLoader[_Sample]):
         self._skips = Skips(stretches, substitutes)
 
     def _relume_samples(self, start: Cursor, end: Cursor) -> list[Any]:
-        """This rank's samples between two places."""
+        """This rank's samples between two positions."""
         samples: list[Any] = []
         for epoch in range(start[0], end[0] + 1):
             is_kept = self._order is not None and self._order[0] == epoch
@@ -292,7 +276,7 @@ class DataLoader(data.DataLoader[_Sample]):
         if has_peers() and self.group != "self":
             description = f"{self._identity()} {self._batch_size}"
             return self._script_seed.agreed(own, description, may_wait=may_wait)
-        if self._place()[1] == 1:
+        if self._rank_and_ranks()[1] == 1:
             return self._script_seed.alone(own)
         if generator is not None and self.seed is None:
             raise _OptionError(
@@ -301,25 +285,25 @@ class DataLoader(data.DataLoader[_Sample]):
             )
         return self._script_seed.alone(self.seed or 0)  # the ranks' own may differ, and they have no way to agree
 
-    def _place(self) -> tuple[int, int]:
+    def _rank_and_ranks(self) -> tuple[int, int]:
         """This rank and the number of ranks. Asked late: a loader is often made before the group."""
-        place = 0, 1
+        split = 0, 1
         if self.group is None and dist.is_available() and dist.is_initialized():
-            place = dist.get_rank(), dist.get_world_size()
+            split = dist.get_rank(), dist.get_world_size()
         elif self.group is not None and not isinstance(self.group, str):
-            place = self.group.rank(), self.group.size()
+            split = self.group.rank(), self.group.size()
         if not self._source.distributed:
-            return place
+            return split
         own = self._source.sampler.rank, self._source.sampler.num_replicas
-        if self.group is not None and own != place:
+        if self.group is not None and own != split:
             raise _OptionError(
-                f"The DistributedSampler is rank {own[0]} of {own[1]}, but group= is rank {place[0]} of "
-                f"{place[1]}. Pass only one of them."
+                f"The DistributedSampler is rank {own[0]} of {own[1]}, but group= is rank {split[0]} of "
+                f"{split[1]}. Pass only one of them."
             )
         return own
 
     def _split(self, size: int) -> EpochSplit:
-        rank, ranks = self._place()
+        rank, ranks = self._rank_and_ranks()
         drop_multiple = 1
         if self._drop_last:
             drop_multiple = ranks * self._batch_size

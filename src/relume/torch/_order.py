@@ -28,10 +28,10 @@ _RANK_COUNT_NAMES = ("num_replicas", "world_size", "num_processes")
 
 @dataclass(frozen=True)
 class EpochOrder:
-    """The items of one epoch, in order, for look-up by place."""
+    """The items of one epoch, in order, for look-up by offset."""
 
     size: int
-    take: Callable[[list[int]], list[Any]]  # from places in the order to what is there
+    take: Callable[[list[int]], list[Any]]  # from offsets in the order to what is there
     digest: str  # tells it from another order with the same kind, seed and epoch
     items: Any = None  # all of them, if a sampler has drawn them
     drawn_from: int | None = None  # the fingerprint of that sampler then
@@ -40,7 +40,7 @@ class EpochOrder:
     def of(cls, items: Any, drawn_from: int | None = None) -> EpochOrder:
         """The order that lists these items."""
         items = items.tolist() if isinstance(items, np.ndarray) else items
-        return cls(len(items), partial(_pick_from_list, items), _digest(items), items, drawn_from)
+        return cls(len(items), partial(_pick, items), _digest(items), items, drawn_from)
 
 
 class OrderFactory:
@@ -100,7 +100,7 @@ class OrderFactory:
         if self.distributed:
             generator = torch.Generator().manual_seed(seed + epoch)  # as that sampler does
             indices = torch.randperm(size, generator=generator, device="cpu").numpy()
-            return EpochOrder(size, partial(_pick_from_array, indices), xxhash.xxh3_64_hexdigest(indices.data))
+            return EpochOrder(size, partial(_pick, indices), xxhash.xxh3_64_hexdigest(indices.data))
         order = EpochOrder.of(self._draw(key, epoch), self._fingerprint())
         if not self._proved and _digest(self._draw(key, epoch)) != order.digest:
             raise _OptionError(
@@ -129,15 +129,10 @@ class OrderFactory:
         That is its weights, and the `order` of the epoch under way.
         """
         found = {}
-        if (weighted := self._weighted()) is not None and fingerprint(weighted.weights) != fingerprint(
-            self._first_weights
-        ):
+        weighted = self._weighted()
+        if weighted is not None and fingerprint(weighted.weights) != fingerprint(self._first_weights):
             found["weights"] = weighted.weights
-        if (
-            order is not None
-            and order.items is not None
-            and (order.drawn_from != self._first or self._fingerprint() != self._first)
-        ):
+        if order is not None and order.items is not None and {order.drawn_from, self._fingerprint()} != {self._first}:
             is_flat = all(isinstance(each, (int, np.integer)) for each in order.items)
             found["drawn"] = np.array(order.items, np.int64) if is_flat else order.items
         return found
@@ -208,23 +203,18 @@ def _plain(item: Any) -> object:
     return item if isinstance(item, (int, float, str, bytes, slice)) else None
 
 
-def _pick_from_list(items: list[Any], places: list[int]) -> list[Any]:
-    return [items[place] for place in places]
+def _pick(items: list[Any] | NDArray[np.int64], offsets: list[int]) -> list[Any]:
+    return items[offsets].tolist() if isinstance(items, np.ndarray) else [items[offset] for offset in offsets]
 
 
-def _pick_from_array(items: NDArray[np.int64], places: list[int]) -> list[int]:
-    picked: list[int] = items[places].tolist()
-    return picked
-
-
-def _shuffle(size: int, key: int, places: list[int]) -> list[int]:
+def _shuffle(size: int, key: int, offsets: list[int]) -> list[int]:
     """Part of a permutation of `size`, without the memory for all of it, the same in every version."""
     keys = [np.uint64(derive_seed(key, number) >> 64) for number in range(_FEISTEL_ROUNDS)]
     if size <= _SORTED_SHUFFLE_LIMIT:  # a Feistel network mixes few bits poorly
-        return _pick_from_array(np.argsort(_mix(np.arange(size, dtype=np.uint64) + keys[0])), places)
+        return _pick(np.argsort(_mix(np.arange(size, dtype=np.uint64) + keys[0])), offsets)
     half_bits = ((size - 1).bit_length() + 1) // 2
     shift, mask = np.uint64(half_bits), np.uint64((1 << half_bits) - 1)
-    values = np.array(places, dtype=np.uint64)
+    values = np.array(offsets, dtype=np.uint64)
     pending = np.arange(len(values))
     while len(pending):  # the network permutes a power of four: walk on until back inside `size`
         left, right = values[pending] >> shift, values[pending] & mask

@@ -1,4 +1,4 @@
-"""Places in an epoch's order: which are this rank's, how far the loader has come, and which the guard skips."""
+"""Offsets in an epoch's order: which are this rank's, how far the loader has come, and which the guard skips."""
 
 from __future__ import annotations
 
@@ -40,8 +40,8 @@ class EpochSplit:
             return left - self.ranks  # leave an item for each rank, so that none is repeated
         return min(left, full)
 
-    def places(self, offset: int) -> range:
-        """This rank's places in the order, for the step at `offset`."""
+    def own_offsets(self, offset: int) -> range:
+        """This rank's offsets in the order, for the step at `offset`."""
         if self.deals_runs and self.step_size(offset) == self.ranks * self.batch_size:
             return range(offset + self.rank * self.batch_size, offset + (self.rank + 1) * self.batch_size)
         own = range(offset + self.rank, offset + self.step_size(offset), self.ranks)
@@ -103,7 +103,7 @@ class Skips:
 
     stretches: Sequence[tuple[Cursor, Cursor]] = ()
     substitutes: bool = False
-    """Whether other samples take their place, so that the epoch keeps its number of batches."""
+    """Whether other samples stand in for them, so that the epoch keeps its number of batches."""
 
     def _cover(self, epoch: int, start: int, end: int) -> bool:
         return any((epoch, start) < last and (epoch, end) > first for first, last in self.stretches)
@@ -117,18 +117,18 @@ class Skips:
         if not self.substitutes or not self._cover(epoch, 0, order.size):
             return order
 
-        def substitute(place: int) -> int:
-            others = ((place + order.size // 2 + turn) % order.size for turn in range(order.size))
+        def substitute(at: int) -> int:
+            others = ((at + order.size // 2 + turn) % order.size for turn in range(order.size))
             sound = (each for each in others if not self._cover(epoch, each, each + 1))
-            return next(sound, place) if self._cover(epoch, place, place + 1) else place
+            return next(sound, at) if self._cover(epoch, at, at + 1) else at
 
-        return replace(order, take=lambda places: order.take([*map(substitute, places)]))
+        return replace(order, take=lambda offsets: order.take([*map(substitute, offsets)]))
 
 
 def own_items(order: EpochOrder, split: EpochSplit, offset: int, end: int) -> Iterator[Any]:
     """This rank's indices into the dataset, between two offsets."""
     while offset < end and (size := split.step_size(offset)):
-        for item in order.take([*split.places(offset)]):
+        for item in order.take([*split.own_offsets(offset)]):
             for index in item if isinstance(item, list) else [item]:
                 yield int(index) if isinstance(index, numbers.Integral) else str(index)
         offset += size

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from relume._frameworks.checkpointer import TrainerCheckpointer, check_options, check_tracked
+from relume._frameworks.checkpointer import TrainerCheckpointer, check_options
 from relume._frameworks.patches import Original, StandIn
 from relume.errors import _OptionError
 from relume.transformers import _trl
@@ -52,8 +52,8 @@ def attach(
         raise _OptionError(f"attach takes a transformers.Trainer, not a {type(trainer).__name__}.")
     if "train" in vars(trainer):
         raise _OptionError("This Trainer's train() has been replaced already. Call attach once for each Trainer.")
-    check_options(options, resume)
-    tracked = check_tracked(track, OWN_NAMES)
+    check_options(options, resume, track, OWN_NAMES)
+    tracked = dict(track or {})
     _check_supported(trainer, export)
     internals = Internals(trainer)
 

@@ -23,7 +23,7 @@ OWN_NAMES = ("model", "optimizer", "scheduler", "scaler", "trainer", "data")
 
 
 class Training(Patches):
-    """One `train`. It saves between two steps, or else after all that ends an epoch: never on its last step."""
+    """The patches of one `train`. It saves between two steps, or after all that ends an epoch: not on its last step."""
 
     _run: TrainerCheckpointer
     _loader: loaders.ResumableLoader
@@ -114,7 +114,7 @@ class Training(Patches):
         objects |= self._further
         optional = {name: each for name, each in _trl.objects(trainer).items() if name not in objects}
         self._objects = objects | optional
-        self._run.track_optional(optional)
+        self._run.job.track(optional, is_optional=True)  # earlier releases did not save them
         state, data = self._run.resume(
             objects, self._gather, self._loader.position, partial(_progress.callback_states, trainer)
         )
@@ -137,7 +137,7 @@ class Training(Patches):
             trainer.args.eval_on_start = False
         is_finished = self._has_stopped or trainer.state.global_step >= trainer.state.max_steps
         if is_finished or self._epoch >= trainer.state.num_train_epochs:
-            self._run.say_finished(trainer.state.global_step)
+            self._run.job.say_finished(trainer.state.global_step)
         return int(trainer.state.num_train_epochs) if is_finished else self._epoch
 
     def _train_on_batch(self, train: Original, *others: Any, **named: Any) -> Any:
@@ -277,7 +277,7 @@ class Training(Patches):
 
     def _end(self) -> None:
         trainer, checkpointer = self._trainer, self._run.checkpointer
-        self._run.end_loop()
+        self._run.job.conclude()
         if self._has_trained:
             self._run.save(self._ended_step, self._metrics())
         checkpointer.wait()
