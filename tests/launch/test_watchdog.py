@@ -4,6 +4,7 @@ import re
 import signal
 import sys
 import textwrap
+import threading
 import time
 
 import pytest
@@ -134,3 +135,14 @@ def test_only_the_steps_of_a_loop_are_timed(tmp_path, ending):
     script = SHORT_LIMIT + textwrap.indent(ENDINGS[ending], "    ")
     code, output = processes.run([sys.executable, "-c", script, tmp_path], check=False)
     assert code == (76 if "hang" in ending else 0) and "GIL" not in output, output
+
+
+def test_a_stack_that_is_cut_short_by_a_yield_does_not_end_the_loop(tmp_path, monkeypatch):
+    with relume.Checkpointer(tmp_path, watchdog=600) as ckpt:
+        ckpt.track(state={})
+        for step in ckpt.steps(2):
+            if step == 2:
+                yielded = (each for each in "a")
+                monkeypatch.setattr(sys, "_current_frames", lambda at=yielded: {threading.get_ident(): at.gi_frame})
+                assert not ckpt._job.watchdog._has_left_loop()
+                monkeypatch.undo()

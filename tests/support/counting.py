@@ -25,8 +25,8 @@ class Counting:
 
 
 def checked_steps(location):
-    """The steps of a run's checkpoints, once each is seen to hold its own step's values."""
-    found = relume.checkpoints(location)
+    """The steps of a run's whole checkpoints, once each is seen to hold its own step's values."""
+    found = [each for each in relume.checkpoints(location) if not each._record.partial]
     for checkpoint in found:
         assert checkpoint["plain"] == {"step": checkpoint.step}
         assert all((array == checkpoint.step).all() for array in checkpoint["arrays"]), f"step {checkpoint.step}"

@@ -158,6 +158,11 @@ class Reporter:
             with self._writing, suppress(OSError):
                 self._folder.append(names.EVENTS, json.dumps(event).encode() + b"\n", _LOG_LIMIT_BYTES)
         self._log(event | {"longest_step_s": self.longest_step_s} if self.longest_step_s else event)
+        self.tell(kind, **event)
+
+    def tell(self, kind: str, **fields: Any) -> None:
+        """Only the call of `on_event`."""
+        event = {"event": kind, "time": self._runtime.now(), **fields}
         if self._is_speaker and self._callback is not None:
             try:
                 self._callback(event)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -125,10 +126,10 @@ def live_paths(objects: Mapping[str, Any]) -> set[str]:
     }
 
 
-def estimate(objects: Mapping[str, Any]) -> tuple[int, set[Device]]:
-    """A guess at the bytes that this rank will copy in a save, and their devices. None of the program's code runs."""
+def estimate(objects: Mapping[str, Any]) -> tuple[int, list[Device]]:
+    """A guess at the bytes that this rank will copy in a save, and their devices, the fullest first."""
     sizes: dict[Hashable, int] = {}
-    devices: set[Device] = set()
+    devices: Counter[Device] = Counter()
     replicas: dict[int, int] = {}
     for visit in walk(objects, registry.Reach.ARRAYS):
         for library in registry.libraries() if visit.is_container else ():
@@ -137,6 +138,7 @@ def estimate(objects: Mapping[str, Any]) -> tuple[int, set[Device]]:
             if live := registry.describe(visit.value):
                 memories = [memory for _, memory in live.blocks]
                 sharers = len(live.mesh[1]) if live.mesh else replicas.get(id(visit.value), 1)
-                sizes[live.identity] = sum(each.size_bytes for each in memories) // sharers
-                devices |= devices_of(memories)
-    return sum(sizes.values()), devices
+                if live.identity not in sizes:
+                    sizes[live.identity] = sum(each.size_bytes for each in memories) // sharers
+                    devices.update(dict.fromkeys(devices_of(memories), sizes[live.identity]))
+    return sum(sizes.values()), [each for each, _ in devices.most_common()]

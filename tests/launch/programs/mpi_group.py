@@ -148,7 +148,7 @@ def end_in_flight(world, folder, ending):
     from mpi4py import MPI
 
     ckpt, state = _open(world, f"{folder}/local/{{node}}", archive=f"{folder}/archive")
-    is_ending = threading.Event()
+    world.ckpt, is_ending = ckpt, threading.Event()  # or else its end would come with this function's
     world.hook = on_data_write(is_ending.wait if ending == "finalize" else threading.main_thread().join)
     world.hook.__enter__()
     state.at(4)

@@ -42,6 +42,7 @@ def import_run(path: str, destination: str, step: int | None, watch: Watch, **op
     with Solo().collective(CheckpointError, f"importing {path}"), watch("importing", size_bytes) as advance:
         snapshot = snapshot_of(source, advance)
         with Job(directory=destination, group="self", background=False, redundancy="none") as job:
+            job.run.is_for_a_job = False
             job.commit(snapshot, request)
     return source
 

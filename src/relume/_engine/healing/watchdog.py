@@ -32,6 +32,7 @@ _LONGEST_TICK_S, _ANSWER_S, _LOG_S, _LINGER_S = 1.0, 1.5, 3.0, 0.5
 _MAX_UNSENT_BYTES = 1 << 16
 _MARGIN, _FLOOR_S, _STEPS_TO_LEARN = 10, 60.0, 5
 _STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+_open: set[Watchdog] = set()
 
 
 class _Limit:
@@ -108,6 +109,7 @@ class Watchdog(NoWatchdog):
                 "itself if its step hangs, but the watchdog can't tell who waits for whom. Check the firewall."
             )
         faulthandler.register(_STACK_SIGNAL, 2)
+        _open.add(self)
         sockets = [link.socket.fileno() for link in self._links.values()]
         command = [sys.executable, "-I", "-S", sentinel.__file__, *map(str, (os.getpid(), +_STACK_SIGNAL, *sockets))]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "bufsize": 0}
@@ -155,6 +157,8 @@ class Watchdog(NoWatchdog):
     def _has_left_loop(self) -> bool:
         """A loop can end without a word: over `step()`, or by a `break` while a progress bar holds on to `steps()`."""
         ended, now = self._stack, frames.stack_of(sys._current_frames().get(self._thread))
+        if now and ended and now[-1][0] is not ended[-1][0]:
+            return False  # a generator has yielded as its frame was read, and so has lost the way to its caller
         # One that makes a Checkpointer in each round, as a sweep does, is not the loop of the steps.
         loops = [each for each in frames.loops_around(ended) if not frames.is_inside([each], self._origin)]
         return bool(loops) and not frames.is_inside(loops, now) and ended is self._stack
@@ -181,6 +185,9 @@ class Watchdog(NoWatchdog):
                 link.send({"kind": "leaving"})
             self._sentinel.kill()
             self._sentinel.communicate()
+        _open.discard(self)
+        if not _open:
+            faulthandler.unregister(_STACK_SIGNAL)
 
     def _state(self) -> str:
         if self._pauses or self._steps_in_loop < _WARM_UP_STEPS or self._is_outside:

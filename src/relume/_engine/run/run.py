@@ -72,6 +72,9 @@ class Resumed(NamedTuple):
 class Run:
     """A run as one job extends it: the checkpoint that it goes on from, and the line of saves that follows."""
 
+    is_for_a_job = True
+    """False for an import, which can be made again."""
+
     def __init__(self, group: Group, runtime: Runtime, options: Options) -> None:
         self.group = group
         self.runtime = runtime
@@ -283,7 +286,7 @@ class Run:
             self.reporter.say(f"redundancy: {schemes.describe(scheme)}")
         elif self._writer is None and asked is None and self.group.size > 1:
             self.reporter.say("redundancy: none, as all ranks share the folder; it survives what that storage does")
-        if self._writer is None:
+        if self._writer is None and self.is_for_a_job:
             self._warn_if_only_in_ram()
         if self._writer is None and previous is None:
             self.reporter.log("afresh", step=0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from relume._engine import events
@@ -82,7 +83,9 @@ class Saver:
         try:
             yield
         except CheckpointError as error:
-            self.run.reporter.event("save_failed", None, step=step, cause=events.cause_of(error))
+            reporter = self.run.reporter  # a folder that this job could not claim is not its own to write in
+            tell = partial(reporter.event, text=None) if self.run.has_begun else reporter.tell
+            tell("save_failed", step=step, cause=events.cause_of(error))
             raise
 
     def save(self, snapshot: Snapshot, request: SaveRequest, start_s: float, *, wait: bool) -> None:

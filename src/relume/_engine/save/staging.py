@@ -58,7 +58,8 @@ class Staging:
         """After a step: get ready for a first background save."""
         self._has_trained = True
         if self._layout is None:
-            self._host.prepare(*estimate(objects))
+            size_bytes, devices = estimate(objects)
+            self._host.prepare(size_bytes, set(devices))
 
     def on_step(self) -> None:
         """On the job's thread, between two steps."""
