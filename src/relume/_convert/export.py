@@ -262,12 +262,9 @@ def _becoming(storage: Storage, name: str) -> Iterator[str]:
     try:
         folder.touch(temporary)
         yield path
-        descriptor = system.open(path, os.O_RDWR)
-        try:
+        with system.opened(path, os.O_RDWR) as descriptor:
             size_bytes = system.size(descriptor)
             system.sync_file(descriptor)
-        finally:
-            system.close(descriptor)
         if folder is storage:
             system.rename(path, os.path.join(folder.location, name))
             folder.sync("")

@@ -67,6 +67,7 @@ class System:
     unlink = staticmethod(os.unlink)
     make_folder = staticmethod(os.mkdir)
     remove_folder = staticmethod(os.rmdir)
+    touch_folder = staticmethod(os.utime)
 
     def __init__(self) -> None:
         self.is_direct = _wants_direct_io()
@@ -159,9 +160,6 @@ class System:
 
     def link(self, source: str, target: str) -> None:
         os.link(source, target, follow_symlinks=False)
-
-    def touch_folder(self, path: str) -> None:
-        os.utime(path)
 
     def scan(self, path: str) -> dict[str, int | None]:
         """Files with their sizes, and folders with None. Links to folders are not followed."""

@@ -102,15 +102,12 @@ def writing_topology(group: Group, runtime: Runtime, folder: Folder, node: str, 
     if group.size == 1:
         return Topology(group, runtime, [Slot(0, 0, node)], {0: folder})
     probe = f"{names.ATTEMPTS}/probe-{token}-"
-    leader: int | None = None
     try:
         # Rank 0 goes first, so that on a shared folder nobody else has to write or list.
         if group.rank == 0:
             folder.touch(f"{probe}0")
         group.all_gather("probe")
-        with suppress(FileNotFoundError):
-            folder.read(f"{probe}0", 0, 0)
-            leader = 0
+        leader = 0 if folder.exists(f"{probe}0") else None
         if leader is None:
             folder.touch(f"{probe}{group.rank}")
         group.all_gather("probe")
