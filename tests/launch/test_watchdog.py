@@ -16,6 +16,8 @@ from tests.support import processes
 from tests.support.command import relume_
 
 pytestmark = pytest.mark.slow
+HUNG = (76, signal.SIGKILL, 76 | signal.SIGKILL)
+"""Once one rank has gone, MPICH's launcher kills any that is slower, and joins the codes."""
 
 
 def hang(launcher, size, folder, *arguments):
@@ -31,7 +33,7 @@ def test_the_stuck_rank_is_told_from_those_that_wait(tmp_path, launcher, meets):
     job = hang(launcher, 3, tmp_path, "stuck_in_python", 1, meets)
     assert "What has stopped is rank 1 on node node1 (" in job.output
     assert re.search("The stack of rank 1:.*in stuck_in_python.*The stack of rank 0", job.output, re.S)
-    assert job.process.returncode == 76 if launcher == "mpiexec" else "exitcode  : 76" in job.output
+    assert job.process.returncode in HUNG if launcher == "mpiexec" else "exitcode  : 76" in job.output
     assert [(each["ranks"], each["nodes"]) for each in job.said("event") if each["event"] == "hang"] == [
         ([1], ["node1"])
     ]
@@ -57,8 +59,8 @@ def test_a_lone_process_that_holds_the_gil_prints_its_stack_and_ends(tmp_path):
 
 
 def test_a_stuck_device_that_first_shows_inside_a_call_is_a_hang(tmp_path):
-    job = jobs.run(jobs.command("mpiexec", 2, "hangs.hang_on_a_device", tmp_path), code=76)
-    assert "What has stopped is rank 1" in job.output
+    job = jobs.run(jobs.command("mpiexec", 2, "hangs.hang_on_a_device", tmp_path), code=None)
+    assert "What has stopped is rank 1" in job.output and job.process.returncode in HUNG
 
 
 def test_it_says_when_it_cannot_tell(tmp_path):

@@ -39,11 +39,18 @@ def hang(world, folder, how, culprit, meets=True):
         "node": world.node,
         "on_event": lambda event: world.say("event", **event),
     }
-    with relume.Checkpointer(folder, **options) as ckpt, on_data_write(lambda: time.sleep(2 * LIMIT_S)):
+    writing = threading.Event()
+
+    def write_slowly():
+        writing.set()
+        time.sleep(2 * LIMIT_S)
+
+    with relume.Checkpointer(folder, **options) as ckpt, on_data_write(write_slowly):
         state = State(world.rank, world.size).tracked_by(ckpt)
         for step in ckpt.steps(10**6):
             state.advance()
             if step == 7 and culprit in (world.rank, "all"):
+                writing.wait()  # while a save is being planned, a rank may be silent for up to the timeout
                 globals()[how]()
             if meets:
                 _meet(world)
