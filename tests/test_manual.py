@@ -107,6 +107,10 @@ def test_the_api_page_runs(capsys):
     assert capsys.readouterr().out == events.rpartition("# ")[2]
 
 
+def test_the_page_on_objects():
+    exec(blocks("objects")[0], {"__name__": "colony"})  # it asserts its own result
+
+
 def test_the_api_page_names_every_option_and_method():
     page = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/errors.md").read_text()
     members = [name for kind in (relume.Checkpointer, relume.Checkpoint) for name in vars(kind) if name[0] != "_"]

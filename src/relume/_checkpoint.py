@@ -23,7 +23,7 @@ from relume._state.nodes import RESERVED
 from relume._state.reducers import Reduce, Reducers
 from relume._state.surgery import Surgery
 from relume._state.tracked import check_trackable
-from relume._state.tree import describe
+from relume._state.tree import describe, unfolded
 from relume.errors import CheckpointError, UnrecoverableError, _DamageError
 
 
@@ -103,9 +103,9 @@ class Checkpoint:
         """That object's saved state with shards joined, as NumPy arrays or tensors, whichever was saved."""
         if name not in self:
             raise KeyError(f"{name!r} is not in this checkpoint, which has {', '.join(map(repr, self))}")
-        node = self._merged()[name]
+        trees = self._merged()
         with self._open() as reader:
-            return decode(reader, node, name, self._rules)
+            return decode(reader, trees, name, self._rules)
 
     def __contains__(self, name: object) -> bool:
         return name in self._merged()
@@ -123,7 +123,7 @@ class Checkpoint:
         """
         trees = self._merged()
         with self._open():
-            return {name: describe(trees[name]) for name in self}
+            return {name: describe(tree) for name, tree in sorted(unfolded(trees).items())}
 
     def load_into(self, **objects: Any) -> None:
         """Restore just these objects, in place.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
@@ -14,6 +15,7 @@ from relume._engine.job import steps
 from relume._engine.job.job import Job
 from relume._engine.runtime import Runtime
 from relume._policy import amounts
+from relume._state import classes
 from relume._state.reducers import Reduce
 
 
@@ -106,6 +108,8 @@ class Checkpointer:
         objects of those and of plain values. Containers are read anew at each save. The global generators
         are always tracked.
         """
+        if not (caller := str(sys._getframe(1).f_globals.get("__name__"))).startswith("relume."):
+            classes.own_packages.add(caller.partition(".")[0])
         self._job.track(objects)
 
     def resume(
@@ -121,7 +125,7 @@ class Checkpointer:
         rename: Mapping[str, str] | None = None,
         grow: Iterable[str] = (),
         init_only: Iterable[str] | None = None,
-        settings: str = "saved",
+        settings: str | Iterable[str] = "saved",
     ) -> int:
         """Restore the tracked objects in place, and return the checkpoint's step: 0 on a first run.
 
@@ -137,6 +141,7 @@ class Checkpointer:
             init_only: Take only these paths from `init_from`, and start at step 0. `skip` then applies to
                 that checkpoint alone, so the call can stay in a script that is requeued.
             settings: "new" lets the settings that the script has changed, such as a rate, win over the saved ones.
+                A list of paths lets only those win, and keeps the others as saved with no warning.
             skip: Names or paths to leave out, such as "optimizer" or "model/head". `*` stands for anything.
             rename: Saved paths to live ones, as in {"model/encoder": "model/backbone"}.
             grow: Paths whose live array may be larger. The saved values go to its start.

@@ -223,3 +223,33 @@ def test_export_and_diff_hold_a_window_and_not_the_tensor(tmp_path, monkeypatch)
         finally:
             tracemalloc.stop()
         assert peak_bytes < 16 << 20  # a row is 24 MiB
+
+
+class Annealed:
+    def __init__(self):
+        self.heat, self.steps = 1.0, 0
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+def test_the_commands_understand_ties_cycles_and_what_the_run_has_changed(tmp_path):
+    fields, schedule = {"u": np.arange(3.0)}, Annealed()
+    state = {"now": fields, "best": fields, "spare": [1, 2]}
+    state["itself"] = state
+    with relume.Checkpointer(run := tmp_path / "run", every=1) as ckpt:
+        ckpt.track(state=state, schedule=schedule)
+        for _ in ckpt.steps(2):
+            schedule.heat /= 2
+            state["spare"] = [1, 2] if schedule.heat < 0.5 else state["spare"]  # another object, and an equal one
+    shown = relume_("show", run, "--json").out
+    assert all(each in shown for each in ("state/best/u", "same as", "(changed)/schedule/heat"))
+    assert list(differences(run, "--step-a", 1)) == ["(changed)/schedule/heat"]
+    relume_("export", run, "-o", tmp_path / "out.npz")
+    with np.load(tmp_path / "out.npz") as exported:
+        assert exported["state.best.u"].tolist() == exported["state.now.u"].tolist() == [0, 1, 2]
+    found = relume.open(run)["state"]
+    assert found["itself"] is found and found["best"] is found["now"]

@@ -28,7 +28,7 @@ class Balancer:
     def state_dict(self):
         return {"bias": self.bias}
     def load_state_dict(self, state):
-        self.bias = state["bias"]
+        self.bias, self.calls = state["bias"], 0
 balancer = Balancer()
 """
 
@@ -50,6 +50,11 @@ def forever(data):
 batches = forever(np.arange(400.0).reshape(100, 4))
 """
 
+FIELDS = """
+import types
+both = types.SimpleNamespace(u=x, w=np.zeros(4))
+"""
+
 PLANTED = {
     "generator": ("rng = np.random.default_rng(0)", "", "noise = rng.normal(size=4); x += noise", "rng", "x"),
     "attribute": (BALANCER, "balancer=balancer", "x += balancer.update()", "balancer.calls", "balancer/bias"),
@@ -57,7 +62,7 @@ PLANTED = {
     "array": ("velocity = np.zeros(4)", "", "velocity += 0.1; x += velocity", "velocity", "x"),
     "loader": (BATCHES, "", "batch = next(batches); x += batch", "batches", "x"),
     "rebound": ("", "", "x = x * 1.5", "x", "x"),
-    "swapped": ("w = np.zeros(4)", "w=w", "w[:] = x * 1.5; x, w = w, x", "x", "x"),
+    "swapped": (FIELDS, "w=both.w", "both.w[:] = both.u * 1.5; both.u, both.w = both.w, both.u", "both.u", "x"),
     "load": (FORGETFUL, "clock=clock", "clock.ticks += 1", "clock/ticks", "clock/ticks"),
 }
 
@@ -67,7 +72,7 @@ def test_names_the_omission(kind):
     setup, tracked, body, name, path = PLANTED[kind]
     report = drill(script(LOOP.format(setup=setup, tracked=tracked, body=body)))
     assert (report["verdict"], report["exit_code"], report["step"]) == ("diverged", 1, 4)
-    assert named(report) == [(kind, name), *([("swapped", "w")] if kind == "swapped" else [])]
+    assert named(report) == [(kind, name), *([("swapped", "both.w")] if kind == "swapped" else [])]
     assert path in [each["path"] for each in report["differences"]]
 
 

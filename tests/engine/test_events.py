@@ -23,7 +23,7 @@ def test_a_failed_save_gives_one_event(tmp_path, background, trouble):
     with relume.Checkpointer(system.folder(tmp_path), background=background, on_event=events.append) as ckpt:
         ckpt.track(state=state)
         ckpt.save(1, wait=True)
-        system.fail("write", "safetensors") if trouble == "the disk" else state.update(handle=iter(()))
+        system.fail("write", "safetensors") if trouble == "the disk" else state.update(handle=(each for each in ()))
         with pytest.raises(relume.SaveError):
             ckpt.save(2)
             ckpt.save(3)

@@ -71,7 +71,7 @@ def test_a_read_only_buffer_of_another_library_is_refused_on_saving_and_on_loadi
 def test_an_array_that_the_script_has_changed_is_not_swapped_in_silence(tmp_path, fresh):
     run(tmp_path, {"state": {"u": np.ones(4)}}, 1)
     for total in (2, 3):
-        (warning,) = run(tmp_path, {"state": {"u": fresh}}, total)
+        (warning,) = run(tmp_path, {"state": {"u": fresh.copy()}}, total)
         assert "state/u" in warning and "float64[4]" in warning
 
 

@@ -81,38 +81,32 @@ def test_a_rollback_takes_a_later_attribute_away(tmp_path):
     assert not hasattr(solver, "cache")
 
 
-@pytest.mark.parametrize("method", ["__del__", "__new__", "__setstate__", "__reduce__", "__reduce_ex__"])
-def test_a_class_with_code_of_its_own_needs_a_handler_to_save_and_to_load(tmp_path, method):
-    name = f"Odd{method.strip('_')}"
-    save(tmp_path, state=[old := type(name, (), {})()])
-    type(old).__qualname__, calls = "Gone", []
-    kind = type(name, (), {method: lambda *arguments: calls.append(1)})
-    kept = object.__new__(kind)
-    with pytest.raises(relume.SaveError, match=rf"state/\[0\]: .*own {method}.*relume.register\({name}, to_state"):
-        save(tmp_path / "other", state=[kept])
-    with pytest.raises(relume.MismatchError, match=name):
-        resume(tmp_path, state=[])
-    assert not calls
+class Finalized:
+    def __del__(self):
+        pass
 
 
-@pytest.mark.parametrize("base", [dict, list, int, Exception, deque, threading.local])
-def test_an_object_that_would_lose_part_of_itself_is_refused(tmp_path, base):
-    with pytest.raises(relume.SaveError, match=r"relume\.register"):
-        save(tmp_path, state=[type("Sub", (base,), {})()])
+class Loading:
+    def __getstate__(self):
+        return {"packed": 1}
+
+    def __setstate__(self, state):
+        pass
 
 
-def test_objects_that_point_at_their_parent_fail_the_save_at_once(tmp_path):
-    root = Solver(0)
-    root.children = [Solver(1), Solver(2)]
-    for child in root.children:
-        child.parent = root
-    with pytest.raises(relume.SaveError, match="contains itself"):
-        run(tmp_path, {"root": root}, 1)
+class Failure(Exception):
+    pass
 
 
-def test_a_plain_object_is_no_key(tmp_path):
-    with pytest.raises(relume.SaveError, match="as a key"):
-        save(tmp_path, state={(1, Solver(1)): 2})
+class Local(threading.local):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Finalized, Loading, Failure, Local])
+def test_an_object_that_the_run_makes_and_no_restore_could_is_refused_with_a_remedy(tmp_path, kind):
+    state, register = [], rf"relume.register\({__name__}.{kind.__name__}, to_state"
+    with pytest.raises(relume.SaveError, match=rf"state/\[0\]: .*import {__name__}; {register}"):
+        run(tmp_path, {"state": state}, 1, lambda step: state.append(kind()) or setattr(state[0], "value", 1))
 
 
 def test_a_registered_type_comes_back_wherever_it_lies(tmp_path):
@@ -143,8 +137,8 @@ def test_one_that_is_tracked_by_name_must_be_changed_in_place(tmp_path):
 
 
 def test_subclasses_do_not_match_and_names_do_not_clash(tmp_path):
-    with pytest.raises(relume.SaveError, match=r"state/\[0\]/lock"):
-        save(tmp_path, state=[type("Sub", (Handle,), {})(1)])
+    save(tmp_path, state=[type("Sub", (Handle,), {})(1)])
+    assert "lock" in relume.open(tmp_path).describe()["state"][0]
     with pytest.raises(ValueError, match="'Handle' is taken"):
         relume.register(type("Handle", (), {}), to_state=vars, from_state=max)
 

@@ -171,7 +171,8 @@ def test_rows_are_never_left_under_ids_that_a_restore_replaces(tmp_path, make, s
     job(tmp_path, 2, meshes([[3, 0, 1], [2]]))
     others = meshes([[0, 1], [2, 3]] if size == 2 else [[0, 1, 2, 3]])
     for error in outcomes(size, job(tmp_path, None, others, **resume)):
-        assert isinstance(error, relume.MismatchError) and "mesh/ids held the ids of the Shard mesh/u" in str(error)
+        assert isinstance(error, relume.MismatchError) and "mesh/ids" in str(error)
+        assert "held the ids of the Shard mesh/u" in str(error) or make is not Mesh
     job(tmp_path, size, others, skip=["mesh/ids"])
 
 

@@ -16,17 +16,6 @@ class Particle:
     x: float
 
 
-def test_a_list_in_two_containers_stays_one_list(tmp_path):
-    def make(*items):
-        losses = list(items)
-        return {"report": {"losses": losses}, "stats": {"losses": losses}}
-
-    save(tmp_path, **make(1.0))
-    resume(tmp_path, **(live := make()))
-    assert live["stats"]["losses"] == [1.0]
-    assert live["stats"]["losses"] is live["report"]["losses"]
-
-
 def test_a_list_tracked_by_name_and_in_a_container_resumes(tmp_path):
     losses = [1.0]
     save(tmp_path, losses=losses, config={"losses": losses})

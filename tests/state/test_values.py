@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import enum
 import fractions
+import functools
 import pickle
 import random
 import struct
@@ -308,21 +309,13 @@ def test_generators_go_on_with_no_unpickling(tmp_path, monkeypatch):
     assert random.getstate() == state
 
 
-def cycle():
-    items = []
-    items.append(items)
-    return items
-
-
 @pytest.mark.parametrize(
     "value, cause",
     [
-        (object(), "state_dict"),
-        (lambda: 1, "function"),
+        ((each for each in ()), "generator"),
+        (lambda: functools.wraps(len)(lambda: 1), "which the run has made"),
         (np.zeros(1, [("name", object)]), "Python objects"),
-        (np.zeros(1).view(type("Field", (np.ndarray,), {})), r"relume.register\(Field"),
         (torch.empty(2, device="meta"), "meta"),
-        (cycle(), "contains itself"),
         (relume.Shard(None, offset=[0], shape=[4]), "not allocated"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -332,7 +325,7 @@ def test_an_unsupported_value_fails_the_save_by_its_path(tmp_path, value, cause)
     with relume.Checkpointer(tmp_path) as ckpt:
         ckpt.track(state=state)
         ckpt.save(1)
-        state["deep"].append(value)
+        state["deep"].append(value() if cause == "which the run has made" else value)
         with pytest.raises(relume.SaveError, match=f"state/deep/.*{cause}"):
             ckpt.save(2)
     assert [each.step for each in relume.checkpoints(tmp_path)] == [1]

@@ -96,6 +96,7 @@ def test_an_open_checkpointer_keeps_nothing_alive_that_has_left_its_container(tm
         ckpt.track(state=state)
         state["job"]["optimizer"].step()
         gone = [weakref.ref(each) for each in state.pop("job").values()]
+        ckpt.step(1)
         gc.collect()
         assert [each() for each in gone] == [None, None]
 

@@ -119,12 +119,12 @@ class StatefulStopper(Stopper):
 
 
 @pytest.mark.parametrize("kind", [Stopper, StatefulStopper])
-def test_a_patience_is_a_setting_and_clocks_and_random_numbers_are_not(tmp_path, kind):
+def test_a_list_of_paths_takes_a_patience_and_keeps_clocks_and_random_numbers(tmp_path, kind):
     run(tmp_path, {"stop": (first := kind(3))}, 2, first.step)
-    assert not run(tmp_path, {"stop": kind(3)}, 2)
-    (warning,) = run(tmp_path, {"stop": kind(5)}, 2)
-    assert "stop/patience stays 3, not 5." in warning
-    assert not run(tmp_path, {"stop": (last := kind(5))}, 2, settings="new")
+    assert not run(tmp_path, {"stop": kind(3)}, 2, settings=[])
+    (warning,) = run(tmp_path, {"stop": (other := kind(5))}, 2)
+    assert "stop/patience stays 3, not 5" in warning and "stop/name" in warning and other.name not in warning
+    assert not run(tmp_path, {"stop": (last := kind(5))}, 2, settings=["stop/patience"])
     assert vars(last) == vars(first) | {"patience": 5}
 
 
@@ -136,16 +136,6 @@ def test_objects_that_were_tracked_only_to_be_saved_leave_no_false_record(tmp_pa
     assert not Script(lambda optimizer, length: schedules.ReduceLROnPlateau(optimizer, patience=0)).run(tmp_path, 1)
 
 
-def test_a_container_has_settings_too_but_not_all_that_differs_in_it_is_one(tmp_path):
-    def config(**changed):
-        drawn = {"split": random.sample(range(999), 5), "job": random.randrange(10**7), "pick": random.randrange(999)}
-        return {"config": {"end_time": 10, "dt": 1 / 3, "wd": 0.1, "noise": random.random(), **drawn, **changed}}
-
-    run(tmp_path, first := config(), 1)
-    assert not run(tmp_path, config(), 1)
-    changed = {"end_time": 20, "dt": 1 / 6, "wd": 0.0}
-    assert not run(tmp_path, last := config(**changed), 1, settings="new")
-    assert last["config"] == first["config"] | changed
 
 
 def test_a_first_start_asks_no_object_for_its_state(tmp_path):

@@ -16,7 +16,7 @@ from relume._engine.restore.reader import CheckpointReader
 from relume._format.document import dumps
 from relume._state.arrays import numpy_dtype
 from relume._state.memory import as_words
-from relume._state.nodes import Node, UnsupportedError, type_of
+from relume._state.nodes import Node, UnsupportedError, bare, type_of
 from relume._storage import Bytes
 from relume.errors import UnrecoverableError, _DamageError
 
@@ -124,7 +124,7 @@ def _read(side: str, reader: CheckpointReader, nodes: list[Node], item_sizes: li
 
 def _content(leaf: Leaf) -> str:
     """As JSON, which tells 1 from 1.0 and from True. An empty module or optimizer has only bookkeeping."""
-    return "{}" if type_of(leaf.node) in ("module", "optimizer", "dict") else dumps(leaf.node)
+    return "{}" if type_of(leaf.node) in ("module", "optimizer", "dict") else dumps(bare(leaf.node))
 
 
 def _difference(path: str, a: Leaf | None, b: Leaf | None, array: _ArrayDiff | None) -> dict[str, Any] | None:

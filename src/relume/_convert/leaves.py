@@ -15,10 +15,10 @@ from relume._format.manifest import MAX_DEPTH
 from relume._plan.boxes import boxes_of_range
 from relume._state.arrays import check_array
 from relume._state.memory import Memory
-from relume._state.nodes import ABSENT, GLOBALS, RESERVED, Node, join, type_of
+from relume._state.nodes import ABSENT, CHANGED, GLOBALS, RESERVED, Node, join, type_of
 from relume._state.paths import Patterns, nearest, prefixes
 from relume._state.targets import ArrayRead
-from relume._state.tree import children, describe
+from relume._state.tree import children, describe, unfolded
 from relume._storage import Bytes
 from relume._text import some
 from relume.errors import _OptionError
@@ -40,7 +40,7 @@ class Leaf(NamedTuple):
     ranks: tuple[int, ...] = ()
     """The ranks that had this value, where others had another."""
     is_transient: bool = False
-    """A gradient, or a buffer that `state_dict()` leaves out."""
+    """A gradient, or anything else that a `state_dict()` leaves out."""
 
     @property
     def is_array(self) -> bool:
@@ -93,8 +93,8 @@ def _flatten(leaf: Leaf, depth: int) -> Iterator[Leaf]:
 
 def leaves_of(reader: CheckpointReader, *, rank: int | None = None, with_generators: bool = False) -> list[Leaf]:
     """Every value, whatever the sharding. Where the ranks differ, all versions, or that of `rank`."""
-    trees = reader.merged(RESERVED, rank)
-    roots = [Leaf((name,), name, trees[name]) for name in sorted(trees)]
+    trees = unfolded(reader.merged(set(RESERVED) - {CHANGED}, rank))
+    roots = [Leaf((name,), name, trees[name], is_transient=name == CHANGED) for name in sorted(trees)]
     for at, manifest in sorted(reader.manifests.items()) if with_generators else ():
         generators = manifest.trees.get(GLOBALS, {})
         roots += [Leaf((GLOBALS, name), f"{GLOBALS}/{name}", node, (at,)) for name, node in generators.items()]
@@ -107,7 +107,7 @@ def leaves_of(reader: CheckpointReader, *, rank: int | None = None, with_generat
 
 def modules_of(reader: CheckpointReader, rank: int | None = None) -> list[Leaf]:
     """The torch modules, each as one value. Call it after `leaves_of`, which checks the trees."""
-    found = [Leaf((name,), name, tree) for name, tree in sorted(reader.merged(RESERVED, rank).items())]
+    found = [Leaf((name,), name, tree) for name, tree in sorted(unfolded(reader.merged(RESERVED, rank)).items())]
     for leaf in found:
         found += _children(leaf) if type_of(leaf.node) not in ("module", "optimizer") else ()
     return [leaf for leaf in found if type_of(leaf.node) == "module"]

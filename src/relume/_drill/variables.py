@@ -25,8 +25,9 @@ import numpy as np
 from relume._drill.checksums import Checksums, array_text, json_checksum, shorten
 from relume._drill.trace import Variable
 from relume._state import registry
+from relume._state.classes import attributes
 from relume._state.generators import GeneratorHandler
-from relume._state.handlers.objects import attributes, has_fields
+from relume._state.handlers.objects import has_fields
 
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 12

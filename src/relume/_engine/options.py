@@ -13,6 +13,7 @@ from relume._engine.catalog.history import Choice
 from relume._format.redundancy import Scheme
 from relume._policy import amounts, retention
 from relume._redundancy.schemes import parse_scheme
+from relume._state.paths import Patterns
 from relume._state.reducers import Reducers
 from relume._state.surgery import Surgery
 from relume._storage import Folder, Storage, is_url, open_storage
@@ -120,7 +121,7 @@ class ResumeOptions(NamedTuple):
     init_from: str | os.PathLike[str] | None
     is_required: bool
     may_reshard: bool
-    takes_new_settings: bool
+    takes_new_settings: bool | Patterns
     rules: Reducers
     surgery: Surgery
 
@@ -131,24 +132,30 @@ class ResumeOptions(NamedTuple):
         init_from: Any = None,
         required: bool = False,
         reshard: bool = True,
-        settings: str = "saved",
+        settings: Any = "saved",
         **given: Any,
     ) -> ResumeOptions:
         choice = Choice.of(given.get("step"), given.get("tag"))
         surgery = Surgery.of(*map(given.get, ("skip", "rename", "grow", "init_only")))
-        if settings not in ("saved", "new"):
-            raise _OptionError(f'settings must be "saved" or "new", not {settings!r}')
+        if settings not in ("saved", "new") and not isinstance(settings, (list, tuple, set, frozenset)):
+            raise _OptionError(
+                f'settings must be "saved", "new" or a list of paths, as in ["config/lr"], not {settings!r}'
+            )
+        new = settings == "new" if isinstance(settings, str) else Patterns(settings, "settings")
         if surgery.only and init_from is None:
             raise _OptionError("init_only says what to take from another run, so it needs init_from=")
         rules = Reducers(given.get("reduce"))
-        return cls(choice, init_from, bool(required), bool(reshard), settings == "new", rules, surgery)
+        return cls(choice, init_from, bool(required), bool(reshard), new, rules, surgery)
 
     def shared(self) -> dict[str, Any]:
         """What all ranks must have alike."""
         surgery = self.surgery
         return vars(self.choice) | {
             **{"init_from": self.init_from is not None, "required": self.is_required, "reshard": self.may_reshard},
-            **{"settings": "new" if self.takes_new_settings else "saved", "rename": list(surgery.rename.items())},
+            **{
+                "settings": getattr(self.takes_new_settings, "texts", "new" if self.takes_new_settings else "saved"),
+                "rename": list(surgery.rename.items()),
+            },
             **{"init_only": surgery.only.texts, "grow": surgery.grow.texts},
         }
 

@@ -13,7 +13,7 @@ import numpy as np
 from relume._format.document import FormatError
 from relume._format.manifest import MAX_ARRAY_BYTES, MAX_AXES, check_extent
 from relume._state.memory import Memory
-from relume._state.nodes import ArrayNode, UnsupportedError, unknown_type
+from relume._state.nodes import ArrayNode, UnknownTypeError, UnsupportedError
 
 
 class ArrayInfo:
@@ -135,7 +135,7 @@ def place(live: ArrayInfo, device: str, address: int, strides: Sequence[int] | N
 def describe_numpy(value: np.ndarray) -> ArrayInfo:
     """Host memory that NumPy can see."""
     if type(value) not in (np.ndarray, np.memmap):
-        raise unknown_type(type(value), "an array that would come back as a plain one")
+        raise UnknownTypeError(type(value), "is an array that would come back as a plain one")
     if value.ndim > MAX_AXES:
         raise UnsupportedError(f"has more than {MAX_AXES} axes; reshape it")
     dtype = dtype_name(value.dtype)

@@ -1,19 +1,47 @@
-"""The walk from live objects to trees and a list of arrays. It copies no array."""
+"""The walk from live objects to trees and a list of arrays. It copies no array.
+
+An object is written where the walk first meets it. If it is met again, that node gets a label, and the other places
+refer to that. What lies too deep is put aside and written after the rest, so that no chain exhausts the stack.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
-from relume._format.manifest import ALL_RANKS, IDS, MAX_DEPTH
-from relume._state import registry, values
+from relume._format.manifest import ALL_RANKS, IDS
+from relume._state import classes, overlaps, registry, values
 from relume._state.arrays import ArrayInfo, Plain, array_node
 from relume._state.memory import finish_device_work
-from relume._state.nodes import ArrayNode, Node, UnsupportedError
+from relume._state.nodes import ABSENT, SHALLOW, ArrayNode, Node, UnknownTypeError, UnsupportedError, marked
+from relume._state.origins import VARIABLES, Origins, is_code
+from relume._state.registry import TypeHandler
 from relume._state.shard import Shard
 from relume._state.snapshot import Array, Snapshot
 from relume._state.tracked import Tracked
 from relume.errors import SaveError
+
+
+class Refusal(Exception):
+    """A value that can't be saved, and its path. It becomes a `SaveError` once the walk has unwound."""
+
+    def __init__(self, path: str, error: UnsupportedError) -> None:
+        super().__init__(f"cannot save {path}: it {error}")
+        self.path, self.error = path, error
+
+
+class Met:
+    """An object that the walk has met."""
+
+    __slots__ = ("label", "node", "path", "value")
+
+    def __init__(self, value: Any, path: str) -> None:
+        self.value, self.path = value, path
+        self.node: Node = ABSENT
+        self.label: str | None = None
+        """Only once something else refers to it."""
 
 
 class Capture:
@@ -25,10 +53,12 @@ class Capture:
         rank: int,
         ranks_by_torch_rank: Mapping[int, int],
         is_last_in_loop: Callable[[], bool] = bool,
+        origins: Origins | None = None,
     ) -> None:
         self.is_last_in_loop = is_last_in_loop
         """Whether the loop's body ends with this save. A resume skips whatever follows it."""
-        self.tracked = Tracked(objects)
+        self.origins = origins
+        self.tracked = Tracked(objects, origins)
         self.snapshot = Snapshot()
         self.name = ""
         """The tracked name under way."""
@@ -36,55 +66,183 @@ class Capture:
         self._ranks = ranks_by_torch_rank
         self.arrays: dict[Hashable, tuple[Array, Any]] = {}
         """Each distinct array and its live value, by its memory."""
+        self.met: dict[int, Met] = {}
+        """By `id`, the objects outside any `state_dict`."""
+        self.outer: dict[int, tuple[str, Any]] = {}
+        """The same for arrays and code, each with its first path."""
+        self.is_beside_state = False
+        """Whether the script's own objects are only named. What the run has changed in them is written apart."""
+        self._scope = self.met
         self._ids: dict[Hashable, Array] = {}
         self._keys: set[str] = set()
+        self._spans = overlaps.Spans()
         self._groups: dict[tuple[int, ...], list[int] | None] = {}
         self._depth = 0
-        self._firsts: dict[int, tuple[str, Any]] | None = {
-            id(value): (name, value) for name, value in reversed(self.tracked.objects.items())
-        }
-        """Where each container and generator was first met. None inside a `state_dict`."""
+        self._deep: list[tuple[Met, TypeHandler, dict[int, Met]]] = []
+        self._shared: dict[str, Met] = {}
 
-    def run(self) -> Snapshot:
+    def run(self, beside: Callable[[Capture], object] = id) -> Snapshot:
+        """`beside` adds what lies beside the tracked objects."""
         finish_device_work()  # the walk reads gradients, and a state_dict() may read anything
+        for name, value in reversed(self.tracked.objects.items()):  # each is written under its own name
+            if registry.handler_of(value).has_identity:
+                self.met[id(value)] = Met(value, name)
         for name, value in self.tracked.objects.items():
-            self.name = name
-            self.snapshot.trees[name] = self.encode(value, name)
+            met = self.met.get(id(value))
+            if met is not None and met.path == name:
+                self.add_tree(name, partial(self._define, met, registry.handler_of(value)))
+            else:
+                self.add_tree(name, partial(self.encode, value, name))
+        beside(self)
+        return self.finish()
+
+    def add_tree(self, name: str, make: Callable[[], Node]) -> None:
+        self.name, self._deep = name, []
+        try:
+            node = make()
+            self._take_up()
+        except Refusal as refusal:
+            raise SaveError(str(refusal)) from refusal.error.__cause__
+        deep = [each.node for each, _, _ in self._deep]
+        self.snapshot.trees[name] = {"type": "graph", "value": node, "deep": deep} if deep else node
+
+    def _take_up(self) -> None:
+        """Write what has been put aside."""
+        for met, handler, scope in self._deep:
+            if met.node is ABSENT:
+                self._scope = scope
+                self._define(met, handler)
+        self._scope = self.met
+
+    def finish(self) -> Snapshot:
+        """Label the nodes that others refer to, and note which arrays share memory."""
+        lists = {}
+        for label, met in self._shared.items():
+            if type(met.node) is list:
+                lists[id(met.node)] = label
+            elif type(met.node) is dict:
+                met.node["label"] = label
+        waiting: list[Any] = [self.snapshot.trees] if lists else []
+        while waiting:  # a bare list has no room for a label
+            holder = waiting.pop()
+            for key, each in holder.items() if type(holder) is dict else enumerate(holder):
+                if type(each) is list and id(each) in lists:
+                    holder[key] = marked(each, {"label": lists[id(each)]})
+                waiting += (each,) if type(each) in (dict, list) else ()
+        if self.outer:
+            self._spans.note_views(self.outer)
         return self.snapshot
 
     def encode(self, value: Any, path: str) -> Node:
         """The node of any value."""
         if type(value) in values.JSON_TYPES:
             return values.encode(value)
+        handler = registry.handler_of(value)
+        if self.is_beside_state and (own := self._own(value, handler)):
+            return own
+        if handler.has_identity and not (type(value) is tuple and values.JSON_TYPES.issuperset(map(type, value))):
+            return self.once(handler, value, path)
+        return self.plainly(handler, value, path)
+
+    def once(self, handler: TypeHandler, value: Any, path: str) -> Node:
+        """The object's node if it is new to the walk, and else a reference to that."""
+        scope = self.met if handler.is_given else self._scope
+        if (met := scope.get(id(value))) is None:
+            if handler.is_given and self.is_beside_state and not (self.origins and self.origins.of(value)):
+                raise Refusal(path, UnsupportedError(f"is a {type(value).__name__}, which only the script can make"))
+            met = scope[id(value)] = Met(value, path)
+            if self._depth < SHALLOW:
+                met.node = self.plainly(handler, value, path)
+                return met.node
+            met.path = f"{self.name}/(deep {len(self._deep)})"
+            self._deep.append((met, handler, self._scope))
+        if met.label is None:
+            met.label = met.path
+            while self._shared.setdefault(met.label, met) is not met:  # an object's state has that object's path
+                met.label += "'"
+        return {"type": "ref", "to": met.label}
+
+    def _define(self, met: Met, handler: TypeHandler) -> Node:
+        met.node = self.plainly(handler, met.value, met.path)
+        return met.node
+
+    def plainly(self, handler: TypeHandler, value: Any, path: str) -> Node:
+        """Its handler's node, with its origin wherever that is not its path."""
         self._depth += 1
         try:
-            if self._depth > MAX_DEPTH:
-                path = path[:200]
-                raise UnsupportedError(f"… is nested more than {MAX_DEPTH} deep, or contains itself")
-            return registry.handler_of(value).capture(self, value, path)
+            node = handler.capture(self, value, path)
         except UnsupportedError as error:
-            raise SaveError(f"cannot save {path}: it {error}") from None
+            raise Refusal(path, error) from None
+        except Refusal as refusal:
+            raise _blamed(refusal, value, handler, path) from None
         finally:
             self._depth -= 1
-
-    def tied(self, node: Node, value: Any, path: str) -> Node:
-        """The node of a value that can change, with a note if that lies elsewhere too."""
-        first = path if self._firsts is None else self._firsts.setdefault(id(value), (path, value))[0]
-        if first == path:
+        if self._scope is not self.met:
             return node
-        return ({"type": "list", "items": node} if type(node) is list else node) | {"tie": first}
+        if handler.arrays or is_code(handler):
+            self.outer.setdefault(id(value), (path, value))
+        if (origins := self.origins) is None:
+            return node
+        if (entry := origins.by_id.get(id(value))) is not None and entry.get() is not value:
+            entry = None
+        there = entry if entry is not None and entry.label == path else origins.by_path.get(path)
+        if entry is None and (there is None or there.is_gone or type(node) not in (dict, list)):
+            return node
+        if entry is not None and entry.first is not None and not (handler.is_immutable or handler.is_given):
+            entry.is_watched = True
+        if entry is there or (type(node) is dict and ("origin" in node or node["type"] == "ref")):
+            return node
+        if type(node) is list:
+            return marked(node, {"origin": entry and entry.label})
+        node["origin"] = entry and entry.label  # an array's node is still to be filled in, so it must stay itself
+        return node
 
-    def containers(self) -> Iterable[tuple[str, Any]]:
-        """Those that the walk has met outside any `state_dict`, each with its first path."""
-        return (self._firsts or {}).values()
+    def _own(self, value: Any, handler: TypeHandler) -> Node:
+        entry = self.origins and self.origins.of(value)
+        if not entry or self.has_met(value):
+            return None
+        if not (entry.is_beside or entry.label.startswith(VARIABLES) or handler.is_given or is_code(handler)):
+            return None  # it was state once, and a later job may have let go of it before it rolls back to this
+        entry.is_watched |= entry.first is not None and not (handler.is_immutable or handler.is_given)
+        entry.keep()
+        return {"type": "code", "text": f"the script's own {type(value).__name__}", "origin": entry.label}
 
-    def untied(self, encode: Callable[..., Node], *arguments: Any) -> Node:
-        """Encode what an object gives of itself, where sharing a container means nothing."""
-        firsts, self._firsts = self._firsts, None
+    def has_met(self, value: Any) -> bool:
+        if id(value) in self.met or id(value) in self.outer:
+            return True
+        with suppress(UnsupportedError):
+            if (info := registry.describe(value)) and info.identity in self.arrays:
+                return self.arrays[info.identity][1] is value
+        return False
+
+    @property
+    def is_in_state_dict(self) -> bool:
+        return self._scope is not self.met
+
+    def apart(self, encode: Callable[..., Node], *arguments: Any) -> Node:
+        """Encode what an object gives of itself. It gets new containers back, so those are tied only to each other."""
+        outer, self._scope, self.is_beside_state = (self._scope, self.is_beside_state), {}, False
         try:
             return encode(*arguments)
         finally:
-            self._firsts = firsts
+            self._scope, self.is_beside_state = outer
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If the block raises a `Refusal`, the snapshot is as it was before."""
+        parts: list[Any] = [self.met, self.arrays, self.outer, self._ids, self.snapshot.arrays, self._deep]
+        parts += self._spans.lists
+        lengths, scope = [*map(len, parts)], self._scope
+        try:
+            yield
+            if not self._depth:
+                self._take_up()
+        except Refusal:
+            self._scope = scope
+            for each, length in zip(parts, lengths, strict=True):
+                while len(each) > length:
+                    each.popitem() if type(each) is dict else each.pop()
+            raise
 
     def group_ranks(self, torch_ranks: Sequence[int]) -> list[int] | None:
         """Those ranks in the Checkpointer's group, in order; None if any of them is outside it."""
@@ -103,7 +261,9 @@ class Capture:
             if (identity := (address, form.name)) not in self.arrays and path not in self._keys:
                 node = form.node.copy()
                 node["key"] = path
-                return node, self._add(Array(path, self.name, [(form.origin, memory)], node), identity, value, replicas)
+                array = Array(path, self.name, [(form.origin, memory)], node)
+                self._spans.add(address, address + form.size_bytes, array, value)
+                return node, self._add(array, identity, value, replicas)
         try:
             live = registry.describe(value)
             if live is None:
@@ -112,13 +272,15 @@ class Capture:
             if (known := self.arrays.get(live.identity)) is None:
                 return node, self._new_array(live, node, value, path, replicas)
         except UnsupportedError as error:
-            raise SaveError(f"cannot save {path}: it {error}") from None
+            raise Refusal(path, error) from None
         array, first = known
         node["key"] = array.key
         if array.owner is not None:
             node["domain"] = array.owner
         if first is value:
             node["same"] = True
+        elif self._scope is self.met:
+            node["alias"] = self.outer.get(id(value), (path,))[0]
         array.nodes.append(node)
         return node, array
 
@@ -133,6 +295,8 @@ class Capture:
             array.held = [(offset, memory.shape) for offset, memory in live.blocks]
         if isinstance(value, Shard):
             self.tracked.declare(value)
+        elif live.span and not live.mesh and live.span[1] < live.span[2]:
+            self._spans.add(live.span[1], live.span[2], array, value)
         if live.is_job_wide:
             array.owner = node["domain"] = ALL_RANKS
         elif live.mesh:
@@ -167,3 +331,14 @@ class Capture:
         self.arrays[identity] = array, value
         self.snapshot.arrays.append(array)
         return array
+
+
+def _blamed(refusal: Refusal, value: Any, handler: TypeHandler, path: str) -> Refusal:
+    """A user knows a library's object, and not the pointer inside it."""
+    error, kind = refusal.error, type(value)
+    is_object = not handler.types and not handler.is_given and kind not in classes.NAMESPACES
+    is_object &= refusal.path != path
+    if not isinstance(error, UnknownTypeError) or not is_object or not classes.is_library(kind.__module__):
+        return refusal
+    why = error.why if error.why.startswith("holds a ") else f"holds a {error.kind.__name__} that can't be saved"
+    return Refusal(path, UnknownTypeError(kind, why))

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
 from relume._format.document import FormatError
 from relume._format.manifest import MAX_DEPTH
 from relume._state import reducers, registry, values
 from relume._state.arrays import check_array
-from relume._state.nodes import ABSENT, ArrayNode, EachNode, Node, UnsupportedError, join
+from relume._state.nodes import ABSENT, DEEP, SHALLOW, ArrayNode, EachNode, Node, UnsupportedError, join
 from relume._state.targets import Layout, Targets
 from relume._state.tracked import Tracked
-from relume._state.tree import arrays_in
+from relume._state.tree import WRAPPED, Labels, nodes_in
+
+_T = TypeVar("_T")
 
 
 class Problem(NamedTuple):
@@ -64,18 +70,43 @@ def versions(node: EachNode) -> list[tuple[int, int]]:
 class Decoder:
     """The walk from a tree to new values. Each node goes to its handler, which comes back for what lies inside."""
 
-    def __init__(self, ahead: ReadAhead, rules: reducers.Reducers, problems: list[Problem], *, is_strict: bool) -> None:
+    def __init__(
+        self, ahead: ReadAhead, rules: reducers.Reducers, problems: list[Problem], labels: Labels, *, is_strict: bool
+    ) -> None:
         """A reader need not have the program's classes. A restore `is_strict` about them."""
         self.is_strict = is_strict
-        self._ahead, self._rules, self._problems = ahead, rules, problems
+        self.classes: Callable[[], Collection[type]] = tuple
+        """Those of which the script has tracked an object."""
+        self._ahead, self._rules, self._problems, self._labels = ahead, rules, problems, labels
         self._classes: dict[tuple[Any, ...], type | None] = {}
+        self._made: dict[int, tuple[Node, Any]] = {}
+        """The value of each node with a label, by the node's `id`."""
+        self._fills: deque[Callable[[], object]] = deque()
+        self._last_fills: list[Callable[[], object]] = []
         self._depth = 0
 
     def decode(self, node: Node, path: str) -> Any:
         """`ABSENT` until the node's arrays have been read."""
-        for array in arrays_in(node, skip=("gradient", "buffers", "engine")):
-            self._ahead.array(array, path)
-        return ABSENT if self._ahead.targets.reads else self.value(node, path)
+        reached, seen = [node], set[str]()
+        for each in chain.from_iterable(nodes_in(top, ("gradient", "buffers", "engine")) for top in reached):
+            if "label" in each:
+                seen.add(each["label"])
+                self._labels.note(each)
+            if each["type"] == "array":
+                self._ahead.array(each, path)
+            elif each["type"] == "ref" and each["to"] not in seen:
+                seen.add(each["to"])
+                reached.append(self._labels[each["to"]])
+        if self._ahead.targets.reads:
+            return ABSENT
+        deep = [(int(found[1]), each) for each in seen if (found := DEEP.search(each))]
+        for _, label in sorted(deep, reverse=True):  # from the far end, as a tuple is made after what it holds
+            if self._labels[label]["type"] in ("tuple", "frozenset"):
+                self.value(self._labels[label], label)
+        value = self.value(node, path)
+        while self._fills or self._last_fills:
+            (self._fills.popleft() if self._fills else self._last_fills.pop())()
+        return value
 
     def value(self, node: Node, path: str) -> Any:
         """For a node whose arrays have been read."""
@@ -86,20 +117,40 @@ class Decoder:
         try:
             if self._depth > MAX_DEPTH + 8:
                 raise FormatError("its values are nested too deeply")
-            if node["type"] == "array":
-                return self._ahead.array(node, path)
-            if node["type"] in ("stateful", "graded"):
-                return self.value(node["state" if node["type"] == "stateful" else "value"], path)
-            return (
-                self.settled(node, path)
-                if node["type"] == "each"
-                else registry.handler_for(node).decode(self, node, path)
-            )
+            node = self._labels[node["to"]] if node["type"] == "ref" else node
+            if id(node) in self._made:
+                return self._made[id(node)][1]
+            value = self._new_value(node, path)
+            return self._made.setdefault(id(node), (node, value))[1] if "label" in node else value
         except UnsupportedError as error:
             self._problems.append(Problem(path, str(error)))
             return ABSENT
         finally:
             self._depth -= 1
+
+    def _new_value(self, node: Node, path: str) -> Any:
+        kind = node["type"]
+        if kind == "array":
+            return self._ahead.array(node, path)
+        if kind in ("stateful", "graded", "graph"):
+            return self.value(node[WRAPPED[kind]], path)
+        return self.settled(node, path) if kind == "each" else registry.handler_for(node).decode(self, node, path)
+
+    def filled(self, node: Node, empty: _T, fill: Callable[[_T], object]) -> _T:
+        """An object that what it holds may refer back to. Deep down, it is filled once the stack has unwound."""
+        if "label" in node:
+            self._made[id(node)] = node, empty
+        if self._depth <= SHALLOW + 8 or "label" not in node:
+            fill(empty)
+        else:
+            self._fills.append(partial(fill, empty))
+        return empty
+
+    def again_at_end(self, fill: Callable[[], object]) -> None:
+        """For a table whose keys may not have their attributes yet, and so not their hashes."""
+        with suppress(Exception):
+            fill()
+        self._last_fills.append(fill)
 
     def items(self, nodes: Iterable[Node], path: str) -> list[Any]:
         return [
@@ -134,7 +185,7 @@ class Decoder:
 
     def find_class(self, node: Node, base: type, is_fit: Callable[[type], bool], live: Any = ABSENT) -> type | None:
         """A saved value's class. None if the program lacks it, unless that is an error."""
-        key = (*node["class"], type(live), base)
+        key = (*node["class"], type(live), base, is_fit)
         if key not in self._classes:  # a search visits every class of the program
             try:
                 self._classes[key] = values.find_class(node, live, base, is_fit)

@@ -40,7 +40,7 @@ class GeneratorHandler(registry.TypeHandler):
         raise NotImplementedError
 
     def capture(self, capture: Any, value: Any, path: str) -> Node:
-        return capture.tied(node_of(self, value), value, path)
+        return node_of(self, value)
 
     def decode(self, decoder: Any, node: Node, path: str) -> Any:
         self.restore(generator := self.create(node["kind"]), node)

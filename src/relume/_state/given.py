@@ -1,4 +1,4 @@
-"""What the script gave at its start, before any restore: its settings, its flags and the shapes of its arrays.
+"""What the script gave at its start, before any restore: its objects, its plain values and its flags.
 
 Each checkpoint has a record of that. Only by comparing it with the next start's can a restore tell what the
 script has changed from what the run has moved.
@@ -6,65 +6,54 @@ script has changed from what the run has moved.
 
 from __future__ import annotations
 
-import enum
-import math
-import re
 import weakref
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sized
 from contextlib import suppress
-from fractions import Fraction
 from typing import Any
 
-import numpy as np
-
-from relume._state import registry
+from relume._format.document import digest, dumps
+from relume._state import registry, values, variables
 from relume._state.capture import Capture
-from relume._state.nodes import ABSENT, Node, UnsupportedError
+from relume._state.nodes import ABSENT, Node, UnsupportedError, type_of
+from relume._state.origins import VARIABLES, Origins, is_plain
 from relume._state.tracked import Tracked
 from relume._state.walk import Visit, walk
 
-REPLACED = "container"
-"""In a record's `rebound`: the run has put another container in the place of the script's."""
-_MAX_ITEMS = 64
-_NUMBERS = (bool, int, float, np.integer, np.floating, np.bool_)
-_NOT_CHOSEN = re.compile(r"seed|elapsed|job|(?<![a-z])(p?id|port)(?![a-z])|^_?((local|global|node)_)?rank$|world", re.I)
-_CHOSEN = re.compile(
-    r"(^|_)(lr|wd|rate|decay|dropout|patience|warmup|milestones|rank|interval|every|batch_size|end|dt)(_|$)"
-    r"|^(max|min|total|num|n)_(steps|epochs|iters|iterations)$",
-    re.I,
-)
+_MAX_ENTRIES, _MAX_ITEMS, _MAX_PATHS = 1024, 4096, 10_000
+"""A longer table, a longer list, and whatever comes after so many paths, is data and holds no settings."""
+_MAX_LETTERS = 400
 
 Switches = Callable[[Tracked | None], Mapping[str, tuple[Any, str]]]
 """Gives the flags that some object has now: by path, their owners and attributes."""
 
 
-class Trust(enum.IntEnum):
-    """How sure it is that a plain value is a setting."""
-
-    DATA = 0
-    """It lies in a container, where most things are state."""
-    OBJECT = 1
-    """It is part of an object's state, and may as well be a clock's reading or a random number."""
-    SETTING = 2
+def has_text(node: Node) -> bool:
+    """Whether a setting is or holds a string, which may be a secret."""
+    if type(node) is list or type_of(node) in ("tuple", "set", "frozenset"):
+        return any(map(has_text, node if type(node) is list else node["items"]))
+    return type(node) is str or type_of(node) in ("str", "bytes", "path", "digest")
 
 
-def _is_typed(number: Any) -> bool:
-    """Whether a person may have typed it. Clocks and generators give long numbers."""
-    if isinstance(number, (float, np.floating)) and abs(float(number)) < 1e6:
-        return number in (float(f"{number:.4g}"), float(Fraction(float(number)).limit_denominator(999)))
-    return bool(abs(number) < 100_000 or float(f"{number:.3g}") == number)
+def stored(node: Node) -> Node:
+    """A setting as a record has it. Strings and long lists are only compared, so their checksum will do."""
+    if type(node) in (int, float, bool) or type_of(node) == "digest":
+        return node
+    text = dumps(node)
+    return {"type": "digest", "hex": digest(text.encode())[:16]} if has_text(node) or len(text) > _MAX_LETTERS else node
 
 
-def _looks_chosen(numbers: Collection[Any], name: str, trust: Trust) -> bool:
-    """Whether numbers outside any optimizer or scheduler are likely to be a script's choice, and the same next time."""
-    if _NOT_CHOSEN.search(name) or not numbers or not all(map(_is_typed, numbers)):
-        return False
-    if _CHOSEN.search(name):
-        return True
-    if all(isinstance(each, (float, np.floating)) for each in numbers):
-        return trust == Trust.OBJECT or not all(each in (0, -1, math.inf, -math.inf) for each in numbers)
-    return trust == Trust.OBJECT and len(numbers) == 1
+def _setting(value: Any, is_of_schedule: bool) -> Node:
+    """The node of a plain value or a list of them. `ABSENT` for anything else."""
+    if type(value) in values.JSON_TYPES:
+        return values.encode(value)
+    is_list = type(value) in (list, tuple, set, frozenset) or (is_of_schedule and type(value) is Counter)
+    if is_list and len(value) > _MAX_ITEMS:
+        return ABSENT
+    is_short = not isinstance(value, Sized) or len(value) <= _MAX_ITEMS if is_plain(value) else is_list
+    if is_short and (not is_list or all(map(is_plain, value))):
+        return Capture({}, 0, {}).encode(value, "")
+    return ABSENT
 
 
 def signature(array: Any) -> tuple[Any, Any]:
@@ -90,7 +79,14 @@ class Given:
         self.is_settled = is_settled
         """Whether a resume has taken it. What `track` alone has seen may have been trained already."""
         self.is_first_restore = True
+        self.origins = Origins()
         self.settings: dict[str, Node] = {}
+        self.ordinary: dict[str, Node] = {}
+        """The settings that are no optimizer's or scheduler's, as `stored` has them."""
+        self.parents: set[str] = set()
+        """The paths of what holds a setting."""
+        self.listed: dict[str, bool] = {}
+        """The other entries of short tables, and whether each is such a table itself."""
         self.flags: dict[str, bool] = {}
         """How each was set. One that is made later counts as having been on."""
         self.switches: dict[str, Switches] = {}
@@ -102,65 +98,53 @@ class Given:
         """All that was there, and whether that is known of its entries too."""
         self.kept: dict[str, Any] = {}
         """What handlers remember of a path. It is not saved."""
-        self.guesses: set[str] = set()
-        """The settings that may be none."""
         self.in_force: dict[str, Node] = {}
         """Where a restore has overridden a setting: the one that the run goes on with."""
-        self._containers: dict[str, int] = {}
-        """The `id` of each dict and list. A reference would keep the arrays of the first step alive."""
-        self._trust = Trust.DATA
         self._seen: dict[int, Any] = {}
 
     @property
     def is_reliable(self) -> bool:
         """Whether it holds anything that a later start could go by."""
-        return bool(self.settings or self.in_force or self.flags or self.shapes)
+        return bool(self.settings or self.in_force or self.origins.all)
 
     def take(self, objects: Mapping[str, Any]) -> None:
-        for name, value in objects.items():
-            self.note(value, name)
+        self._take(objects)  # whose variables must be gone before references are counted
         self._seen = {}
+        self.origins.finish()
 
-    def note(self, value: Any, path: str, trust: Trust = Trust.DATA) -> None:
-        """Walk one value. Whatever can't be saved is reported by the first save."""
-        outer = self._trust
-        trusts: dict[Visit | None, Trust] = {None: max(trust, outer)}
-        for visit in walk({path: value}, but_first=4 * _MAX_ITEMS):  # a long table of numbers is data
-            if visit.index < 4 * _MAX_ITEMS or not isinstance(visit.value, _NUMBERS):
-                self._trust = trusts[visit.parent]
-                visit.goes_in &= self._note_one(visit)
-                trusts[visit] = self._trust
-        self._trust = outer
+    def _take(self, objects: Mapping[str, Any]) -> None:
+        for visit in walk(objects):
+            self.origins.note(visit)
+            if self._note_one(visit, is_of_schedule=False) and visit.path not in self.settings:
+                self.listed[visit.path] = visit.shows_plain
 
-    def _note_one(self, visit: Visit) -> bool:
-        """Returns whether to look inside it."""
-        value, path, is_sure = visit.value, visit.path, self._trust == Trust.SETTING
+    def note(self, value: Any, path: str, *, is_of_schedule: bool = False) -> None:
+        """For a handler: a part of an object's own state. Whatever can't be saved is reported by the first save."""
+        for visit in walk({path: value}, passes_over=() if type(value) in values.JSON_TYPES else values.JSON_TYPES):
+            self._note_one(visit, is_of_schedule)
+            visit.goes_in &= visit.shows_plain
+
+    def _note_one(self, visit: Visit, is_of_schedule: bool) -> bool:
+        """Returns whether it is one of the values that a record names."""
+        value, path, handler = visit.value, visit.path, visit.handler
+        is_named = (self.is_settled or is_of_schedule) and (visit.parent is None or visit.parent.shows_plain)
         if value is not None:
-            self.paths[path] = type(value) in (list, tuple)
-        if visit.handler.arrays:
+            self.paths[path] = visit.goes_in
+        if handler.arrays:
             self.note_array(value, path, _anchor)
-            return False
-        if type(value) in (dict, list):
-            self._containers[path] = id(value)
-        items = value.values() if type(value) is Counter else value if type(value) in (list, tuple) else [value]
-        kinds = (*_NUMBERS, str, type(None)) if is_sure else _NUMBERS
-        if len(items) <= _MAX_ITEMS and all(isinstance(each, kinds) for each in items):
-            if is_sure or (self.is_settled and _looks_chosen(items, path.rpartition("/")[2], self._trust)):
-                self.settings[path] = Capture({}, 0, {}).encode(value, path)
-                self.guesses.update([] if is_sure else [path])
-            return False
-        if isinstance(value, (str, type(None))):
-            return False
-        is_first = id(value) not in self._seen
-        self._seen[id(value)], self.paths[path] = value, is_first and visit.is_container
-        if is_first:
+        elif is_named and (node := _setting(value, is_of_schedule)) is not ABSENT:
+            self.settings[path] = node
+            self.parents.add(path.rpartition("/")[0])
+            self.ordinary.update({} if is_of_schedule else {path: stored(node)})
+        elif visit.goes_in:
+            has_room = is_of_schedule or len(self.settings) + len(self.listed) < _MAX_PATHS
+            is_short = not isinstance(value, (dict, list, tuple, set, deque)) or len(value) <= _MAX_ENTRIES
+            visit.shows_plain = is_named and has_room and is_short
+        elif not visit.is_container and not handler.is_immutable and id(value) not in self._seen:
+            self._seen[id(value)] = value
             with suppress(UnsupportedError):
-                visit.handler.note_start(self, value, path)
-        return is_first and (self.is_settled or is_sure)
-
-    def raise_trust(self, trust: Trust) -> None:
-        """For all that lies in the value that is being noted."""
-        self._trust = max(trust, self._trust)
+                handler.note_start(self, value, path)
+        return is_named
 
     def note_array(self, array: Any, path: str, anchor: Any = None) -> None:
         """With its handler's `anchor`, a later save can tell whether it was resized or replaced."""
@@ -173,21 +157,39 @@ class Given:
 
     def record(self, capture: Capture) -> Node:
         """What the checkpoint of that capture keeps."""
-        rebound: dict[str, Any] = {}
-        if any(each.is_rebound for each in registry.handlers()):
-            for path, now in sorted((path, id(value)) for path, value in capture.containers()):
-                # What lies in a container that the script gave twice is known under its first path alone.
-                unknown = None if path.rpartition("/")[0] in rebound else now
-                rebound.update({path: REPLACED} if self._containers.get(path, unknown) != now else {})
+        rebound, resized = dict[str, Node](), dict[str, Node]()
         for array, value in capture.arrays.values() if self.shapes else ():
             first, reference = self.shapes.get(array.key, (None, None))
-            if first and first != signature(value) and (reference is None or reference() is not _anchor(value)):
-                rebound[array.key] = spelt(first)
+            if first and first != signature(value):
+                is_same = reference is not None and reference() is _anchor(value)
+                (resized if is_same else rebound)[array.key] = spelt(first)
         flags = {
             path: is_on
             for find in self.switches.values()
             for path, place in find(capture.tracked).items()
             if (is_on := bool(getattr(*place))) != self.flags.get(path, True)
         }
-        settings = {path: node for path, node in (self.settings | self.in_force).items() if node is not ABSENT}
-        return {"settings": settings, "flags": flags, "rebound": rebound}
+        settings = self.settings | self.ordinary | self.in_force
+        return {
+            "settings": {path: node for path, node in settings.items() if node is not ABSENT},
+            "listed": self.listed | {path: False for path, node in self.in_force.items() if node is ABSENT},
+            **{"flags": flags, "rebound": rebound, "resized": resized},
+            **{"gone": dict.fromkeys(self.origins.gone(), True), "variables": self._variables(capture)},
+        }
+
+    def _variables(self, capture: Capture) -> dict[str, Node]:
+        """Where in the state each of the script's variables leads, and whether the run has yet to rebind it."""
+        origins, found = self.origins, dict[str, Node]()
+        for name, value in variables.read().items() if origins.variables else ():
+            # What is the script's own for good, such as a function, needs no record until it is rebound.
+            if name not in origins.variables or (value is origins.variables[name] and value is not None):
+                continue
+            target: Node = {"first": True} if value is origins.first_value(name) else {}
+            if met := capture.met.get(id(value)):
+                target["path"] = met.path
+            elif id(value) in capture.outer:
+                target["path"] = capture.outer[id(value)][0]
+            elif (entry := origins.of(value)) and not (target and entry.label.startswith(VARIABLES)):
+                target["origin"] = entry.label
+            found |= {name: target} if target else {}
+        return found

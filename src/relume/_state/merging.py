@@ -10,15 +10,20 @@ from __future__ import annotations
 from typing import Any
 
 from relume._format.document import dumps
-from relume._state.nodes import Node, type_of
+from relume._state.nodes import MARKS, Node, bare, marked, type_of
 from relume._state.reducers import Reducers, is_splittable, split
 from relume._state.tree import WRAPPED, Child, arrays_in, path_of, with_children
 
 Variant = tuple[list[int], Any]
 """The ranks that saved a node, and the node."""
 
-_UNIONS = {"module": ("state", "buffers", "shards"), "optimizer": ("parameters", "state")}
-_COMPOUND = {"dict", "list", "tuple", "deque", "fields", "parts", "sparse", *WRAPPED}
+_UNIONS = {
+    "module": ("state", "buffers", "shards"),
+    "optimizer": ("parameters", "state"),
+    "changed": ("attributes", "contents"),
+}
+_MORE = ("deep", "attributes")
+_COMPOUND = {"dict", "list", "tuple", "deque", "fields", "parts", "reduced", "sparse", *WRAPPED}
 
 
 def merge(variants: list[Variant], prefer: int | None, name: str, rules: Reducers) -> Any:
@@ -44,20 +49,33 @@ def _set_apart(node: Any, ranks: list[int], path: str, rules: Reducers, is_gathe
         is_apart = kind not in _UNIONS or child.part in ("state", "buffers")
         return _set_apart(child.node, ranks, path_of(path, child), rules, is_gathering) if is_apart else child.node
 
-    if kind in ("dict", "stateful", "registered", "fields", *_UNIONS) or (kind == "parts" and is_split):
+    is_open = kind in ("dict", "stateful", "registered", "fields", "graph", "subclass", *_UNIONS)
+    if is_open or (kind == "parts" and is_split and not is_splittable(node)):
         return with_children(node, inner)
     is_gathered = (
-        is_gathering and kind not in ("graded", "generator") and not _is_job_wide(node) and rules.gathers(path)
+        is_gathering
+        and kind not in ("graded", "generator", "ref", "code")
+        and not _is_job_wide(node)
+        and rules.gathers(path)
     )
     if is_splittable(node) if is_split else is_gathered:
-        return {"type": "each", "ranks": [ranks], "values": [node]}
+        marks = {key: node[key] for key in MARKS if key in node} if type(node) is dict else {}
+        return {"type": "each", "ranks": [ranks], "values": [bare(node)]} | marks
     return with_children(node, inner) if kind in ("list", "tuple") and rules.has_split else node
 
 
 def _merge(variants: list[Variant], prefer: int | None) -> Any:
-    first = variants[0][1]
+    """Which object a node is has no bearing on whether the ranks agree. The first rank's word counts."""
     if len(variants) == 1:
-        return first
+        return variants[0][1]
+    marks = {key: node[key] for _, node in reversed(variants) if type(node) is dict for key in MARKS if key in node}
+    if "origin" in marks and not (type(first := variants[0][1]) is dict and "origin" in first):
+        del marks["origin"]
+    return marked(_merge_bare([(ranks, bare(node)) for ranks, node in variants], prefer), marks)
+
+
+def _merge_bare(variants: list[Variant], prefer: int | None) -> Any:
+    first = variants[0][1]
     if all(type_of(node) == "each" for _, node in variants):
         return first | {part: [each for _, node in variants for each in node[part]] for part in ("ranks", "values")}
     if prefer not in variants[0][0]:
@@ -105,7 +123,7 @@ def _outline(node: Any) -> Any:
     if kind in _UNIONS:
         return kind
     if kind in _COMPOUND:
-        parts = ("keys", "values", "items", "fields", "state", "value", "gradient", "indices", "array")
+        parts = ("keys", "values", "items", "fields", "state", "value", "gradient", "indices", "array", *_MORE)
         same = {key: value for key, value in node.items() if key not in parts}
         return dumps([same, len(node.get("items", ())), sorted(node.get("fields", ()))])
     return dumps(node)
@@ -154,10 +172,12 @@ def _merge_alike(variants: list[Variant], prefer: int | None) -> tuple[Any] | No
         return (merged,)
     if kind == "dict":
         return _merge_dicts(variants, prefer)
-    if kind in ("fields", "parts"):
+    if kind in ("fields", "parts", "reduced"):
         return (first | {"fields": table("fields")},)
     if kind in _COMPOUND:
-        keys = [key for key in ("items", "state", "value", "gradient", "indices", "values", "array") if key in first]
+        keys = [
+            key for key in ("items", "state", "value", "gradient", "indices", "values", "array", *_MORE) if key in first
+        ]
         return (first | {key: part(key) for key in keys},)
     return (first,)
 

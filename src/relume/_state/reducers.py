@@ -26,6 +26,13 @@ def first(values: list[Any]) -> Any:
 
 def split(values: list[Any]) -> Any:
     """All ranks' rows, end to end. A job reads only its share of them, and does not come here."""
+    if any(type(each).__name__ == "MaskedArray" for each in values):
+        joined: Any = np.ma.concatenate(values)  # type: ignore[no-untyped-call]
+        joined._fill_value, joined._hardmask = (
+            getattr(values[0], "_fill_value", None),
+            getattr(values[0], "hardmask", False),
+        )
+        return joined
     return (registry.handler_of(values[0]).arrays or registry.Arrays()).concatenate(values)
 
 
@@ -88,7 +95,26 @@ class Reducers:
 
 def is_splittable(node: Node) -> bool:
     """Whether it is an array of rows that is its rank's own."""
-    return type_of(node) == "array" and bool(node["shape"]) and "sharded" not in node
+    rows = _as_rows(node)
+    return rows is not None and bool(rows["shape"]) and "sharded" not in rows
+
+
+def _as_rows(node: Node) -> Node:
+    """An array's node. That of a masked array or an array of objects gets the fields that say what rows it has."""
+    if type_of(node) != "parts":
+        return node if type_of(node) == "array" else None
+    fields = node["fields"]
+    if node["kind"] == "numpy.masked" and type_of(fields["data"]) == "array":
+        return fields["data"] | node
+    if node["kind"] == "numpy.objects" and type_of(fields["shape"]) == "tuple":
+        return node | {
+            "key": "",
+            "library": "numpy",
+            "dtype": "object",
+            "item_bytes": 0,
+            "shape": fields["shape"]["items"],
+        }
+    return None
 
 
 def _versions(node: EachNode) -> Iterator[tuple[int, Node]]:
@@ -99,11 +125,12 @@ def _versions(node: EachNode) -> Iterator[tuple[int, Node]]:
 def parts_of(node: EachNode) -> tuple[ArrayNode, list[ArrayNode]]:
     """A node for all the rows, and the ranks' arrays that have any, in rank order."""
     versions = [each for _, each in sorted(_versions(node), key=lambda pair: pair[0]) if each not in (None, [])]
-    if not versions or not all(is_splittable(each) and each["library"] != "buffer" for each in versions):
+    if not versions or not all(is_splittable(each) and each.get("library") != "buffer" for each in versions):
         raise UnsupportedError(
             'differs between the saved ranks, and is no NumPy array or tensor of rows, so "split" does not apply. '
             "Give this path a reducer of its own, such as max or sum"
         )
+    versions = [*map(_as_rows, versions)]
     parts = [each for each in versions if each["shape"][0]]
     first = (parts or versions)[0]
     for each in parts:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relume._format.document import FormatError
+from relume._state import classes
 from relume._state.arrays import ArrayInfo, Plain
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
 from relume.errors import _missing_extra
@@ -40,6 +41,8 @@ class Reach(enum.IntEnum):
     """Also to the large arrays of a module or an optimizer. None of the program's code runs."""
     PATHS = 2
     """To all that a save would name. Objects are asked for their state, and the values may be left out."""
+    BESIDE = 3
+    """From an object with a `state_dict` to those that may hold more than that gives. Its own key is None."""
 
 
 class Arrays:
@@ -78,8 +81,16 @@ class Arrays:
         """In a resume, once an array's node has been bound to `value`."""
 
     def anchor(self, value: Any) -> Any:
-        """What to hold a weak reference to, in order to know the array again after it is resized."""
+        """The owner of its memory, which takes a weak reference."""
         return value
+
+    def allocation(self, value: Any) -> tuple[Any, int] | None:
+        """All the memory that it is a view of, as an array of bytes, and the address of that."""
+        return None
+
+    def view(self, allocation: Any, offset: int, node: ArrayNode, strides: Sequence[int]) -> Any:
+        """An array like the saved one, over an array of bytes. None if that is out of this library's reach."""
+        return None
 
     def is_sole_owner(self, value: Any) -> bool:
         """Whether nothing but `value` itself can reach its memory."""
@@ -103,6 +114,14 @@ class TypeHandler:
     """Tracked objects are walked in this order. Arrays come first, so that they own their memory."""
     is_immutable = False
     """Whether a restore must put a new object in its place."""
+    has_identity = True
+    """Whether two places that hold one such value must do so again. Arrays go by their memory instead."""
+    is_given = False
+    """Whether only the script can make one, so that a restore needs the live object."""
+    changes_unseen = False
+    """Whether its attributes do not show that it has changed."""
+    goes_by_type = False
+    """Whether it takes either all objects of a class or none, so that the answer can be kept."""
     is_rebound = False
     """Whether each step makes a new one, and often a new container around it too."""
     can_rewind = True
@@ -156,15 +175,19 @@ _libraries: list[Library] = []
 _handlers: list[TypeHandler] = []
 _by_type: dict[type, TypeHandler] = {}
 _by_name: dict[str, TypeHandler] = {}
+_answers: dict[type, TypeHandler] = {}
+_MAX_ANSWERS = 4096
 _waiting = dict(_LIBRARIES)
 _loading = threading.RLock()
 
 
 def _add(handlers: Sequence[TypeHandler]) -> None:
+    _answers.clear()
     for handler in handlers:
         _by_type.update(dict.fromkeys(handler.types, handler))
         _by_name.update(dict.fromkeys(handler.names, handler))
-    _handlers[:] = [*handlers, *(each for each in _handlers if type(each) not in map(type, handlers))]
+    kinds = [(type(each), each.names) for each in handlers]
+    _handlers[:] = [*handlers, *(each for each in _handlers if (type(each), each.names) not in kinds)]
 
 
 def register(*added: TypeHandler) -> None:
@@ -208,10 +231,16 @@ def libraries() -> list[Library]:
 
 def handler_of(value: Any) -> TypeHandler:
     """The handler of a live value. The last one takes anything, if only to refuse it."""
-    if handler := _by_type.get(type(value)):
+    handler = _by_type.get(kind := type(value)) or _answers.get(kind)
+    if handler and (kind is not np.ndarray or not value.dtype.hasobject):
         return handler
     loaded = handlers()  # which may add to `_by_type`
-    return _by_type.get(type(value)) or next(each for each in loaded if each.matches(value))
+    handler = (None if handler else _by_type.get(kind)) or next(each for each in loaded if each.matches(value))
+    # Whether a pytree holds arrays depends on the object, and so does whether a namespace has a `state_dict`.
+    is_settled = kind not in classes.NAMESPACES and not any(each.is_rebound for each in loaded)
+    if handler.goes_by_type and is_settled and len(_answers) < _MAX_ANSWERS:
+        _answers[kind] = handler
+    return handler
 
 
 def named(name: str) -> TypeHandler:
@@ -229,7 +258,7 @@ def named(name: str) -> TypeHandler:
 def handler_for(node: Node) -> TypeHandler:
     """The handler of a node that is no array."""
     name = node["type"]
-    return named(f"{name} {node['kind'].partition(':')[0]}" if name in ("generator", "parts") else name)
+    return named(f"{name} {node['kind'].partition(':')[0]}" if name in ("generator", "parts", "subclass") else name)
 
 
 def arrays_for(node: ArrayNode) -> Arrays:

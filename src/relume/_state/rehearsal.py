@@ -8,11 +8,13 @@ from relume._state import registry
 from relume._state.changes import Changes
 from relume._state.decode import ReadAhead
 from relume._state.given import Given, signature
-from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
-from relume._state.restore_plan import DIRECT, Memo, RestorePlan, Terms
+from relume._state.nodes import ABSENT, DIRECT, GIVEN, ArrayNode, Node, UnsupportedError, type_of
+from relume._state.restore_plan import Memo, RestorePlan, Terms
 from relume._state.shard import Shard
 from relume._state.targets import Layout
 from relume._state.tracked import Tracked
+
+_MAX_ITEMS = 1000
 
 
 class _Rehearsal(RestorePlan):
@@ -20,20 +22,24 @@ class _Rehearsal(RestorePlan):
 
     is_rehearsal = True
 
-    def __init__(self, tracked: Tracked, given: Given) -> None:
-        terms = Terms(is_training=True, changes=Changes(given, [], {}, is_new=False, is_own=True))
-        super().__init__(tracked, Layout(0, 1, 1), terms, Memo(ReadAhead(Layout(0, 1, 1), tracked)))
+    def __init__(self, tracked: Tracked, given: Given, trees: dict[str, Node]) -> None:
+        records = [trees[GIVEN]] if GIVEN in trees else []
+        terms = Terms(is_training=True, changes=Changes(given, records, {}, new=False, is_own=True))
+        saved = {name: trees[name] for name in tracked.objects}
+        super().__init__(tracked, Layout(0, 1, 1), terms, Memo(ReadAhead(Layout(0, 1, 1), tracked)), saved)
         self._given = given
 
     def bind(self, node: Any, live: Any, path: str, place: int) -> Any:
         paths = self._given.paths
         is_new = self._given.is_settled and path not in paths and paths.get(path.rpartition("/")[0])
+        if type_of(node) == "list" and len(items := node if type(node) is list else node["items"]) > _MAX_ITEMS:
+            node, live = items[:_MAX_ITEMS], live[:_MAX_ITEMS] if type(live) is list else live  # the rest are alike
         return super().bind(node, ABSENT if is_new else live, path, place)
 
     def detach(self, node: Any, path: str) -> Any:
         return ABSENT
 
-    def _array(self, node: ArrayNode, live: Any, path: str, place: int) -> Any:
+    def _array(self, node: ArrayNode, live: Any, path: str, place: int, own: Any, may_fill: bool) -> Any:
         if place == DIRECT and self._given.is_settled and not isinstance(live, Shard):
             first, _ = self._given.shapes.get(path, (None, None))
             if first is not None and first != signature(live):
@@ -47,9 +53,14 @@ class _Rehearsal(RestorePlan):
 
 def rehearse(tracked: Tracked, trees: dict[str, Node], given: Given) -> str | None:
     """A warning, if a restarted job could not take back all that these trees hold."""
-    plan = _Rehearsal(tracked, given)
+    plan = _Rehearsal(tracked, given, trees)
     for name in tracked.objects:
-        plan.bind(trees[name], tracked.objects[name], name, DIRECT)
+        plan.bind(
+            trees[name]["value"] if type_of(trees[name]) == "graph" else trees[name],
+            tracked.objects[name],
+            name,
+            DIRECT,
+        )
     plan.discard()
     lines = "".join(f"\n  - {each}" for each in list(dict.fromkeys(map(str, plan.problems)))[:20])
     if not lines:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from relume._state.nodes import ABSENT, Node, type_of
 from relume._state.paths import dotted, is_under, rest_of
-from relume._state.tree import TABLES, children, paths_in
+from relume._state.tree import TABLES, WRAPPED, children, nodes_in, paths_in
 from relume.errors import _OptionError
 
 
@@ -34,7 +34,7 @@ def rename(trees: dict[str, Node], moves: Mapping[str, str]) -> dict[str, Node]:
                 f"{old} can't be renamed to {new}: only names and string keys can move. Rename the container that "
                 "holds it, or leave it out with skip=."
             )
-    for node in _nodes(root):
+    for node in nodes_in(root):
         if "tie" in node:
             node["tie"] = renamed(node["tie"], moves)
         if node["type"] == "optimizer":
@@ -49,17 +49,10 @@ def rename(trees: dict[str, Node], moves: Mapping[str, str]) -> dict[str, Node]:
     return trees
 
 
-def _nodes(node: Node) -> Iterator[Node]:
-    if type(node) is dict:
-        yield node
-    for child in children(node):
-        yield from _nodes(child.node)
-
-
 def _tables(node: Node) -> list[Any]:
     """What holds a node's named parts. A dict's node is its own."""
-    if (kind := type_of(node)) in ("stateful", "registered"):
-        return _tables(node["state"])
+    if (kind := type_of(node)) in ("stateful", "registered", "graph", "subclass"):
+        return _tables(node[WRAPPED[kind]])
     if kind in ("list", "tuple", "deque"):  # items can be reached, but keep their numbers
         return [{f"[{key}]": child for _, key, child in children(node)}]
     return [_Entries(node)] if kind == "dict" else [node[part] for part in TABLES.get(kind or "", ())]

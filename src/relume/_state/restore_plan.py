@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,34 +16,64 @@ from typing import Any
 from relume._format.document import FormatError
 from relume._format.manifest import MAX_DEPTH
 from relume._state import reducers, registry
+from relume._state.array_plan import ArrayPlan
 from relume._state.changes import Changes
 from relume._state.decode import Decoder, Problem, ReadAhead, versions
-from relume._state.given import REPLACED, signature, spelt
+from relume._state.identity import Identities
 from relume._state.memory import finish_device_work
-from relume._state.nodes import ABSENT, ArrayNode, EachNode, LargerError, Node, UnsupportedError, join
+from relume._state.nodes import (
+    ABSENT,
+    CONTAINER,
+    DEEP,
+    DIRECT,
+    MARKS,
+    SHALLOW,
+    STATE,
+    ArrayNode,
+    EachNode,
+    LargerError,
+    Node,
+    UnsupportedError,
+    bare,
+    join,
+    marked,
+)
+from relume._state.overlaps import Region
 from relume._state.shard import Shard
 from relume._state.surgery import Surgery
-from relume._state.targets import ArrayRead, Layout, Targets, grown
+from relume._state.targets import Layout
 from relume._state.tracked import Tracked
+from relume._state.tree import Labels
 from relume._state.walk import walk
-
-DIRECT, CONTAINER, STATE, COPY = range(4)
-"""Where a value lies: tracked by name, in a container, or in what a `state_dict()` returned. The last is as `STATE`,
-but for code that must be handed arrays of its own."""
+from relume.errors import MismatchError
 
 MISSING = "is not in the checkpoint"
 _REFILLABLE = (list, deque, set, dict, OrderedDict, Counter, defaultdict)
+_REPLACED = "container"
+"""In the `rebound` of format 2: the run has put another container in the place of the script's."""
 
 
 class Later:
     """A stand-in for a value that can be made only once its arrays have been filled."""
 
-    value: Any = ABSENT
+    __slots__ = ("_make", "_value")
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make: Callable[[], Any] | None = make
+        self._value = ABSENT
+
+    def get(self) -> Any:
+        if make := self._make:
+            self._make = None
+            self._value = make()
+        elif self._value is ABSENT:
+            raise MismatchError("a registered object holds itself, so it can't be made. Track the two apart.")
+        return self._value
 
 
 def resolved(value: Any) -> Any:
     """In an action: what a value from `bind` has turned out to be."""
-    return value.value if type(value) is Later else value
+    return value.get() if type(value) is Later else value
 
 
 @dataclass(frozen=True)
@@ -65,102 +96,210 @@ class Memo:
     """What one round of binding learns for the next."""
 
     ahead: ReadAhead
-    reserved: dict[Hashable, Hashable] = field(default_factory=dict)
+    reserved: dict[Hashable, Any] = field(default_factory=dict)
+    regions: dict[str, Region] = field(default_factory=dict)
 
 
-class RestorePlan:
+class RestorePlan(ArrayPlan):
     """One round of the walk. It is made again until it needs no array's values that have not been read ahead."""
 
     is_rehearsal = False
 
-    def __init__(self, tracked: Tracked, layout: Layout, terms: Terms, memo: Memo) -> None:
-        self.tracked = tracked
-        self.layout = layout
-        self.terms = terms
-        self.surgery, self.changes, self.is_training = terms.surgery, terms.changes, terms.is_training
-        self.targets = Targets(layout, memo.reserved, tracked)
-        self.actions: list[Callable[[], object]] = []
+    def __init__(self, tracked: Tracked, layout: Layout, terms: Terms, memo: Memo, trees: Mapping[str, Node]) -> None:
+        super().__init__(tracked, layout, terms, memo)
+        self.terms, self.is_training = terms, terms.is_training
+        self.identities = None
+        if terms.changes and terms.changes.knows_origins:
+            self.identities = Identities(terms.changes, terms.surgery)
         self.last_actions: list[Callable[[], object]] = []
-        """Changes that need the parameters that every module has ended up with."""
+        """Changes that need all the others, such as the parameters that every module has ended up with."""
         self.joint_actions: list[Callable[[], object]] = []
         """Changes that use the job's own group, so that every rank must be known to get there."""
         self.problems: list[Problem] = []
-        self.decoder = Decoder(memo.ahead, terms.rules, self.problems, is_strict=True)
+        self._labels = Labels(trees.values())
+        self.decoder = Decoder(memo.ahead, terms.rules, self.problems, self._labels, is_strict=True)
         """For what is made anew whatever the live objects hold, such as a key."""
-        self._reader = Decoder(memo.ahead, terms.rules, self.problems, is_strict=False)
+        self._reader = Decoder(memo.ahead, terms.rules, self.problems, self._labels, is_strict=False)
+        self.decoder.classes = self._reader.classes = lambda: tracked.classes
         self.unclaimed: list[str] = []
         """Saved paths with no live object on this rank. Another rank may have it."""
-        self.warnings: list[str] = []
         self.may_be_lenient = False
         """Whether some names differ where a module's own loading code might accept that."""
-        self.outcomes: dict[str, dict[str, None]] = {"grown": {}, "left": {}, "dropped": {}}
-        """The paths that surgery has touched."""
         self.left: list[tuple[str, Any]] = []
         self.vectors: list[tuple[str, Any, Any]] = []
         """The path, live value and next value of whatever may hold a Shard's ids."""
-        self.new_array: Callable[[ArrayNode], Any] | None = None
         self.companion: Any = None
-        """These two are from `bind_beside`."""
+        """From `bind_beside`."""
         self.gradients: Any = None
         """Set by a handler: what the tensors' gradients are to become."""
-        self._rules = terms.rules
+        self.usual_rule: reducers.Reducer | None = None
+        """For a value that differs between ranks, and has no rule of its own."""
         self.is_cutting = bool(self.surgery.skip or self.surgery.only)
-        self.is_growing = bool(self.surgery.grow)
-        self._has_later = False
-        self._ahead = memo.ahead
-        self._taken: set[int] = set()
-        self._named = set(map(id, tracked.objects.values()))
-        self._values: dict[str, Any] = dict(tracked.objects)
+        self.values: dict[str, Any] = dict(tracked.objects)
         """What each path outside a `state_dict` is to have."""
+        self._settings = terms.changes.given.settings if terms.changes else {}
+        self._parents = terms.changes.given.parents if terms.changes else set()
+        self._has_later = False
+        self.taken: set[int] = set()
+        """By `id`, the live objects that are being refilled."""
+        self._barred = 0
+        """The `id` of the live object under way, if that only shows the structure and must be left alone."""
+        self._named = set(map(id, tracked.objects.values()))
+        self._moved = ("", "")
+        """The path of the innermost object under way that the run has moved, and its origin."""
+        self._begun: set[str] = set()
+        self._shared: dict[str, Any] = {}
+        """The value of each label, as soon as there is one."""
+        self._aliases: dict[str | None, Any] = {}
+        """The same for a second array over the very memory of another."""
+        self._put_aside: deque[tuple[str, Any, str, int]] = deque()
         self._depth = 0
-        self._dealt: dict[Hashable, Any] = {}
-        self._split_lengths: dict[str, tuple[str, list[int]]] = {}
-        """By the path of a container: its first array that is split, and the saved ranks' numbers of rows."""
+        for name, live in tracked.objects.items():
+            root = _root(trees.get(name))
+            if type(root) is dict and "label" in root and not (self.is_cutting and self.surgery.leaves(name)):
+                self._shared[root["label"]] = live
 
     def bind(self, node: Any, live: Any, path: str, place: int) -> Any:
         """The value that `path` is to have: `live` itself, wherever it can be restored in place."""
         if self.is_cutting and self.leaves(path, live, is_saved=True):
             return live
-        is_array = type(node) is dict and node["type"] == "array"
-        if self.changes is not None and not is_array:
-            node = self.changes.choose(node, path)
-            if place == CONTAINER and self.changes.rebound.get(path) == REPLACED:
-                self._taken.add(id(live))  # whatever else holds the script's own is to keep its first values
-        if is_array:  # most nodes are, and none has anything inside it
-            try:
-                value = self._array(node, live, path, place)
-                if "int" in node["dtype"]:
-                    self.vectors.append((path, live, value))
-                local = value.local if type(value) is Shard else value
-                if self.is_training and (arrays := registry.handler_of(local).arrays):
-                    arrays.plan_gradient(self, node, local)
-                return value
-            except UnsupportedError as error:
-                return self._misfit(error, live, path)
-        kind = type(node)
-        if kind is not dict and kind is not list:
-            return node
+        if type(node) is dict:
+            if node["type"] == "ref":
+                return self._follow(node["to"], live, path, place)
+            if node.get("label") in self._begun and place != DIRECT:
+                return self._follow(node["label"], live, path, place)
+        elif type(node) is not list:
+            return self._chosen(node, path) if self._settings else node
+        own, may_fill, moved = None, True, self._moved
+        if self.identities and place == CONTAINER:
+            if own := self.identities.own(node, path):
+                live = own.get()
+                self._moved = path, own.label
+            elif type(node) is dict and node["type"] == "code" and "origin" in node:
+                live = ABSENT
+            elif live is not ABSENT:
+                may_fill = self.identities.may_stand_in(live, node)
+        elif self.changes and place == CONTAINER and self.changes.rebound.get(path) == _REPLACED:
+            self.taken.add(id(live))
         self._depth += 1
         try:
-            if self._depth > MAX_DEPTH + 8:
-                raise FormatError("its values are nested too deeply")
-            if kind is list:
-                node = {"type": "list", "items": node}
-            tied = self._values.get(node.get("tie"), ABSENT)
-            if tied is not ABSENT and (place == CONTAINER or tied is live):
-                return tied
-            if node["type"] == "each":
-                value = self._each(node, live, path, place)
-                self.vectors.append((path, live, value))
-            else:
-                value = registry.handler_for(node).plan_restore(self, node, live, path, place)
-            if place < STATE:
-                self._values.setdefault(node.get("tie", path), value)
-            return value
+            if type(node) is dict and node["type"] == "array":  # most nodes are, and none has anything inside it
+                return self._bind_array(node, live, path, place, own, may_fill)
+            self._barred = 0 if may_fill else id(live)
+            return self._bind_object(self._chosen(node, path) if self._settings else node, live, path, place)
         except UnsupportedError as error:
             return self._misfit(error, live, path)
         finally:
-            self._depth -= 1
+            self._depth, self._moved = self._depth - 1, moved
+
+    def _bind_array(self, node: Any, live: Any, path: str, place: int, own: Any, may_fill: bool) -> Any:
+        if (value := self._aliases.get(node.get("alias"), ABSENT)) is ABSENT or place == DIRECT:
+            value = self._array(node, live, path, place, own, may_fill)
+            self._aliases.update({node["alias"]: value} if "alias" in node else {})
+        if "int" in node["dtype"]:
+            self.vectors.append((path, live, value))
+        local = value.local if type(value) is Shard else value
+        if self.is_training and (arrays := registry.handler_of(local).arrays):
+            arrays.plan_gradient(self, node, local)
+        if place < STATE:
+            self.values[path] = value
+        return value
+
+    def _bind_object(self, node: Any, live: Any, path: str, place: int) -> Any:
+        if type(node) is not dict:
+            if type(node) is not list:
+                return node
+            node = {"type": "list", "items": node}
+        if self._depth > MAX_DEPTH + 8:
+            raise FormatError("its values are nested too deeply")
+        if "tie" in node:  # as formats 1 and 2 have a second place of one object
+            tied = self.values.get(node["tie"], ABSENT)
+            if tied is not ABSENT and (place == CONTAINER or tied is live):
+                return tied
+        if "label" in node:
+            self._begun.add(node["label"])
+        if node["type"] == "each":
+            value = self._each(node, live, path, place)
+            self.vectors.append((path, live, value))
+        else:
+            value = registry.handler_for(node).plan_restore(self, node, live, path, place)
+        if place < STATE:
+            self.values[path] = value
+            self.values.setdefault(node.get("tie", path), value)
+        return self.claim(node, value)
+
+    def bind_inside(self, node: Node, live: Any, path: str, place: int) -> Any:
+        """For a part that has its object's own path, and no origin."""
+        if type(node) is dict and node["type"] == "array":
+            return self._bind_array(node, live, path, place, None, True)
+        return self._bind_object(node, live, path, place)
+
+    def claim(self, node: Any, value: Any) -> Any:
+        """Say which object a node is to be. A handler does so before it binds what may refer back to that."""
+        if "label" in node:
+            self._shared.setdefault(node["label"], value)
+        return value
+
+    def _follow(self, label: str, live: Any, path: str, place: int) -> Any:
+        """The value of an object that the checkpoint has in another place."""
+        value = self._shared.get(label, ABSENT)
+        if value is not ABSENT and (place != DIRECT or value is live):
+            return self.values.setdefault(path, value) if place == DIRECT else value
+        if place != DIRECT and label not in self._begun:
+            home = self.changes.renamed(label) if self.changes else label
+            # An origin is told from the path at which a node was saved.
+            is_home = (self.identities or DEEP.search(label)) and not (self.is_cutting and self.surgery.leaves(home))
+            path = home if is_home else path
+        if place == DIRECT or (label not in self._begun and self._depth < SHALLOW):
+            try:
+                return self.bind(self._labels[label], live, path, place)
+            except UnsupportedError as error:
+                return self._misfit(error, live, path)
+        self._put_aside.append((label, live, path, place))
+        self._has_later = True
+        return Later(lambda: resolved(self._shared[label]))
+
+    def take_up(self) -> None:
+        """Bind what lay too deep. Its actions go first, since what holds it may need it whole."""
+        blocks = [self.actions]
+        while self._put_aside:
+            label, live, path, place = self._put_aside.popleft()
+            if label not in self._begun:
+                blocks.append([])
+                self.actions = blocks[-1]
+                self._shared.setdefault(label, self._follow(label, live, path, place))
+        self.actions = [action for block in reversed(blocks) for action in block]
+
+    def as_given(self, path: str) -> str:
+        """The path that a value has at the script's start."""
+        now, origin = self._moved
+        return origin + path[len(now) :] if now else path
+
+    def _chosen(self, node: Node, path: str) -> Node:
+        if (path := self.as_given(path)) not in self._settings or self.changes is None:
+            return node
+        marks = {key: node[key] for key in MARKS if key in node} if type(node) is dict else {}
+        return marked(self.changes.choose(bare(node), path), marks)
+
+    def takes_plain_values(self, path: str) -> bool:
+        """Whether the numbers and strings directly in a container are restored as they are, with no `bind`."""
+        return not self.is_cutting and self.as_given(path) not in self._parents
+
+    def is_added(self, live: Any, path: str) -> bool | None:
+        """For an entry that the checkpoint lacks: whether the script has added it, so that it stays.
+
+        Otherwise the run has made or removed it. None if the checkpoint can't tell.
+        """
+        changes, path = self.changes, self.as_given(path)
+        if changes is None or (was_given := changes.was_given(path)) is None:
+            return None
+        if was_given or not changes.is_given(path):
+            return False
+        return None if any(each.handler.is_essential(each.value) for each in walk({path: live})) else True
+
+    def keep_added(self, path: str) -> None:
+        if self.changes is not None:
+            self.changes.added[path] = None
 
     def bind_beside(
         self, new_array: Callable[[ArrayNode], Any], node: Any, live: Any, path: str, place: int, companion: Any = None
@@ -182,7 +321,9 @@ class RestorePlan:
         """Drop the actions, which refer back to the plan. The garbage collector takes long to free a large one."""
         for actions in (self.actions, self.last_actions, self.joint_actions):
             actions.clear()
-        self.gradients = None
+        self.gradients = self.identities = None
+        self._shared.clear()
+        self.values.clear()
 
     def _misfit(self, error: UnsupportedError, live: Any, path: str) -> Any:
         self.problems.append(Problem(path, str(error), isinstance(error, LargerError)))
@@ -204,9 +345,11 @@ class RestorePlan:
         self, saved: Iterable[tuple[Any, Node]], present: Mapping[Any, Any], path: str, place: int
     ) -> dict[Any, Any]:
         """The entries that a table is to have: the saved ones, and those of `present` that are left alone."""
-        items = {}
+        items, is_plain = {}, self.takes_plain_values(path)
         for key, child in saved:
-            if (value := self.bind(child, present.get(key, ABSENT), join(path, key), place)) is not ABSENT:
+            if is_plain and type(child) is not dict and type(child) is not list:
+                items[key] = child
+            elif (value := self.bind(child, present.get(key, ABSENT), join(path, key), place)) is not ABSENT:
                 items[key] = value
         for key, live in present.items() if self.is_cutting else ():
             if key not in items and self.leaves(join(path, key), live, is_saved=False):
@@ -215,15 +358,31 @@ class RestorePlan:
 
     def later(self, make: Callable[[], Any]) -> Any:
         """The value that `make` will give, once the arrays are filled and the actions so far have run."""
-        later, self._has_later = Later(), True
-        self.actions.append(lambda: setattr(later, "value", make()))
+        later, self._has_later = Later(make), True
+        self.actions.append(later.get)
         return later
 
     def build(self, items: Any, make: Callable[[Any], Any]) -> Any:
         """`make(items)` for a list or dict of values from `bind`: now, or later if one of them must wait."""
-        if self._has_later and Later in map(type, items.values() if type(items) is dict else items):
-            return self.later(lambda: make(resolved_items(items)))
-        return make(items)
+        return self.later(lambda: make(resolved_items(items))) if self.must_wait(items) else make(items)
+
+    def must_wait(self, items: Any) -> bool:
+        return self._has_later and Later in map(type, items.values() if type(items) is dict else items)
+
+    def fill(self, new: Any, items: Any) -> Any:
+        """Fill a new container at once, so that a check can read it, and again later if some value must wait."""
+        (new.update if isinstance(new, (dict, set)) else new.extend)(items)
+        return self.refill(new, items) if self.must_wait(items) else new
+
+    def fill_hashed(self, fill: Callable[[], object]) -> None:
+        """For a table with objects as keys, whose hashes may change until the last of them has been restored."""
+
+        def try_first() -> None:
+            with suppress(Exception):
+                fill()
+
+        self.actions.append(try_first)
+        self.last_actions.append(fill)
 
     def then(self, items: Any, use: Callable[[Any], object]) -> None:
         """Add an action that uses such a list or dict."""
@@ -232,7 +391,9 @@ class RestorePlan:
     def bind_tracked(self, name: str, node: Any) -> None:
         live = self.tracked.objects[name]
         count = len(self.problems)
-        if self.bind(node, live, name, DIRECT) is not live and len(self.problems) == count and not self.is_unsettled:
+        value = self.bind(node := _root(node), live, name, DIRECT)
+        self.take_up()
+        if value is not live and len(self.problems) == count and not self.is_unsettled:
             self.refuse(name, f"is a {type(live).__name__} here, and {_kind(node)} in the checkpoint")
         self.actions.append(finish_device_work)  # the job's other streams know nothing of what its actions queue
 
@@ -240,80 +401,36 @@ class RestorePlan:
         """A node's value on its own, with shards joined. `ABSENT` until its arrays have been read."""
         return self._reader.decode(node, path)
 
-    def _array(self, node: ArrayNode, live: Any, path: str, place: int) -> Any:
-        if place != COPY and not self.is_growing and self.targets.take_plain(node, live, path, place == DIRECT):
-            return live
-        return self._any_array(node, live, path, place)
-
-    def _any_array(self, node: ArrayNode, live: Any, path: str, place: int) -> Any:
-        if node["library"] == "buffer" and registry.handler_of(live).is_rebound:  # as format 1 has a JAX array
-            found = self._ahead.array(node, path)
-            return live if found is ABSENT else self.assign(found, live)
-
-        def new() -> Any:
-            if registry.arrays_for(node).is_immutable:  # so it must be whole before its container is built
-                return self._ahead.array(node, path, live, self.targets)
-            value = self.new_array(node) if self.new_array else None
-            value = self.targets.allocate(node, live) if value is None else value
-            self.targets.read(node, value, path)
-            return value
-
-        if self.is_growing and self.surgery.grow.match(path):
-            node = self.grow(node, live, path)
-        is_grown = "within" in node and live is not ABSENT
-        if place == COPY and not is_grown and not registry.is_essential(live):
-            return self.targets.copy(node, new)
-        value = self.targets.bind(node, live, path, place == DIRECT or is_grown, new)
-        if value is not live and place == CONTAINER and self._rules.find(path) is not reducers.split:
-            self._check_swap(node, live, path)
-        if isinstance(value, Shard):
-            self.tracked.declare(value)
-        return value
-
-    def grow(self, node: ArrayNode, live: Any, path: str) -> ArrayNode:
-        """The node that puts a saved array into the start of a larger live one."""
-        if larger := grown(node, self.targets.describe(live, False)):
-            self.outcomes["grown"][f"{path} from {node['shape']} to {larger['shape']}"] = None
-        return larger or node
-
-    def _check_swap(self, node: ArrayNode, live: Any, path: str) -> None:
-        """Warn of an array that is being replaced, unless it is empty, or the run that saved had replaced it too."""
-        info, changes = self.targets.describe(live, False), self.changes
-        if info is None or 0 in info.shape or (info.shape, info.dtype) == (node["shape"], node["dtype"]):
-            return
-        if changes is not None:
-            first, _ = changes.given.shapes.get(path, (None, None))
-            if changes.rebound.get(path) == spelt(signature(live)) or first != signature(live):
-                return
-            self.actions.append(partial(changes.given.shapes.pop, path, None))  # so that the next start hears it too
-        grow = f" or grow=[{path!r}]" if info.is_fillable else ""
-        self.warnings.append(
-            f"{path} is {info.dtype}{info.shape} here, and has been replaced by the checkpoint's {node['dtype']}"
-            f"{node['shape']}. Whatever else refers to the old array still has its first values. To keep the live "
-            f"one, pass skip=[{path!r}]{grow}; to take the saved one quietly, start with None."
-        )
-
     def refills(self, live: Any, kind: type, place: int) -> bool:
         """Whether a live container is refilled. One that two names share is, for the first alone."""
         return type(live) is kind and place < STATE and self.may_keep(live, place)
+
+    def is_barred(self, live: Any) -> bool:
+        """Whether the live object is another than the saved one. Ask before binding what lies inside."""
+        return id(live) == self._barred
 
     def may_keep(self, live: Any, place: int) -> bool:
         """Claim a live object that can change, unless it belongs to another path."""
         if place >= STATE:
             return True
-        if id(live) in self._taken or (place == CONTAINER and id(live) in self._named):
+        if id(live) in self.taken or self.is_barred(live) or (place == CONTAINER and id(live) in self._named):
             return False
-        self._taken.add(id(live))
+        self.taken.add(id(live))
         return True
 
     def check_droppable(self, live: Any, path: str) -> None:
         """Note a problem if `live`, which the checkpoint lacks, is or holds something essential."""
-        for visit in walk({path: live}):
+        is_removed = self.changes and (self.changes.was_given(self.as_given(path)))
+        for visit in () if is_removed else walk({path: live}):
             if visit.handler.is_essential(visit.value):
                 self.refuse(visit.path, MISSING)
             elif visit.handler.is_rebound:
                 visit.goes_in, where = False, visit.path
                 self.warnings.append(f"{where} {MISSING}, and has been dropped. To keep it, pass skip=[{where!r}]")
+
+    def has_taken(self, live: Any) -> bool:
+        """Whether that object is being restored in place."""
+        return id(live) in self.taken or self.targets.claimant(live) is not None
 
     def has_reducer(self, path: str) -> bool:
         return self._rules.find(path) is not None
@@ -323,49 +440,22 @@ class RestorePlan:
         if rule is None and all(_kind(each) == "a generator" for each in variants):
             mine = dict(by_rank).get(self.layout.rank, by_rank[0][1])
             return self.bind(variants[mine] | {"own": True}, live, path, place)
-        if rule is reducers.first:
+        if rule is None and self.usual_rule is reducers.first:
+            self.warnings.append(
+                f"{path} differs between the saved ranks, so every rank has the first one's. To settle it otherwise, "
+                f"pass reduce={{{path!r}: ...}}."
+            )
+        if (rule or self.usual_rule) is reducers.first:
             return self.bind(variants[by_rank[0][1]], live, path, place)
         if rule is reducers.split:
-            return self._split(node, live, path, place)
+            share = partial(self.decoder.share, node, path, self.layout.rank, self.layout.size)
+            return self._split(node, live, path, place, share)
         if (value := self._reader.settled(node, path)) is ABSENT:
             return live
         if live is ABSENT and self.new_array and _kind(variants[0]) == "an array":
             made = self.new_array(variants[0])  # fresh optimizer state is split as its parameter is
             live = ABSENT if made is None else made
         return self.assign(value, live)
-
-    def _split(self, node: EachNode, live: Any, path: str, place: int) -> Any:
-        whole, parts = reducers.parts_of(node)
-        arrays, layout = registry.arrays_for(whole), self.layout
-        lengths = [each["shape"][0] for each in parts]
-        other, its_lengths = self._split_lengths.setdefault(path.rpartition("/")[0] or path, (path, lengths))
-        if lengths != its_lengths:
-            self.warnings.append(
-                f'{other} and {path} have different numbers of rows, so "split" has cut each on its own. If they '
-                "describe the same things, give both one row for each thing, as in the shape (n, 3) and not (3 * n,)."
-            )
-        if arrays.is_immutable:
-            return live if (value := self._reader.share(node, path, layout.rank, layout.size)) is ABSENT else value
-        shares = reducers.share_of(parts, layout.rank, layout.size)
-        shape = [sum(count for _, _, count in shares), *whole["shape"][1:]]
-        source = tuple((each["key"], each["domain"]) for each in parts)  # two names for one array stay one
-        if parts and place != DIRECT and source in self._dealt:
-            return self._dealt[source]
-        value = self._dealt[source] = live if place == DIRECT else arrays.allocate(whole, shape, live, self.tracked)
-        target = self.targets.describe(value, True)
-        if target is None or (target.shape, target.dtype) != (shape, whole["dtype"]) or not target.is_fillable:
-            raise UnsupportedError(
-                f"gets {whole['dtype']}{shape} here, which does not fit into the live array. Keep arrays whose length "
-                f'changes in a dict, and track that: ckpt.track({path}={{"rows": array}})'
-            )
-        done, rest = 0, [0] * len(shape[1:])
-        for part, first, count in shares:
-            memory = target.blocks[0][1].part(([done, *rest], [count, *shape[1:]]))
-            self.targets.reads += (
-                [ArrayRead(part["key"], part["domain"], [first, *rest], memory)] if memory.size_bytes else []
-            )
-            done += count
-        return value
 
     def assign(self, value: Any, live: Any) -> Any:
         """Put a value that is already in memory in the place of `live`. Returns whichever is to be used."""
@@ -391,8 +481,13 @@ def misfit(live: Any, saved: str) -> UnsupportedError:
     return UnsupportedError(f"is {here} here, and {saved} in the checkpoint")
 
 
+def _root(tree: Node) -> Node:
+    """A tree's top. What lies deep in it is found by its labels."""
+    return tree["value"] if type(tree) is dict and tree["type"] == "graph" else tree
+
+
 def _kind(node: Any) -> str:
     name = node["type"] if type(node) is dict else type(node).__name__
-    if name in ("fields", "registered", "parts"):
+    if name in ("fields", "registered", "parts", "subclass", "reduced"):
         return f"a {node['class'][1] if 'class' in node else node.get('name') or node['kind']}"
     return f"an {name}" if name[0] in "aeiou" else f"a {name}"

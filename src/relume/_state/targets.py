@@ -78,7 +78,7 @@ class Layout:
 class Targets:
     """The reads that fill a restore's arrays, and who has claimed which memory."""
 
-    def __init__(self, layout: Layout, reserved: dict[Hashable, Hashable], tracked: Tracked) -> None:
+    def __init__(self, layout: Layout, reserved: dict[Hashable, Any], tracked: Tracked) -> None:
         self.reads: list[ArrayRead] = []
         self.filled: list[Filled] = []
         self.must_redo = False
@@ -89,13 +89,20 @@ class Targets:
         self._claims: dict[Hashable, tuple[Hashable, str, bool]] = {}
         self._bound: dict[_Source, Any] = {}
         self._copies: dict[_Source, Any] = {}
+        self._strict: set[_Source] = set()
 
     def bind(self, node: ArrayNode, live: Any, path: str, is_strict: bool, new: Callable[[], Any]) -> Any:
         """The array that will hold `node`: `live`, or else what `new` gives."""
         source = self._source(node)
         is_strict = is_strict or registry.is_essential(live)
-        if not is_strict and node.get("same") and source in self._bound:
-            return self._bound[source]
+        if node.get("same") and source in self._bound:
+            if not is_strict:
+                return self._bound[source]
+            if self._bound[source] is not live and source not in self._reserved and source not in self._strict:
+                self._reserved[source], self.must_redo = live, True  # its first place is to have this very array
+        elif not is_strict and source in self._reserved:
+            live, is_strict = self._reserved[source], True
+        self._strict.update([source] * is_strict)
         target = self.describe(live, is_strict)
         fault = _misfit(node, target, live, is_strict)
         if target is not None and fault is None:
@@ -104,7 +111,7 @@ class Targets:
                 return live
         elif is_strict:
             raise (LargerError if grown(node, target) else UnsupportedError)(fault)
-        elif fault == _MOVED and "part" in node:
+        elif fault == _MOVED and "part" in node and "view" not in node:
             self.warnings.append(
                 f"{path} was a view of another part of an array than it is here, so it comes back as a copy. "
                 "If the program writes through it, track its position instead."
@@ -123,21 +130,42 @@ class Targets:
             or identity in self._claims
             or identity in self._reserved
             or "same" in node
+            or (node["key"], node.get("domain", self._layout.rank)) in self._reserved
             or "within" in node
         ):
             return False
         source, count = (node["key"], node.get("domain", self._layout.rank)), len(self.reads)
         self._claims[identity] = source, path, is_strict or registry.is_essential(live)
         self._bound.setdefault(source, live)
+        if self._claims[identity][2]:
+            self._strict.add(source)
         self.reads.append(ArrayRead(*source, form.origin, memory))
         self.filled.append(
             Filled(path, identity, (form.device, address, address + form.size_bytes), False, count, count + 1)
         )
         return True
 
-    def copy(self, node: ArrayNode, new: Callable[[], Any]) -> Any:
-        """An array for `node` that shares no memory with any live one."""
-        return self._new(self._copies, node, new)
+    def copy(self, node: ArrayNode, new: Callable[[], Any], *, is_private: bool = False) -> Any:
+        """An array for `node` that shares no memory with any live one, and if `is_private`, with no other at all."""
+        return self._new({} if is_private else self._copies, node, new)
+
+    def anew(self, node: ArrayNode, new: Callable[[], Any]) -> Any:
+        """As `bind`, where the live array must be left alone."""
+        if (live := self._reserved.get(self._source(node))) is not None:
+            return self.bind(node, live, node["key"], True, new)
+        return self._new(self._bound, node, new)
+
+    def adopt(self, node: ArrayNode, view: Any, path: str) -> Any:
+        """Fill a new view of memory that other arrays may share."""
+        self.read(node, view, path)
+        self._bound.setdefault(self._source(node), view)
+        return view
+
+    def is_bound(self, node: ArrayNode) -> bool:
+        return self._source(node) in self._bound or self._source(node) in self._reserved
+
+    def fits(self, node: ArrayNode, live: Any, is_strict: bool) -> bool:
+        return _misfit(node, self.describe(live, False), live, is_strict) is None
 
     def _new(self, made: dict[_Source, Any], node: ArrayNode, new: Callable[[], Any]) -> Any:
         if (source := self._source(node)) not in made:

@@ -6,14 +6,15 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
-from relume._format.manifest import MAX_DEPTH
 from relume._state import registry, values
 from relume._state.memory import Device, devices_of
-from relume._state.nodes import RESERVED, UnsupportedError, join
+from relume._state.nodes import RESERVED, SHALLOW, UnsupportedError, join
+from relume._state.origins import Origins
 from relume._state.shard import Shard
 from relume._state.walk import Visit, walk
 from relume.errors import _OptionError
@@ -25,20 +26,37 @@ _LEAVES = {*values.JSON_TYPES, bytes, np.ndarray}
 class Tracked:
     """The tracked objects at one moment. It is made anew for each save or restore, since containers may change."""
 
-    def __init__(self, objects: Mapping[str, Any]) -> None:
+    def __init__(self, objects: Mapping[str, Any], origins: Origins | None = None) -> None:
         self.objects = dict(sorted(objects.items(), key=lambda item: (registry.handler_of(item[1]).turn, item[0])))
-        self.found: list[Visit] = []
-        """Whatever is no container and no plain value."""
+        self._origins = origins
         self._indexes: dict[Any, Any] = {}
         self._shards: dict[Hashable, Shard] = {}
-        self._containers: set[int] = set()
+        self._containers: dict[int, type] = {}
+
+    @cached_property
+    def found(self) -> list[Visit]:
+        """Whatever is no container and no plain value."""
+        found = []
         for visit in walk(self.objects, passes_over=_LEAVES):
             if visit.is_container:
-                self._containers.add(id(visit.value))
+                self._containers[id(visit.value)] = type(visit.value)
                 continue
-            self.found.append(visit)
+            found.append(visit)
             if issubclass(type(visit.value), Shard):
                 self.declare(visit.value)
+        return found
+
+    def start_paths(self, visit: Visit) -> list[str]:
+        """Where a fresh start of the script has that object."""
+        entry = self._origins and self._origins.of(visit.value)
+        return entry.paths if entry and entry.label[0] != "(" else [visit.path]
+
+    @cached_property
+    def classes(self) -> set[type]:
+        """Those of which the script itself has tracked an object."""
+        if self._origins is not None:
+            return self._origins.classes
+        return {*(type(each.value) for each in self.found), *self._containers.values()}
 
     def index(self, make: Callable[[Tracked], _T]) -> _T:
         """What a library's handlers need to know of all the objects, worked out once."""
@@ -60,6 +78,7 @@ class Tracked:
 
     def shard_of(self, array: Any) -> Shard | None:
         """The tracked `Shard` whose local block is this very memory."""
+        _ = self.found  # which declares those that lie in containers
         if self._shards:
             with suppress(UnsupportedError):
                 if live := registry.describe(array):
@@ -84,12 +103,15 @@ def check_trackable(name: str, value: Any) -> None:
         )
 
 
-def dropped(objects: dict[str, Any]) -> list[str]:
+def dropped(objects: dict[str, Any], origins: Origins) -> list[str]:
     """Names of the tracked arrays, and containers of arrays that can't change, that only `objects` refers to."""
     probe = {"": np.empty(0)}
 
+    def ours(value: Any) -> bool:
+        return (entry := origins.of(value)) is not None and entry.is_held
+
     def references(holder: Any, key: str) -> int:
-        return sys.getrefcount(holder[key])
+        return sys.getrefcount(holder[key]) - ours(holder[key])
 
     def is_orphan(holder: dict[str, Any], key: str) -> bool:
         if references(holder, key) > references(probe, ""):
@@ -104,11 +126,11 @@ def dropped(objects: dict[str, Any]) -> list[str]:
         """Whether it has such a value of its own, and not only in containers that the program has too."""
         # Not through `walk`, whose own references would be counted.
         entries = list(registry.handler_of(container).children(container, registry.Reach.CONTAINERS) or ())
-        for _, item in entries if depth < MAX_DEPTH else ():
+        for _, item in entries if depth < SHALLOW else ():
             if registry.handler_of(item).is_rebound:
                 return True
             # The container, the list's pair, the variable and the call each refer to it.
-            if sys.getrefcount(item) <= 4 and holds_rebound(item, depth + 1):
+            if sys.getrefcount(item) - ours(item) <= 4 and holds_rebound(item, depth + 1):
                 return True
         return False
 

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 from relume._state import values
-from relume._state.nodes import ABSENT, ENGINE, ArrayNode, Node, UnsupportedError, join, type_of
+from relume._state.nodes import ABSENT, ENGINE, SHALLOW, ArrayNode, Node, UnsupportedError, join, type_of
 
-WRAPPED = {"stateful": "state", "registered": "state", "graded": "value", "long bytes": "array"}
+WRAPPED = {
+    **{"stateful": "state", "registered": "state", "long bytes": "array"},
+    **dict.fromkeys(("graded", "graph", "subclass"), "value"),
+}
 """The types that stand for what one of their fields holds."""
 TABLES = {
-    "fields": ("fields",),
-    "parts": ("fields",),
+    **dict.fromkeys(("fields", "parts", "reduced"), ("fields",)),
     "module": ("state", "shards", "buffers"),
     "optimizer": ("state",),
+    "changed": ("attributes", "contents"),
 }
+FURTHER = {
+    "module": ("engine", ENGINE),
+    "graded": ("gradient", "(grad)"),
+    "subclass": ("attributes", "(attributes)"),
+    "dict": ("function", "(factory)"),
+}
+"""A further field that a type may have, and what it adds to the path."""
 
 
 class Child(NamedTuple):
@@ -28,39 +39,111 @@ class Child(NamedTuple):
     node: Node
 
 
+def is_plain(node: Node) -> bool:
+    """Whether it is a value that can name an entry in a path."""
+    if type(node) is not dict:
+        return type(node) is not list
+    if node["type"] in ("tuple", "frozenset"):
+        return "label" not in node and "origin" not in node and all(map(is_plain, node["items"]))
+    return node["type"] in values.NAMES or node["type"] in ("torch.dtype", "torch.device", "torch.Size")
+
+
+def _slots(node: Node) -> list[tuple[str, Any, Node]]:
+    """For each child: the field that holds it, its index there or `ABSENT`, and its key."""
+    kind = type_of(node) or ""
+    if kind in ("list", "tuple", "deque", "set", "frozenset"):
+        return [("items", at, at) for at, each in enumerate(node["items"]) if "set" not in kind or not is_plain(each)]
+    if kind == "each":
+        return [("values", at, ABSENT) for at in range(len(node["values"]))]
+    if kind == "sparse":
+        return [(part, ABSENT, f"({part})") for part in ("indices", "values")]
+    found: list[tuple[str, Any, Node]] = [(part, name, name) for part in TABLES.get(kind, ()) for name in node[part]]
+    for at, key in enumerate(node["keys"] if kind == "dict" else ()):
+        is_name = is_plain(key)
+        found += [("values", at, key)] if is_name else [("keys", at, f"(key {at})"), ("values", at, f"(entry {at})")]
+    if kind == "optimizer":
+        groups = (("groups", at, f"(group {at})") for at in range(len(node["groups"])))
+        return [*groups, *found, ("extra", ABSENT, ABSENT)]
+    if kind in WRAPPED:
+        found.append((WRAPPED[kind], ABSENT, ABSENT))
+    if kind in FURTHER and FURTHER[kind][0] in node:
+        found.append((FURTHER[kind][0], ABSENT, FURTHER[kind][1]))
+    return found + [("deep", at, f"(deep {at})") for at in range(len(node["deep"]) if kind == "graph" else 0)]
+
+
 def children(node: Node) -> list[Child]:
     """What lies directly inside a node. Every walk of a tree goes through this."""
-    kind = type_of(node)
-    if kind in ("list", "tuple", "deque"):
-        return [Child("items", *each) for each in enumerate(node if type(node) is list else node["items"])]
-    if kind == "dict":
-        return [Child("values", *each) for each in zip(node["keys"], node["values"], strict=True)]
-    if kind == "each":
-        return [Child("values", ABSENT, each) for each in node["values"]]
-    if kind == "sparse":
-        return [Child(part, f"({part})", node[part]) for part in ("indices", "values")]
-    found = [Child(part, *each) for part in TABLES.get(kind or "", ()) for each in node[part].items()]
-    if kind == "optimizer":
-        groups = (Child("groups", f"(group {at})", each) for at, each in enumerate(node["groups"]))
-        return [*groups, *found, Child("extra", ABSENT, node["extra"])]
-    if kind == "module" and "engine" in node:
-        found.append(Child("engine", ENGINE, node["engine"]))
-    if kind in WRAPPED:
-        found.append(Child(WRAPPED[kind], ABSENT, node[WRAPPED[kind]]))
-    return [*found, Child("gradient", "(grad)", node["gradient"])] if kind == "graded" else found
+    if type(node) is list:
+        return [Child("items", *each) for each in enumerate(node)]
+    return [Child(part, key, node[part] if at is ABSENT else node[part][at]) for part, at, key in _slots(node)]
 
 
-def arrays_in(node: Node, skip: Collection[str] = ()) -> Iterator[ArrayNode]:
-    """Every array node under `node`, leaving out the parts named in `skip`."""
+def nodes_in(node: Node, skip: Collection[str] = ()) -> Iterator[Node]:
+    """`node` and all under it that are no plain JSON, leaving out the parts named in `skip`."""
     waiting = [node]
     while waiting:
         node = waiting.pop()
         if type(node) is list:  # of plain values, as often as not
             waiting += [each for each in reversed(node) if type(each) in (dict, list)]
-        elif type_of(node) == "array":
+        elif type(node) is dict:
             yield node
-        else:
-            waiting += [child.node for child in reversed(children(node)) if child.part not in skip]
+            if node["type"] == "fields":
+                waiting += [each for each in reversed(node["fields"].values()) if type(each) in (dict, list)]
+            elif node["type"] != "array":
+                waiting += [child.node for child in reversed(children(node)) if child.part not in skip]
+
+
+def arrays_in(node: Node, skip: Collection[str] = ()) -> Iterator[ArrayNode]:
+    """Every array node under `node`, leaving out the parts named in `skip`."""
+    return (each for each in nodes_in(node, skip) if each["type"] == "array")
+
+
+class Labels:
+    """The nodes that others refer to. They are looked for only once one is asked for."""
+
+    def __init__(self, trees: Iterable[Node]) -> None:
+        self._trees = list(trees)
+        self._nodes: dict[str, Node] = {}
+
+    def __getitem__(self, label: str) -> Node:
+        while label not in self._nodes and self._trees:
+            for node in nodes_in(self._trees.pop()):
+                if "label" in node:
+                    self._nodes.setdefault(node["label"], node)
+        if label not in self._nodes:
+            raise UnsupportedError(f"is the same object as {label}, which has not been loaded")
+        return self._nodes[label]
+
+    def note(self, node: Node) -> None:
+        """Where the ranks differ, a label stands for the version that was read last."""
+        self._nodes[node["label"]] = node
+
+
+def unfolded(trees: Mapping[str, Node]) -> dict[str, Node]:
+    """Trees that each stand by themselves, for a reader. Only modules and small containers are repeated in one."""
+    labels = Labels(trees.values())
+
+    def unfold(node: Node, depth: int, present: set[str | None]) -> Node:
+        if type_of(node) == "ref" and depth < SHALLOW:
+            target = labels[node["to"]]
+            if node["to"] not in present or target["type"] in ("module", "optimizer") or _is_small(target):
+                present.update(each.get("label") for each in nodes_in(target))
+                node = target
+        is_open = type_of(node) not in (None, "array") and depth < 2 * SHALLOW
+        return with_children(node, lambda child: unfold(child.node, depth + 1, present)) if is_open else node
+
+    return {
+        name: unfold(tree, 0, {each.get("label") for each in nodes_in(tree)})
+        if any(each["type"] == "ref" for each in nodes_in(tree))
+        else tree
+        for name, tree in trees.items()
+    }
+
+
+def _is_small(node: Node) -> bool:
+    """Whether it is a container of a few values, which refers to nothing else."""
+    inside = [each["type"] for each in islice(nodes_in(node), 65)]
+    return len(inside) < 65 and not {"ref", "fields"} & set(inside) and len(children(node)) < 65
 
 
 def path_of(path: str, child: Child) -> str:
@@ -76,13 +159,11 @@ def with_children(node: Node, change: Callable[[Child], Node]) -> Node:
     if type(node) is list:
         return [*map(change, children(node))]
     parts: dict[str, Any] = {}
-    for child in children(node):
-        if child.part in ("items", "groups") or (child.part == "values" and node["type"] != "sparse"):
-            parts.setdefault(child.part, []).append(change(child))
-        elif child.part in TABLES.get(node["type"], ()):
-            parts.setdefault(child.part, {})[child.key] = change(child)
+    for (part, at, _), child in zip(_slots(node), children(node), strict=True):
+        if at is ABSENT:
+            parts[part] = change(child)
         else:
-            parts[child.part] = change(child)
+            (parts.get(part) or parts.setdefault(part, node[part].copy()))[at] = change(child)
     return node | parts if parts else node
 
 
@@ -102,7 +183,11 @@ def describe(node: Any) -> Any:
     kind = node["type"]
     if kind in ("array", "sparse"):
         return {"shape": tuple(node["shape"]), "dtype": node.get("values", node)["dtype"]}
-    if kind in ("dict", "fields", "parts", "module"):
+    if kind == "ref":
+        return {"same as": node["to"]}
+    if kind == "code":
+        return node["text"]
+    if kind in ("dict", "fields", "parts", "module", "reduced"):
         return {_hashable(describe(key)): describe(each) for part, key, each in children(node) if part != "buffers"}
     if kind in ("list", "tuple", "deque", "set", "frozenset"):
         return (tuple if kind == "tuple" else list)(map(describe, node["items"]))

@@ -68,8 +68,15 @@ def encode(value: Any) -> Any:
     return _encode_rare(value)
 
 
+def _is_offset(zone: Any) -> bool:
+    """Whether a time's text says all about its zone."""
+    return zone is None or (type(zone) is datetime.timezone and len(zone.__getinitargs__()) == 1)  # type: ignore[attr-defined]
+
+
 def _encode_rare(value: Any) -> Any:
     kind = type(value)
+    if kind is datetime.datetime and (value.fold or not _is_offset(value.tzinfo)):
+        return ABSENT
     if name := _TEXT_NAMES.get(kind):
         return {"type": name, "text": _TEXT_TYPES[name][1](value)}
     if kind is range:

@@ -177,7 +177,7 @@ def load_checkpoint(
     def generators() -> dict[str, Any]:
         with checkpoint._open() as reader:
             saved = small["rng"] or reader.manifests[0].trees.get(GLOBALS, {})
-            return {name: decode(reader, node, name, Reducers(None)) for name, node in saved.items()}
+            return {name: decode(reader, saved, name, Reducers(None)) for name in saved}
 
     lazy = {f"{name}_state_dict": state(name) for name in objects}
     return _Loaded(small["progress"], **lazy, load_balancer_states=state("load_balancers"), rng=cache(generators))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -42,7 +43,7 @@ class _Streamed(Memory):
 class _LazyHandler(registry.TypeHandler, registry.Arrays):
     """The handler of a `LazyTensor`, which is saved as the torch tensor that it stands for."""
 
-    types = (LazyTensor,)
+    types, has_identity = (LazyTensor,), False
 
     def __init__(self, advance: Advance) -> None:
         self._advance, self.arrays = advance, self
@@ -63,23 +64,25 @@ def snapshot_of(source: Source, advance: Advance) -> Snapshot:
     registry.register(_LazyHandler(advance))
     capture = Capture({}, 0, {})
     for name, part in source.objects.items():
-        capture.name = name
-        if type(part.value) is tuple:
-            items = [_node(capture, source, part.kind, each, join(name, at)) for at, each in enumerate(part.value)]
-            capture.snapshot.trees[name] = {"type": "tuple", "items": items} if items else []
-        else:
-            capture.snapshot.trees[name] = _node(capture, source, part.kind, part.value, name)
-    return capture.snapshot
+        capture.add_tree(name, partial(_tree, capture, source, part.kind, part.value, name))
+    return capture.finish()
+
+
+def _tree(capture: Capture, source: Source, kind: str, value: Any, name: str) -> Node:
+    if type(value) is not tuple:
+        return _node(capture, source, kind, value, name)
+    items = [_node(capture, source, kind, each, join(name, at)) for at, each in enumerate(value)]
+    return {"type": "tuple", "items": items} if items else []
 
 
 def _node(capture: Capture, source: Source, kind: str, value: Any, path: str) -> Node:
     if kind == MODULE:
-        return capture.untied(_module, capture, value, path)
+        return capture.apart(_module, capture, value, path)
     if kind == OPTIMIZER:
-        return capture.untied(_optimizer, capture, source, value, path)
+        return capture.apart(_optimizer, capture, source, value, path)
     value = dict(value) if type(value) is Weights else value
     if kind == STATEFUL:
-        return {"type": "stateful", "state": capture.untied(capture.encode, value, path)}
+        return {"type": "stateful", "state": capture.apart(capture.encode, value, path)}
     return capture.encode(value, path)
 
 

@@ -194,6 +194,9 @@ class Job:
                 )
             if self.guard and found and found.record.run == self.run.housekeeper.catalog.run:
                 self.guard.floor = max(self.guard.floor, found.record.id)
+            if found is None:
+                with self.control.collective(SaveError, "checking the tracked objects"):
+                    self.tracking.check_start()
             self.tracking.rules = asked.rules
             self._restart(continued)
             self._hooks.on_resume(continued.step if continued else None)
@@ -303,6 +306,8 @@ class Job:
         if self.options.best:
             self.loop.pending.observe(metrics)
         saver.staging.on_step()
+        if self.loop.steps_seen.bit_count() == 1:
+            self.tracking.let_go()
         if saver.has_background and self.loop.should_prepare(step):
             with self.runtime.in_call(), self.runtime.busy(), without_collection():
                 saver.staging.prepare(self.tracking.objects)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,11 +14,12 @@ from relume._state import generators, id_copies
 from relume._state.decode import Decoder, Problem, ReadAhead
 from relume._state.memory import Comparison, finish_device_work
 from relume._state.nodes import ABSENT, GLOBALS, UnsupportedError
-from relume._state.paths import Patterns
+from relume._state.paths import Patterns, nearest
 from relume._state.reducers import Reducers
-from relume._state.restore_plan import RestorePlan
+from relume._state.restore_plan import RestorePlan, resolved
 from relume._state.targets import Layout
 from relume._state.tracked import Tracked
+from relume._state.tree import Labels
 from relume._text import some
 from relume.errors import MismatchError, _DamageError
 
@@ -40,6 +41,7 @@ def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
     reads = plan.targets.reads
     finish_device_work(read.memory for read in reads)
     copies = id_copies.find(plan.vectors, reads)
+    strayed = plan.identities.strayed(plan.tracked.objects) if plan.identities else {}
     request.on_touch()
     reader.fill(reads)
     overlapping = plan.targets.overlapping()
@@ -71,6 +73,8 @@ def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
     for action in plan.joint_actions:
         action()
     finish_device_work()
+    if plan.identities:
+        plan.identities.conclude(lambda path: resolved(plan.values.get(path, ABSENT)), strayed)
     plan.discard()
     if plan.changes is not None:
         plan.changes.conclude(plan.surgery)
@@ -110,8 +114,11 @@ def _summary(plan: RestorePlan, request: RestoreRequest) -> tuple[list[str], lis
     if changes is None:
         return lines, warnings
     warnings += filter(None, [changes.doubt()])
-    if notice := changes.notice():
-        (lines if changes.is_new else warnings).append(notice)
+    notice, is_warning = changes.notice()
+    (warnings if is_warning else lines).extend(filter(None, [notice]))
+    warnings += [
+        f"{each!r} in settings= matches nothing. {nearest(each, changes.given.settings)}" for each in changes.idle()
+    ]
     again = Patterns([each for each in surgery.skip.texts if request.has_origin or changes.was_skipped(each)])
     if request.is_own and (lost := [path for path in dropped if path in left and again.match(path)]):
         warnings.append(
@@ -121,13 +128,13 @@ def _summary(plan: RestorePlan, request: RestoreRequest) -> tuple[list[str], lis
     return lines, warnings
 
 
-def decode(reader: CheckpointReader, node: Any, path: str, rules: Reducers) -> Any:
-    """A saved value on its own, with its shards joined."""
+def decode(reader: CheckpointReader, trees: Mapping[str, Any], path: str, rules: Reducers) -> Any:
+    """One of the `trees` as a value on its own, with its shards joined."""
     ahead = ReadAhead(Layout(0, 1, len(reader.record.ranks), check_size=reader.check_size), Tracked({}))
     problems: list[Problem] = []
-    decoder = Decoder(ahead, rules, problems, is_strict=False)
+    decoder = Decoder(ahead, rules, problems, Labels(trees.values()), is_strict=False)
     try:
-        while (value := decoder.decode(node, path)) is ABSENT and ahead.targets.reads:
+        while (value := decoder.decode(trees[path], path)) is ABSENT and ahead.targets.reads:
             reader.fill(ahead.targets.reads)
             ahead.note_filled()
     except UnsupportedError as error:

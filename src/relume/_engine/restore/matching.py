@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.document import typed
-from relume._state import remedies
+from relume._state import beside, remedies
 from relume._state.changes import Changes
 from relume._state.decode import ReadAhead
 from relume._state.given import Given
-from relume._state.nodes import ABSENT, GIVEN, RESERVED, UnsupportedError, type_of
+from relume._state.nodes import ABSENT, CHANGED, GIVEN, RESERVED, UnsupportedError, type_of
 from relume._state.paths import Patterns, dotted, nearest
 from relume._state.reducers import Reducers
 from relume._state.renaming import renamed
@@ -26,6 +26,7 @@ from relume._state.tree import children, path_of, paths_in
 from relume.errors import MismatchError
 
 MAX_PROBLEMS = 20
+_NO_TREES = set(RESERVED) - {CHANGED}
 RENAMES = "(rename)"
 """Among the settings that a checkpoint records: the rules of the start that saved it."""
 
@@ -52,7 +53,7 @@ class RestoreRequest:
     call: str | None = None
     """The user's call, as in "resume(", if it takes `skip`, `rename` and `grow`."""
     given: Given | None = None
-    takes_new_settings: bool = False
+    takes_new_settings: bool | Patterns = False
     is_own: bool = False
     """Whether the checkpoint is of the run that is resuming."""
     has_origin: bool = False
@@ -91,7 +92,7 @@ class Matcher:
         self._own = own = reader.manifests.get(group.rank) if saved_size == group.size else None
         held = own.held if own else {}
         self._layout = Layout(group.rank, group.size, saved_size, held, request.may_reshard, reader.check_size)
-        self._tracked = Tracked(request.objects)
+        self._tracked = Tracked(request.objects, request.given.origins if request.given else None)
         self._records = self._given_then() if request.given else []
         self.advice = ""
         """If a module's own code has to judge the names: what to do should it refuse them."""
@@ -129,7 +130,7 @@ class Matcher:
         if not (moves := surgery.rename):
             return PastRenames()
         records = self._records if self._request.given else self._given_then()
-        then = Changes(Given(), records, {}, is_new=False, is_own=is_own)
+        then = Changes(Given(), records, {}, new=False, is_own=is_own)
         rules = typed(then.before.get(RENAMES, []), list, "rename")
         made = list(compress(moves, self._on_any_rank([_rule(*each) in rules for each in moves.items()])))
         if is_known := self._on_any_rank([RENAMES in then.before])[0]:
@@ -180,12 +181,12 @@ class Matcher:
             first = self._bind(terms, trees, any_rank_may_claim=False)
             if not first.complaint or not request.may_reshard or group.size == 1:
                 return first
-        only = request.objects if request.ignores_others and not surgery.rename else None
-        second = self._bind(terms, reader.merged(RESERVED, group.rank if own else None, only, request.rules))
+        second = self._bind(terms, reader.merged(_NO_TREES, group.rank if own else None, None, request.rules))
         return first if first and second.complaint else second
 
     def _bind(self, terms: Terms, trees: dict[str, Any], *, any_rank_may_claim: bool = True) -> _Attempt:
         request, objects = self._request, self._tracked.objects
+        changed = trees.get(CHANGED)
         trees = terms.surgery.applied_to({name: tree for name, tree in trees.items() if name not in RESERVED})
         if (rank := request.lone_rank) is not None:
             lacking = [path for name in objects for path in _choose_generators(trees.get(name), name, rank)]
@@ -193,8 +194,10 @@ class Matcher:
 
         memo = Memo(ReadAhead(self._layout, self._tracked))
         while True:  # bind, read whatever that turns out to depend on, and bind again, until no rank needs more
-            plan = RestorePlan(self._tracked, self._layout, replace(terms, changes=self._changes(terms)), memo)
+            terms = replace(terms, changes=self._changes(terms))
+            plan = RestorePlan(self._tracked, self._layout, terms, memo, trees | {CHANGED: changed})
             self._walk(plan, trees)
+            beside.plan_changes(plan, changed)
             if not any(self._group.all_gather("bound", plan.is_unsettled or plan.targets.must_redo)):
                 break
             self._reader.fill(memo.ahead.targets.reads)
@@ -206,8 +209,9 @@ class Matcher:
 
     def _changes(self, terms: Terms) -> Changes | None:
         request, moves = self._request, terms.surgery.rename
-        sides = {"is_new": request.takes_new_settings, "is_own": request.is_own}
-        return Changes(request.given, self._records, moves, **sides) if request.given else None
+        if request.given is None:
+            return None
+        return Changes(request.given, self._records, moves, new=request.takes_new_settings, is_own=request.is_own)
 
     def _walk(self, plan: RestorePlan, trees: dict[str, Any]) -> None:
         request, objects = self._request, self._tracked.objects

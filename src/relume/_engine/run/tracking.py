@@ -12,7 +12,8 @@ from relume._engine import events, frames
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.runtime import Runtime, without_collection
 from relume._state import registry
-from relume._state.capture import Capture
+from relume._state.beside import capture_changes
+from relume._state.capture import Capture, Refusal
 from relume._state.generators import encode_globals
 from relume._state.given import Given
 from relume._state.nodes import GIVEN, GLOBALS, UnsupportedError
@@ -28,6 +29,7 @@ class Belongings:
 
     def __init__(self, on_event: Callable[[dict[str, Any]], object] | None = None) -> None:
         self.objects: dict[str, Any] = {}
+        self.given = Given()
         self.on_event = on_event
         self.on_drop: Callable[[Belongings], None] | None = None
 
@@ -59,12 +61,20 @@ class Tracking:
         self._runtime, self._rank, self._ranks, self._notes_start = runtime, rank, ranks_by_torch_rank, notes_start
         self._optional: set[str] = set()
         self._dropped: set[str] = set()
-        self._given = Given()
+        self._warned: set[str] = set()
         self._undo = ExitStack()
 
     @property
     def objects(self) -> dict[str, Any]:
         return (self._belongings() or Belongings()).objects
+
+    @property
+    def _given(self) -> Given:
+        return (self._belongings() or Belongings()).given
+
+    @_given.setter
+    def _given(self, given: Given) -> None:
+        (self._belongings() or Belongings()).given = given
 
     def on_event(self, event: dict[str, Any]) -> None:
         if (belongings := self._belongings()) and belongings.on_event:
@@ -103,7 +113,7 @@ class Tracking:
         if not is_first:
             self._given.is_first_restore = False
         elif self._notes_start and self.refusal is None:
-            self._given = Given(is_settled=True)
+            self._given = Given(is_settled=True)  # and the one before lets go of the objects
             with without_collection():
                 self._given.take(self.objects)
         return RestoreRequest(
@@ -131,14 +141,28 @@ class Tracking:
         is_hidden, is_mid_step = zip(*(each.readiness(tracked, may_wait) for each in registry.libraries()), strict=True)
         return any(is_hidden), any(is_mid_step)
 
-    def new_capture(self) -> Capture:
-        return Capture(self.objects, self._rank, self._ranks, cache(frames.is_last_in_loop))
+    def new_capture(self, *, with_origins: bool = True) -> Capture:
+        origins = self._given.origins if self._notes_start and with_origins else None
+        return Capture(self.objects, self._rank, self._ranks, cache(frames.is_last_in_loop), origins)
+
+    def let_go(self) -> None:
+        """Of the script's first objects that the run has dropped."""
+        self._given.origins.sweep()
+
+    def check_start(self) -> None:
+        """Before a first step: refuse what no save could take."""
+        origins = self._given.origins
+        for entry in origins.doubtful:
+            try:
+                Capture({}, 0, {}, origins=origins).encode(entry.get(), entry.label)
+            except Refusal:
+                self.new_capture().run()  # which knows whom to blame
 
     def snapshot(self, *, is_ending: bool = False) -> Snapshot:
         """This rank's share of a save. A program that `is_ending` may well have dropped its objects."""
         if self.refusal:
             raise SaveError(self.refusal)
-        for name in set() if is_ending else set(dropped(self.objects)) - self._dropped:
+        for name in set() if is_ending else set(dropped(self.objects, self._given.origins)) - self._dropped:
             self._dropped.add(name)
             events.warn(
                 f"the program no longer refers to the tracked object {name!r}, so an old value is being saved. "
@@ -146,12 +170,17 @@ class Tracking:
             )
         try:
             capture = self.new_capture()
-            snapshot = capture.run()
-            if not self.is_rehearsed and (warning := rehearse(capture.tracked, snapshot.trees, self._given)):
-                events.warn(warning)
-            self.is_rehearsed = True
+            warnings: list[str] = []
+            self.let_go()
+            snapshot = capture.run(partial(capture_changes, self._given.origins, warnings))
             if self._given.is_reliable:
                 snapshot.trees[GIVEN] = self._given.record(capture)
+            if not self.is_rehearsed:
+                warnings += filter(None, [rehearse(capture.tracked, snapshot.trees, self._given)])
+            self.is_rehearsed = True
+            for warning in [each for each in warnings if each not in self._warned]:
+                self._warned.add(warning)
+                events.warn(warning)
             take_shares(snapshot.arrays)
             if self._runtime.has_generators:
                 snapshot.trees[GLOBALS] = encode_globals(self.objects)

@@ -16,13 +16,13 @@ import numpy as np
 from relume._state import registry, values
 from relume._state.arrays import ArrayInfo, Itself, dtype_name, numpy_dtype
 from relume._state.capture import Capture
+from relume._state.classes import attributes
 from relume._state.decode import Decoder
-from relume._state.handlers.objects import attributes
 from relume._state.handlers.stateful import is_stateful
 from relume._state.memory import Memory
-from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError, join, type_of
+from relume._state.nodes import ABSENT, STATE, ArrayNode, Node, UnsupportedError, join, type_of
 from relume._state.registry import Reach
-from relume._state.restore_plan import MISSING, STATE, RestorePlan, misfit, resolved
+from relume._state.restore_plan import MISSING, RestorePlan, misfit, resolved
 from relume._state.tree import children, describe
 
 _Box = tuple[tuple[int, ...], tuple[int, ...]]
@@ -131,7 +131,7 @@ class JaxArrayHandler(registry.TypeHandler):
     """Arrays, which come back with the sharding of the live array or `ShapeDtypeStruct` in their place."""
 
     types, bases = (_HostBlocks,), (jax.Array,)
-    names, arrays, turn = ("array jax",), _Arrays(), 0
+    names, arrays, turn, has_identity = ("array jax",), _Arrays(), 0, False
     is_immutable = is_rebound = True
 
 
@@ -292,6 +292,7 @@ class NnxHandler(registry.TypeHandler):
     """NNX's modules, optimizers, metrics and `Rngs`, which are updated in place."""
 
     names = ("parts jax.nnx",)
+    is_given = True
 
     def matches(self, value: Any) -> bool:
         nnx = sys.modules.get("flax.nnx")

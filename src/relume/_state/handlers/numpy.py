@@ -14,6 +14,7 @@ from relume._state import registry
 from relume._state.arrays import ArrayInfo, describe_numpy, numpy_dtype
 from relume._state.generators import GeneratorHandler, seed_for
 from relume._state.handlers import numpy_parts
+from relume._state.handlers.subclasses import Base, SubclassHandler
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
 from relume._state.shard import Shard, _id_array, _misfit
 
@@ -40,6 +41,21 @@ class _Arrays(registry.Arrays):
         plan.actions.append(partial(np.copyto, live, value, "unsafe"))
         return live
 
+    def anchor(self, value: Any) -> Any:
+        return value.base if isinstance(value.base, np.ndarray) else value
+
+    def allocation(self, value: Any) -> tuple[Any, int] | None:
+        whole = self.anchor(value).view(np.ndarray)
+        whole = whole.transpose(np.argsort(whole.strides, kind="stable")[::-1])
+        if not whole.flags.c_contiguous or not whole.flags.writeable or whole.dtype.hasobject:
+            return None
+        return whole.reshape(-1).view(np.uint8), whole.__array_interface__["data"][0]
+
+    def view(self, allocation: Any, offset: int, node: ArrayNode, strides: Sequence[int]) -> Any:
+        if not getattr(allocation, "is_cpu", True):
+            return None
+        return np.ndarray(node["shape"], numpy_dtype(node["dtype"]), np.asarray(allocation), offset, strides)
+
     def is_sole_owner(self, value: Any) -> bool:
         return value.base is None
 
@@ -48,12 +64,7 @@ class NumpyHandler(registry.TypeHandler):
     """NumPy arrays."""
 
     types = bases = (np.ndarray,)
-    names, arrays, turn = ("array numpy",), _Arrays(), 0
-
-    def capture(self, capture: Any, value: Any, path: str) -> Node:
-        if value.dtype.hasobject and numpy_parts.OBJECTS.matches(value):
-            return numpy_parts.OBJECTS.capture(capture, value, path)
-        return capture.array(value, path)[0]
+    names, arrays, turn, has_identity = ("array numpy",), _Arrays(), 0, False
 
 
 class _Shards(registry.Arrays):
@@ -96,7 +107,7 @@ class ShardHandler(registry.TypeHandler):
     """A `Shard`, whose block may be of any library that can fill it in place."""
 
     types = bases = (Shard,)
-    arrays, turn = _Shards(), 0
+    arrays, turn, has_identity = _Shards(), 0, False
 
     def is_essential(self, value: Any) -> bool:
         return True
@@ -171,4 +182,8 @@ def _plain(state: Any) -> Any:
     return state.tolist() if isinstance(state, (np.ndarray, np.generic)) else state
 
 
-LIBRARY = registry.Library((ShardHandler(), *numpy_parts.HANDLERS, NumpyHandler(), NumpyGeneratorHandler()))
+_ARRAY = Base(np.ndarray, lambda value: np.ndarray.view(value, np.ndarray), None, lambda kind, base: base.view(kind))
+_SUBCLASSES = SubclassHandler([_ARRAY], exact=[np.memmap])
+LIBRARY = registry.Library(
+    (ShardHandler(), *numpy_parts.HANDLERS, _SUBCLASSES, NumpyHandler(), NumpyGeneratorHandler())
+)

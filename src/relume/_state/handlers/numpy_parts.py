@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from relume._format.document import FormatError
-from relume._state import registry
+from relume._state import registry, tree
 from relume._state.capture import Capture
 from relume._state.decode import Decoder
-from relume._state.nodes import ABSENT, Node, UnsupportedError, join
+from relume._state.nodes import ABSENT, CONTAINER, DIRECT, STATE, Node, UnsupportedError, join
 from relume._state.registry import Reach
-from relume._state.restore_plan import CONTAINER, DIRECT, STATE, RestorePlan, misfit, resolved_items
+from relume._state.restore_plan import RestorePlan, misfit, resolved_items
 from relume._state.shard import Shard
 
 Parts = dict[str, Any]
@@ -49,7 +49,7 @@ class PartsHandler(registry.TypeHandler):
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         fields = {name: capture.encode(part, join(path, name)) for name, part in self.split(value).items()}
-        return capture.tied({"type": "parts", "kind": self._kind, "fields": fields}, value, path)
+        return {"type": "parts", "kind": self._kind, "fields": fields}
 
     def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
         parts = decoder.table(node["fields"], path)
@@ -154,6 +154,20 @@ class ObjectArrayHandler(PartsHandler):
 
     def matches(self, value: Any) -> bool:
         return type(value) is np.ndarray and value.dtype.kind in "OT"
+
+    def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
+        shape, fields = node["fields"]["shape"], node["fields"]
+        if "label" in node and fields["strings"] is None and tree.is_plain(shape) and place != DIRECT:
+            is_alike = self.matches(live) and list(live.shape) == shape["items"] and live.flags.writeable
+            if not (is_alike and plan.refills(live, np.ndarray, place)):  # its items may refer back to it
+                live = np.empty(len(tree.children(fields["items"])), object).reshape(shape["items"])
+            plan.claim(node, live)
+            plan.then(
+                {"items": plan.bind(fields["items"], live.ravel().tolist(), join(path, "items"), place)},
+                partial(self.refill, live),
+            )
+            return live
+        return super().plan_restore(plan, node, live, path, place)
 
     def split(self, value: Any) -> Parts:
         options = {name: getattr(value.dtype, name) for name in ("na_object", "coerce") if hasattr(value.dtype, name)}

@@ -1,161 +1,234 @@
-"""Objects that are nothing but their attributes: dataclasses, namespaces and plain classes."""
+"""Objects that are nothing but their attributes: dataclasses, namespaces and plain classes.
+
+What a class's `__getstate__` leaves out is not written. Its `__setstate__` runs only if the class is trusted.
+"""
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
-import functools
-import struct
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
-from types import MemberDescriptorType, SimpleNamespace
+from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Any
 
-import numpy as np
-
 from relume._format.document import FormatError
-from relume._state import registry, values
+from relume._state import classes, fingerprints, origins, registry, trust, values
 from relume._state.capture import Capture
+from relume._state.classes import attributes, set_attributes
 from relume._state.decode import Decoder
-from relume._state.given import Given, Trust
-from relume._state.nodes import FieldsNode, Node, UnsupportedError, join
+from relume._state.given import Given
+from relume._state.nodes import ABSENT, CONTAINER, Node, UnknownTypeError, UnsupportedError, join
 from relume._state.registry import Reach
-from relume._state.restore_plan import CONTAINER, RestorePlan
+from relume._state.restore_plan import RestorePlan, resolved_items
 
-_NAMESPACES = (SimpleNamespace, argparse.Namespace)
-_OWN_CODE = ("__del__", "__new__", "__setstate__", "__reduce__", "__reduce_ex__")
-_HEAP_TYPE = 1 << 9
-
-OPAQUE = "holds more than its attributes"
-
-vouched: set[str] = set()
-"""Libraries' classes that are known to be plain, though they have code for pickling."""
-
-
-@functools.lru_cache(maxsize=1024)
-def _slots(kind: type) -> dict[str, Any]:
-    tables = (vars(each) for each in reversed(kind.__mro__) if "__slots__" in vars(each))
-    return {name: slot for table in tables for name, slot in table.items() if type(slot) is MemberDescriptorType}
-
-
-@functools.lru_cache(maxsize=1024)
-def obstacle(kind: type) -> str | None:
-    """Why an object of this class can't be made from its attributes alone, with none of its code run."""
-    words = len(_slots(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
-    if not kind.__flags__ & _HEAP_TYPE or kind.__basicsize__ > object.__basicsize__ + words * struct.calcsize("P"):
-        return OPAQUE
-    if ".".join(values.class_name(kind)) in vouched:
-        return None
-    own = (name for name in _OWN_CODE if any(name in vars(each) for each in kind.__mro__[:-1]))
-    return next((f"has its own {name}" for name in own), None)
+_WHOLE = "(state)"
+"""The one field of an object whose `__getstate__` gives no table."""
 
 
 def has_fields(kind: type) -> bool:
     """Whether it is a dataclass or a namespace."""
-    return kind in _NAMESPACES or dataclasses.is_dataclass(kind)
+    return kind in classes.NAMESPACES or dataclasses.is_dataclass(kind)
 
 
-def is_plain(kind: type) -> bool:
-    """Whether its objects can be saved as their attributes."""
-    return has_fields(kind) or obstacle(kind) is None
+def _is_fit(kind: type) -> bool:
+    """Formats 1 and 2 have any dataclass as its fields, whatever its base."""
+    return classes.layout(kind).is_plain or has_fields(kind)
 
 
-def _declared(kind: type) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+def state_of(value: Any) -> dict[str, Any]:
+    """Its attributes, or what its class gives in their place."""
+    layout = classes.layout(type(value))
+    if layout.getstate is None:
+        return attributes(value)
+    try:
+        state = layout.getstate(value)
+    except Exception:  # it forbids pickling, which says nothing of what its state is
+        return attributes(value)
+    if type(state) is tuple and len(state) == 2 and layout.setstate is None:  # its `__dict__` and its slots
+        state = {**(state[0] or {}), **(state[1] or {})}
+    if isinstance(state, dict) and {str}.issuperset(map(type, state)):
+        return dict(state)
+    return {_WHOLE: state} if layout.setstate else {} if state is None else attributes(value)
 
 
-def attributes(value: Any) -> dict[str, Any]:
-    """What an object holds, in declared fields, slots and its `__dict__`."""
+def _is_faithful(value: Any, state: dict[str, Any]) -> bool:
+    return all(state.get(name, ABSENT) is each for name, each in attributes(value).items())
+
+
+def capture_fields(capture: Capture, value: Any, path: str) -> Node:
+    """The node of an object's attributes."""
     kind: type = type(value)
-    found = {name: getattr(value, name) for name in _declared(kind) if hasattr(value, name)}
-    for name, slot in _slots(kind).items():
-        with suppress(AttributeError):
-            found[name] = slot.__get__(value)
-    found.update(vars(value) if kind.__dictoffset__ else {})
-    found.pop("__orig_class__", None)
-    return found
+    layout, node = classes.layout(kind), {"type": "fields", "class": [kind.__module__, kind.__qualname__]}
+    state = value.__dict__ if layout.is_simple and not layout.declared else state_of(value)
+    if layout.setstate or layout.has_finalizer:
+        is_trusted = trust.is_trusted(kind, capture.tracked.classes)
+        if not is_trusted and (layout.has_finalizer or not _is_faithful(value, state)):
+            method = "__del__" if layout.has_finalizer else "__setstate__"
+            raise UnknownTypeError(kind, f"has its own {method}, while the script tracks no such object from its start")
+        if is_trusted and layout.setstate and (layout.getstate or not layout.slots):
+            node["setstate"] = True  # type: ignore[assignment]
+        elif layout.setstate:
+            state = attributes(value)
+    plain, encode = values.JSON_TYPES, values.encode
+    node["fields"] = {  # type: ignore[assignment]
+        name: encode(item) if type(item) in plain else capture.encode(item, join(path, name))
+        for name, item in list(state.items())
+    }
+    return node
 
 
-def set_attributes(value: Any, items: Mapping[str, Any]) -> Any:
-    """Make `items` all of an object's attributes. No property of a plain class is run."""
-    kind: type = type(value)
-    slots = _slots(kind)
-    for name in attributes(value).keys() - items.keys():
-        with suppress(AttributeError):  # a declared field may be the class's own
-            slots[name].__delete__(value) if name in slots else vars(value).pop(name, None)
-    for name, item in items.items():
-        if name in slots or name in _declared(kind):
-            object.__setattr__(value, name, item)
-        else:
-            vars(value)[name] = item
-    return value
-
-
-def note_attributes(given: Given, value: Any, path: str) -> None:
-    """Look for settings among an object's attributes, which its state mostly has under the same names.
+def note_attributes(given: Given, value: Any, path: str, names: Collection[str]) -> None:
+    """Take those attributes as settings, since an object's state mostly has them under the same names.
 
     Asking for its state might change the run: some objects step an optimizer or start a loader to give one.
     """
-    given.raise_trust(Trust.OBJECT)
     for name, each in getattr(value, "__dict__", {}).items():
-        if isinstance(each, (int, float, np.number)) or (
-            type(each) in (list, tuple) and len(each) < 9 and all(type(item) in (int, float) for item in each)
-        ):
+        is_list = type(each) is list and len(each) < 9 and all(map(origins.is_plain, each))
+        if (name in names or "__dict__" in names or "vars" in names) and (is_list or origins.is_plain(each)):
             for key in {name, name.lstrip("_")}:
                 given.note(each, join(path, key))
 
 
+def new_object(kind: type) -> Any:
+    """An empty one, with none of its class's code run."""
+    base: Any = next(each for each in kind.__mro__ if type(vars(each).get("__new__")) is type(object.__new__))
+    return base.__new__(kind)
+
+
 class FieldsHandler(registry.TypeHandler):
-    """Such an object, with the attributes that were set outside any declared fields too."""
+    """Objects of plain classes, with the attributes that were set outside any declared fields too."""
 
     names = ("fields",)
+    goes_by_type = True
 
     def matches(self, value: Any) -> bool:
-        return is_plain(type(value))
+        return classes.layout(type(value)).is_plain
 
     def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]]:
-        return attributes(value).items()
+        return state_of(value).items()
 
-    def note_start(self, given: Given, value: Any, path: str) -> None:
-        given.raise_trust(Trust.DATA if has_fields(type(value)) else Trust.OBJECT)
+    capture = staticmethod(capture_fields)
 
-    def capture(self, capture: Capture, value: Any, path: str) -> Node:
-        found = {name: capture.encode(item, join(path, name)) for name, item in self.children(value, Reach.CONTAINERS)}
-        return capture.tied({"type": "fields", "class": values.class_name(type(value)), "fields": found}, value, path)
+    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
+        trust.import_if_known(node["class"][0])
+        kind = decoder.find_class(node, object, _is_fit)
+        if kind is not None and _needs_trust(node, kind) and not trust.is_trusted(kind, decoder.classes()):
+            if decoder.is_strict:
+                raise _untrusted(kind)
+            kind = None
+        if kind is None:
+            return decoder.filled(node, {}, lambda made: made.update(decoder.table(node["fields"], path)))
+        _check(kind, node, node["fields"])
+        return decoder.filled(
+            node, new_object(kind), lambda made: _put(made, node, (), decoder.table(node["fields"], path))
+        )
 
-    def decode(self, decoder: Decoder, node: FieldsNode, path: str) -> Any:
-        kind, items = decoder.find_class(node, object, is_plain), decoder.table(node["fields"], path)
-        return items if kind is None else _new(_checked(kind, items), items)
-
-    def plan_restore(self, plan: RestorePlan, node: FieldsNode, live: Any, path: str, place: int) -> Any:
-        kind, saved = plan.decoder.find_class(node, object, is_plain, live) or object, node["fields"]
-        present = attributes(live) if type(live) is kind else {}
-        items = plan.bind_entries(saved.items(), present, path, place or CONTAINER)
-        _checked(kind, saved.keys() & items.keys())
-        new = [name for name in present if name not in items and name not in saved]
-        if lacking := [name for name in new if name in _declared(kind)]:
-            raise UnsupportedError(f"has fields that the checkpoint lacks: {', '.join(lacking)}")
-        # After a first restore they are the run's own, and a rollback takes them away.
-        if new and not has_fields(kind) and (plan.changes is None or plan.changes.given.is_first_restore):
-            items |= {name: present[name] for name in new}
-            plan.warnings.append(
-                f"{path} keeps the attributes that the checkpoint lacks: {', '.join(new)}. "
-                "They have the values that the script gave, so check that those suit this step."
-            )
-        if not plan.refills(live, kind, place):
-            return plan.build(items, functools.partial(_new, kind))
-        plan.then(items, functools.partial(set_attributes, live))
-        return live
+    def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
+        trust.import_if_known(node["class"][0])
+        kind = plan.decoder.find_class(node, object, _is_fit, live) or object
+        if plan.refills(live, kind, place):
+            plan_fields(plan, node, plan.claim(node, live), live, path, place)
+            return live
+        if classes.layout(kind).has_finalizer:  # which must not run for a plan that is dropped
+            made = plan.claim(node, plan.later(partial(new_object, kind)))
+        else:
+            made = plan.claim(node, new_object(kind))
+        plan_fields(plan, node, made, live if type(live) is kind else ABSENT, path, place, kind)
+        return made
 
 
-def _checked(kind: type, names: Collection[str]) -> type:
-    """The class, if its objects can take saved fields of those names."""
-    if any(name.startswith("__") and name.endswith("__") for name in names):
-        raise FormatError("an object has a field with a reserved name")
-    if not kind.__dictoffset__ and (gone := set(names) - _slots(kind).keys()):
+def _needs_trust(node: Node, kind: type) -> bool:
+    return "setstate" in node or classes.layout(kind).has_finalizer
+
+
+def _untrusted(kind: type) -> UnsupportedError:
+    return UnsupportedError(
+        f"was a {classes.full_name(kind)}, whose own code runs only if the script tracks such an object. Make one "
+        "before resume()"
+    )
+
+
+def plan_fields(plan: RestorePlan, node: Node, made: Any, live: Any, path: str, place: int, kind: Any = None) -> None:
+    """Plan to give `made` the saved attributes. It is `live`, or else a new object of that `kind`."""
+    kind, saved = kind or type(made), node["fields"]
+    if made is not live and _needs_trust(node, kind) and not trust.is_trusted(kind, plan.tracked.classes):
+        raise _untrusted(kind)
+    present = {} if live is ABSENT else state_of(live)
+    items = plan.bind_entries(saved.items(), present, path, place or CONTAINER)
+    _check(kind, node, items)
+    if made is not live:
+        if "setstate" in node or plan.must_wait([made, *items.values()]) or plan.must_wait(items):
+            plan.then([made], lambda found: _put(found[0], node, (), resolved_items(items)))
+        if "setstate" not in node and type(made) is kind:  # so that it has its hash
+            set_attributes(made, items)
+        return
+    if present.keys() == items.keys():
+        plan.then(items, partial(_put, live, node, ()))
+        return
+    lacking = [name for name in present if name not in saved and name not in items]
+    items |= {name: present[name] for name in _added(plan, kind, lacking, present, path)}
+    plan.then(items, partial(_put, live, node, [name for name in lacking if name not in items]))
+
+
+def _added(plan: RestorePlan, kind: type, names: list[str], present: dict[str, Any], path: str) -> list[str]:
+    """Of the attributes that the checkpoint lacks: those that stay as the script has given them."""
+    added, unknown = list[str](), list[str]()
+    for name in names:
+        is_added = False if classes.is_cache(kind, name) else plan.is_added(present[name], join(path, name))
+        if is_added:
+            plan.keep_added(join(path, name))
+        (added if is_added else unknown if is_added is None else []).append(name)
+    if lacking := [name for name in unknown if name in classes.layout(kind).declared]:
+        raise UnsupportedError(f"has fields that the checkpoint lacks: {', '.join(lacking)}")
+    # After a first restore they are the run's own, and a rollback takes them away.
+    if not unknown or has_fields(kind) or (plan.changes and not plan.changes.given.is_first_restore):
+        return added
+    if not plan.is_rehearsal:
+        plan.warnings.append(
+            f"{path} keeps the attributes that the checkpoint lacks: {', '.join(unknown)}. "
+            "They have the values that the script gave, so check that those suit this step."
+        )
+    return added + unknown
+
+
+def _put(value: Any, node: Node, drop: Collection[str], items: dict[str, Any]) -> None:
+    """Give an object its state. The script's code and secrets, which its class hides, stay."""
+    kind: type = type(value)
+    layout = classes.layout(kind)
+    if layout.getstate is None and "setstate" not in node:
+        set_attributes(value, items, drop)
+        return
+    before = attributes(value)
+    shown = state_of(value) if before else {}
+    hidden = {name: each for name, each in before.items() if not fingerprints.is_same(shown.get(name, ABSENT), each)}
+    caches = [name for name in hidden if name not in items and classes.is_cache(kind, name) and name[0] != "_"]
+    if "setstate" not in node or not layout.setstate:
+        set_attributes(
+            value,
+            {name: each for name, each in items.items() if each is not None or name not in hidden},
+            [*drop, *caches],
+        )
+        return
+    set_attributes(value, {}, [*drop, *caches])
+    layout.setstate(value, items.get(_WHOLE, items))
+    after = attributes(value)
+    set_attributes(
+        value,
+        {
+            name: each
+            for name, each in hidden.items()
+            if origins.is_code(registry.handler_of(each)) or (type(each) in (str, bytes) and after.get(name) is None)
+            if name not in items or items[name] is None
+        },
+    )
+
+
+def _check(kind: type, node: Node, names: Collection[str]) -> None:
+    """Raise unless the class's objects can take saved fields of those names."""
+    if "setstate" in node:
+        return
+    slots = classes.layout(kind).slots
+    for name in names:
+        if name[-2:] == "__" == name[:2] and name not in slots and hasattr(kind, name):
+            raise FormatError("an object has a field with a reserved name")
+    if not kind.__dictoffset__ and (gone := set(names) - slots.keys()):
         raise UnsupportedError(f"had fields that it no longer has: {', '.join(sorted(gone))}")
-    return kind
-
-
-def _new(kind: type, items: Mapping[str, Any]) -> Any:
-    return set_attributes(kind() if kind in _NAMESPACES else object.__new__(kind), items)

@@ -17,9 +17,9 @@ from relume._state.arrays import ArrayInfo, Itself, describe_numpy
 from relume._state.capture import Capture
 from relume._state.decode import Decoder
 from relume._state.generators import GeneratorHandler
-from relume._state.handlers import containers, objects, registered
+from relume._state.handlers import code, containers, objects, reduced, registered, subclasses
 from relume._state.handlers.stateful import StatefulHandler
-from relume._state.nodes import ABSENT, ArrayNode, Node, unknown_type
+from relume._state.nodes import ABSENT, ArrayNode, Node, UnknownTypeError
 from relume._state.restore_plan import RestorePlan
 
 _INLINE_BYTES = 64 << 10
@@ -30,7 +30,7 @@ class PlainHandler(registry.TypeHandler):
 
     types = values.TYPES
     names = (*values.NAMES, "long bytes")
-    is_immutable = True
+    is_immutable, has_identity = True, False
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, (np.generic, np.dtype)) or values.encode(value) is not ABSENT
@@ -38,7 +38,8 @@ class PlainHandler(registry.TypeHandler):
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         if type(value) is bytes and len(value) > _INLINE_BYTES:
             return {"type": "long bytes", "array": capture.array(np.frombuffer(value, np.uint8), path)[0]}
-        return values.encode(value)
+        node = values.encode(value)
+        return capture.once(reduced.HANDLER, value, path) if node is ABSENT else node  # a time in a zone
 
     def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
         return decoder.value(node["array"], path).tobytes() if node["type"] == "long bytes" else values.decode(node)
@@ -86,7 +87,7 @@ class _Buffers(registry.Arrays):
 
     def describe(self, value: Any) -> ArrayInfo:
         if _is_read_only(value):
-            raise unknown_type(type(value), "a read-only array of a library that Relume doesn't know")
+            raise UnknownTypeError(type(value), "is a read-only array of a library that Relume doesn't know")
         view = memoryview(value)
         if not view.c_contiguous:
             return describe_numpy(np.asarray(view))
@@ -106,7 +107,7 @@ class BufferHandler(registry.TypeHandler):
     """Anything else that exposes its memory, such as a bytearray."""
 
     names = ("array buffer", "array array")
-    arrays = _Buffers()
+    arrays, has_identity = _Buffers(), False
 
     def matches(self, value: Any) -> bool:
         try:
@@ -119,16 +120,6 @@ class BufferHandler(registry.TypeHandler):
         return _is_read_only(value)
 
 
-class UnknownHandler(registry.TypeHandler):
-    """Whatever no other handler takes."""
-
-    types, bases = (type(ABSENT),), (object,)
-
-    def capture(self, capture: Capture, value: Any, path: str) -> Node:
-        kind: type = type(value)
-        raise unknown_type(kind, f"not data, as it {objects.obstacle(kind)}")
-
-
 _HANDLERS = (
     containers.ListHandler(),
     containers.DictHandler(),
@@ -137,10 +128,13 @@ _HANDLERS = (
     containers.TupleHandler(),
     PlainHandler(),
     StatefulHandler(),
+    code.CodeHandler(),
+    subclasses.SubclassHandler(subclasses.PYTHONS),
     RandomHandler(),
+    reduced.OwnReduceHandler(),
     objects.FieldsHandler(),
     registered.HANDLER,
     BufferHandler(),
-    UnknownHandler(),
+    reduced.HANDLER,
 )
 LIBRARY = registry.Library(_HANDLERS)

@@ -6,15 +6,15 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
-from relume._state import registry, values
+from relume._state import classes, registry, values
 from relume._state.capture import Capture
 from relume._state.decode import Decoder
 from relume._state.given import Given
 from relume._state.handlers.objects import note_attributes
 from relume._state.handlers.stateful import children_of_state
-from relume._state.nodes import ABSENT, Node, UnsupportedError
+from relume._state.nodes import ABSENT, COPY, DIRECT, Node, UnsupportedError
 from relume._state.registry import Reach
-from relume._state.restore_plan import COPY, DIRECT, RestorePlan, misfit, resolved
+from relume._state.restore_plan import RestorePlan, misfit, resolved
 from relume.errors import MismatchError, _OptionError
 
 _T = TypeVar("_T")
@@ -93,7 +93,7 @@ class RegisteredHandler(registry.TypeHandler):
         return children_of_state(_present_state(value)) if reach == Reach.PATHS else None
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
-        note_attributes(given, value, path)
+        note_attributes(given, value, path, classes.names_in(_by_kind[type(value)].to_state))
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         found = _by_kind[type(value)]
@@ -103,8 +103,7 @@ class RegisteredHandler(registry.TypeHandler):
             raise UnsupportedError(
                 f"is a {found.name}, whose to_state raised {error!r}; mend that function in relume.register()"
             ) from error
-        node = {"type": "registered", "name": found.name, "state": capture.untied(capture.encode, state, path)}
-        return capture.tied(node, value, path)
+        return {"type": "registered", "name": found.name, "state": capture.apart(capture.encode, state, path)}
 
     def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
         state = decoder.value(node["state"], path)

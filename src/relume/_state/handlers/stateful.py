@@ -7,13 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from relume._format.container import checksum, read_blocks
-from relume._state import registry
+from relume._state import classes, registry
 from relume._state.capture import Capture
-from relume._state.given import Given, Trust
+from relume._state.given import Given
 from relume._state.handlers.objects import note_attributes
-from relume._state.nodes import ABSENT, Node, UnsupportedError
+from relume._state.nodes import ABSENT, STATE, Node, UnsupportedError
 from relume._state.registry import Reach
-from relume._state.restore_plan import STATE, RestorePlan, misfit, resolved
+from relume._state.restore_plan import RestorePlan, misfit, resolved
 from relume._state.targets import ArrayRead, Filled
 from relume._state.walk import walk
 from relume.errors import MismatchError
@@ -30,7 +30,7 @@ def is_stateful(value: Any) -> bool:
 
 def capture_state(capture: Capture, value: Any, path: str) -> Node:
     """The node of what an object's `state_dict` gives."""
-    return {"type": "stateful", "state": capture.untied(capture.encode, value.state_dict(), path)}
+    return {"type": "stateful", "state": capture.apart(capture.encode, value.state_dict(), path)}
 
 
 def present_state(live: Any) -> Any:
@@ -49,6 +49,7 @@ class StatefulHandler(registry.TypeHandler):
     """Objects with a `state_dict`. The arrays of their present state are filled in place, and handed back."""
 
     names: Collection[str] = ("stateful",)
+    is_given = True
     may_be_asked = True
     """Whether a restore may call its `state_dict`."""
 
@@ -76,14 +77,15 @@ class StatefulHandler(registry.TypeHandler):
         return live
 
     def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
+        if reach == Reach.BESIDE:  # a library's own word is taken for all that there is
+            return () if classes.is_library(type(value).__module__) else [(None, value)]
         return children_of_state(present_state(value)) if reach == Reach.PATHS else None
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
         if given.is_settled and hasattr(value, "_relume_settings"):
-            given.raise_trust(Trust.OBJECT)
             given.note(value._relume_settings(), path)
         else:
-            note_attributes(given, value, path)
+            note_attributes(given, value, path, classes.mentioned(type(value), "state_dict"))
 
     def check(self, live: Any, state: Any) -> None:
         """Raise the `MismatchError` that loading would, and change nothing."""

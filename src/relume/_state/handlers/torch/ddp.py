@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
-from relume._state import registry
+from relume._state import classes, registry
 from relume._state.handlers import objects
 from relume._state.handlers.torch import devices
 from relume._state.handlers.torch.gradients import copy_mark
@@ -81,9 +81,9 @@ def _contents(state: Any) -> Any:
     if isinstance(state, (dict, list)):
         return state.copy()
     kind: type = type(state)
-    if objects.obstacle(kind) == objects.OPAQUE and not objects.has_fields(kind):
+    if not classes.layout(kind).is_plain and not objects.has_fields(kind):
         raise TypeError(kind)
-    return objects.attributes(state)
+    return classes.attributes(state)
 
 
 def _copied(contents: Any, ddp: Any) -> Any:
@@ -101,7 +101,7 @@ def _put(state: Any, contents: Any) -> None:
         state.clear()
         state.update(contents) if isinstance(state, dict) else state.extend(contents)
     else:
-        objects.set_attributes(state, contents)
+        classes.set_attributes(state, contents, classes.attributes(state).keys() - contents.keys())
 
 
 def _order_matters(ddp: Any) -> bool:

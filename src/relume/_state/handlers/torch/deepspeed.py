@@ -17,8 +17,8 @@ from relume._state.handlers.torch.optimizers import counts_on_device, settings_o
 from relume._state.handlers.torch.partitions import FlatShard, is_partitioned, partition_of
 from relume._state.handlers.torch.tensors import DTYPES
 from relume._state.handlers.torch.views import ModuleView, TorchIndex
-from relume._state.nodes import ABSENT, ENGINE, Node, UnsupportedError, join
-from relume._state.restore_plan import CONTAINER, COPY, DIRECT, MISSING, RestorePlan, resolved
+from relume._state.nodes import ABSENT, CONTAINER, COPY, DIRECT, ENGINE, Node, UnsupportedError, join
+from relume._state.restore_plan import MISSING, RestorePlan, resolved
 from relume._state.tree import children, describe
 
 _TESTED = "0.20.3"

@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 
-from relume._state.capture import Capture
+from relume._state.capture import Capture, Refusal
 from relume._state.handlers.torch import spent, steps
 from relume._state.handlers.torch.tensors import allocate_like, is_dtensor, is_wrapper, local_of
 from relume._state.handlers.torch.views import TorchIndex
-from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError, type_of
-from relume._state.restore_plan import DIRECT, STATE, RestorePlan, resolved
-from relume.errors import SaveError
+from relume._state.nodes import ABSENT, DIRECT, STATE, ArrayNode, Node, UnsupportedError, type_of
+from relume._state.restore_plan import RestorePlan, resolved
 
 _ZEROS = "zeros"
 
@@ -82,7 +81,7 @@ def capture_tensor(capture: Capture, tensor: Any, path: str, node: Node | None =
         name, capture.name = capture.name, f"{capture.name}/(grad)"
         try:
             # A used one matters only to a loop that adds to it, which is no reason to refuse a save.
-            with suppress(*[SaveError] * is_spent):
+            with suppress(*[Refusal] * is_spent):
                 saved = capture.encode(gradient.detach() if gradient.requires_grad else gradient, f"{path}/(grad)")
                 return {"type": "graded", "value": node, "gradient": saved} | ({"spent": True} if is_spent else {})
         finally:

@@ -13,18 +13,18 @@ import torch
 import xxhash
 
 from relume._format.document import FormatError, dumps
-from relume._state import registry
+from relume._state import classes, registry
 from relume._state.capture import Capture
 from relume._state.decode import Decoder
 from relume._state.generators import GeneratorHandler
 from relume._state.given import Given
-from relume._state.handlers import objects
 from relume._state.handlers.torch import (
     deepspeed,
     device_generators,
     devices,
     gaps,
     gradients,
+    keras,
     loaders,
     modules,
     optimizer_plan,
@@ -61,6 +61,13 @@ class _Tensors(registry.Arrays):
         # `Module.to` can't swap a tensor that has a weak reference.
         return tensors.local_of(value).untyped_storage() if value.layout is torch.strided else None
 
+    def allocation(self, value: Any) -> tuple[Any, int] | None:
+        storage = value.untyped_storage()
+        return torch.empty(0, dtype=torch.uint8, device=value.device).set_(storage), storage.data_ptr()
+
+    def view(self, allocation: Any, offset: int, node: ArrayNode, strides: Sequence[int]) -> Any:
+        return tensors.view(torch.as_tensor(allocation), offset, node, strides)
+
     def assign(self, plan: RestorePlan, value: Any, live: Any) -> Any:
         is_alike = tuple(getattr(value, "shape", ())) == tuple(live.shape)
         if tensors.is_dtensor(live):
@@ -81,6 +88,7 @@ class TensorHandler(registry.TypeHandler):
 
     types, bases = (torch.Tensor, torch.nn.Parameter), (torch.Tensor,)
     names, arrays, turn = ("array torch", "graded", "sparse"), _Tensors(), 0
+    has_identity = False
 
     def is_essential(self, value: Any) -> bool:
         return issubclass(type(value), torch.nn.Parameter)
@@ -113,6 +121,7 @@ class OptimizerHandler(registry.TypeHandler):
 
     names = ("optimizer", "torch.engine")
     turn = 3
+    is_given = changes_unseen = True
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, torch.optim.Optimizer) or wrappers.is_engine_optimizer(value)
@@ -121,6 +130,8 @@ class OptimizerHandler(registry.TypeHandler):
         return True
 
     def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
+        if reach == Reach.BESIDE:
+            return () if classes.is_library(type(value).__module__) else [(None, value)]
         if reach == Reach.PATHS:
             return ((f"(group {at})", dict.fromkeys(group)) for at, group in enumerate(value.param_groups))
         inner = wrappers.unwrapped(value)
@@ -135,7 +146,7 @@ class OptimizerHandler(registry.TypeHandler):
             return {"type": "torch.engine", "text": "a part of the DeepSpeed engine"}
         if wrappers.is_engine_optimizer(wrappers.unwrapped(value)):
             raise UnsupportedError("is a part of a DeepSpeed engine. Track the engine, which holds all of its state")
-        return capture.untied(optimizers.capture_optimizer, capture, value, path)
+        return capture.apart(optimizers.capture_optimizer, capture, value, path)
 
     def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
         return None if node["type"] == "torch.engine" else optimizers.decode_optimizer(decoder, node, path)
@@ -159,7 +170,7 @@ class TorchValueHandler(registry.TypeHandler):
 
     types = (torch.dtype, torch.device, torch.Size)
     names = tuple(f"torch.{kind.__name__}" for kind in types)
-    is_immutable = True
+    is_immutable, has_identity = True, False
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         content = {"parts": list(value)} if type(value) is torch.Size else {"text": str(value)}
@@ -179,7 +190,7 @@ class ProcessGroupHandler(registry.TypeHandler):
     """Process groups, as a hook's state holds them. They belong to the job, so the live one stays."""
 
     names = ("torch.group",)
-    is_immutable = True
+    is_immutable, has_identity = True, False
 
     def matches(self, value: Any) -> bool:
         return torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup)
@@ -239,12 +250,11 @@ def _readiness(tracked: Callable[[], Tracked], may_wait: bool) -> tuple[bool, bo
     return is_hidden, may_wait and gradients.is_accumulating(index.optimizers)
 
 
-objects.vouched.add("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook.PowerSGDState")
-
 _HANDLERS = (
     subclasses.SubclassHandler(),
     TensorHandler(),
     partitions.FlatShardHandler(),
+    keras.KerasHandler(),
     modules.ModuleHandler(),
     settings.SchedulerHandler(),
     ProcessGroupHandler(),
@@ -253,5 +263,6 @@ _HANDLERS = (
     TorchGeneratorHandler(),
     loaders.TorchdataHandler(),
     loaders.PlainLoaderHandler(),
+    loaders.LoaderHandler(),
 )
 LIBRARY = registry.Library(_HANDLERS, _on_track, _readiness, modules.count_non_finite, modules.replicas)

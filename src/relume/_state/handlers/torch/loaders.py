@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from relume._state import registry
 from relume._state.handlers.stateful import Lent, StatefulHandler, is_stateful
+from relume._state.registry import Reach
 
 _STEP = "_snapshot_step"
 
@@ -29,10 +31,25 @@ class PlainLoaderHandler(registry.TypeHandler):
         return isinstance(value, DataLoader) and not is_stateful(value)
 
 
-class TorchdataHandler(StatefulHandler):
-    """torchdata's `StatefulDataLoader`."""
+class LoaderHandler(StatefulHandler):
+    """Loaders with a `state_dict`, which has their position and nothing of their dataset."""
 
     names = ()
+
+    def matches(self, value: Any) -> bool:
+        return isinstance(value, DataLoader) and is_stateful(value)
+
+    def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
+        if reach != Reach.BESIDE:
+            return super().children(value, reach)
+        # A stream's own attributes are its position, to which the loader goes back by itself.
+        is_stream = isinstance(value.dataset, IterableDataset)
+        return [("collate_fn", value.collate_fn), *[("dataset", value.dataset)] * (not is_stream)]
+
+
+class TorchdataHandler(LoaderHandler):
+    """torchdata's `StatefulDataLoader`."""
+
     may_be_asked = False  # that would start its workers
     can_rewind = False  # the program holds an iterator of its own
 

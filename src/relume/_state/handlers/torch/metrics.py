@@ -10,8 +10,8 @@ import torch
 
 from relume._state.handlers.torch.views import ModuleView
 from relume._state.handlers.torch.wrappers import is_instance
-from relume._state.nodes import ABSENT, ModuleNode, Node, type_of
-from relume._state.restore_plan import COPY, RestorePlan
+from relume._state.nodes import ABSENT, COPY, ModuleNode, Node, type_of
+from relume._state.restore_plan import RestorePlan
 
 _COUNT = "_update_count"
 _OF_WRAPPERS = ("_num_vals_seen", "min_val", "max_val")

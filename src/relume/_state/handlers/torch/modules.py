@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
-from relume._state import registry
+from relume._state import classes, registry
 from relume._state.capture import Capture
 from relume._state.decode import Decoder
 from relume._state.given import Given
@@ -20,9 +20,9 @@ from relume._state.handlers.torch.gradients import capture_tensor
 from relume._state.handlers.torch.loading import Loading
 from relume._state.handlers.torch.steps import Stepped, parameters_of
 from relume._state.handlers.torch.views import ModuleTree, ModuleView, TorchIndex
-from relume._state.nodes import ABSENT, ENGINE, ArrayNode, ModuleNode, Node, join, type_of
+from relume._state.nodes import ABSENT, COPY, DIRECT, ENGINE, STATE, ArrayNode, ModuleNode, Node, join, type_of
 from relume._state.registry import Reach
-from relume._state.restore_plan import COPY, DIRECT, MISSING, STATE, RestorePlan, misfit, resolved
+from relume._state.restore_plan import MISSING, RestorePlan, misfit, resolved
 from relume._state.tracked import Tracked
 from relume._state.tree import arrays_in
 
@@ -42,6 +42,15 @@ def _switches(tree: ModuleTree, path: str) -> dict[str, tuple[Any, str]]:
 def _tree(module: Any, tracked: Tracked | None) -> ModuleTree:
     """Within a save, the module has been walked already."""
     return (tracked and tracked.index(TorchIndex).views.get(id(module))) or ModuleTree(module)
+
+
+@classes.by_class
+def _sees_to_itself(kind: type) -> bool:
+    """Whether its attributes are its library's affair, or are saved in another way."""
+    modules = (each.__module__ for each in kind.__mro__)
+    return any(
+        each.startswith(("torchmetrics.", "bitsandbytes.", "deepspeed.", "torch.jit.", "torch.fx.")) for each in modules
+    )
 
 
 def count_non_finite(value: Any) -> int:
@@ -69,6 +78,7 @@ class ModuleHandler(registry.TypeHandler):
     """Modules."""
 
     bases, names, turn = (Module,), ("module",), 2
+    is_given = True
 
     def is_essential(self, value: Any) -> bool:
         return True
@@ -77,6 +87,9 @@ class ModuleHandler(registry.TypeHandler):
         if reach == Reach.CONTAINERS:
             return None
         tree = ModuleTree(value)
+        if reach == Reach.BESIDE:
+            owners = tree.owners.items()
+            return [(prefix[:-1] or None, each) for prefix, each in owners if not _sees_to_itself(type(each))]
         buffers = {
             prefix + name: each for prefix, owner in tree.owners.items() for name, each in owner._buffers.items()
         }
@@ -100,7 +113,7 @@ class ModuleHandler(registry.TypeHandler):
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         view = capture.tracked.index(TorchIndex).view(value)
-        return adapters.with_adapters(capture.untied(_capture, capture, view, path), view)
+        return adapters.with_adapters(capture.apart(_capture, capture, view, path), view)
 
     def decode(self, decoder: Decoder, node: ModuleNode, path: str) -> Any:
         return OrderedDict(decoder.table({**node["state"], **node["shards"]}, path))  # as torch's `state_dict`

@@ -28,9 +28,9 @@ from relume._state.handlers.torch.steps import parameters_of
 from relume._state.handlers.torch.tensors import allocate, allocate_like, is_dtensor
 from relume._state.handlers.torch.views import ModuleTree, TorchIndex
 from relume._state.handlers.torch.wrappers import unwrapped
-from relume._state.nodes import ABSENT, ArrayNode, Node, type_of
+from relume._state.nodes import ABSENT, STATE, ArrayNode, Node, type_of
 from relume._state.paths import dotted
-from relume._state.restore_plan import STATE, RestorePlan, resolved
+from relume._state.restore_plan import RestorePlan, resolved
 from relume._state.shard import Shard
 from relume._state.tree import arrays_in, children
 from relume._text import some

@@ -48,6 +48,7 @@ class FlatShardHandler(registry.TypeHandler):
     """A `FlatShard`."""
 
     types, arrays, turn = (FlatShard,), _FlatShards(), 0
+    has_identity = False
 
     def is_essential(self, value: Any) -> bool:
         return True

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from relume._format.document import digest
 from relume._state.changes import Changes
-from relume._state.given import Given, Trust
+from relume._state.given import Given
 from relume._state.handlers.stateful import StatefulHandler, is_stateful, present_state
 from relume._state.nodes import ABSENT, join
 from relume._state.paths import is_under
@@ -55,13 +55,12 @@ def note_optimizer(given: Given, optimizer: Any, path: str) -> None:
         {**{key: _copy(each) for key, each in group.items()}, "params": len(group["params"])} for group in groups
     ]
     given.paths[path] = not optimizer.state
-    given.raise_trust(Trust.SETTING)
-    given.note(len(groups), f"{path}/{GROUPS}")
+    given.note(len(groups), f"{path}/{GROUPS}", is_of_schedule=True)
     for at, group in enumerate(groups if given.is_settled or not has_stepped else ()):
         given.paths[f"{path}/(group {at})"] = False
         # The rate of an optimizer that has been in use may be anyone's doing.
         for key in group.keys() - {*NOT_SETTINGS, *IMPLEMENTATION, *_scheduled(group), *["lr"] * has_stepped}:
-            given.note(_number(group[key]), join(f"{path}/(group {at})", key))
+            given.note(_number(group[key]), join(f"{path}/(group {at})", key), is_of_schedule=True)
 
 
 def _copy(value: Any) -> Any:
@@ -108,10 +107,9 @@ class SchedulerHandler(StatefulHandler):
         scheduler, state = _unwrap(value), present_state(value)
         with suppress(Exception):  # then it can't be run again from its start
             given.kept[path] = scheduler, copy.deepcopy(state)
-        given.raise_trust(Trust.SETTING)
-        given.note(_without_progress(state), path)
-        given.note(digest(repr([*_function_inputs(scheduler)]).encode()), f"{path}/{_FUNCTIONS}")
-        given.note(type(scheduler).__name__, f"{path}/{_CLASS}")
+        given.note(_without_progress(state), path, is_of_schedule=True)
+        given.note(digest(repr([*_function_inputs(scheduler)]).encode()), f"{path}/{_FUNCTIONS}", is_of_schedule=True)
+        given.note(type(scheduler).__name__, f"{path}/{_CLASS}", is_of_schedule=True)
         given.paths[path] = False
 
     def check(self, live: Any, state: Any) -> None:
@@ -131,8 +129,11 @@ def apply_changes(changes: Changes, optimizer: Any, path: str, is_left: Callable
         if type(kept) is tuple and getattr(kept[0].optimizer, "param_groups", None) is groups
     }
     # A new function shows only in what it gives now, and only before the rates are touched.
-    is_rescheduled = changes.is_new and any(
-        f"{where}/{_FUNCTIONS}" in changes.differing and not is_left(where) and _gives_another_rate(scheduler)
+    is_rescheduled = any(
+        f"{where}/{_FUNCTIONS}" in changes.differing
+        and changes.takes(where)
+        and not is_left(where)
+        and _gives_another_rate(scheduler)
         for where, (scheduler, _) in schedulers.items()
     )
     rates = [_number(group.get("lr")) for group in groups]
@@ -142,9 +143,12 @@ def apply_changes(changes: Changes, optimizer: Any, path: str, is_left: Callable
     for where in (each for each in schedulers if not is_left(each)):
         changes.meet(f"{where}/{_CLASS}")
         is_rescheduled |= any(is_under(each, where) for each in changes.met)
+    of_schedule = [each for each in changes.met if each.endswith(_OF_THE_SCHEDULE) and is_under(each, path)]
+    of_schedule += [each for each in changes.met if any(is_under(each, where) for where in schedulers)]
     if not changes.is_new or not is_rescheduled or not schedulers:
         return
-    if all(_can_replay(each) for each, _ in schedulers.values()):
+    # A replay takes all of the script's schedule, so it won't do where only a part of that is to win.
+    if all(_can_replay(each) for each, _ in schedulers.values()) and all(map(changes.takes, of_schedule)):
         _replay(optimizer, firsts, list(schedulers.values()), rates, path)
     for scheduler, _ in schedulers.values():
         if hasattr(scheduler, "base_lrs"):
@@ -165,9 +169,9 @@ def _change_group(
         if _number(group["lr"]) != _number(first["lr"]):
             changes.met[f"{path}/lr"] = _number(group["lr"]), _number(first["lr"])
         changes.corrections |= {f"{path}/lr": ABSENT, f"{path}/initial_lr": ABSENT}
-        kept = now if changes.is_new else other
+        kept = now if changes.takes(f"{path}/lr") else other
         changes.corrections[f"{path}/{kept}"] = (changes.given.settings | changes.before)[f"{path}/{kept}"]
-        if changes.is_new:
+        if changes.takes(f"{path}/lr"):
             _set(group, "lr", first["lr"])
             if "initial_lr" not in first:
                 group.pop("initial_lr", None)

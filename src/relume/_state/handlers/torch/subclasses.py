@@ -12,8 +12,8 @@ from relume._state.capture import Capture
 from relume._state.decode import Decoder
 from relume._state.handlers.torch.gradients import capture_tensor, mark_trained, plan_no_gradient
 from relume._state.handlers.torch.tensors import DTYPES, allocate, is_dtensor, is_wrapper, local_of, spread_like
-from relume._state.nodes import ABSENT, Node, UnsupportedError, join, type_of
-from relume._state.restore_plan import COPY, DIRECT, STATE, RestorePlan, misfit, resolved_items
+from relume._state.nodes import ABSENT, COPY, DIRECT, STATE, Node, UnsupportedError, join, type_of
+from relume._state.restore_plan import RestorePlan, misfit, resolved_items
 from relume.errors import MismatchError
 
 _CONTEXT = "(context)"
@@ -67,7 +67,7 @@ class SubclassHandler(registry.TypeHandler):
     """Tensor subclasses, as what `__tensor_flatten__` gives, alone or inside a DTensor."""
 
     names = ("parts torch.subclass",)
-    turn = 0
+    turn, has_identity = 0, False
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and is_wrapper(local_of(value))
@@ -85,7 +85,7 @@ class SubclassHandler(registry.TypeHandler):
             "shape": list(value.shape),
             "local": list(local.shape),
             "stride": list(local.stride()),
-            "fields": fields | {_CONTEXT: capture.untied(capture.encode, context, join(path, _CONTEXT))},
+            "fields": fields | {_CONTEXT: capture.apart(capture.encode, context, join(path, _CONTEXT))},
         }
         mark_trained(node, value)
         return capture_tensor(capture, value, path, node)

@@ -14,7 +14,7 @@ from relume._format.manifest import MAX_AXES
 from relume._state.arrays import ArrayInfo, Form, Plain, place
 from relume._state.handlers.torch import devices
 from relume._state.memory import Addressed, Memory, host_view, in_words, word_bytes
-from relume._state.nodes import ArrayNode, UnsupportedError, unknown_type
+from relume._state.nodes import ArrayNode, UnknownTypeError, UnsupportedError
 
 DTYPES = {str(value)[6:]: value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -81,7 +81,7 @@ def describe(tensor: torch.Tensor) -> ArrayInfo:
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or not isinstance(
             tensor, torch.nn.Parameter
         ):
-            raise unknown_type(type(tensor), "a tensor whose layout is unknown")
+            raise UnknownTypeError(type(tensor), "is a tensor whose layout is unknown")
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UnsupportedError("is quantized, nested or sparse but not COO; store its parts as plain tensors")
     is_on_host = tensor.is_cpu
@@ -136,7 +136,20 @@ def allocate(node: ArrayNode, shape: Sequence[int], device: Any = None) -> torch
     """An unfilled tensor like the saved one, on `device` or on the kind that it was on."""
     order = node.get("order") or list(range(len(shape)))
     where = device or devices.available(node.get("device", "cpu"))
-    tensor = torch.empty_permuted(shape, order, dtype=_dtype(node["dtype"]), device=where)
+    return _as_trained(torch.empty_permuted(shape, order, dtype=_dtype(node["dtype"]), device=where), node)
+
+
+def view(allocation: torch.Tensor, offset: int, node: ArrayNode, strides: Sequence[int]) -> torch.Tensor | None:
+    """A tensor like the saved one over a tensor of bytes. None unless its elements are aligned there."""
+    dtype = _dtype(node["dtype"])
+    size = dtype.itemsize
+    if any(each < 0 or each % size for each in (offset, *strides)):
+        return None
+    elements = allocation[: len(allocation) // size * size].view(dtype)
+    return _as_trained(elements.as_strided(node["shape"], [each // size for each in strides], offset // size), node)
+
+
+def _as_trained(tensor: torch.Tensor, node: ArrayNode) -> torch.Tensor:
     if node.get("trains") == "parameter":
         return torch.nn.Parameter(tensor)
     return tensor.requires_grad_() if node.get("trains") else tensor

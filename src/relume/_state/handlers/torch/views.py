@@ -216,11 +216,11 @@ class TorchIndex:
         for visit in tracked.found:
             if type(value := visit.value) is torch.Tensor and visit.parent is not None and not value.requires_grad:
                 continue
-            path = visit.path
+            paths = tracked.start_paths(visit)
             if isinstance(value, (Shard, torch.Tensor)):
-                self._named.append((value.local if isinstance(value, Shard) else value, path))
+                self._named += ((value.local if isinstance(value, Shard) else value, path) for path in paths)
             elif isinstance(value, Module):
-                self.modules[path] = value
+                self.modules |= dict.fromkeys(paths, value)
             elif isinstance(value, torch.optim.Optimizer):
                 self.optimizers.append(unwrapped(value))
         roots = self.modules.values() if "deepspeed" in sys.modules else ()

@@ -1,0 +1,215 @@
+"""What an object held at one moment, so that a later one can tell whether it has changed, and perhaps undo that."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from relume._format.container import read_blocks
+from relume._state import classes, registry, values
+from relume._state.memory import SMALL_BYTES
+from relume._state.nodes import ABSENT, UnsupportedError
+from relume._state.registry import Reach
+
+WHOLE_BYTES = 16 << 20
+"""A larger array is judged by samples of it."""
+_SAMPLES, _SAMPLE_BYTES = 256, 256
+_WHOLE_ITEMS = 100_000
+LOADING = ("state_dict", "load_state_dict", "set_extra_state", "_load_from_state_dict")
+"""The methods by which an object sees to its own state."""
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Whether they are one object, or plain values with the same bits."""
+    if first is second:
+        return True
+    if type(first) is not type(second):
+        return False
+    if type(first) is tuple:
+        return len(first) == len(second) and all(map(is_same, first, second))
+    return (node := values.encode(first)) is not ABSENT and repr(node) == repr(values.encode(second))
+
+
+class Fingerprint:
+    """What one object held."""
+
+    items: list[Any] | None = None
+    """The objects that were in it."""
+
+    def has_changed(self, value: Any) -> bool:
+        raise NotImplementedError
+
+    def can_undo(self, value: Any) -> bool:
+        return True
+
+    def undo(self, value: Any) -> None:
+        """Give the object back what it held."""
+        raise NotImplementedError
+
+
+class OfItems(Fingerprint):
+    """A container's items. Those of a very long one are only sampled."""
+
+    items: list[Any]
+
+    def __init__(self, value: Any) -> None:
+        self._length = len(value)
+        self.items = self._items_of(value)
+
+    def _items_of(self, value: Any) -> list[Any]:
+        if isinstance(value, dict):
+            return [*chain.from_iterable(islice(value.items(), _WHOLE_ITEMS))]
+        if len(value) > _WHOLE_ITEMS and type(value) is list:
+            return value[:: len(value) // _SAMPLES]
+        return [*islice(value, _WHOLE_ITEMS)]
+
+    def has_changed(self, value: Any) -> bool:
+        now = self._items_of(value)
+        return len(value) != self._length or not (
+            all(map(operator.is_, now, self.items)) or all(map(is_same, now, self.items))
+        )
+
+    def can_undo(self, value: Any) -> bool:
+        return self._length <= _WHOLE_ITEMS
+
+    def undo(self, value: Any) -> None:
+        value.clear()
+        if isinstance(value, dict):
+            for key, item in zip(self.items[::2], self.items[1::2], strict=True):
+                value[key] = item
+        else:
+            (value.update if isinstance(value, set) else value.extend)(self.items)
+
+
+class OfAttributes(Fingerprint):
+    """An object's attributes."""
+
+    items: list[Any]
+
+    def __init__(self, value: Any, *, is_saved: bool | None = None) -> None:
+        """For an object with a `state_dict`, `is_saved` says whether a checkpoint has what that gives."""
+        self._is_saved = is_saved
+        found = self._all_of(value)
+        self.names, self.items = tuple(found), list(found.values())
+
+    def _all_of(self, value: Any) -> dict[str, Any]:
+        found = classes.attributes(value)
+        if self._is_saved is not None or classes.layout(type(value)).getstate is None:
+            return found
+        shown = dict(registry.handler_of(value).children(value, Reach.CONTAINERS) or ())
+        return {name: each for name, each in found.items() if shown.get(name, ABSENT) is each}
+
+    def first(self) -> dict[str, Any]:
+        return dict(zip(self.names, self.items, strict=True))
+
+    def watched(self, value: Any, found: Mapping[str, Any]) -> dict[str, Any]:
+        """Of some attributes: those that neither a `state_dict` nor a library sees to."""
+        if self._is_saved is None:
+            return dict(found)
+        kind: type = type(value)
+        covered, ours = classes.mentioned(kind, *LOADING) if self._is_saved else (), classes.mentioned_by_program(kind)
+        if "__dict__" in covered and not hasattr(kind, "_load_from_state_dict"):
+            return {}  # it gives all that it wants saved
+        is_library = classes.is_library(kind.__module__)
+        is_all_ours = not any(classes.is_library(each.__module__) for each in kind.__mro__[:-1])
+        return {
+            name: each
+            for name, each in found.items()
+            if name not in covered
+            and (is_all_ours or (name != "training" and (name in ours or not name.startswith("_"))))
+            and not (is_library and getattr(each, "grad_fn", None) is not None)  # as weight_norm derives in each pass
+        }
+
+    def changed(self, value: Any) -> dict[str, Any]:
+        """Those that differ now, with their values. A deleted one is `ABSENT`."""
+        now = self._all_of(value)
+        if tuple(now) == self.names and all(map(operator.is_, now.values(), self.items)):
+            return {}
+        first = self.first()
+        found = {name: now.get(name, ABSENT) for name in first | now}
+        return self.watched(
+            value, {key: each for key, each in found.items() if not is_same(first.get(key, ABSENT), each)}
+        )
+
+    def has_changed(self, value: Any) -> bool:
+        return bool(self.changed(value))
+
+
+class OfArray(Fingerprint):
+    """An array's bytes if they are few, and else their checksum. Of a device's array, only its count of writes."""
+
+    def __init__(self, value: Any, is_sampled: bool) -> None:
+        self._is_sampled = is_sampled
+        self.size_bytes = 0
+        self.content = self._content_of(value)
+
+    def _content_of(self, value: Any) -> tuple[Any, bytes] | None:
+        info = None
+        with suppress(UnsupportedError):
+            info = registry.describe(value)
+        if info is None or len(info.blocks) != 1 or not info.is_fillable:
+            return None
+        memory, form = info.blocks[0][1], (info.dtype, info.shape)
+        self.size_bytes = size_bytes = memory.size_bytes
+        if memory.device is None and size_bytes <= SMALL_BYTES:
+            return form, memory.view(0, size_bytes, np.empty(size_bytes, np.uint8)).tobytes()
+        checksum, scratch = xxhash.xxh3_128(), np.empty(_SAMPLE_BYTES, np.uint8)
+        if memory.device is None and size_bytes <= WHOLE_BYTES and not self._is_sampled:
+            for data in read_blocks(memory.view, size_bytes):
+                checksum.update(data.data)
+            return form, checksum.digest()
+        starts = range(0, size_bytes - _SAMPLE_BYTES, size_bytes // _SAMPLES // 8 * 8) if memory.device is None else ()
+        for start in starts:
+            checksum.update(memory.view(start, _SAMPLE_BYTES, scratch).data)
+        with suppress(RuntimeError):  # a tensor of inference mode counts no writes
+            checksum.update(b"%d" % getattr(value, "_version", 0))
+        return form, checksum.digest()
+
+    def has_changed(self, value: Any) -> bool:
+        return self._content_of(value) != self.content
+
+    def can_undo(self, value: Any) -> bool:
+        now = self._content_of(value)
+        is_alike = now is not None and self.content is not None and now[0] == self.content[0]
+        return is_alike and self.size_bytes <= SMALL_BYTES and getattr(value, "is_cpu", True)
+
+    def undo(self, value: Any) -> None:
+        if (info := registry.describe(value)) and self.content:
+            info.blocks[0][1].write(0, np.frombuffer(self.content[1], np.uint8))
+
+
+class OfGenerator(Fingerprint):
+    """A random generator's state."""
+
+    def __init__(self, value: Any, handler: Any) -> None:
+        self._handler, self._node = handler, handler.encode(value)
+
+    def has_changed(self, value: Any) -> bool:
+        return bool(self._handler.encode(value) != self._node)
+
+    def undo(self, value: Any) -> None:
+        self._handler.restore(value, self._node)
+
+
+def is_generator(handler: registry.TypeHandler) -> bool:
+    return hasattr(handler, "reseed")
+
+
+def of(value: Any, handler: registry.TypeHandler, *, is_sampled: bool = False) -> Fingerprint | None:
+    """None for an object whose changes can't be told."""
+    if handler.arrays:
+        return OfArray(value, is_sampled)
+    if "fields" in handler.names:
+        return OfAttributes(value)
+    if type(value) in handler.types and isinstance(value, (dict, list, set, deque)):
+        return OfItems(value)
+    with suppress(UnsupportedError):
+        return OfGenerator(value, handler) if is_generator(handler) else None
+    return None

@@ -1,0 +1,63 @@
+"""The script's own variables, in the frames that have called Relume.
+
+A loop such as `u = state["u"] = advance(u)` holds its state in a variable as much as in the tracked dict. A resume is
+right only if that variable refers to the same part of the state again.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+from relume._state import classes
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not classes.is_library(frame.f_globals.get("__name__")):
+            yield frame
+        frame = frame.f_back
+
+
+def _scopes() -> Iterator[tuple[str, Any, FrameType | None]]:
+    """The name and the table of each scope, the innermost first. A function's comes with its frame."""
+    names: set[str] = set()
+    for frame in _frames():
+        module, code = frame.f_globals.get("__name__"), frame.f_code
+        if code.co_flags & inspect.CO_OPTIMIZED and (name := f"{module}.{code.co_name}") not in names:
+            names.add(name)
+            table = frame.f_locals
+            yield name, table, frame
+            # Before Python 3.13 that is a copy, which would keep these values alive. Besides the frame, this
+            # function and its caller, the script may hold it too, as `locals()`.
+            if type(table) is dict and sys.getrefcount(table) <= 4:
+                table.clear()
+        if (name := str(module)) not in names:
+            names.add(name)
+            yield name, frame.f_globals, None
+
+
+def read() -> dict[str, Any]:
+    """Each variable's value, under a name such as "__main__.train:u"."""
+    found = {}
+    for scope, table, _ in _scopes():
+        for name, value in list(table.items()):
+            if type(name) is str and name.isidentifier() and name.strip("_") and not name.endswith("__"):
+                found[f"{scope}:{name}"] = value
+    return found
+
+
+def write(values: Mapping[str, Any]) -> None:
+    """Rebind some of those."""
+    for scope, table, frame in _scopes() if values else ():
+        ours = {key[len(scope) + 1 :]: value for key, value in values.items() if key.startswith(f"{scope}:")}
+        ours = {name: value for name, value in ours.items() if table.get(name, value) is not value}
+        for name, value in ours.items():
+            table[name] = value
+        if ours and frame is not None and type(table) is dict:
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
