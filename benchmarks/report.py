@@ -27,6 +27,11 @@ _TARGETS: list[tuple[str, str, str | None, str, float]] = [
     *((f"{state} / blocking save, s", "safetensors", "Relume", ">", 1) for state in _SMALL),
     *((f"{state} / cached restore, s", "safetensors", "Relume", ">", 1) for state in _SMALL),
     *((f"{state} / µs a tensor beyond the copy", "Relume", None, "≤", 5) for state in _SMALL),
+    *(
+        (f"objects that the {maker} made / {measure}, s", "Relume", "pickle", "≤", 10)
+        for measure in ("save", "restore")
+        for maker in ("script", "run")
+    ),
     ("FSDP2 / blocking save, s", "DCP", "Relume", "≥", 1.5),
     ("FSDP2 / restore on 2, s", "DCP", "Relume", "≥", 1.5),
     ("FSDP2 / restore on 3, s", "DCP", "Relume", "≥", 1.5),
