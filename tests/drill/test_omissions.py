@@ -62,7 +62,7 @@ PLANTED = {
     "array": ("velocity = np.zeros(4)", "", "velocity += 0.1; x += velocity", "velocity", "x"),
     "loader": (BATCHES, "", "batch = next(batches); x += batch", "batches", "x"),
     "rebound": ("", "", "x = x * 1.5", "x", "x"),
-    "swapped": (FIELDS, "w=both.w", "both.w[:] = both.u * 1.5; both.u, both.w = both.w, both.u", "both.u", "x"),
+    "swapped": (FIELDS, "w=both.w", "both.w[:] = both.u * 1.5; both.u, both.w = both.w, both.u", "both", "x"),
     "load": (FORGETFUL, "clock=clock", "clock.ticks += 1", "clock/ticks", "clock/ticks"),
 }
 
@@ -72,7 +72,7 @@ def test_names_the_omission(kind):
     setup, tracked, body, name, path = PLANTED[kind]
     report = drill(script(LOOP.format(setup=setup, tracked=tracked, body=body)))
     assert (report["verdict"], report["exit_code"], report["step"]) == ("diverged", 1, 4)
-    assert named(report) == [(kind, name), *([("swapped", "both.w")] if kind == "swapped" else [])]
+    assert named(report) == [(kind, name)]
     assert path in [each["path"] for each in report["differences"]]
 
 

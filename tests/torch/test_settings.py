@@ -136,8 +136,6 @@ def test_objects_that_were_tracked_only_to_be_saved_leave_no_false_record(tmp_pa
     assert not Script(lambda optimizer, length: schedules.ReduceLROnPlateau(optimizer, patience=0)).run(tmp_path, 1)
 
 
-
-
 def test_a_first_start_asks_no_object_for_its_state(tmp_path):
     stopper = StatefulStopper(1)
     stopper.state_dict = pytest.fail

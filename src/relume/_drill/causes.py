@@ -20,8 +20,8 @@ _KEEP = "Keep it in a dict or a dataclass, and track that."
 _ADVICE = {
     "rebound": "{name} was bound to a new object after track(), so the old one is what gets saved. Change it in "
     "place, or keep it in a dict and track that.",
-    "swapped": "{name} swaps roles with another tracked object, and a restart undoes the swap. Keep both in a "
-    "dict, swap them there, and track that.",
+    "swapped": "{name} is or holds a tracked object that swaps roles with another, and a restart undoes the "
+    "swap. Keep both in a dict, swap them there, and track that.",
     "optimizer": "the optimizer {name} is not tracked. " + _TRACK,
     "scheduler": "the scheduler {name} is not tracked. " + _TRACK,
     "generator": "the random generator {name} is not tracked. " + _TRACK,

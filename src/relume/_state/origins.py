@@ -16,7 +16,7 @@ import inspect
 import math
 import sys
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -232,7 +232,10 @@ class Origins:
                 entry = self._add(value, path, registry.handler_of(value), is_kept=True)
                 entry.is_beside = True
                 self.classes.add(type(value))
-                waiting += ((join(path, str(key) if type(key) is Member else key), each, is_so) for key, each, is_so in _watch(entry, value, is_watched))
+                waiting += (
+                    (join(path, str(key) if type(key) is Member else key), each, is_so)
+                    for key, each, is_so in _watch(entry, value, is_watched)
+                )
 
     def _note_constant(self, value: Any, path: str, depth: int) -> tuple[float, str]:
         """Returns its size and a text of what it holds. That is part of its label, so an edited one is another."""

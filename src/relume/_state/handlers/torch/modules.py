@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -105,7 +106,8 @@ class ModuleHandler(registry.TypeHandler):
         elif given.is_settled:
             _first_flags[value] = flags
         given.flags |= {path + name: is_on for name, is_on in (flags | _first_flags.get(value, {})).items()}
-        given.switches[path] = lambda tracked: _switches(_tree(value, tracked), path)
+        held = weakref.ref(value)  # the run may drop it
+        given.switches[path] = lambda tracked: {} if held() is None else _switches(_tree(held(), tracked), path)
         for name, each in tree.parameters.items():
             given.note_array(each, f"{path}/{name}")
         if tree.engine is not None:
