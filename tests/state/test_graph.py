@@ -276,3 +276,12 @@ def test_settings_are_compared_three_ways(tmp_path, settings, taken):
         for text in warnings:
             assert all(f"config/{name}" in text for name in ("seq_len", "data", "viscosity", "amp"))
             assert "config/count" not in text and "corpus" not in text
+
+
+def test_a_cycle_through_a_tuple_that_has_left_the_state_stays_whole(tmp_path):
+    for total in (1, 2):
+        cells = np.empty(1, object)
+        cells[0] = pair = (cells, "name")
+        state = {"cells": cells}
+        run(tmp_path, {"state": state}, total, lambda step, state=state: state.clear())
+    assert state == {} and cells[0] is pair

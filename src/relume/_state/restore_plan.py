@@ -218,6 +218,8 @@ class RestorePlan(ArrayPlan):
                 return tied
         if "label" in node:
             self._begun.add(node["label"])
+            if place == DIRECT:  # it can only be the live one
+                self.claim(node, live)
         if node["type"] == "each":
             value = self._each(node, live, path, place)
             self.vectors.append((path, live, value))
