@@ -14,12 +14,13 @@ from itertools import islice
 from typing import Any
 
 from relume._state import classes, reducers, registry
-from relume._state.capture import Capture, Refusal
-from relume._state.fingerprints import OfAttributes
+from relume._state.capture import Capture, Met, Refusal
+from relume._state.fingerprints import OfAttributes, members
 from relume._state.identity import Identities
-from relume._state.nodes import ABSENT, CHANGED, CONTAINER, DIRECT, Node, join, type_of
+from relume._state.nodes import ABSENT, CHANGED, CONTAINER, DIRECT, Node, join
 from relume._state.origins import Origin, Origins
 from relume._state.restore_plan import Later, RestorePlan, resolved_items
+from relume._state.tree import TABLES, top_of
 from relume._text import some
 
 _DELETED = {"type": "deleted"}
@@ -51,13 +52,15 @@ class _Collector:
 
     def __init__(self, capture: Capture, origins: Origins, warnings: list[str]) -> None:
         self._capture, self._origins, self._warnings = capture, origins, warnings
-        self.node: Node = {"type": "changed", "attributes": {}, "contents": {}}
+        self.node: Node = {"type": "changed", "attributes": {}, "contents": {}, "made": {}}
         self._anchors: set[int] = set()
         self._looked_at = 0
 
     def collect(self) -> Node:
         capture, done, owners = self._capture, set[Origin](), set(self._origins.owners.values())
         capture.is_beside_state = True
+        for met in capture.made:
+            self._add_made(met)
         # What a change refers to comes to be watched too.
         while waiting := [each for each in _watched(self._origins, capture.met) if each[1] not in done]:
             done.update(entry for _, entry in waiting)
@@ -65,16 +68,25 @@ class _Collector:
                 if (value := entry.get()) is not ABSENT and (entry in owners or not capture.has_met(value)):
                     entry.pin()
                     self._add(entry, value, path, is_owner=entry in owners)
-            if not (self.node["attributes"] or self.node["contents"]):
+            if not any(self.node[part] for part in TABLES["changed"]):
                 break
         return self.node
+
+    def _add_made(self, met: Met) -> None:
+        capture, key = self._capture, f"{CHANGED}/{met.path}/(made)"
+        met.node["made"], capture.is_in_made = [classes.full_name(type(met.value)), key], True
+        with suppress(Refusal):  # an object of its class can still take its state
+            with capture.all_or_nothing():
+                whole = capture.plainly(registry.named("made"), met.value, key)
+            self.node["made"][key] = whole
+        capture.is_in_made = False
 
     def _add(self, entry: Origin, value: Any, path: str, *, is_owner: bool) -> None:
         moved, first = self._origins.moved.get(entry), entry.first
         if type(first) is OfAttributes:
             changed = first.changed(value)
             if moved or (is_owner and not classes.is_library(type(value).__module__)):
-                now = classes.attributes(value)
+                now = members(value)
                 changed |= {name: now.get(name, ABSENT) for name in moved or ()} | self._tied(
                     now, first.watched(value, now)
                 )
@@ -111,7 +123,7 @@ class _Collector:
         changed = {
             name: each
             for name, each in changed.items()
-            if name.isidentifier() and not (callable(each) and callable(getattr(kind, name, None)))
+            if (name.isidentifier() or name.isdigit()) and not (callable(each) and callable(getattr(kind, name, None)))
         }
         groups = [dict([each]) for each in changed.items()] if classes.is_library(kind.__module__) else [changed]
         for group in filter(None, groups):
@@ -138,7 +150,7 @@ def capture_changes(origins: Origins, warnings: list[str], capture: Capture) -> 
     """Add the tree of the changes to a snapshot, if there are any."""
     collector = _Collector(capture, origins, warnings)
     capture.add_tree(CHANGED, collector.collect)
-    if not (collector.node["attributes"] or collector.node["contents"]):
+    if not any(collector.node[part] for part in TABLES["changed"]):
         del capture.snapshot.trees[CHANGED]
 
 
@@ -146,8 +158,7 @@ def plan_changes(plan: RestorePlan, tree: Node) -> None:
     """Once the tracked objects have been bound. The changes come before those, which may read them as they load."""
     if not (identities := plan.identities) or plan.changes is None:
         return
-    while type_of(tree) in ("each", "graph"):
-        tree = tree["value"] if tree["type"] == "graph" else tree["values"][0]
+    tree = top_of(tree)
     origins, moved, rest = identities.origins, dict[Origin, dict[str, Any]](), plan.actions
     plan.actions, plan.usual_rule = [], reducers.first
     for part in ("contents", "attributes") if tree else ():
@@ -197,8 +208,13 @@ def _bind(plan: RestorePlan, entry: Origin, name: str, node: Node, where: str, m
 
 
 def _set(owner: Any, items: dict[str, Any]) -> None:
-    present = {name: each for name, each in resolved_items(items).items() if each is not ABSENT}
-    classes.set_attributes(owner, present, items.keys() - present.keys())
+    for name, each in resolved_items(items).items():
+        # A class and a torch module keep these elsewhere than in a `__dict__` that can be written.
+        if isinstance(owner, type) or any(map(classes.submodules, (each, members(owner).get(name)))):
+            with suppress(AttributeError):
+                delattr(owner, name) if each is ABSENT else setattr(owner, name, each)
+        else:
+            classes.set_attributes(owner, {} if each is ABSENT else {name: each}, [name] * (each is ABSENT))
 
 
 def _note(origins: Origins, moved: dict[Origin, dict[str, Any]]) -> None:

@@ -72,6 +72,9 @@ class Capture:
         """The same for arrays and code, each with its first path."""
         self.is_beside_state = False
         """Whether the script's own objects are only named. What the run has changed in them is written apart."""
+        self.made: list[Met] = []
+        """The objects with a `state_dict` that the run has made, and whose attributes are to be written too."""
+        self.is_in_made = False
         self._scope = self.met
         self._ids: dict[Hashable, Array] = {}
         self._keys: set[str] = set()
@@ -148,9 +151,9 @@ class Capture:
         """The object's node if it is new to the walk, and else a reference to that."""
         scope = self.met if handler.is_given else self._scope
         if (met := scope.get(id(value))) is None:
-            if handler.is_given and self.is_beside_state and not (self.origins and self.origins.of(value)):
-                raise Refusal(path, UnsupportedError(f"is a {type(value).__name__}, which only the script can make"))
             met = scope[id(value)] = Met(value, path)
+            if handler.is_given and self.origins and not self.origins.of(value):
+                handler = self._handler_of_made(handler, met)
             if self._depth < SHALLOW:
                 met.node = self.plainly(handler, value, path)
                 return met.node
@@ -161,6 +164,17 @@ class Capture:
             while self._shared.setdefault(met.label, met) is not met:  # an object's state has that object's path
                 met.label += "'"
         return {"type": "ref", "to": met.label}
+
+    def _handler_of_made(self, handler: TypeHandler, met: Met) -> TypeHandler:
+        value, origins = met.value, self.origins
+        if self.is_beside_state:
+            if registry.can_remake(value):
+                return registry.named("made")
+            raise Refusal(met.path, UnsupportedError(f"is a {type(value).__name__}, which only the script can make"))
+        # What wraps one of the script's modules is likely to be wrapped again at each start.
+        if origins and not self.is_in_state_dict and registry.can_remake(value):
+            self.made += [met] * (not any(map(origins.of, classes.submodules(value))))
+        return handler
 
     def _define(self, met: Met, handler: TypeHandler) -> Node:
         met.node = self.plainly(handler, met.value, met.path)
@@ -199,7 +213,7 @@ class Capture:
 
     def _own(self, value: Any, handler: TypeHandler) -> Node:
         entry = self.origins and self.origins.of(value)
-        if not entry or self.has_met(value):
+        if not entry or self.has_met(value) or (self.is_in_made and handler.is_given):
             return None
         if not (entry.is_beside or entry.label.startswith(VARIABLES) or handler.is_given or is_code(handler)):
             return None  # it was state once, and a later job may have let go of it before it rolls back to this
@@ -230,7 +244,7 @@ class Capture:
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
         """If the block raises a `Refusal`, the snapshot is as it was before."""
-        parts: list[Any] = [self.met, self.arrays, self.outer, self._ids, self.snapshot.arrays, self._deep]
+        parts: list[Any] = [self.met, self.arrays, self.outer, self._ids, self.snapshot.arrays, self._deep, self.made]
         parts += self._spans.lists
         lengths, scope = [*map(len, parts)], self._scope
         try:

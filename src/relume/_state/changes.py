@@ -125,6 +125,7 @@ class Changes:
     def idle(self) -> list[str]:
         """The paths in `settings=` that name none."""
         known = [*self.given.settings, *map(_shown, self.given.settings), *self.given.listed, *self.given.paths]
+        known = [each for each in known if each not in self.given.shapes]  # an array is no setting
         texts = self._new.texts if type(self._new) is Patterns else ()
         return [each for each in texts if not any(map(Patterns(each).match, known))]
 

@@ -10,7 +10,7 @@ import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from types import CodeType, FunctionType, MemberDescriptorType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar, cast
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -104,6 +104,8 @@ def by_class(function: _F) -> _F:
 
 @by_class
 def layout(kind: type) -> Layout:
+    if kind is CellType:  # a closure's variable
+        return Layout({"cell_contents": vars(kind)["cell_contents"]}, (), True, None, None, False, False)
     tables = (vars(each) for each in reversed(kind.__mro__) if "__slots__" in vars(each))
     found = [(name, slot) for table in tables for name, slot in table.items() if type(slot) is MemberDescriptorType]
     slots = dict(found)  # a subclass may declare one again
@@ -127,7 +129,7 @@ def attributes(value: Any) -> dict[str, Any]:
         return dict(own)
     found = {name: getattr(value, name) for name in declared if hasattr(value, name)}
     for name, slot in slots.items():
-        with suppress(AttributeError):
+        with suppress(AttributeError, ValueError):  # it has no value
             found[name] = slot.__get__(value)
     if kind.__dictoffset__ and vars(value) is not value:
         found.update(vars(value))
@@ -152,11 +154,24 @@ def set_attributes(value: Any, items: Mapping[str, Any], drop: Iterable[str] = (
     return value
 
 
+def submodules(value: Any) -> list[Any]:
+    """All that lie in a torch module, at any depth, and the module itself. For any other value, none."""
+    return list(value.modules()) if isinstance(getattr(value, "__dict__", {}).get("_modules"), dict) else []
+
+
 def is_cache(kind: type, name: str) -> bool:
     """Whether an attribute is something that its class works out again, or a library's private affair."""
     if isinstance(inspect.getattr_static(kind, name, None), functools.cached_property):
         return True
     return name.startswith("_") and is_library(kind.__module__)
+
+
+def inner_code(code: CodeType) -> Iterator[CodeType]:
+    """That of the functions which are defined inside one, at any depth."""
+    for each in code.co_consts:
+        if type(each) is CodeType:
+            yield each
+            yield from inner_code(each)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -6,7 +6,7 @@ import operator
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, count, cycle, islice
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ WHOLE_BYTES = 16 << 20
 """A larger array is judged by samples of it."""
 _SAMPLES, _SAMPLE_BYTES = 256, 256
 _WHOLE_ITEMS = 100_000
+COUNTERS = (count, cycle)
+"""These move unseen, so an attribute that holds one counts as changed."""
 LOADING = ("state_dict", "load_state_dict", "set_extra_state", "_load_from_state_dict")
 """The methods by which an object sees to its own state."""
 
@@ -88,6 +90,21 @@ class OfItems(Fingerprint):
             (value.update if isinstance(value, set) else value.extend)(self.items)
 
 
+def members(value: Any) -> dict[str, Any]:
+    """An object's attributes, with a torch module's direct submodules. Of a class, only its data."""
+    if isinstance(value, type):
+        return {name: each for name, each in vars(value).items() if name[:2] != "__" and not hasattr(each, "__get__")}
+    found = classes.attributes(value)
+    return found | found["_modules"] if type(found.get("_modules")) is dict else found
+
+
+def _is_replacement(old: Any, new: Any) -> bool:
+    """False for a submodule that has been removed or wrapped, as set-up code may do again at each start."""
+    if old is new or not (before := classes.submodules(old)):
+        return True
+    return registry.can_remake(new) and {*map(id, before)}.isdisjoint(map(id, classes.submodules(new)))
+
+
 class OfAttributes(Fingerprint):
     """An object's attributes."""
 
@@ -98,9 +115,13 @@ class OfAttributes(Fingerprint):
         self._is_saved = is_saved
         found = self._all_of(value)
         self.names, self.items = tuple(found), list(found.values())
+        self.hidden: dict[str, Any] | None = None
+        """What its `__getstate__` blanks or leaves out."""
+        if is_saved is None and classes.layout(type(value)).getstate:
+            self.hidden = {name: each for name, each in classes.attributes(value).items() if name not in found}
 
     def _all_of(self, value: Any) -> dict[str, Any]:
-        found = classes.attributes(value)
+        found = members(value) if self._is_saved or isinstance(value, type) else classes.attributes(value)
         if self._is_saved is not None or classes.layout(type(value)).getstate is None:
             return found
         shown = dict(registry.handler_of(value).children(value, Reach.CONTAINERS) or ())
@@ -130,12 +151,14 @@ class OfAttributes(Fingerprint):
     def changed(self, value: Any) -> dict[str, Any]:
         """Those that differ now, with their values. A deleted one is `ABSENT`."""
         now = self._all_of(value)
+        counters = {name: each for name, each in now.items() if type(each) in COUNTERS}
         if tuple(now) == self.names and all(map(operator.is_, now.values(), self.items)):
-            return {}
+            return self.watched(value, counters) if counters else {}
         first = self.first()
         found = {name: now.get(name, ABSENT) for name in first | now}
+        found = {name: each for name, each in found.items() if _is_replacement(first.get(name), each)}
         return self.watched(
-            value, {key: each for key, each in found.items() if not is_same(first.get(key, ABSENT), each)}
+            value, counters | {key: each for key, each in found.items() if not is_same(first.get(key, ABSENT), each)}
         )
 
     def has_changed(self, value: Any) -> bool:

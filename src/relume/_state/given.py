@@ -13,9 +13,9 @@ from contextlib import suppress
 from typing import Any
 
 from relume._format.document import digest, dumps
-from relume._state import registry, values, variables
+from relume._state import classes, registry, values, variables
 from relume._state.capture import Capture
-from relume._state.nodes import ABSENT, Node, UnsupportedError, type_of
+from relume._state.nodes import ABSENT, Node, UnsupportedError, join, type_of
 from relume._state.origins import VARIABLES, Origins, is_plain
 from relume._state.tracked import Tracked
 from relume._state.walk import Visit, walk
@@ -180,6 +180,13 @@ class Given:
     def _variables(self, capture: Capture) -> dict[str, Node]:
         """Where in the state each of the script's variables leads, and whether the run has yet to rebind it."""
         origins, found = self.origins, dict[str, Node]()
+        attributes = {  # which a `load_state_dict` may replace
+            id(each): join(path, name)
+            for path, entry in origins.owners.items()
+            if not isinstance(owner := entry.get(), type) and not classes.is_library(type(owner).__module__)
+            for name, each in getattr(owner, "__dict__", {}).items()
+            if name in classes.mentioned(type(owner), "load_state_dict") and not is_plain(each)
+        }
         for name, value in variables.read().items() if origins.variables else ():
             # What is the script's own for good, such as a function, needs no record until it is rebound.
             if name not in origins.variables or (value is origins.variables[name] and value is not None):
@@ -189,7 +196,9 @@ class Given:
                 target["path"] = met.path
             elif id(value) in capture.outer:
                 target["path"] = capture.outer[id(value)][0]
-            elif (entry := origins.of(value)) and not (target and entry.label.startswith(VARIABLES)):
+            elif id(value) in attributes:
+                target["attribute"] = attributes[id(value)]
+            if (entry := origins.of(value)) and not ("first" in target and entry.label.startswith(VARIABLES)):
                 target["origin"] = entry.label
             found |= {name: target} if target else {}
         return found

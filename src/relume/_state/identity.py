@@ -14,6 +14,7 @@ from typing import Any
 
 from relume._state import registry, variables
 from relume._state.changes import Changes
+from relume._state.fingerprints import OfAttributes
 from relume._state.nodes import ABSENT, Node, type_of
 from relume._state.origins import Origin, is_code
 from relume._state.surgery import Surgery
@@ -25,6 +26,7 @@ class Identities:
 
     def __init__(self, changes: Changes, surgery: Surgery) -> None:
         self.origins, self._changes, self._gone = changes.given.origins, changes, changes.gone
+        self.is_first_restore = changes.given.is_first_restore
         self._surgery = surgery if surgery.skip or surgery.only else None
 
     def entry(self, label: Any) -> Origin | None:
@@ -83,11 +85,18 @@ class Identities:
         """After the restore: have the script's variables lead where they did."""
         origins, changes, rebound = self.origins, self._changes, dict(strayed)
         for name, target in changes.variables.items() if changes.is_own else ():
-            if name not in origins.variables or ("first" in target and changes.given.is_first_restore):
-                continue
-            if "path" in target:
+            entry = self.entry(changes.renamed(target["origin"])) if "origin" in target else None
+            path, _, attribute = changes.renamed(target.get("attribute", "")).rpartition("/")
+            owner = origins.owners.get(path)
+            first = owner.first.first().get(attribute) if owner and type(owner.first) is OfAttributes else None
+            is_alike = origins.first_value(name) is (first if owner else entry and entry.get())
+            if name not in origins.variables or ("first" in target and self.is_first_restore and not is_alike):
+                continue  # the script has since given the name to something else
+            if owner:
+                rebound[name] = getattr(owner.get(), "__dict__", {}).get(attribute, ABSENT)
+            elif "path" in target:
                 rebound[name] = value_at(changes.renamed(target["path"]))
-            elif "origin" in target and (entry := self.entry(changes.renamed(target["origin"]))):
+            elif entry:
                 rebound[name] = entry.get()
         variables.write({name: value for name, value in rebound.items() if value is not ABSENT})
         for label in self._gone:  # from now on it is the run's own

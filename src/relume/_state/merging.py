@@ -12,7 +12,7 @@ from typing import Any
 from relume._format.document import dumps
 from relume._state.nodes import MARKS, Node, bare, marked, type_of
 from relume._state.reducers import Reducers, is_splittable, split
-from relume._state.tree import WRAPPED, Child, arrays_in, path_of, with_children
+from relume._state.tree import TABLES, WRAPPED, Child, arrays_in, path_of, with_children
 
 Variant = tuple[list[int], Any]
 """The ranks that saved a node, and the node."""
@@ -20,7 +20,7 @@ Variant = tuple[list[int], Any]
 _UNIONS = {
     "module": ("state", "buffers", "shards"),
     "optimizer": ("parameters", "state"),
-    "changed": ("attributes", "contents"),
+    "changed": TABLES["changed"],
 }
 _MORE = ("deep", "attributes")
 _COMPOUND = {"dict", "list", "tuple", "deque", "fields", "parts", "reduced", "sparse", *WRAPPED}

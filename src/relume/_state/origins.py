@@ -12,6 +12,7 @@ No origin of the first or third kind keeps alive what the run has let go of, pas
 
 from __future__ import annotations
 
+import dis
 import inspect
 import math
 import sys
@@ -19,6 +20,8 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from enum import Enum
+from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -123,6 +126,8 @@ class Origins:
         """The objects whose `state_dict` is saved, by a path that no wrapper changes."""
         self.by_code: dict[Any, Origin] = {}
         """Functions that are nothing but their code, so that one is as good as another."""
+        self.makers: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+        """The script's functions, by the code of each function that they can make."""
         self.classes: set[type] = set()
         self.variables: dict[str, Any] = {}
         """The script's variables, each with its origin. Else with its value if that is None or code, or `ABSENT`."""
@@ -144,8 +149,10 @@ class Origins:
         if handler.arrays:
             with suppress(TypeError, RuntimeError, AttributeError, ValueError):  # it has no memory yet
                 entry.memory = weakref.ref(handler.arrays.anchor(value))
-        elif type(value) is FunctionType and not (value.__closure__ or value.__defaults__ or value.__kwdefaults__):
-            self.by_code[value.__code__] = entry
+        elif type(value) is FunctionType:
+            self.makers.update(dict.fromkeys(classes.inner_code(value.__code__), value))
+            if not (value.__closure__ or value.__defaults__ or value.__kwdefaults__):
+                self.by_code[value.__code__] = entry
         return entry
 
     def note(self, visit: Visit) -> None:
@@ -183,9 +190,9 @@ class Origins:
             if entry.handler.is_given:
                 with suppress(UnsupportedError):  # a save will tell
                     self._note_beside(entry)
-            elif type(method := entry.get()) is MethodType:
-                inner = _watch(entry, method, True)
-                self._note_all(deque((join(entry.label, key), each, True) for key, each, _ in inner))
+            elif is_code(entry.handler):
+                self._note_all(deque((join(entry.label, key), each, True) for key, each in _bound(entry.get())))
+        self._note_classes([*self.classes, *(each.get() for each in new if is_code(each.handler))])
         self._room = _MANY
         for name, value in variables.read().items():
             if self.of(value) is None and not is_plain(value):
@@ -220,15 +227,26 @@ class Origins:
                 entry.is_watched, self.owners[path], found = False, entry, first.first()
                 watched = first.watched(owner, found)
                 names = (name for name, each in found.items() if name in watched or inspect.isroutine(each))
-                waiting += ((join(path, name), found[name], name in watched) for name in names)
+                inside = found.get("_modules", ())  # each is an owner itself
+                waiting += ((join(path, name), found[name], name in watched) for name in names if name not in inside)
         self._note_all(waiting)
+
+    def _note_classes(self, found: list[Any]) -> None:
+        """The data that the program's classes hold themselves, such as a counter of their objects."""
+        kinds = {base for each in found if isinstance(each, type) for base in each.__mro__}
+        for kind in sorted(kinds, key=classes.full_name):
+            path = f"(classes)/{classes.full_name(kind)}"
+            if not (classes.is_library(kind.__module__) or issubclass(kind, Enum) or path in self.owners):
+                entry = self.owners[path] = Origin(kind, path, registry.handler_of(kind), is_kept=True)
+                entry.first, entry.is_beside = OfAttributes(kind), True
+                self._note_all(deque((join(path, name), each, True) for name, each in entry.first.first().items()))
 
     def _note_all(self, waiting: deque[tuple[str, Any, bool]]) -> None:
         """Objects beside the state, each with its path and whether to watch it, and what lies in them."""
         limit = len(self.all) + _MAX_NOTED
         while waiting and len(self.all) < limit:
             path, value, is_watched = waiting.popleft()
-            if not is_plain(value) and self.of(value) is None:
+            if not is_plain(value) and self.of(value) is None and type(value) not in fingerprints.COUNTERS:
                 entry = self._add(value, path, registry.handler_of(value), is_kept=True)
                 entry.is_beside = True
                 self.classes.add(type(value))
@@ -308,15 +326,27 @@ def _is_data(value: Any) -> bool:
     return True
 
 
+def _bound(code: Any) -> Iterator[tuple[str, Any]]:
+    """The state that a method, a closure or a partial of the program's carries with it."""
+    if type(code) is MethodType and not classes.is_library(type(code.__self__).__module__):
+        yield "(self)", code.__self__
+    elif type(code) is partial:
+        yield from ((f"(argument {key})", each) for key, each in (*enumerate(code.args), *code.keywords.items()))
+    elif type(code) is FunctionType and not classes.is_library(code.__module__):
+        assigned = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF"}
+        for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it has no value yet
+                yield f"({name})", cell if name in assigned else cell.cell_contents
+
+
 def _watch(entry: Origin, value: Any, is_watched: bool) -> Iterator[tuple[Any, Any, bool]]:
     """Note what an object beside the state holds. Yields what to look at next, and whether to watch that.
 
     Of a library's object that is no mere data, only generators and the program's own objects are watched.
     """
     handler, is_ours = entry.handler, not classes.is_library(type(value).__module__)
-    if type(value) is MethodType:
-        if is_watched and not classes.is_library(type(value.__self__).__module__):
-            yield "(self)", value.__self__, True
+    if is_code(handler):
+        yield from ((*each, True) for each in _bound(value) if is_watched)
     elif handler.changes_unseen:
         entry.is_watched = is_watched
     elif handler.is_given:
@@ -331,7 +361,7 @@ def _watch(entry: Origin, value: Any, is_watched: bool) -> Iterator[tuple[Any, A
             if entry.is_watched or name[0] != "_" or is_generator(registry.handler_of(each)):
                 yield name, each, entry.is_watched
         entry.first = first if entry.is_watched else None
-    elif not is_code(handler):
+    else:
         entry.first = fingerprints.of(value, handler) if is_watched or is_generator(handler) else None
         entry.is_watched = entry.first is not None and not handler.is_immutable
         if isinstance(value, _CONTAINERS) and _is_worth_entering(value):

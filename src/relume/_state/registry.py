@@ -118,6 +118,9 @@ class TypeHandler:
     """Whether two places that hold one such value must do so again. Arrays go by their memory instead."""
     is_given = False
     """Whether only the script can make one, so that a restore needs the live object."""
+    remade_from: tuple[str, ...] | None = None
+    """For such a value that the run has made: the libraries whose classes, like the program's own, can be made again
+    from their attributes. None if no class can."""
     changes_unseen = False
     """Whether its attributes do not show that it has changed."""
     goes_by_type = False
@@ -280,3 +283,13 @@ def plain(value: Any) -> Plain | None:
 
 def is_essential(value: Any) -> bool:
     return handler_of(value).is_essential(value)
+
+
+def can_remake(value: Any) -> bool:
+    """Whether an object with a `state_dict` is of a class that a restore can make from its attributes."""
+    kind: type = type(value)
+    libraries = handler_of(value).remade_from
+    is_fit = libraries is not None and (
+        kind.__module__.startswith(libraries) or not classes.is_library(kind.__module__)
+    )
+    return is_fit and classes.layout(kind).is_plain

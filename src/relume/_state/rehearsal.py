@@ -8,7 +8,7 @@ from relume._state import registry
 from relume._state.changes import Changes
 from relume._state.decode import ReadAhead
 from relume._state.given import Given, signature
-from relume._state.nodes import ABSENT, DIRECT, GIVEN, ArrayNode, Node, UnsupportedError, type_of
+from relume._state.nodes import ABSENT, CHANGED, DIRECT, GIVEN, ArrayNode, Node, UnsupportedError, type_of
 from relume._state.restore_plan import Memo, RestorePlan, Terms
 from relume._state.shard import Shard
 from relume._state.targets import Layout
@@ -25,7 +25,7 @@ class _Rehearsal(RestorePlan):
     def __init__(self, tracked: Tracked, given: Given, trees: dict[str, Node]) -> None:
         records = [trees[GIVEN]] if GIVEN in trees else []
         terms = Terms(is_training=True, changes=Changes(given, records, {}, new=False, is_own=True))
-        saved = {name: trees[name] for name in tracked.objects}
+        saved = {name: trees[name] for name in (*tracked.objects, CHANGED) if name in trees}
         super().__init__(tracked, Layout(0, 1, 1), terms, Memo(ReadAhead(Layout(0, 1, 1), tracked)), saved)
         self._given = given
 

@@ -23,6 +23,7 @@ from relume._state.identity import Identities
 from relume._state.memory import finish_device_work
 from relume._state.nodes import (
     ABSENT,
+    CHANGED,
     CONTAINER,
     DEEP,
     DIRECT,
@@ -43,7 +44,7 @@ from relume._state.shard import Shard
 from relume._state.surgery import Surgery
 from relume._state.targets import Layout
 from relume._state.tracked import Tracked
-from relume._state.tree import Labels
+from relume._state.tree import Labels, top_of
 from relume._state.walk import walk
 from relume.errors import MismatchError
 
@@ -121,6 +122,8 @@ class RestorePlan(ArrayPlan):
         """For what is made anew whatever the live objects hold, such as a key."""
         self._reader = Decoder(memo.ahead, terms.rules, self.problems, self._labels, is_strict=False)
         self.decoder.classes = self._reader.classes = lambda: tracked.classes
+        self.made: Mapping[str, Node] = (top_of(trees.get(CHANGED)) or {}).get("made", {})
+        """The attributes of the objects with a `state_dict` that the run has made."""
         self.unclaimed: list[str] = []
         """Saved paths with no live object on this rank. Another rank may have it."""
         self.may_be_lenient = False
@@ -224,7 +227,9 @@ class RestorePlan(ArrayPlan):
             value = self._each(node, live, path, place)
             self.vectors.append((path, live, value))
         else:
-            value = registry.handler_for(node).plan_restore(self, node, live, path, place)
+            value = registry.named("made").plan_restore(self, node, live, path, place) if "made" in node else ABSENT
+            if value is ABSENT:
+                value = registry.handler_for(node).plan_restore(self, node, live, path, place)
         if place < STATE:
             self.values[path] = value
             self.values.setdefault(node.get("tie", path), value)

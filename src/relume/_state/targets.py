@@ -90,12 +90,14 @@ class Targets:
         self._bound: dict[_Source, Any] = {}
         self._copies: dict[_Source, Any] = {}
         self._strict: set[_Source] = set()
+        self._tied: set[_Source] = set()
+        """The arrays that were made for a later place of theirs, before their first was reached."""
 
     def bind(self, node: ArrayNode, live: Any, path: str, is_strict: bool, new: Callable[[], Any]) -> Any:
         """The array that will hold `node`: `live`, or else what `new` gives."""
         source = self._source(node)
         is_strict = is_strict or registry.is_essential(live)
-        if node.get("same") and source in self._bound:
+        if (node.get("same") or (source in self._tied and "alias" not in node)) and source in self._bound:
             if not is_strict:
                 return self._bound[source]
             if self._bound[source] is not live and source not in self._reserved and source not in self._strict:
@@ -130,11 +132,12 @@ class Targets:
             or identity in self._claims
             or identity in self._reserved
             or "same" in node
-            or (node["key"], node.get("domain", self._layout.rank)) in self._reserved
+            or (source := (node["key"], node.get("domain", self._layout.rank))) in self._reserved
+            or source in self._tied
             or "within" in node
         ):
             return False
-        source, count = (node["key"], node.get("domain", self._layout.rank)), len(self.reads)
+        count = len(self.reads)
         self._claims[identity] = source, path, is_strict or registry.is_essential(live)
         self._bound.setdefault(source, live)
         if self._claims[identity][2]:
@@ -172,6 +175,7 @@ class Targets:
             check_array(node)
             self._layout.check_size({**node, "shape": node.get("within", node["shape"])})
             made[source] = new()
+            self._tied.update([source] * ("same" in node and made is self._bound))
         return made[source]
 
     def _source(self, node: ArrayNode) -> _Source:

@@ -18,7 +18,7 @@ TABLES = {
     **dict.fromkeys(("fields", "parts", "reduced"), ("fields",)),
     "module": ("state", "shards", "buffers"),
     "optimizer": ("state",),
-    "changed": ("attributes", "contents"),
+    "changed": ("attributes", "contents", "made"),
 }
 FURTHER = {
     "module": ("engine", ENGINE),
@@ -96,6 +96,13 @@ def nodes_in(node: Node, skip: Collection[str] = ()) -> Iterator[Node]:
 def arrays_in(node: Node, skip: Collection[str] = ()) -> Iterator[ArrayNode]:
     """Every array node under `node`, leaving out the parts named in `skip`."""
     return (each for each in nodes_in(node, skip) if each["type"] == "array")
+
+
+def top_of(tree: Node) -> Node:
+    """The node at a tree's top, as the first rank had it."""
+    while type_of(tree) in ("each", "graph"):
+        tree = tree["value"] if tree["type"] == "graph" else tree["values"][0]
+    return tree
 
 
 class Labels:

@@ -15,7 +15,10 @@ from typing import Any
 from relume._state import classes
 
 _OF_VALUES = {
-    "builtins": ("BaseException", "slice", "list_iterator", "tuple_iterator", "range_iterator", "list_reverseiterator"),
+    "builtins": (
+        *("BaseException", "slice", "list_reverseiterator"),
+        *(f"{each}_iterator" for each in ("list", "tuple", "range", "str", "str_ascii", "bytes")),
+    ),
     "datetime": ("date", "time", "timedelta", "tzinfo"),
     "functools": ("partial",),
     "io": ("StringIO", "BytesIO"),

@@ -117,7 +117,8 @@ def _summary(plan: RestorePlan, request: RestoreRequest) -> tuple[list[str], lis
     notice, is_warning = changes.notice()
     (warnings if is_warning else lines).extend(filter(None, [notice]))
     warnings += [
-        f"{each!r} in settings= matches nothing. {nearest(each, changes.given.settings)}" for each in changes.idle()
+        f"{each!r} in settings= matches no plain value. {nearest(each, changes.given.settings)}"
+        for each in changes.idle()
     ]
     again = Patterns([each for each in surgery.skip.texts if request.has_origin or changes.was_skipped(each)])
     if request.is_own and (lost := [path for path in dropped if path in left and again.match(path)]):

@@ -1,4 +1,4 @@
-"""A function that the run has made inside a named one: which inner function it is, and the values it closed over.
+"""A function that the run has made inside one of the script's: which one it is, and the values that it closed over.
 
 The code is always the present program's. Nothing is called.
 """
@@ -7,19 +7,12 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from relume._state import classes
+from relume._state.origins import Origins
 from relume.errors import MismatchError
-
-
-def _inner(code: CodeType) -> Iterator[CodeType]:
-    for each in code.co_consts:
-        if type(each) is CodeType:
-            yield each
-            yield from _inner(each)
 
 
 def _function(named: Any) -> Any:
@@ -28,13 +21,18 @@ def _function(named: Any) -> Any:
 
 
 def _alike(outer: FunctionType, name: str, variables: Any) -> list[CodeType]:
-    return [each for each in _inner(outer.__code__) if (each.co_name, each.co_freevars) == (name, tuple(variables))]
+    return [
+        each
+        for each in classes.inner_code(outer.__code__)
+        if (each.co_name, each.co_freevars) == (name, tuple(variables))
+    ]
 
 
-def parts(value: FunctionType) -> tuple[Any, ...] | None:
-    """The arguments for `make`. None if it shares a variable with something else, or lies in no named function."""
+def parts(value: FunctionType, origins: Origins | None) -> tuple[Any, ...] | None:
+    """The arguments for `make`. None if it shares a variable with other code, or its maker is unknown."""
     code, cells = value.__code__, value.__closure__ or ()
     named = classes.by_name(value.__module__, value.__qualname__.partition(".<locals>")[0])
+    named = named or (origins and origins.makers.get(code))
     # Each cell has the references of the closure and of the call.
     is_shared = any(sys.getrefcount(cells[at]) > 2 for at in range(len(cells)))
     if is_shared or vars(value) or not (outer := _function(named)):

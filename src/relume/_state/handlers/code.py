@@ -96,7 +96,7 @@ class CodeHandler(registry.TypeHandler):
             return node | {"own": True}
         if name:
             return node
-        if reduced.can_make(value):
+        if reduced.can_make(value, origins):
             return capture.once(reduced.HANDLER, value, path)
         raise UnsupportedError(
             f"is {node['text']}, which the run has made, so that a restarted script could not find it. Make it before "

@@ -67,13 +67,16 @@ def _plan_items(plan: RestorePlan, nodes: list[Node], live: Any, path: str, plac
     for index in range(len(nodes), len(present)):
         if plan.leaves(join(path, index), present[index], is_saved=False):
             kept.append(present[index])
+        elif type(live) is list and plan.is_added(present[index], join(path, index)):
+            kept.append(present[index])
+            plan.keep_added(join(path, index))
         elif type(present[index]) not in values.JSON_TYPES:
             plan.check_droppable(present[index], join(path, index))
     items = [
         node if is_plain and type(node) not in (dict, list) else plan.bind(node, item, f"{path}/[{index}]", place)
         for index, (node, item) in enumerate(zip(nodes, present, strict=False))
     ]
-    return [each for each in items + kept if each is not ABSENT] if plan.surgery else items
+    return [each for each in items + kept if each is not ABSENT] if plan.surgery or kept else items
 
 
 class ListHandler(registry.TypeHandler):

@@ -54,6 +54,14 @@ def _is_faithful(value: Any, state: dict[str, Any]) -> bool:
     return all(state.get(name, ABSENT) is each for name, each in attributes(value).items())
 
 
+def _stale(capture: Capture, value: Any, state: dict[str, Any]) -> list[str]:
+    """The attributes that its class blanks, and that no longer have the script's values. They are caches."""
+    entry, now = capture.origins and capture.origins.of(value), attributes(value)
+    hidden = getattr(entry and entry.first, "hidden", None) or {}
+    blanked = (name for name in hidden if state.get(name, ABSENT) is None)
+    return [name for name in blanked if not fingerprints.is_same(hidden[name], now.get(name))]
+
+
 def capture_fields(capture: Capture, value: Any, path: str) -> Node:
     """The node of an object's attributes."""
     kind: type = type(value)
@@ -68,6 +76,8 @@ def capture_fields(capture: Capture, value: Any, path: str) -> Node:
             node["setstate"] = True  # type: ignore[assignment]
         elif layout.setstate:
             state = attributes(value)
+    if layout.getstate and (stale := _stale(capture, value, state)):
+        node["reset"] = stale
     plain, encode = values.JSON_TYPES, values.encode
     node["fields"] = {  # type: ignore[assignment]
         name: encode(item) if type(item) in plain else capture.encode(item, join(path, name))
@@ -190,6 +200,10 @@ def _added(plan: RestorePlan, kind: type, names: list[str], present: dict[str, A
     return added + unknown
 
 
+def _is_code(value: Any) -> bool:
+    return origins.is_code(registry.handler_of(value))
+
+
 def _put(value: Any, node: Node, drop: Collection[str], items: dict[str, Any]) -> None:
     """Give an object its state. The script's code and secrets, which its class hides, stay."""
     kind: type = type(value)
@@ -200,6 +214,7 @@ def _put(value: Any, node: Node, drop: Collection[str], items: dict[str, Any]) -
     before = attributes(value)
     shown = state_of(value) if before else {}
     hidden = {name: each for name, each in before.items() if not fingerprints.is_same(shown.get(name, ABSENT), each)}
+    hidden = {name: each for name, each in hidden.items() if name not in node.get("reset", ()) or _is_code(each)}
     caches = [name for name in hidden if name not in items and classes.is_cache(kind, name) and name[0] != "_"]
     if "setstate" not in node or not layout.setstate:
         set_attributes(
@@ -216,7 +231,7 @@ def _put(value: Any, node: Node, drop: Collection[str], items: dict[str, Any]) -
         {
             name: each
             for name, each in hidden.items()
-            if origins.is_code(registry.handler_of(each)) or (type(each) in (str, bytes) and after.get(name) is None)
+            if _is_code(each) or (type(each) in (str, bytes) and after.get(name) is None)
             if name not in items or items[name] is None
         },
     )

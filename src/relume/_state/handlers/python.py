@@ -17,7 +17,7 @@ from relume._state.arrays import ArrayInfo, Itself, describe_numpy
 from relume._state.capture import Capture
 from relume._state.decode import Decoder
 from relume._state.generators import GeneratorHandler
-from relume._state.handlers import code, containers, objects, reduced, registered, subclasses
+from relume._state.handlers import code, containers, made, objects, reduced, registered, subclasses
 from relume._state.handlers.stateful import StatefulHandler
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnknownTypeError
 from relume._state.restore_plan import RestorePlan
@@ -128,6 +128,7 @@ _HANDLERS = (
     containers.TupleHandler(),
     PlainHandler(),
     StatefulHandler(),
+    made.MadeHandler(),
     code.CodeHandler(),
     subclasses.SubclassHandler(subclasses.PYTHONS),
     RandomHandler(),

@@ -23,6 +23,7 @@ from relume._state.decode import Decoder
 from relume._state.fingerprints import is_same
 from relume._state.handlers import closures
 from relume._state.nodes import ABSENT, CONTAINER, DIRECT, PRIVATE, Node, UnknownTypeError, UnsupportedError, join
+from relume._state.origins import Origins
 from relume._state.restore_plan import RestorePlan, resolved
 from relume.errors import MismatchError
 
@@ -36,7 +37,7 @@ def _method(owner: Any, name: str) -> Any:
 _OURS: dict[type, tuple[str, Callable[..., Any], Callable[[Any], Any]]] = {
     types.MethodType: ("method", _method, lambda value: (value.__self__, value.__name__)),
     types.BuiltinMethodType: ("method", _method, lambda value: (value.__self__, value.__name__)),
-    types.FunctionType: ("closure", closures.make, closures.parts),
+    types.FunctionType: ("closure", closures.make, lambda value: ()),
     weakref.ref: ("weak reference", weakref.ref, lambda value: (value(),)),
     logging.Logger: ("logger", logging.getLogger, lambda value: (value.name,)),
     type(threading.Lock()): ("lock", threading.Lock, lambda value: ()),
@@ -48,14 +49,14 @@ _COPYING = ("pandas", "pyarrow")
 """These count who shares an array, so they must be handed arrays that nothing does."""
 
 
-def can_make(value: Any) -> bool:
+def can_make(value: Any, origins: Origins) -> bool:
     """For code or a handle: whether a restore can make its like."""
     if type(value) in (types.MethodType, types.BuiltinMethodType):
         with suppress(AttributeError, FormatError):
             return bool(_method(value.__self__, value.__name__) == value)
         return False
     if type(value) is types.FunctionType:
-        return closures.parts(value) is not None
+        return closures.parts(value, origins) is not None
     return (type(value) in _OURS and (type(value) is not weakref.ref or value() is not None)) or type(value) is partial
 
 
@@ -93,7 +94,8 @@ class ReducedHandler(registry.TypeHandler):
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         kind: type = type(value)
         if kind in _OURS:
-            maker, parts = _OURS[kind][0], {"arguments": _OURS[kind][2](value)}
+            arguments = closures.parts(value, capture.origins) if kind is types.FunctionType else _OURS[kind][2](value)
+            maker, parts = _OURS[kind][0], {"arguments": arguments}
         elif type(found := self._reduced(value, capture.tracked)) is str:
             return {"type": "code", "text": found, "name": [kind.__module__, found]}
         else:

@@ -50,6 +50,7 @@ class StatefulHandler(registry.TypeHandler):
 
     names: Collection[str] = ("stateful",)
     is_given = True
+    remade_from: tuple[str, ...] | None = ("torch.optim.", "torch.amp.")
     may_be_asked = True
     """Whether a restore may call its `state_dict`."""
 

@@ -122,6 +122,7 @@ class OptimizerHandler(registry.TypeHandler):
     names = ("optimizer", "torch.engine")
     turn = 3
     is_given = changes_unseen = True
+    remade_from = ("torch.optim.",)
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, torch.optim.Optimizer) or wrappers.is_engine_optimizer(value)

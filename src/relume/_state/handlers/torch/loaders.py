@@ -34,7 +34,7 @@ class PlainLoaderHandler(registry.TypeHandler):
 class LoaderHandler(StatefulHandler):
     """Loaders with a `state_dict`, which has their position and nothing of their dataset."""
 
-    names = ()
+    names, remade_from = (), None
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, DataLoader) and is_stateful(value)

@@ -80,6 +80,7 @@ class ModuleHandler(registry.TypeHandler):
 
     bases, names, turn = (Module,), ("module",), 2
     is_given = True
+    remade_from = ("torch.nn.modules.", "torch.optim.", "torchvision.", "timm.", "transformers.", "diffusers.")
 
     def is_essential(self, value: Any) -> bool:
         return True
