@@ -164,7 +164,7 @@ class Editor:
     def view(self):
         base = self.numbers()
         views = [base[1:], base[::2], base[::-1], base.view(), base.T, base[:2]]
-        views += [base.reshape(2, -1)] if base.size % 2 == 0 and base.flags.c_contiguous else []
+        views += [base.reshape(2, -1)] if base.size % 2 == 0 and base.ndim == 1 else []
         return self.chance.choice([each for each in views if each.size])
 
     def put(self, holder, value):

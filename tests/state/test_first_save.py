@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import relume
+import relume.torch
 from tests.support.alone import heard, run
 
 
@@ -46,9 +47,9 @@ def widen(model, optimizer):
 @pytest.mark.parametrize(
     "job, words",
     [
-        (lambda: made_late(Average()), "state/late is missing here"),
-        (lambda: made_late(nn.Linear(1, 1)), "state/late is missing here"),
-        (lambda: made_late(defaultdict(lambda: 1)), "factory of its own"),
+        (lambda: made_late(relume.torch.DataLoader(range(3))), "state/late is missing here"),
+        (lambda: made_late(nn.DataParallel(nn.Linear(1, 1))), "state/late is missing here"),
+        (lambda: made_late(defaultdict(eval("lambda: 1"))), "factory of its own"),
         (lambda: ({"grid": np.broadcast_to(1.0, 3)}, lambda step: None), "grid is read-only"),
         (lambda: trained(Forgetful(2, 2)), "out of its state_dict(): bias"),
         (lambda: trained(OneWay(2, 2)), "model/_extra_state is in the module's state_dict()"),

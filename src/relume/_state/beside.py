@@ -168,7 +168,9 @@ def plan_changes(plan: RestorePlan, tree: Node) -> None:
             entry = origins.owners.get(where) or identities.entry(where)
             if plan.is_cutting and plan.surgery.leaves(path):
                 continue
-            if entry is None or entry.get() is ABSENT or name.startswith("__"):
+            if where in origins.by_path and entry is None:
+                _bind_held(plan, node, f"{CHANGED}/{path}/(now)")
+            elif entry is None or entry.get() is ABSENT or name.startswith("__"):
                 lacks = f"the run had changed {path}, which this script does not have, so that is dropped."
                 plan.warnings += [lacks] * (plan.changes.is_own and path[0] != "(")
             else:
@@ -189,7 +191,8 @@ def plan_changes(plan: RestorePlan, tree: Node) -> None:
         ):
             plan.last_actions.append(entry.pin)
     plan.last_actions.append(partial(_note, origins, moved))
-    plan.actions, plan.usual_rule = plan.actions + rest, None
+    holding = [action for each in moved for action in (each.keep, each.pin)]  # for a rollback to an earlier one
+    plan.actions, plan.usual_rule = holding + plan.actions + rest, None
 
 
 def _bind(plan: RestorePlan, entry: Origin, name: str, node: Node, where: str, moved: dict[Origin, Any]) -> None:
@@ -205,6 +208,15 @@ def _bind(plan: RestorePlan, entry: Origin, name: str, node: Node, where: str, m
         plan.warnings.append(f"the run had changed {path}, and that can't be brought back: {faults[0]}.")
     else:
         moved.setdefault(entry, {}).update({name: ABSENT if node == _DELETED else value} if name else {})
+
+
+def _bind_held(plan: RestorePlan, node: Node, path: str) -> None:
+    """For what lay in an object that is gone by now. The script may hold some of that too."""
+    problems, actions = len(plan.problems), len(plan.actions)
+    if node != _DELETED:
+        plan.bind(node, ABSENT, path, CONTAINER)
+    if plan.problems[problems:]:
+        del plan.problems[problems:], plan.actions[actions:]
 
 
 def _set(owner: Any, items: dict[str, Any]) -> None:

@@ -14,8 +14,9 @@ from typing import Any
 from relume._format.manifest import ALL_RANKS, IDS
 from relume._state import classes, overlaps, registry, values
 from relume._state.arrays import ArrayInfo, Plain, array_node
+from relume._state.fingerprints import OfAttributes
 from relume._state.memory import finish_device_work
-from relume._state.nodes import ABSENT, SHALLOW, ArrayNode, Node, UnknownTypeError, UnsupportedError, marked
+from relume._state.nodes import ABSENT, SHALLOW, ArrayNode, Node, UnknownTypeError, UnsupportedError, marked, type_of
 from relume._state.origins import VARIABLES, Origins, is_code
 from relume._state.registry import TypeHandler
 from relume._state.shard import Shard
@@ -204,6 +205,8 @@ class Capture:
             return node
         if entry is not None and entry.first is not None and not (handler.is_immutable or handler.is_given):
             entry.is_watched = True
+            if type(first := entry.first) is OfAttributes and type_of(node) == "fields":
+                node.update({"deleted": sorted(names)} if (names := first.names - node["fields"].keys()) else {})
         if entry is there or (type(node) is dict and ("origin" in node or node["type"] == "ref")):
             return node
         if type(node) is list:

@@ -217,9 +217,10 @@ class TupleHandler(registry.TypeHandler):
         may_stay = not plan.is_barred(live)
         items = _plan_items(plan, node["items"], live, path, place)
         kind: Any = ("class" in node and plan.decoder.find_class(node, tuple, _is_namedtuple, live)) or tuple
-        if may_stay and type(live) is kind and len(live) == len(items) and all(map(is_same, live, items)):
-            return live
-        return plan.build(items, _maker(kind, len(items)))
+        make = _maker(kind, len(items))
+        if may_stay and type(live) is kind and len(live) == len(items):
+            return plan.build(items, lambda found: live if all(map(is_same, live, found)) else make(found))
+        return plan.build(items, make)
 
 
 def _entries(table: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:

@@ -175,7 +175,8 @@ def plan_fields(plan: RestorePlan, node: Node, made: Any, live: Any, path: str, 
         plan.then(items, partial(_put, live, node, ()))
         return
     lacking = [name for name in present if name not in saved and name not in items]
-    items |= {name: present[name] for name in _added(plan, kind, lacking, present, path)}
+    unexplained = [name for name in lacking if name not in node.get("deleted", ())]
+    items |= {name: present[name] for name in _added(plan, kind, unexplained, present, path)}
     plan.then(items, partial(_put, live, node, [name for name in lacking if name not in items]))
 
 
