@@ -26,12 +26,15 @@ from relume._text import some
 _DELETED = {"type": "deleted"}
 
 
-def _watched(origins: Origins, but: Container[int] = ()) -> list[tuple[str, Origin]]:
-    """Of the objects whose `id` is in `but`, only those that have a `state_dict`."""
+def _watched(origins: Origins, but: Container[int] = (), or_else: Container[int] = ()) -> list[tuple[str, Origin]]:
+    """Of the objects whose `id` is in `but` or `or_else`, only those that have a `state_dict`."""
     return [(path, each) for path, each in origins.owners.items() if each.first is not None] + [
         (each.label, each)
         for each in origins.all
-        if each.is_watched and id(value := each.get()) not in but and value is not ABSENT
+        if each.is_watched
+        and (key := id(value := each.get())) not in but
+        and key not in or_else
+        and value is not ABSENT
     ]
 
 
@@ -62,7 +65,7 @@ class _Collector:
         for met in capture.made:
             self._add_made(met)
         # What a change refers to comes to be watched too.
-        while waiting := [each for each in _watched(self._origins, capture.met) if each[1] not in done]:
+        while waiting := [each for each in _watched(self._origins, capture.met, capture.outer) if each[1] not in done]:
             done.update(entry for _, entry in waiting)
             for path, entry in sorted(waiting, key=lambda each: each[1].handler.arrays is not None):  # views first
                 if (value := entry.get()) is not ABSENT and (entry in owners or not capture.has_met(value)):

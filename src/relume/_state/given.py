@@ -131,7 +131,7 @@ class Given:
         if value is not None:
             self.paths[path] = visit.goes_in
         if handler.arrays:
-            self.note_array(value, path, _anchor)
+            self.note_array(value, path, entry.memory if (entry := self.origins.of(value)) else None)
         elif is_named and (node := _setting(value, is_of_schedule)) is not ABSENT:
             self.settings[path] = node
             self.parents.add(path.rpartition("/")[0])
@@ -146,14 +146,12 @@ class Given:
                 handler.note_start(self, value, path)
         return is_named
 
-    def note_array(self, array: Any, path: str, anchor: Any = None) -> None:
-        """With its handler's `anchor`, a later save can tell whether it was resized or replaced."""
+    def note_array(self, array: Any, path: str, memory: weakref.ref[Any] | None = None) -> None:
+        """With the owner of its `memory`, a later save can tell whether it was resized or replaced."""
         try:
-            self.shapes[path] = first = signature(array), None
-            if anchor is not None:
-                self.shapes[path] = first[0], weakref.ref(anchor(array))
-        except (TypeError, RuntimeError):  # it has no length, is lazy, or takes no weak reference
-            pass
+            self.shapes[path] = signature(array), memory
+        except (TypeError, RuntimeError):  # it has no length, or is lazy
+            return
 
     def record(self, capture: Capture) -> Node:
         """What the checkpoint of that capture keeps."""

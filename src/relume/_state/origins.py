@@ -71,7 +71,9 @@ class Origin:
         return self._held if self._weak is None else ABSENT if (value := self._weak()) is None else value
 
     def drop_if_unused(self) -> None:
-        if self._weak is None and not self._is_kept and sys.getrefcount(self._held) <= 2:  # the slot, and the call
+        if self._weak is None:
+            if self._held is not ABSENT and (self._is_kept or sys.getrefcount(self._held) > 2):  # the slot, the call
+                return
             self._held = ABSENT
         if self.get() is ABSENT:
             self.first, self.is_gone = None, self.memory is None or self.memory() is None
@@ -147,8 +149,10 @@ class Origins:
         self.by_path.setdefault(label, entry)
         self.all.append(entry)
         if handler.arrays:
-            with suppress(TypeError, RuntimeError, AttributeError, ValueError):  # it has no memory yet
+            try:
                 entry.memory = weakref.ref(handler.arrays.anchor(value))
+            except (TypeError, RuntimeError, AttributeError, ValueError):  # it has no memory yet
+                entry.memory = None
         elif type(value) is FunctionType:
             self.makers.update(dict.fromkeys(classes.inner_code(value.__code__), value))
             if not (value.__closure__ or value.__defaults__ or value.__kwdefaults__):
