@@ -44,16 +44,7 @@ def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
     strayed = plan.identities.strayed(plan.tracked.objects) if plan.identities else {}
     request.on_touch()
     reader.fill(reads)
-    overlapping = plan.targets.overlapping()
-    if any(group.all_gather("filled", bool(overlapping))):
-        checks = [(path, read._replace(memory=Comparison(read.memory))) for path, read in overlapping]
-        reader.fill([read for _, read in checks])
-        if clashes := [path for path, read in checks if isinstance(read.memory, Comparison) and read.memory.differs]:
-            raise MismatchError(
-                f"{', '.join(clashes[:5])} can't hold the saved values: that memory is shared with another "
-                "tracked array here, and was not in the checkpoint"
-            )
-        group.all_gather("compared")
+    _check_overlaps(reader, plan)
     try:
         for action in (*plan.actions, *plan.last_actions):
             action()
@@ -90,6 +81,20 @@ def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
         say(line)
     for warning in dict.fromkeys(plan.warnings + plan.targets.warnings + warnings):
         warn(warning)
+
+
+def _check_overlaps(reader: CheckpointReader, plan: RestorePlan) -> None:
+    """Collective. Live arrays that share memory must have been saved with values that agree."""
+    group, overlapping = reader.fetcher.topology.group, plan.targets.overlapping()
+    if any(group.all_gather("filled", bool(overlapping))):
+        checks = [(path, read._replace(memory=Comparison(read.memory))) for path, read in overlapping]
+        reader.fill([read for _, read in checks])
+        if clashes := [path for path, read in checks if isinstance(read.memory, Comparison) and read.memory.differs]:
+            raise MismatchError(
+                f"{', '.join(clashes[:5])} can't hold the saved values: that memory is shared with another "
+                "tracked array here, and was not in the checkpoint"
+            )
+        group.all_gather("compared")
 
 
 def _summary(plan: RestorePlan, request: RestoreRequest) -> tuple[list[str], list[str]]:
