@@ -99,10 +99,15 @@ def members(value: Any) -> dict[str, Any]:
 
 
 def _is_replacement(old: Any, new: Any) -> bool:
-    """False for a submodule that has been removed or wrapped, as set-up code may do again at each start."""
-    if old is new or not (before := classes.submodules(old)):
+    """False for a submodule that has been removed or wrapped, as set-up code may do again at each start.
+
+    One that has been added with parameters is left to the loading code of the module that holds it.
+    """
+    before, after = classes.submodules(old), classes.submodules(new)
+    if old is new or not (before or after):
         return True
-    return registry.can_remake(new) and {*map(id, before)}.isdisjoint(map(id, classes.submodules(new)))
+    is_apart = registry.can_remake(new) and {*map(id, before)}.isdisjoint(map(id, after))
+    return is_apart and bool(before or not [*new.parameters(), *new.buffers()])
 
 
 class OfAttributes(Fingerprint):
@@ -156,7 +161,9 @@ class OfAttributes(Fingerprint):
             return self.watched(value, counters) if counters else {}
         first = self.first()
         found = {name: now.get(name, ABSENT) for name in first | now}
-        found = {name: each for name, each in found.items() if _is_replacement(first.get(name), each)}
+        for name in list(found) if "_modules" in first else ():
+            if not _is_replacement(first.get(name), found[name]):
+                del found[name]
         return self.watched(
             value, counters | {key: each for key, each in found.items() if not is_same(first.get(key, ABSENT), each)}
         )
