@@ -11,6 +11,9 @@ memory_has_room() {
     && (($(awk '/^MemAvailable/ { print $2 }' /proc/meminfo) >= 2 * needed_kib))
 }
 
+# Where Python may not write bytecode, each of the many processes that the tests start would compile all the source.
+python -m compileall -q src tests examples
+
 if memory_has_room; then
   # Direct I/O, syncs and the lock must meet a real file system too.
   pytest -q tests/storage/test_storage.py -m "not slow"
