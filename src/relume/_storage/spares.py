@@ -44,7 +44,8 @@ class Spares:
 
     def take(self, size_bytes: int, *, is_mapped: bool = False) -> Spare | None:
         """The spare that is nearest to that size. With `is_mapped`, that much of it comes as memory."""
-        fitting = [(abs(each - size_bytes), path) for path, each in self._free.copy().items() if each < 2 * size_bytes]
+        most_bytes = 2 * (size_bytes + self.least_bytes)  # the size of what is mapped leaves out the manifest
+        fitting = [(abs(each - size_bytes), path) for path, each in self._free.copy().items() if each < most_bytes]
         for _, path in sorted(fitting) if size_bytes >= self.least_bytes else ():
             if self._free.pop(path, None) is None:
                 continue
