@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import relume
+from relume._engine.catalog.scan import read_document
 from relume._engine.repair import verify as verifying
 from tests.support import processes
 from tests.support.command import contents, field, flip, make_run, newest, relume_, resumed_step, save_alone
@@ -260,6 +261,26 @@ def test_rotation_during_verify_is_not_damage(tmp_path, monkeypatch):
             ckpt.save(step, wait=True)
         inspect = verifying.Verifier._inspect
         monkeypatch.setattr(verifying.Verifier, "_inspect", lambda *args: ckpt.save(3, wait=True) or inspect(*args))
+        assert states(verify(tmp_path, code=0)) == {2: "sound"}
+
+
+def test_nor_is_it_if_each_note_is_replaced_before_it_can_be_read(tmp_path, monkeypatch):
+    def read_too_late(storage, name):
+        if name.startswith("notes/"):
+            raise FileNotFoundError(name)
+        return read(storage, name)
+
+    def rotate_first(*arguments):
+        ckpt.save(3, wait=True)
+        monkeypatch.setattr("relume._engine.catalog.scan.read_document", read_too_late)
+        return inspect(*arguments)
+
+    with relume.Checkpointer(tmp_path, keep=2) as ckpt:
+        ckpt.track(stats={})
+        for step in (1, 2):
+            ckpt.save(step, wait=True)
+        inspect, read = verifying.Verifier._inspect, read_document
+        monkeypatch.setattr(verifying.Verifier, "_inspect", rotate_first)
         assert states(verify(tmp_path, code=0)) == {2: "sound"}
 
 
