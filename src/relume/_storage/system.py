@@ -62,15 +62,26 @@ class System:
     is_direct = True
     """Whether to use O_DIRECT, preallocation, and the pages of old files."""
 
-    truncate = staticmethod(os.ftruncate)
-    rename = staticmethod(os.rename)
-    unlink = staticmethod(os.unlink)
-    make_folder = staticmethod(os.mkdir)
-    remove_folder = staticmethod(os.rmdir)
-    touch_folder = staticmethod(os.utime)
-
     def __init__(self) -> None:
         self.is_direct = _wants_direct_io()
+
+    def truncate(self, descriptor: int, size_bytes: int) -> None:
+        os.ftruncate(descriptor, size_bytes)
+
+    def rename(self, source: str, target: str) -> None:
+        os.rename(source, target)
+
+    def unlink(self, path: str) -> None:
+        os.unlink(path)
+
+    def make_folder(self, path: str) -> None:
+        os.mkdir(path)
+
+    def remove_folder(self, path: str) -> None:
+        os.rmdir(path)
+
+    def touch_folder(self, path: str) -> None:
+        os.utime(path)
 
     def token(self) -> str:
         return os.urandom(4).hex()
