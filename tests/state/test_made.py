@@ -231,3 +231,14 @@ def test_an_array_that_is_named_as_a_setting_is_reported(tmp_path):
     run(tmp_path, {"state": {"dt": np.ones(2)}}, 1)
     [warning] = run(tmp_path, {"state": {"dt": np.zeros(2)}}, 1, settings=["state/dt"])
     assert "'state/dt' in settings= matches no plain value" in warning
+
+
+def test_a_rollback_leaves_a_variable_on_the_module_inside_a_wrapper(tmp_path):
+    inner = network()
+    wrapper, first = nn.DataParallel(inner), id(inner)
+    with relume.Checkpointer(tmp_path) as ckpt:
+        ckpt.track(model=wrapper)
+        ckpt.resume()
+        ckpt.save(1, wait=True)
+        ckpt.resume(step=1)
+    assert id(inner) == first

@@ -196,7 +196,9 @@ class Given:
                 target["path"] = capture.outer[id(value)][0]
             elif id(value) in attributes:
                 target["attribute"] = attributes[id(value)]
-            if (entry := origins.of(value)) and not ("first" in target and entry.label.startswith(VARIABLES)):
+            entry = origins.of(value)
+            is_named = entry and origins.by_path[entry.label] is entry  # a later `track` may have used its path again
+            if entry and is_named and not ("first" in target and entry.label.startswith(VARIABLES)):
                 target["origin"] = entry.label
             found |= {name: target} if target else {}
         return found

@@ -226,7 +226,9 @@ class Origins:
             path, handler = root.label if key is None else f"{root.label}/{key}", registry.handler_of(owner)
             if handler is not root.handler:
                 waiting.append((path, owner, True))
-            elif (entry := self.of(owner) or self._add(owner, path, handler)).first is None:
+                continue
+            label = f"{path}/(unwrapped)" if path in self.by_path else path  # a wrapper adds nothing to a path
+            if (entry := self.of(owner) or self._add(owner, label, handler)).first is None:
                 entry.first = first = OfAttributes(owner, is_saved=True)
                 entry.is_watched, self.owners[path], found = False, entry, first.first()
                 watched = first.watched(owner, found)
