@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo demo-heal docs test test-usage test-stacks test-cluster quick lint bench soak minio
+.PHONY: demo demo-heal docs test test-training test-usage test-stacks test-cluster quick lint bench soak minio
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -30,10 +30,15 @@ demo-heal: .venv/ready
 
 # The manual's programs, a clean install, and real models. They take minutes, and so have a target of their own.
 USAGE := tests/test_manual.py tests/test_install.py tests/torch/test_real_jobs.py tests/convert/test_distilgpt2.py
+# What trains under torch and its frameworks, much of it on several ranks.
+TRAINING := tests/torch tests/frameworks
 RUN_TESTS := tests/run.sh -q -rs -n 2 --dist worksteal -m "not soak" --durations=15
 
 test: .venv/ready minio
-	$(RUN_TESTS) $(USAGE:%=--ignore=%)
+	$(RUN_TESTS) $(USAGE:%=--ignore=%) $(TRAINING:%=--ignore=%)
+
+test-training: .venv/ready minio
+	$(RUN_TESTS) $(USAGE:%=--ignore=%) $(TRAINING)
 
 test-usage: .venv/ready minio
 	$(RUN_TESTS) $(USAGE)
