@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import relume
+from relume._engine.catalog import keeper
 from relume._engine.runtime import Runtime
 from tests.support import processes
 from tests.support.faults import contents
@@ -109,3 +110,25 @@ def test_a_job_shows_signs_of_life_on_its_lock(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "utime", lambda path, **options: path == lock and touched.set())
     with relume.Checkpointer(tmp_path):
         assert touched.wait(60)
+
+
+def test_a_start_that_has_ended_an_earlier_job_is_not_refused_for_its_last_commit(tmp_path, monkeypatch):
+    def let_it_land(*arguments):
+        monkeypatch.undo()
+        for part in ("data", "commits"):
+            shutil.copytree(earlier / part, folder / part, dirs_exist_ok=True)
+        keeper.take_over(*arguments)
+
+    earlier, folder = tmp_path / "earlier", tmp_path / "run"
+    with relume.Checkpointer(earlier, background=False) as ckpt:
+        ckpt.track(stats={"job": 1})
+        ckpt.save(1)
+        shutil.copytree(earlier, folder)
+        ckpt.save(2)
+    with relume.Checkpointer(folder, background=False) as ckpt:
+        ckpt.track(stats=(stats := {}))
+        monkeypatch.setattr(keeper, "take_over", let_it_land)
+        assert ckpt.resume() == 1
+        stats["job"] = 2
+        ckpt.save(2)
+    assert relume.open(folder)["stats"] == {"job": 2}

@@ -69,10 +69,11 @@ def take_over(topology: Topology, catalog: Catalog, mine: str) -> None:
     catalog.claim = mine
 
 
-def check_unchanged(storages: Iterable[Storage], catalog: Catalog) -> None:
-    """Raise if any of them has a claim or a record that the catalog lacks."""
+def check_unchanged(storages: Iterable[Storage], catalog: Catalog, attempt: int = 0) -> None:
+    """Raise if any of them has a claim that the catalog lacks, or such a record of that attempt or a later one."""
     for storage in storages:
-        records = filter(None, map(names.RECORD.fullmatch, storage.list(names.COMMITS)))
+        listed = filter(None, map(names.RECORD.fullmatch, storage.list(names.COMMITS)))
+        records = (each for each in listed if int(each[1][:6]) >= attempt)
         is_saved = any(not catalog.knows(record[1]) and storage.exists(record[0]) for record in records)
         if is_saved or latest_claim(storage) > catalog.claim:
             raise _FencedError(

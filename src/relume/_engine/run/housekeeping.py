@@ -122,8 +122,10 @@ class Housekeeper:
             try:
                 with topology.group.collective(SaveError, "tidying up after the start"):
                     self.renew_claim()
-                    if is_first:  # a claim can take so long that another job has started and saved meanwhile
-                        keeper.check_unchanged(topology.managed.values(), catalog)
+                    # A claim can take so long that another job has started and saved meanwhile. An earlier start's
+                    # save is no reason to give up: the claim has ended that job, and ours count as newer.
+                    if is_first:
+                        keeper.check_unchanged(topology.managed.values(), catalog, self._attempt)
                     keeper.replicate(topology, catalog)
                     if run_reader.history.has_trace:
                         self._rebuild_all(run_reader, scheme, found)
