@@ -13,6 +13,7 @@ from relume._state.restore_plan import Memo, RestorePlan, Terms
 from relume._state.shard import Shard
 from relume._state.targets import Layout
 from relume._state.tracked import Tracked
+from relume._state.tree import root_of
 
 _MAX_ITEMS = 1000
 
@@ -55,12 +56,7 @@ def rehearse(tracked: Tracked, trees: dict[str, Node], given: Given) -> str | No
     """A warning, if a restarted job could not take back all that these trees hold."""
     plan = _Rehearsal(tracked, given, trees)
     for name in tracked.objects:
-        plan.bind(
-            trees[name]["value"] if type_of(trees[name]) == "graph" else trees[name],
-            tracked.objects[name],
-            name,
-            DIRECT,
-        )
+        plan.bind(root_of(trees[name]), tracked.objects[name], name, DIRECT)
     plan.discard()
     lines = "".join(f"\n  - {each}" for each in list(dict.fromkeys(map(str, plan.problems)))[:20])
     if not lines:

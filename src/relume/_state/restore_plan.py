@@ -44,7 +44,7 @@ from relume._state.shard import Shard
 from relume._state.surgery import Surgery
 from relume._state.targets import Layout
 from relume._state.tracked import Tracked
-from relume._state.tree import Labels, top_of
+from relume._state.tree import Labels, root_of, top_of
 from relume._state.walk import walk
 from relume.errors import MismatchError
 
@@ -158,7 +158,7 @@ class RestorePlan(ArrayPlan):
         self._put_aside: deque[tuple[str, Any, str, int]] = deque()
         self._depth = 0
         for name, live in tracked.objects.items():
-            root = _root(trees.get(name))
+            root = root_of(trees.get(name))
             if type(root) is dict and "label" in root and not (self.is_cutting and self.surgery.leaves(name)):
                 self._shared[root["label"]] = live
 
@@ -398,7 +398,7 @@ class RestorePlan(ArrayPlan):
     def bind_tracked(self, name: str, node: Any) -> None:
         live = self.tracked.objects[name]
         count = len(self.problems)
-        value = self.bind(node := _root(node), live, name, DIRECT)
+        value = self.bind(node := root_of(node), live, name, DIRECT)
         self.take_up()
         if value is not live and len(self.problems) == count and not self.is_unsettled:
             self.refuse(name, f"is a {type(live).__name__} here, and {_kind(node)} in the checkpoint")
@@ -486,11 +486,6 @@ def misfit(live: Any, saved: str) -> UnsupportedError:
     """The error for a live object of another kind than was saved."""
     here = "missing" if live is ABSENT else f"a {type(live).__name__}"
     return UnsupportedError(f"is {here} here, and {saved} in the checkpoint")
-
-
-def _root(tree: Node) -> Node:
-    """A tree's top. What lies deep in it is found by its labels."""
-    return tree["value"] if type(tree) is dict and tree["type"] == "graph" else tree
 
 
 def _kind(node: Any) -> str:

@@ -98,6 +98,11 @@ def arrays_in(node: Node, skip: Collection[str] = ()) -> Iterator[ArrayNode]:
     return (each for each in nodes_in(node, skip) if each["type"] == "array")
 
 
+def root_of(tree: Node) -> Node:
+    """A tree's top. What lies deep in it is found by its labels."""
+    return tree["value"] if type_of(tree) == "graph" else tree
+
+
 def top_of(tree: Node) -> Node:
     """The node at a tree's top, as the first rank had it."""
     while type_of(tree) in ("each", "graph"):
