@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import mmap
 import os
 import re
 import shutil
@@ -13,16 +14,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from relume._drill.outputs import Outputs
 from relume._drill.trace import PLAN_VARIABLE, TRIPWIRE, Plan, RankTrace, Trace
 
 _CODE = Path(__file__).parent
 _POLL_S = 0.03
 _STRAGGLER_S = 5.0
 _MAX_TEXT_BYTES = 256 << 10
-_UNREACHED = (
-    "so the drill can't send its checkpoints to a scratch folder. Leave out python's -I, -E and -S, and "
-    "set PYTHONPATH before `relume drill`, or extend it: PYTHONPATH=more:$PYTHONPATH."
-)
+_UNREACHED = "so the drill can't send its checkpoints to a scratch folder."
+_EXTEND_PATH = "Set PYTHONPATH before `relume drill`, or extend it: PYTHONPATH=more:$PYTHONPATH."
 
 
 @dataclass
@@ -34,6 +34,8 @@ class Launch:
     failure: str | None
     """How it ended, if neither well nor by the planned kill."""
     output: list[str]
+    is_reached: bool
+    """Whether any process began to open a run."""
 
     @property
     def first(self) -> RankTrace:
@@ -49,12 +51,43 @@ def why_unsupported(words: list[str]) -> str | None:
             else " Check its name and PATH."
         )
         return f"{words[0]} is not a program that can be run.{hint}"
-    for source, text in {"the command": " ".join(words), **{word: _shell_text(word) for word in words}}.items():
+    texts = {"the command": " ".join(words), **{word: _shell_text(word) for word in words}}
+    is_compiled = any(map(_links_library, {*words, *re.findall(r"[\w./+-]+", " ".join(texts.values()))}))
+    for source, text in texts.items():
+        if re.search(r"\benv +-i\b|-g?envnone\b", text):
+            return f"{source} clears the environment, {_UNREACHED} Let the job inherit it."
+        if is_compiled:  # the library's Python heeds neither of the following
+            continue
         if flag := re.search(r"\bpython[\d.]*(?: +-[bBdOPqRsuvx]+| +-[WX] *\S+)* +(-[bBdOPqRsuvx]*[IES])", text):
-            return f"{source} runs Python with {flag[1]}, which leaves out sitecustomize, {_UNREACHED}"
-        if re.search(r"\bPYTHONPATH=(?!.*\$\{?PYTHONPATH)|\bunset +PYTHONPATH\b|\benv +-i\b|-g?envnone\b", text):
-            return f"{source} replaces PYTHONPATH, {_UNREACHED}"
+            advice = "Leave out python's -I, -E and -S."
+            return f"{source} runs Python with {flag[1]}, which leaves out sitecustomize, {_UNREACHED} {advice}"
+        if re.search(r"\bPYTHONPATH=(?!.*\$\{?PYTHONPATH)|\bunset +PYTHONPATH\b", text):
+            return f"{source} replaces PYTHONPATH, {_UNREACHED} {_EXTEND_PATH}"
     return None
+
+
+def _links_library(word: str) -> bool:
+    """Whether `word` names a program that is linked with libcombined.so."""
+    if (path := shutil.which(word)) and os.path.isfile(path):
+        with (
+            suppress(OSError, ValueError),
+            open(path, "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+        ):
+            return data[:4] == b"\x7fELF" and data.find(b"libcombined.so\0") >= 0
+    return False
+
+
+def _why_missed(output: str) -> str | None:
+    """Why a process with that output has opened a run without the probe, if one has."""
+    if TRIPWIRE not in output:
+        return None
+    if "COMB_Init failed" in output:
+        return (
+            f"COMB_Init runs without the drill, {_UNREACHED} A compiled program needs ${PLAN_VARIABLE}, and a "
+            "libcombined.so from this Relume's `relume comb-install`. A Python script needs the drill's PYTHONPATH."
+        )
+    return f"a wrapper drops the drill's PYTHONPATH or has Python ignore it, {_UNREACHED} {_EXTEND_PATH}"
 
 
 def _shell_text(word: str) -> str:
@@ -72,6 +105,7 @@ class Launcher:
 
     def __init__(self, words: list[str], scratch: Path, timeout_s: float, splits_nodes: bool) -> None:
         self.count = 0
+        self.outputs = Outputs(scratch)
         self._words = words
         self._scratch = scratch
         self._disks = scratch / "disks"
@@ -111,12 +145,12 @@ class Launcher:
             finally:
                 supervisor.communicate()
         trace.read()
+        self.outputs.look(trace)
         self._rank_count = self._rank_count or len(trace.ranks)
         with log.open("rb") as file:
             file.seek(max(log.stat().st_size - _MAX_TEXT_BYTES, 0))
             text = file.read().decode(errors="replace")
-        unreached = f"the script runs without the drill's PYTHONPATH, {_UNREACHED}" if TRIPWIRE in text else None
-        return Launch(trace.ranks, trace.refusal or unreached, failure, _error_excerpt(text))
+        return Launch(trace.ranks, trace.refusal or _why_missed(text), failure, _error_excerpt(text), trace.is_reached)
 
     def _environment(self, plan: Plan) -> dict[str, str]:
         paths = [str(self._scratch / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]

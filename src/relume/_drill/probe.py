@@ -13,7 +13,7 @@ import time
 from typing import Any, NoReturn
 from urllib.parse import quote
 
-from relume._drill import flow, trace
+from relume._drill import flow, open_files, trace
 from relume._drill.checksums import Checksums
 from relume._drill.landmarks import find_hooks, find_landmarks
 from relume._drill.lines import LineWatch
@@ -29,6 +29,11 @@ _plan = trace.Plan(*json.loads(os.environ[trace.PLAN_VARIABLE]))
 
 def _job_rank() -> int:
     return job_rank() or 0
+
+
+def _uses_comb(job: Job) -> bool:
+    state = getattr(sys.modules.get("relume.comb"), "_state", None)
+    return state is not None and state.job is job
 
 
 def _mirror(location: Any, disk: str) -> Any:
@@ -76,6 +81,7 @@ class _Follower:
         if self.lead is None:
             self._rank, job = _job_rank(), probe.job
             facts = {name: getattr(probe, name) for name in ("directory", "has_called_resume", "restored")}
+            facts |= {"uses_comb": _uses_comb(job), "streams": open_files.streams()}
             size = max(job.control.size, (launched_ranks() or ("", 1))[1])
             trace.write(_plan, self._rank, hooks=find_hooks(), node=job.options.node, job_size=size, **facts)
         if self.lead is None or (not self.lead.is_open and self.lead.directory == probe.directory):
@@ -96,13 +102,14 @@ class _Follower:
                 moment["variables"] = flow.with_uses(moment["variables"], self.resumed_at)
             tracked = {name: value for each in self._open() for name, value in each.job.tracking.objects.items()}
             progress = {"landmarks": find_landmarks(tracked), "lines": lines, "total": probe.total}
-            trace.write(_plan, self._rank, step=moment, **progress)
+            trace.write(_plan, self._rank, step=moment, written=open_files.written(), **progress)
             if self.watch:
                 self.watch.go_on()
             is_last = is_last or self.is_saved or self._count >= _plan.most_steps
         if is_last:  # also spares the user's files from what follows the loop
             for each in self._open():
                 each.job.finish_saves(with_archive=_plan.splits_nodes)
+            open_files.flush()
             trace.write(_plan, self._rank, saved_step=probe.saved_step, is_halted=True)
             _await_kill()
 
@@ -123,6 +130,7 @@ class _Probe(hooks.Hooks):
         self.saved_step: int | None = None
         self.total: int | None = None
         _follower.probes.append(self)
+        trace.write(_plan, _job_rank(), is_reached=True)
         if arguments["node"] == trace.TRIPWIRE:  # read from the environment before the tripwire was lifted
             arguments["node"] = _plan.real_node
         node = arguments["node"] or os.environ.get("RELUME_NODE")
@@ -193,3 +201,4 @@ def install() -> None:
         if _plan.real_node is not None:
             os.environ["RELUME_NODE"] = _plan.real_node
     hooks.installed = _Probe
+    sys.addaudithook(open_files.note_open)

@@ -24,6 +24,10 @@ from relume.errors import CheckpointError
 
 _LAUNCHES = 5
 _FEWEST_STEPS = 3
+_NEVER_REACHED = (
+    "it never reached Relume: it made no Checkpointer, and got through no COMB_Init of Relume's. A compiled program "
+    "must be built for this machine, and linked dynamically with the libcombined.so of `relume comb-install`."
+)
 
 
 def kill_points(count: int) -> tuple[int, int]:
@@ -45,6 +49,7 @@ class Drill:
         self._erased: list[str] = []
         self._lost_values: list[str] = []
         self._restarts: list[RankTrace] = []
+        self._file_notes: list[str] = []
 
     def run(self, words: list[str], timeout: str, scratch_root: Path | None, keeps_scratch: bool) -> Report:
         """Drill the command `words`, in a new scratch folder under `scratch_root`."""
@@ -69,6 +74,7 @@ class Drill:
             report = early
         except OSError as error:
             return Report("not drilled", f"the scratch folder can't be used ({error}). Name another with --scratch.")
+        report.notes += self._file_notes
         report.scratch = str(scratch) if keeps_scratch else None
         report.resumed_from, report.compared_steps = self._resumed_from, sorted(self._compared)
         report.erased_nodes, report.ranks, report.launches = self._erased, self._rank_count, self._launcher.count
@@ -86,8 +92,10 @@ class Drill:
         count = len(launch.first.steps) if launch.ranks else 0
         if launch.failure:
             note = f"it had ended {count} steps. With --steps {count}, it is killed there."
-            notes = [note] if count >= _FEWEST_STEPS else []
+            notes = [note] if count >= _FEWEST_STEPS else [] if launch.is_reached else [_NEVER_REACHED]
             raise Report("not drilled", f"the script {launch.failure}.", notes=notes, output=launch.output)
+        if not self._rank_count and not count and not launch.is_reached:
+            raise Report("not drilled", f"the script ended 0 steps, since {_NEVER_REACHED}", output=launch.output)
         if not self._rank_count and count < _FEWEST_STEPS:
             summary = (
                 f"the script ended {count} steps, and a drill needs {_FEWEST_STEPS}. A step ends in a Checkpointer's "
@@ -144,6 +152,9 @@ class Drill:
         launch = self._launcher.launch(len(steps) - start, save_after)
         self._check_resumed(launch, killed, saved)
         self._resumed_from.append(saved)
+        if not launch.failure:
+            first_kill, done = kill_points(len(steps))[0] + 1, start + len(launch.first.steps)
+            self._file_notes = [*self._launcher.outputs.notes(len(steps), first_kill, done, launch.first.uses_comb)]
         ranks = {number: rank for number, rank in launch.ranks.items() if number in reference.ranks}
         found = reference.first_difference(ranks, start)
         self._compared.update(steps[start : found[0] + 1 if found else start + len(launch.first.steps)])
@@ -151,6 +162,8 @@ class Drill:
             step, differences = steps[found[0]], found[1]
             summary = f"after a restart from step {saved}, step {step} differs from the run with no kill."
             reasons = causes.of_divergence(reference, ranks, start, differences)
+            if launch.first.uses_comb and all(each.kind == "unknown" for each in reasons):
+                reasons = [_unprotected_input(each.path) for each in differences[:1]]
             raise Report("diverged", summary, step, differences, reasons)
         if problem := launch.failure or _shortfall(reference, launch, end - start):
             summary = f"after a restart from step {saved}, the script {problem}."
@@ -216,6 +229,15 @@ class Drill:
         )
         unreached = find_unreached(reference.ranks, self._restarts, first, self._steps)
         return Report("exact", summary, notes=[note] if self._lost_values else [], unreached=unreached)
+
+
+def _unprotected_input(buffer: str) -> Cause:
+    """All that can be said of a compiled program, whose variables the drill can't see."""
+    text = (
+        f"{buffer} depends on something that is not protected, or is set again after COMB_Recover. Buffers count from "
+        "0, in the order of the COMB_Protect calls. Protect all that carries over from one checkpoint to the next."
+    )
+    return Cause("unknown", buffer, text)
 
 
 def _interrupt_on_signals(cleanup: ExitStack) -> None:

@@ -102,6 +102,7 @@ class RankTrace:
     repeated: StepState | None = None
     """The restored step, if the script ended it a second time."""
     has_called_resume: bool = False
+    uses_comb: bool = False
     directory: str = ""
     node: str = ""
     job_size: int = 1
@@ -110,7 +111,7 @@ class RankTrace:
 
 
 def write(plan: Plan, rank: int, **facts: Any) -> None:
-    """Tell the drill of one more `step`, of a `refusal`, or of other fields of the rank's `RankTrace`."""
+    """Tell the drill of one more `step`, or of other fields of the `Trace` or the rank's `RankTrace`."""
     with open(os.path.join(plan.traces, f"{os.getpid()}.jsonl"), "a") as file:
         file.write(json.dumps([rank, facts]) + "\n")
 
@@ -120,6 +121,11 @@ class Trace:
 
     def __init__(self, folder: Path) -> None:
         self.refusal: str | None = None
+        self.is_reached = False
+        """Whether any process has begun to open a run."""
+        self.written: set[str] = set()
+        self.streams: set[str] = set()
+        """The files that stand for standard output and standard error."""
         self._folder = folder
         self._ranks: dict[int, RankTrace] = {}
         self._offsets: dict[Path, int] = {}
@@ -157,5 +163,7 @@ class Trace:
                 if value:  # JSON has made lists of the tuples
                     value = StepLines._make([*([*map(tuple, rows)] for rows in value[:-1]), value[-1]])
                 rank.lines.append(value)
+            elif name in ("written", "streams"):
+                getattr(self, name).update(value)
             else:
-                setattr(self if name == "refusal" else rank, name, value)
+                setattr(self if name in ("refusal", "is_reached") else rank, name, value)

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+from relume._drill.trace import PLAN_VARIABLE
 from relume.errors import CheckpointError, _missing_extra
 
 INTERFACE = 1
@@ -30,6 +31,8 @@ def start(interface: int, owns_python: int, mpicc: bytes) -> int:
         # NumPy's OpenBLAS would start a thread for each core in each rank, and the engine has no use for one.
         with _setting("OPENBLAS_NUM_THREADS", "1") if owns_python else nullcontext():
             importlib.import_module("relume._shim.calls")
+        if PLAN_VARIABLE in os.environ:  # an isolated Python does not run the drill's sitecustomize
+            importlib.import_module("relume._drill.probe").install()
     except CheckpointError as error:
         sys.stderr.write(f"relume: COMB_Init failed: {error}\n")
         return -1
