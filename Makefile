@@ -52,7 +52,7 @@ test-stacks: .venv-stacks/ready
 	touch $@
 
 test-cluster: .venv/ready .cluster/ready minio
-	tests/run.sh -q -rs --durations=5 tests/cluster
+	tests/run.sh -q -rs --durations=5 tests/cluster tests/drill/test_compiled.py
 
 docs: .venv/ready
 	rm -rf build/pages && mkdir -p build/pages

@@ -24,7 +24,7 @@ from relume.errors import (
 )
 
 if _typing.TYPE_CHECKING:
-    from relume._checkpoint import Checkpoint, checkpoints, open
+    from relume._checkpoint import Checkpoint, checkpoints, history, open
     from relume._state.handlers.registered import register
     from relume._state.shard import Shard
     from relume.checkpointer import Checkpointer
@@ -42,6 +42,7 @@ __all__ = [
     "Shard",
     "UnrecoverableError",
     "checkpoints",
+    "history",
     "open",
     "register",
 ]
@@ -51,7 +52,7 @@ _HOMES = {
     "Checkpointer": "checkpointer",
     "Shard": "_state.shard",
     "register": "_state.handlers.registered",
-    **dict.fromkeys(("Checkpoint", "checkpoints", "open"), "_checkpoint"),
+    **dict.fromkeys(("Checkpoint", "checkpoints", "history", "open"), "_checkpoint"),
 }
 _WAYS_IN = ("torch", "comb", "lightning", "transformers")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from relume._engine import hooks
 from relume._engine.catalog.history import Choice, History
 from relume._engine.cluster.topology import local_topology
 from relume._engine.events import warn
+from relume._engine.journal import pages
 from relume._engine.restore.loader import decode, malformed_as_damage, restore
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.restore.reader import CheckpointReader
@@ -71,6 +73,11 @@ class Checkpoint:
     def metrics(self) -> dict[str, Any]:
         """What rank 0 gave to `report()` or `save()` in that step."""
         return dict(self._record.metrics)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """What the job that saved it was: versions, ranks, threads, device and flags, with the script's `info=`."""
+        return copy.deepcopy(self._record.info)
 
     @property
     def tag(self) -> str | None:
@@ -198,3 +205,13 @@ def checkpoints(location: str | os.PathLike[str]) -> list[Checkpoint]:
         warn(text)
     records = (each for each in history.records.values() if not each.base)
     return [Checkpoint(lambda: run_reader, each, _tag_of(history, each), None) for each in records]
+
+
+def history(location: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """The metrics of a run, as one row for each step, with no repeats and none that a rollback has abandoned.
+
+        losses = [row["loss"] for row in relume.history("runs/gpt")]
+
+    `location` is as in `relume.open`. The list is empty if there is no such run.
+    """
+    return pages.history(hooks.installed.open_storages(location))

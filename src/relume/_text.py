@@ -23,6 +23,11 @@ def _hidden(match: re.Match[str]) -> str:
     return f"{''.join(match.groups())}***"
 
 
+def is_secret(name: str, value: object) -> bool:
+    """Whether a value is a string under a name such as "api_key"."""
+    return isinstance(value, str) and bool(re.search(f"(?:{_SECRET_NAME}|_key|_pwd)$", name, re.I))
+
+
 def without_secrets(text: str, *, is_foreign: bool = False) -> str:
     """`text` without the credentials and query values of its URLs, and the values of secret environment variables.
 
@@ -31,7 +36,7 @@ def without_secrets(text: str, *, is_foreign: bool = False) -> str:
     for pattern in (*(_IN_URLS if "://" in text else ()), *(_ELSEWHERE if is_foreign else ())):
         text = pattern.sub(_hidden, text)
     for name, value in list(os.environ.items()):
-        if len(value) >= 8 and value in text and re.search(f"(?:{_SECRET_NAME}|_key|_pwd)$", name, re.I):
+        if len(value) >= 8 and value in text and is_secret(name, value):
             text = text.replace(value, "***")
     return text
 

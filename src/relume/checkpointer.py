@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from relume._checkpoint import Checkpoint
@@ -19,6 +19,12 @@ from relume._state import classes
 from relume._state.reducers import Reduce
 
 
+def _adopt(caller: FrameType) -> None:
+    """Whoever tracks objects is the program, even if it is installed as a package."""
+    if not (module := str(caller.f_globals.get("__name__"))).startswith("relume."):
+        classes.own_packages.add(module.partition(".")[0])
+
+
 class Checkpointer:
     """Saves and restores a job's state, under `python`, `torchrun` or `mpiexec`.
 
@@ -27,8 +33,8 @@ class Checkpointer:
         for step in ckpt.steps(100_000):
             train_step()
 
-    Creating it is collective, like every method but `track`, `report` and `unwatched`. A duration is a string such
-    as "90s" or "1h30min", a timedelta, or (except for `every`) a number of seconds.
+    Creating it is collective, like every method but `track`, `track_all`, `ignore`, `report` and `unwatched`. A
+    duration is a string such as "90s" or "1h30min", a timedelta, or (except for `every`) a number of seconds.
 
     Args:
         directory: The run's folder. "{node}" in it stands for this node's name.
@@ -61,6 +67,7 @@ class Checkpointer:
         guard: The name of a reported metric, such as "loss". A NaN or an infinity of it is rolled back, and a spike
             is run again, to see whether the machine was to blame.
         skip_spikes: True lets the guard skip a batch for a finite spike that comes back.
+        info: A dict of the script's own, such as its config. Each checkpoint has it, and a resume names what differs.
     """
 
     _new_runtime: Callable[[], Runtime] = Runtime
@@ -92,6 +99,7 @@ class Checkpointer:
         watchdog: str | float | timedelta | None = None,
         guard: str | None = None,
         skip_spikes: bool = False,
+        info: Mapping[str, Any] | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         self._job = Job(self._new_runtime(), notes_start=True, **arguments)
@@ -108,9 +116,30 @@ class Checkpointer:
         objects of those and of plain values. Containers are read anew at each save. The global generators
         are always tracked.
         """
-        if not (caller := str(sys._getframe(1).f_globals.get("__name__"))).startswith("relume."):
-            classes.own_packages.add(caller.partition(".")[0])
+        _adopt(sys._getframe(1))
         self._job.track(objects)
+
+    def track_all(self) -> None:
+        """Track the stateful objects in the caller's variables, under their names, and say which those are.
+
+            ckpt.track_all()
+            for step in ckpt.steps(100_000):
+                train_step()
+
+        Call it once all of them are made. Variables that the loop gives new values, such as `t += dt`, are saved
+        under "locals", and a resume assigns them.
+        """
+        _adopt(sys._getframe(1))
+        self._job.track_all(sys._getframe(1))
+
+    def ignore(self, *names: str) -> None:
+        """Name the variables or paths that are meant to start afresh. They are not restored, and not warned of.
+
+            ckpt.ignore("running_loss", "stats/seconds")
+
+        `*` stands for anything.
+        """
+        self._job.tracking.ignore(names)
 
     def resume(
         self,
@@ -196,7 +225,7 @@ class Checkpointer:
         return self._job.step(step)
 
     def report(self, **metrics: Any) -> None:
-        """Give metrics of the step under way. They are stored if that step is saved; rank 0's count.
+        """Give metrics of the step under way. Rank 0's go into the run's history, and into that step's checkpoint.
 
             ckpt.report(loss=loss)
 

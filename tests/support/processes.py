@@ -17,9 +17,8 @@ ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "torchmetrics", "pytest"]
-)
+_TORCH = ("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "torchmetrics")
+_context.set_forkserver_preload([*_TORCH, "pytest", "relume.checkpointer", "relume._state.handlers.torch.kinds"])
 
 
 def _rank_main(folder, rank, size, body, arguments):

@@ -27,7 +27,7 @@ from relume.errors import CheckpointError, UnrecoverableError, _DamageError, _Op
 
 _MAX_CHECKS = 10
 NAME_THE_REST = "If the run has other nodes or an archive, name them too: every folder, a {node} pattern, or --archive."
-_OURS = {names.COMMITS, names.NOTES, names.ATTEMPTS, names.LOCK, names.EVENTS, names.LEDGER}
+_OURS = {names.COMMITS, names.NOTES, names.ATTEMPTS, names.LOCK, names.EVENTS, names.LEDGER, names.JOURNAL}
 _IMPORTABLE = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp")
 
 

@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+import math
 import os
+import re
 import socket
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
 
 from relume._engine.catalog.history import Choice
+from relume._format.document import dumps
 from relume._format.redundancy import Scheme
 from relume._policy import amounts, retention
 from relume._redundancy.schemes import parse_scheme
+from relume._state import classes
 from relume._state.paths import Patterns
 from relume._state.reducers import Reducers
 from relume._state.surgery import Surgery
 from relume._storage import Folder, Storage, is_url, open_storage
+from relume._text import is_secret, without_secrets
 from relume.errors import _OptionError
 
 DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("every", "keep_every", "best", "archive", "archive_every", "group", "node")),
-    **dict.fromkeys(("deadline", "stop_file", "on_event", "staging", "device_staging", "watchdog", "guard")),
+    **dict.fromkeys(("deadline", "stop_file", "on_event", "staging", "device_staging", "watchdog", "guard", "info")),
     **{"keep": 2, "redundancy": "auto", "archive_keep": "same", "background": True, "overlap": False},
     **{"skip_spikes": False},
     **{"timeout": "10min", "mtbf": "24h", "grace": "2min"},
 }
 """For callers that give only some arguments. The Checkpointer's signature has the same."""
+_MAX_INFO_BYTES, _MAX_INFO_DEPTH = 1 << 20, 16
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class Options:
     """None for "auto"."""
     guard: str | None
     skip_spikes: bool
+    info: dict[str, Any]
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Options:
@@ -96,6 +103,7 @@ class Options:
             staging_bytes=None if given["staging"] is None else amounts.size_bytes(given["staging"], "staging"),
             device_staging_bytes=_device_staging_bytes(given["device_staging"]),
             timeout_s=timeout_s,
+            info=_info(given["info"]),
             grace_s=amounts.seconds(given["grace"], "grace"),
             stop_file=None if given["stop_file"] is None else os.path.abspath(given["stop_file"]),
             has_watchdog=given["watchdog"] is not None,
@@ -158,6 +166,32 @@ class ResumeOptions(NamedTuple):
             },
             **{"init_only": surgery.only.texts, "grow": surgery.grow.texts},
         }
+
+
+def _info(given: Any) -> dict[str, Any]:
+    """The script's own, as JSON and with no secrets."""
+    info = {} if given is None else _as_json(given, 0)
+    if not isinstance(info, dict):
+        raise _OptionError(f'info must be a dict, as in info={{"lr": 0.001}}, not a {type(given).__name__}')
+    if len(dumps(info)) > _MAX_INFO_BYTES:
+        raise _OptionError("info takes at most 1 MiB, since every record has it. Track what is larger.")
+    return info
+
+
+def _as_json(value: Any, depth: int) -> Any:
+    if isinstance(value, classes.NAMESPACES) or (is_dataclass(value) and not isinstance(value, type)):
+        value = classes.attributes(value)
+    elif hasattr(value, "tolist") and not isinstance(value, type):
+        value = value.tolist()
+    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, Mapping) and depth < _MAX_INFO_DEPTH:
+        return {
+            str(key): "***" if is_secret(str(key), each) else _as_json(each, depth + 1) for key, each in value.items()
+        }
+    if isinstance(value, (Sequence, Set)) and not isinstance(value, (str, bytes)) and depth < _MAX_INFO_DEPTH:
+        return [_as_json(each, depth + 1) for each in (sorted(value, key=str) if isinstance(value, Set) else value)]
+    return without_secrets(re.sub(r" at 0x\w+", "", str(value)))  # an address would differ at each start
 
 
 def _optional_count(given: dict[str, Any], name: str) -> int | None:

@@ -7,6 +7,7 @@ import re
 from relume.errors import CheckpointError
 
 COMMITS, DATA, NOTES, ATTEMPTS = "commits", "data", "notes", "attempts"
+JOURNAL = "journal"
 LOCK = "relume.lock"
 EVENTS = "relume-events.jsonl"
 LEDGER = "relume-ledger.jsonl"
@@ -31,6 +32,7 @@ DATA_FILE = re.compile(_DATA_FILE)
 PARITY_SET = re.compile(_PARITY_SET)
 REDUNDANCY_MAP = re.compile(rf"data/({_ID})/guard-{_ID}\.json")
 STORED = re.compile(rf"(?P<original>{_DATA_FILE}|{_PARITY_SET}-[0-9]{{1,4}}\.bin)(\.copy[0-9]{{1,2}})?")
+PAGE = re.compile(rf"journal/({_ID})-[0-9]{{8}}\.log")
 _TEMPORARY = re.compile(r"(.*)\.[0-9a-f]{8}\.tmp")
 _FOLDER = re.compile(rf"data/({_ID})/.*")
 
@@ -63,6 +65,20 @@ def claim(attempt: int, token: str) -> str:
 def spare(token: str) -> str:
     """The name of a file that is kept only for its pages."""
     return f"{ATTEMPTS}/spare-{token}"
+
+
+def page(leg: str, number: int) -> str:
+    """The name of a part of the run's history."""
+    return f"{JOURNAL}/{leg}-{number:08}.log"
+
+
+def fingerprints(rank: int) -> str:
+    """The name of the file with a rank's latest steps."""
+    return f"{JOURNAL}/rank{rank:05}.log"
+
+
+def is_journal(name: str) -> bool:
+    return bool(PAGE.fullmatch(name) or re.fullmatch(r"journal/rank[0-9]{5,7}\.log(\.1)?", name))
 
 
 def record(checkpoint: str) -> str:
@@ -114,5 +130,5 @@ def checkpoint_of(name: str) -> str | None:
 def is_temporary(name: str) -> bool:
     """Whether it is a file of ours that was never finished, or that served one start alone."""
     if match := _TEMPORARY.fullmatch(name):
-        return any(pattern.fullmatch(match[1]) for pattern in (STORED, REDUNDANCY_MAP, RECORD, NOTE, CLAIM))
+        return any(pattern.fullmatch(match[1]) for pattern in (STORED, REDUNDANCY_MAP, RECORD, NOTE, CLAIM, PAGE))
     return bool(PROBE.fullmatch(name) or SPARE.fullmatch(name))

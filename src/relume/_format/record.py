@@ -18,7 +18,7 @@ Ranges: TypeAlias = tuple[tuple[str, str], ...]
 
 MAX_STEPS = (1 << 63) - 1
 TAG = re.compile(r"[^\x00-\x1f\x7f-\x9f]{1,200}")
-_OPTIONAL = ("abandoned", "sound_step", "spike_limit", "base", "partial", "non_finite")
+_OPTIONAL = ("abandoned", "sound_step", "spike_limit", "base", "partial", "non_finite", "leg", "info", "drifted")
 BEST = re.compile(r"(min|max):(.+)")
 
 
@@ -53,6 +53,12 @@ class Record:
     """Whether it is the state in which a loop was left, which may hold half a step. It is for readers."""
     non_finite: dict[str, int] = field(default_factory=dict)
     """Its NaNs and infinities, as counts under names such as "NaN in model/weight"."""
+    leg: str | None = None
+    """The stretch of the journal that its step lies in."""
+    info: dict[str, Any] = field(default_factory=dict)
+    """What the job that saved it was."""
+    drifted: bool = False
+    """Whether the run's replicas have been seen to differ, so that each rank has saved its own."""
 
     @property
     def is_aside(self) -> bool:
@@ -108,6 +114,9 @@ class Record:
             spike_limit=typed(fields["spike_limit"], float, "spike_limit") if "spike_limit" in fields else None,
             base=typed(fields.get("base", False), bool, "base"),
             partial=typed(fields.get("partial", False), bool, "partial"),
+            leg=optional("leg", names.ID),
+            info=typed(fields.get("info", {}), dict, "info"),
+            drifted=typed(fields.get("drifted", False), bool, "drifted"),
             non_finite={
                 key: integer(count, "a count", 1, MAX_STEPS)
                 for key, count in typed(fields.get("non_finite", {}), dict, "non_finite").items()

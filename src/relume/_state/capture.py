@@ -18,6 +18,7 @@ from relume._state.fingerprints import OfAttributes
 from relume._state.memory import finish_device_work
 from relume._state.nodes import ABSENT, SHALLOW, ArrayNode, Node, UnknownTypeError, UnsupportedError, marked, type_of
 from relume._state.origins import VARIABLES, Origins, is_code
+from relume._state.paths import Patterns
 from relume._state.registry import TypeHandler
 from relume._state.shard import Shard
 from relume._state.snapshot import Array, Snapshot
@@ -61,6 +62,8 @@ class Capture:
         self.origins = origins
         self.tracked = Tracked(objects, origins)
         self.snapshot = Snapshot()
+        self.ignored: Patterns | None = None
+        """The paths that are to start afresh, if there are any."""
         self.name = ""
         """The tracked name under way."""
         self._rank = rank
@@ -139,6 +142,8 @@ class Capture:
 
     def encode(self, value: Any, path: str) -> Node:
         """The node of any value."""
+        if self.ignored and self.ignored.match(path):
+            return {"type": "code", "text": "a value that was ignored", "own": True}
         if type(value) in values.JSON_TYPES:
             return values.encode(value)
         handler = registry.handler_of(value)
@@ -343,7 +348,7 @@ class Capture:
                 array.owner = array.nodes[0]["domain"] = replicas[0]
             # A group has one list. `is_frozen` would not do here: the ranks' optimizers may step different layers.
             kind = id(replicas), getattr(value, "requires_grad", False)
-            array.turn = replicas.index(self._rank), len(replicas), kind
+            array.holders, array.turn = replicas, (replicas.index(self._rank), len(replicas), kind)
         self._keys.add(array.key)
         self.arrays[identity] = array, value
         self.snapshot.arrays.append(array)

@@ -19,6 +19,10 @@ class GeneratorHandler(registry.TypeHandler):
     def encode(self, generator: Any) -> Node:
         raise NotImplementedError
 
+    def checksum(self, generator: Any) -> str:
+        """A short text that tells its state. Every step asks for it."""
+        return xxhash.xxh32_hexdigest(repr(self.encode(generator)).encode())
+
     def kind_of(self, generator: Any) -> str:
         raise NotImplementedError
 
@@ -65,7 +69,7 @@ def node_of(handler: GeneratorHandler, generator: Any) -> Node:
     return {"type": "generator", "kind": handler.kind_of(generator), **handler.encode(generator)}
 
 
-def _globals(
+def global_generators(
     wanted: Collection[str] = (), objects: Mapping[str, Any] | None = None
 ) -> Iterator[tuple[str, GeneratorHandler, Any]]:
     for handler in reversed(registry.handlers()):
@@ -75,13 +79,13 @@ def _globals(
 
 def encode_globals(objects: Mapping[str, Any] | None = None) -> dict[str, Node]:
     """The state of the global generators. With the tracked `objects`, a device's can follow them to another."""
-    return {name: node_of(handler, generator) for name, handler, generator in _globals((), objects)}
+    return {name: node_of(handler, generator) for name, handler, generator in global_generators((), objects)}
 
 
 def restore_globals(saved: dict[str, Node], objects: Mapping[str, Any] | None = None) -> list[str]:
     """The reverse of `encode_globals`. Returns a warning for each of the job's devices that gets no state."""
     restored, needed = set(), []
-    for name, handler, generator in _globals(saved, objects):  # a role comes last, and so wins over an index
+    for name, handler, generator in global_generators(saved, objects):  # a role comes last, and so wins over an index
         if name in saved:
             handler.restore(generator, saved[name])
             restored.add(str(generator))
@@ -96,5 +100,5 @@ def restore_globals(saved: dict[str, Node], objects: Mapping[str, Any] | None = 
 
 def reseed_globals(source: Any, rank: int) -> None:
     """Give a rank that the checkpoint did not have streams of its own."""
-    for name, handler, generator in _globals():
+    for name, handler, generator in global_generators():
         handler.reseed(generator, [source, name], rank)

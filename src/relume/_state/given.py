@@ -17,6 +17,7 @@ from relume._state import classes, registry, values, variables
 from relume._state.capture import Capture
 from relume._state.nodes import ABSENT, Node, UnsupportedError, join, type_of
 from relume._state.origins import VARIABLES, Origins, is_plain
+from relume._state.paths import Patterns
 from relume._state.tracked import Tracked
 from relume._state.walk import Visit, walk
 
@@ -107,13 +108,17 @@ class Given:
         """Whether it holds anything that a later start could go by."""
         return bool(self.settings or self.in_force or self.origins.all)
 
-    def take(self, objects: Mapping[str, Any]) -> None:
-        self._take(objects)  # whose variables must be gone before references are counted
+    def take(self, objects: Mapping[str, Any], ignored: Patterns) -> None:
+        self._take(objects, ignored)  # whose variables must be gone before references are counted
         self._seen = {}
         self.origins.finish()
 
-    def _take(self, objects: Mapping[str, Any]) -> None:
+    def _take(self, objects: Mapping[str, Any], ignored: Patterns) -> None:
+        has_ignored = bool(ignored)
         for visit in walk(objects):
+            if has_ignored and ignored.match(visit.path):
+                visit.goes_in = False
+                continue
             self.origins.note(visit)
             if self._note_one(visit, is_of_schedule=False) and visit.path not in self.settings:
                 self.listed[visit.path] = visit.shows_plain

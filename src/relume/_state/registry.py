@@ -172,6 +172,8 @@ class Library(NamedTuple):
     """How many of the arrays that training changes in a value hold a NaN or an infinity."""
     replicas: Callable[[Any], Mapping[int, int]] = lambda value: {}
     """By `id`, how many ranks share the writing of a value's arrays."""
+    info: Callable[[], dict[str, Any]] = dict
+    """Its version, and whatever else of it can change a job's bits."""
 
 
 _libraries: list[Library] = []

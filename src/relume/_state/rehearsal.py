@@ -9,6 +9,7 @@ from relume._state.changes import Changes
 from relume._state.decode import ReadAhead
 from relume._state.given import Given, signature
 from relume._state.nodes import ABSENT, CHANGED, DIRECT, GIVEN, ArrayNode, Node, UnsupportedError, type_of
+from relume._state.paths import Patterns
 from relume._state.restore_plan import Memo, RestorePlan, Terms
 from relume._state.shard import Shard
 from relume._state.targets import Layout
@@ -52,13 +53,14 @@ class _Rehearsal(RestorePlan):
         return live
 
 
-def rehearse(tracked: Tracked, trees: dict[str, Node], given: Given) -> str | None:
+def rehearse(tracked: Tracked, trees: dict[str, Node], given: Given, ignored: Patterns) -> str | None:
     """A warning, if a restarted job could not take back all that these trees hold."""
     plan = _Rehearsal(tracked, given, trees)
     for name in tracked.objects:
         plan.bind(root_of(trees[name]), tracked.objects[name], name, DIRECT)
     plan.discard()
-    lines = "".join(f"\n  - {each}" for each in list(dict.fromkeys(map(str, plan.problems)))[:20])
+    problems = dict.fromkeys(str(each) for each in plan.problems if not ignored.match(each.path))
+    lines = "".join(f"\n  - {each}" for each in list(problems)[:20])
     if not lines:
         return None
     return (

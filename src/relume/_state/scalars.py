@@ -20,6 +20,17 @@ def kept_on_device(value: Any) -> Any:
     return None if getattr(value, "is_cpu", True) else value.detach().clone()
 
 
+def is_on_device(metric: Any) -> bool:
+    """For a value that `reported` has given."""
+    return not isinstance(metric, (float, int, str))
+
+
+def reported(metrics: Mapping[str, Any]) -> Metrics:
+    """Every step reports, so values stay on their device until they are needed."""
+    later = {name: kept for name, each in metrics.items() if (kept := kept_on_device(each)) is not None}
+    return plain_metrics({name: each for name, each in metrics.items() if name not in later}) | later
+
+
 def plain_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
     """The program's metrics as numbers and strings."""
     if metrics is not None and not isinstance(metrics, Mapping):

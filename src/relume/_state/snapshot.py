@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from relume._format.manifest import RowsById
@@ -16,7 +16,7 @@ from relume._state.steady import Steady
 class Array:
     """One array of a snapshot, however many names it has."""
 
-    __slots__ = ("blocks", "held", "ids", "is_frozen", "key", "name", "nodes", "owner", "steady", "turn")
+    __slots__ = ("blocks", "held", "holders", "ids", "is_frozen", "key", "name", "nodes", "owner", "steady", "turn")
 
     def __init__(self, key: str, name: str, blocks: list[tuple[list[int], Memory]], node: ArrayNode) -> None:
         self.key = key
@@ -30,6 +30,8 @@ class Array:
         self.nodes = [node]
         self.owner: int | None = None
         """Which of the job's arrays of this key it is; None while it counts as this rank's own."""
+        self.holders: Sequence[int] = ()
+        """The ranks that have the same bits by contract."""
         self.turn: tuple[int, int, Hashable] | None = None
         """If replicated: this rank's place among the holders, their number, and which arrays it is dealt with."""
         self.is_frozen = False

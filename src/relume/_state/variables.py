@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -50,6 +50,15 @@ def read() -> dict[str, Any]:
             if type(name) is str and name.isidentifier() and name.strip("_") and not name.endswith("__"):
                 found[f"{scope}:{name}"] = value
     return found
+
+
+def scope_of(frame: FrameType, *, is_local: bool) -> str:
+    return f"{frame.f_globals.get('__name__')}{f'.{frame.f_code.co_name}' if is_local else ''}"
+
+
+def pick(names: Mapping[str, Collection[str]]) -> dict[str, Any]:
+    """Only those variables of those scopes, by their bare names."""
+    return {name: table[name] for scope, table, _ in _scopes() for name in names.get(scope, ()) if name in table}
 
 
 def write(values: Mapping[str, Any]) -> None:

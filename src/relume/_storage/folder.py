@@ -268,8 +268,8 @@ class Folder(Storage):
         self._make(os.path.dirname(self._path(name)))
         self._system.close(self._system.open(self._path(name), os.O_WRONLY | os.O_CREAT))
 
-    def append(self, name: str, data: bytes, limit_bytes: int) -> bool:
-        """Add to a log, unsynced. Past `limit_bytes` it becomes `name.1`, and this returns True."""
+    def append(self, name: str, data: bytes, limit_bytes: float, *, syncs: bool = False) -> bool:
+        """Add to a log, which only lasts if it `syncs`. Past `limit_bytes` it becomes `name.1`: then True."""
         path = self._path(name)
         with self._system.opened(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW) as descriptor:
             size_bytes, done = self._system.size(descriptor), 0
@@ -277,6 +277,8 @@ class Folder(Storage):
                 count := self._system.write(descriptor, size_bytes + done, np.frombuffer(data[done:], np.uint8))
             ):
                 done += count
+            if syncs:
+                self._system.sync_file(descriptor)
         if size_bytes > limit_bytes:
             self._system.rename(path, f"{path}.1")
         return size_bytes > limit_bytes

@@ -12,6 +12,7 @@ from relume._engine.archive.worker import CHECK, NOTES, Upload, UploadWorker, de
 from relume._engine.catalog import keeper
 from relume._engine.catalog.catalog import Catalog
 from relume._engine.events import Reporter
+from relume._engine.journal.pages import copy_pages
 from relume._engine.options import Options
 from relume._engine.repair.rebuild import write_files
 from relume._engine.restore.fetch import Fetcher, is_intact, verified_chunks
@@ -52,7 +53,8 @@ class Uploader:
         )
         group = topology.group.split()
         group.allows_threads = topology.group.allows_threads
-        self._worker = UploadWorker(group, topology.runtime, archive, new_index, reporter, whole, gaps)
+        send_history = partial(copy_pages, options.folder, archive)
+        self._worker = UploadWorker(group, topology.runtime, archive, new_index, send_history, reporter, whole, gaps)
         self.start, self.pinned, self.close = self._worker.start, self._worker.pinned, self._worker.close
 
     def update(self, catalog: Catalog, *, is_due: bool = False, checks: bool = False) -> None:

@@ -60,13 +60,14 @@ class UploadWorker:
         runtime: Runtime,
         storage: Storage,
         new_index: Callable[[], ArchiveIndex],
+        send_history: Callable[[], None],
         reporter: Reporter,
         whole: Collection[str],
         gaps: Collection[str],
     ) -> None:
         self.backlog = Backlog(0, (), {}, Notes())
         self._group, self._runtime, self._storage, self._reporter = group, runtime, storage, reporter
-        self._new_index, self._index = new_index, new_index()
+        self._new_index, self._index, self._send_history = new_index, new_index(), send_history
         self._done, self._gaps = set(whole), set(gaps)
         self._failures: dict[str, str] = {}
         self._tries: Counter[str] = Counter()
@@ -243,6 +244,7 @@ class UploadWorker:
             return
         self._begun += 1
         moved_bytes = sum(self._patiently(lambda: self._upload(upload, set(present))))
+        self._on_first(self._send_history)
         if self._on_first(lambda: index.commit(record, backlog.notes, backlog.items)) or moved_bytes:
             took_s = self._runtime.monotonic() - start_s
             text = f"archived step {record.step} to {self._storage.location} ({size_text(moved_bytes)}, {took_s:.2f} s)"

@@ -331,7 +331,9 @@ def erase(topology: Topology, token: str) -> None:
     for storage, _ in listings:
         with suppress(OSError):
             storage.put(blank, Notes().dump(token, blank))
-        for name in (f"{names.EVENTS}.1", names.EVENTS, f"{names.LEDGER}.1", names.LEDGER):
+        journal = [each for each in storage.list(names.JOURNAL) if names.is_journal(each) or names.is_temporary(each)]
+        logs = (f"{names.EVENTS}.1", names.EVENTS, f"{names.LEDGER}.1", names.LEDGER)
+        for name in (*logs, *journal, f"{names.JOURNAL}/"):
             storage.delete(name)
         storage.sync("")
     topology.group.all_gather("erased")

@@ -154,14 +154,10 @@ class Guard:
         if self._loaders:
             self._cursors.append((self._step, {path: each._relume_place() for path, each in self._loaders.items()}))
 
-    def report(self, metrics: Mapping[str, Any]) -> Metrics:
-        """Every step reports, so values stay on their device until they are needed."""
-        later = {name: kept for name, each in metrics.items() if (kept := kept_on_device(each)) is not None}
-        given = plain_metrics({name: each for name, each in metrics.items() if name not in later}) | later
-        if self.metric in given and not self._is_fed:
+    def report(self, metrics: Metrics) -> None:
+        if self.metric in metrics and not self._is_fed:
             self._is_reported = True
-            self.observe(given[self.metric])
-        return given
+            self.observe(metrics[self.metric])
 
     def observe_saved(self, step: int, metrics: Metrics) -> None:
         """Beside reported values, or for a step that has been restored, a value given to `save` is an evaluation's."""

@@ -9,9 +9,10 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
+from types import FrameType
 from typing import Any, TypeVar
 
 from relume._engine import events, frames, hooks
@@ -19,23 +20,28 @@ from relume._engine.catalog.history import Choice, check_tag
 from relume._engine.healing.guard import Guard, go_back
 from relume._engine.healing.watchdog import NoWatchdog, Watchdog
 from relume._engine.job.companions import Companion, holder_of_generators
-from relume._engine.job.loop import BEST, DUE, FAILED, FAULT, HIDDEN, Decision, Loop
+from relume._engine.job.loop import BEST, DIVERGED, DUE, FAILED, FAULT, HIDDEN, Decision, Loop
+from relume._engine.job.recorder import Recorder
 from relume._engine.ledger import PEER_LOST
 from relume._engine.options import DEFAULTS, Options, ResumeOptions
+from relume._engine.run import info
 from relume._engine.run.run import Resumed, Run, SaveRequest
 from relume._engine.run.saver import Saver
 from relume._engine.run.tracking import Belongings, Tracking
 from relume._engine.runtime import Runtime, without_collection
+from relume._engine.save.replicas import Replicas
 from relume._format.record import Metrics, Record
 from relume._group import Group, connect, torch_rank
 from relume._group.job import tells_of_lost_peer
 from relume._policy import amounts
 from relume._policy.deadline import Deadline
 from relume._policy.schedule import Schedule
+from relume._script.coverage import Coverage
+from relume._script.selection import select
 from relume._state import generators
 from relume._state.memory import finish_device_work
 from relume._state.nodes import GUARD
-from relume._state.scalars import plain_metrics
+from relume._state.scalars import plain_metrics, reported
 from relume._state.snapshot import Snapshot
 from relume.errors import CheckpointError, Preempted, SaveError, _OptionError
 
@@ -83,6 +89,8 @@ class Job:
             raise
         self.loop = Loop(self.run, schedule, deadline, self._hooks.should_save)
         self.guard = Guard(self._saver, self.tracking, self.watchdog) if options.guard else None
+        self.recorder = Recorder(self._saver, self.tracking, self._coverage)
+        self._replicas = Replicas(control, runtime, self.run.reporter.warn)
         self._companion = Companion(control.size, self.loop, runtime.monotonic)
         self.tracking.shares_loop = lambda: any(
             self._companion.is_joined_by(each._companion) for each in self._others()
@@ -126,6 +134,15 @@ class Job:
         jobs = list(self.runtime.jobs.values())
         return [each for each in jobs if each is not self and each._companion.thread == threading.get_ident()]
 
+    def _coverage(self) -> Coverage:
+        """What the checkpoints of all open jobs have."""
+        everyone = [each.tracking for each in list(self.runtime.jobs.values())]
+        return Coverage((each.objects for each in everyone), (each.origins for each in everyone))
+
+    @cached_property
+    def _info(self) -> dict[str, Any]:
+        return info.of_job(self.control.size, self.options.info)
+
     def _check_open(self) -> None:
         if self.is_closed:
             raise CheckpointError("this Checkpointer is closed, or a newer one has taken over its folder")
@@ -160,13 +177,20 @@ class Job:
 
     def track(self, objects: Mapping[str, Any], *, is_optional: bool = False) -> None:
         """With `is_optional`, a resume only warns if its checkpoint lacks them."""
+        self._check_unresumed(f"track({', '.join(objects)}=...)")
+        self.tracking.add(objects, is_optional)
+
+    def track_all(self, frame: FrameType) -> None:
+        """The state in that frame's variables."""
+        self._check_unresumed("track_all()")
+        chosen = select(frame, self.tracking.objects, self.tracking.ignored)
+        self.tracking.add_all(chosen)
+        self.run.reporter.say(chosen.text)
+
+    def _check_unresumed(self, call: str) -> None:
         self._check_open()
         if self.restores:
-            raise _OptionError(
-                f"track({', '.join(objects)}=...) comes after resume(), so it would not be restored. "
-                "Track everything first."
-            )
-        self.tracking.add(objects, is_optional)
+            raise _OptionError(f"{call} comes after resume(), so it would not be restored. Track everything first.")
 
     def resume(self, *, leads: bool = False, **arguments: Any) -> Resumed | None:
         """Returns None on a first run. With `leads`, the program's loop is sure to go on from this checkpoint."""
@@ -198,7 +222,12 @@ class Job:
                 with self.control.collective(SaveError, "checking the tracked objects"):
                     self.tracking.check_start()
             self.tracking.rules = asked.rules
+            is_first, job_info = not self.restores, self._info  # which every job takes at this point
             self._restart(continued)
+            self.recorder.finder.resumed(by_script=not leads)
+            if continued and is_first:
+                is_altered = bool(request.told or asked.choice.text)
+                self.recorder.compare_with(continued.record, job_info, is_altered=is_altered)
             self._hooks.on_resume(continued.step if continued else None)
             return found
 
@@ -210,6 +239,8 @@ class Job:
             self.guard.restart(restored)
         self.loop.restart(restored.step if restored else 0)
         self._companion.resumed()
+        self.recorder.restart(restored and restored.record)
+        self._replicas.have_drifted = bool(restored and restored.record.drifted)
         self.tracking.end_restore()
 
     def return_to_newest(self) -> Record | None:
@@ -260,24 +291,31 @@ class Job:
         self.watchdog.end_loop()
         if self.guard and not self.is_closed and not self.control.broken:
             self.call(self.guard.conclude, waits=False)
+        if self.recorder.last_repeated and not self.is_closed and not self.control.broken:
+            self.call(self.recorder.conclude, waits=False)
 
     def report(self, metrics: Mapping[str, Any]) -> None:
-        self.loop.metrics.update(self.guard.report(metrics) if self.guard else plain_metrics(metrics))
+        self.loop.metrics.update(given := reported(metrics))
+        if self.guard:
+            self.guard.report(given)
 
     def _end_step(self, step: int, *, is_final: bool) -> Metrics:
         metrics = self.loop.end_step(step, is_final=is_final)
-        if self.guard is None:
+        self.tracking.read_variables()
+        if self.guard:
+            self.guard.end_step(step)
+        if not self.options.best:
             return metrics
-        self.guard.end_step(step)
-        return plain_metrics(metrics) if (self.options.best or "").partition(":")[2] in metrics else metrics
+        return plain_metrics(metrics) if self.options.best.partition(":")[2] in metrics else metrics
 
     def _request(self, step: int, metrics: Metrics, **more: Any) -> SaveRequest:
         more |= {"sound_step": self.guard.sound_step, "spike_limit": self.guard.limit} if self.guard else {}
         more.setdefault("milestone", self.loop.is_milestone(step))
-        return SaveRequest(step, plain_metrics(metrics), **more)
+        return SaveRequest(step, plain_metrics(metrics), info=self._info, **more)
 
     def _flags(self, metrics: Metrics) -> int:
         flags = self.loop.flags(metrics) | (0 if self._saver.failure is None else FAILED)
+        flags |= DIVERGED if self.recorder.has_difference else 0
         return flags | FAULT if self.guard and self.guard.has_fault else flags
 
     def _vote(self, step: int, metrics: Metrics, is_last: bool) -> int:
@@ -319,7 +357,10 @@ class Job:
         if type(step) is not int or step < 0:
             step = amounts.count(step, "step", 0)
         loop, guard, metrics = self.loop, self.guard, self._reach_boundary(step)
+        self.recorder.end_step(step, metrics, is_last=is_last)
         flags = self._vote(step, metrics, is_last)
+        if (last := self.recorder.last_repeated) and (step >= last or is_last or flags & DIVERGED):
+            self.call(self.recorder.conclude, waits=False)
         loop.note_reasons(flags, is_last)
         decision = loop.decide(step, flags, is_last)
         if guard and (decision.is_wanted or flags & (BEST | FAULT) or guard.is_review_due):
@@ -377,18 +418,21 @@ class Job:
                 self.control.require_equal("save", {"step": number, "tag": name, "wait": bool(wait)})
             if guard:
                 guard.observe_saved(number, given)
-            reported = self._end_step(number, is_final=False) | given
+            known = self._end_step(number, is_final=False) | given
+            if known:
+                self.recorder.note(number, known)
             if guard and not self._review(guard, may_wait=False, may_act=not guard.is_in_loop):
                 self.run.reporter.say(f"the save of step {number} is put off, as {guard.metric!r} is in doubt")
-                loop.owed = self._request(number, reported, tag=name)
+                loop.owed = self._request(number, known, tag=name)
                 return
-            request = self._request(number, reported, tag=name)
+            request = self._request(number, known, tag=name)
             loop.pending.observe(request.metrics)
             self._save(request, start_s, wait=bool(wait), is_explicit=True)
 
         self.call(save)
 
     def _snapshot(self, *, is_ending: bool = False) -> Snapshot:
+        self.recorder.before_save()
         with self.runtime.busy():
             snapshot = self.tracking.snapshot(is_ending=is_ending)
         if self.guard:
@@ -407,8 +451,9 @@ class Job:
             with self.watchdog.counting(after_s=self.options.timeout_s):  # a state_dict() may be slow, or may hang
                 is_hidden, is_mid_step = self.tracking.gradient_state(may_put_off and loop.prefers_whole_steps)
                 snapshot = None if (is_hidden and not is_last) else self._snapshot()
-            votes = self.control.all_gather("capture", [request.step, is_hidden, is_mid_step, loop.is_patient(start_s)])
-            steps, hidden, mid_step, patient = zip(*votes, strict=True)
+                checksums = self._replicas.look(snapshot) if snapshot else {}
+            vote = [request.step, is_hidden, is_mid_step, loop.is_patient(start_s), checksums]
+            steps, hidden, mid_step, patient, replicas = zip(*self.control.all_gather("capture", vote), strict=True)
             if len(set(steps)) > 1:
                 raise SaveError(f"the ranks disagree on the step: they are saving steps {sorted(set(steps))[:8]}")
             if any(hidden) and is_explicit and wait:
@@ -418,6 +463,8 @@ class Job:
             return False
         if any(hidden):
             self.run.reporter.warn(f"the last step is saved without its gradients, as {HIDDEN}")
+        with self._saver.telling_failure(request.step):
+            request = self._share(snapshot, request, replicas)
         if loop.leaving:
             self.runtime.signals.answer()
         self._saver.votes.forget(DUE)
@@ -435,9 +482,13 @@ class Job:
             request = self._request(step, self.loop.metrics if is_ending else {}, milestone=False, **kind)
             is_possible = is_ending or not self.tracking.gradient_state()[0]
             snapshot = self._snapshot(is_ending=is_ending) if is_possible else None
-            is_possible = all(self.control.all_gather("aside", is_possible))
-        if snapshot is not None and is_possible:
-            self.commit(snapshot, request)
+            replicas = self.control.all_gather("aside", self._replicas.look(snapshot) if snapshot else None)
+        if snapshot is not None and None not in replicas:
+            self.commit(snapshot, self._share(snapshot, request, replicas))
+
+    def _share(self, snapshot: Snapshot, request: SaveRequest, replicas: Sequence[dict[str, str]]) -> SaveRequest:
+        self._replicas.share(snapshot, replicas)
+        return dataclasses.replace(request, drifted=self._replicas.have_drifted)
 
     def commit(self, snapshot: Snapshot, request: SaveRequest) -> None:
         """Save a snapshot, which need not have been made from live objects, and wait."""
@@ -553,6 +604,8 @@ class Job:
         loop = self.loop
         if is_collective and saves_rest:
             self.conclude()
+        if not self.control.broken:
+            self.recorder.read_devices()
         # A rank that waits for its peers at its exit must have reason to think that they are leaving too.
         is_safe = loop.was_left_on_purpose or self.control.size == 1
         if not is_collective and not (saves_rest and is_safe and not self.control.broken):

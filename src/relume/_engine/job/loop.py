@@ -15,7 +15,7 @@ from relume._format.record import Metrics
 from relume._policy.deadline import Deadline
 from relume._policy.schedule import Schedule
 
-DUE, BEST, FAILED, FAULT, SIGNAL, DEADLINE, STOP_FILE = (1 << bit for bit in range(7))
+DUE, BEST, FAILED, FAULT, SIGNAL, DEADLINE, STOP_FILE, DIVERGED = (1 << bit for bit in range(8))
 """What a rank can see for itself at a boundary. The ranks' votes are joined by `|`."""
 _REASONS = {STOP_FILE: "the stop file", SIGNAL: "a signal", DEADLINE: "the deadline"}
 _MAX_STEPS_PUT_OFF = 64

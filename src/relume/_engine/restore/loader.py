@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import filterfalse
 from typing import Any
 
 from relume._engine.events import say, warn
@@ -36,8 +38,9 @@ def malformed_as_damage() -> Iterator[None]:
 def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
     """Collective."""
     group = reader.fetcher.topology.group
-    matcher = Matcher(reader, request)
-    plan, idle = matcher.match(), matcher.idle_skips()
+    skip = Patterns([*request.surgery.skip.texts, *request.ignored.texts])
+    matcher = Matcher(reader, replace(request, surgery=replace(request.surgery, skip=skip)))
+    plan, idle = matcher.match(), matcher.idle_skips(request.surgery.skip.texts)
     reads = plan.targets.reads
     finish_device_work(read.memory for read in reads)
     copies = id_copies.find(plan.vectors, reads)
@@ -77,6 +80,7 @@ def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
         else:
             generators.reseed_globals(source, group.rank)
     lines, warnings = _summary(plan, request)
+    request.told += lines
     for line in lines if group.rank == 0 else ():
         say(line)
     for warning in dict.fromkeys(plan.warnings + plan.targets.warnings + warnings):
@@ -100,7 +104,7 @@ def _check_overlaps(reader: CheckpointReader, plan: RestorePlan) -> None:
 def _summary(plan: RestorePlan, request: RestoreRequest) -> tuple[list[str], list[str]]:
     """The lines and the warnings that say in what the objects now differ from the checkpoint, or from the script."""
     surgery, changes = plan.surgery, plan.changes
-    grown, left, dropped = (list(each) for each in plan.outcomes.values())
+    grown, left, dropped = (list(filterfalse(request.ignored.match, each)) for each in plan.outcomes.values())
     loaded = [name for name in plan.tracked.objects if name not in left]
     parts = {
         "renamed": [f"{old} to {new}" for old, new in surgery.rename.items()],

@@ -58,6 +58,10 @@ class RestoreRequest:
     """Whether the checkpoint is of the run that is resuming."""
     has_origin: bool = False
     """Whether that run began from another."""
+    ignored: Patterns = field(default_factory=Patterns)
+    """Like `skip`, but nothing is said of it."""
+    told: list[str] = field(default_factory=list)
+    """Gets the lines that say what the restore has changed on request."""
 
     def note_renames(self) -> None:
         """Have this start's checkpoints record its `rename`, also if it starts afresh. They are past those rules."""
@@ -141,9 +145,8 @@ class Matcher:
             pending = list(compress(moves, self._on_any_rank(answers)))
         return PastRenames(made if is_own else (), pending, is_known or not is_own)
 
-    def idle_skips(self) -> dict[str, str | None]:
+    def idle_skips(self, texts: list[str]) -> dict[str, str | None]:
         """For each path in this rank's `skip`: a warning, unless it matches something here. Not collective."""
-        texts = self._request.surgery.skip.texts
         is_by_name = set(texts) <= self._tracked.objects.keys()  # then there is no need to ask any object for its state
         known = set(texts) if is_by_name else self._saved_paths | self._live_paths
         return {

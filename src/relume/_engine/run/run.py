@@ -14,6 +14,8 @@ from relume._engine.archive.uploader import Uploader
 from relume._engine.catalog.history import Choice
 from relume._engine.cluster.topology import lock, reading_topology, writing_topology
 from relume._engine.events import Reporter, logger, size_text
+from relume._engine.journal import pages
+from relume._engine.journal.writer import JournalWriter
 from relume._engine.options import Options
 from relume._engine.restore.loader import restore
 from relume._engine.restore.matching import RestoreRequest
@@ -50,6 +52,8 @@ class SaveRequest:
     spike_limit: float | None = None
     base: bool = False
     partial: bool = False
+    info: dict[str, Any] = dataclasses.field(default_factory=dict)
+    drifted: bool = False
     is_final: bool = False
     """Whether the job has done its work, so that no later save will come upon rot that this one builds on."""
 
@@ -85,7 +89,9 @@ class Run:
         """The usable checkpoints that the next one will follow on from. Any thread may read it."""
         self.base: Record | None = None
         """The start of the guarded loop under way, for as long as a rollback may need it."""
+        self.journal = JournalWriter(runtime, options.folder, group.rank)
         self._writer: CheckpointWriter | None = None
+        self._legs = 0
         self._rollback: str | None = None
         self._chosen = ""
         """The checkpoint that the script has rolled back to."""
@@ -293,10 +299,14 @@ class Run:
         housekeeper = self.housekeeper
         self._abandoned = _abandoned(run_reader, previous if is_rollback else None)
         housekeeper.take(run_reader, scheme, found)
+        if self._writer is None and previous is not None and previous.leg:
+            pages.catch_up(self.topology, None if run_reader.archive_failure else self.options.archive)
         if self.options.archive is not None and self.uploader is None:
             self.uploader = Uploader(run_reader, self.options.archive, self.options, self.reporter, housekeeper.claim)
             self.uploader.start()
         self._has_saved = False
+        self._legs += 1
+        self.journal.begin(names.join_id(housekeeper.claim.partition("/")[2], self._legs), previous)
         self._update(is_due=True)
         self._writer = CheckpointWriter(self.topology, housekeeper.catalog, scheme, previous, housekeeper.claim)
 
@@ -374,10 +384,11 @@ class Run:
             raise SaveError("the run has not begun")
         with self.group.collective(SaveError, f"saving step {request.step} in {self.topology.location}", vote=False):
             housekeeper.renew_claim()
-            created, metrics = self.group.all_gather(
-                "label", None if self.group.rank else [self.runtime.now(), request.metrics]
-            )[0]
-        said = {name: each for name, each in vars(request).items() if name != "is_final"} | {"metrics": metrics}
+            label = [self.runtime.now(), request.metrics, request.info, self.journal.settle()]
+            created, metrics, info, changed = self.group.all_gather("label", None if self.group.rank else label)[0]
+            pages.mirror(self.topology, changed)
+        said = {name: each for name, each in vars(request).items() if name != "is_final"}
+        said |= {"metrics": metrics, "info": info, "leg": self.journal.leg}
         previous = writer.previous
         draft = Record(
             id=housekeeper.next_id(),
@@ -399,6 +410,7 @@ class Run:
             if housekeeper.is_protected and kept[-1:] == [writer.previous] and not self.group.broken:
                 self._rotate()
             raise
+        self.journal.flush()
         self._has_saved |= not record.is_aside
         self.base = record if record.base else self.base
         times = timing()
@@ -466,11 +478,13 @@ class Run:
                 self.uploader.close()
                 self.uploader = None
             self.reporter.close_log()
+            self.journal.close()
             self.housekeeper.erase()
             self._writer = None
 
     def close(self) -> None:
         """Let go of everything. Not collective."""
+        self.journal.close()
         if self.uploader is not None:
             self.uploader.close()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
@@ -11,15 +11,18 @@ from typing import Any
 from relume._engine import events, frames
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.runtime import Runtime, without_collection
-from relume._state import registry
+from relume._script.selection import LOCALS, Selection
+from relume._state import registry, variables
 from relume._state.beside import capture_changes
 from relume._state.capture import Capture, Refusal
 from relume._state.generators import encode_globals
 from relume._state.given import Given
 from relume._state.nodes import GIVEN, GLOBALS, UnsupportedError
+from relume._state.origins import Origins
+from relume._state.paths import Patterns
 from relume._state.reducers import Reducers
 from relume._state.rehearsal import rehearse
-from relume._state.snapshot import Snapshot, take_shares
+from relume._state.snapshot import Snapshot
 from relume._state.tracked import Tracked, check_trackable, dropped
 from relume.errors import SaveError
 
@@ -57,7 +60,13 @@ class Tracking:
         """Why they must not be saved. It is set before a restore changes anything, and cleared once that has ended."""
         self.rules = Reducers(None)
         """Those of the last resume, which hold for its rollbacks too."""
+        self.ignored = Patterns()
+        """What is meant to start afresh."""
         self.is_rehearsed = False
+        self._scopes: dict[str, list[str]] = {}
+        """The script's variables that the tracked dict `LOCALS` stands for."""
+        self._steady: set[str] = set()
+        """The names that `track_all` has chosen, some of which may be constants."""
         self._runtime, self._rank, self._ranks, self._notes_start = runtime, rank, ranks_by_torch_rank, notes_start
         self._optional: set[str] = set()
         self._dropped: set[str] = set()
@@ -92,6 +101,7 @@ class Tracking:
         return belongings
 
     def add(self, objects: Mapping[str, Any], is_optional: bool) -> None:
+        objects = {name: value for name, value in objects.items() if not self.ignored.match(name)}
         for name, value in objects.items():
             check_trackable(name, value)
         for library in registry.libraries():
@@ -100,7 +110,42 @@ class Tracking:
         self._optional.update(objects if is_optional else ())
         if self._notes_start:
             with without_collection():
-                self._given.take(objects)
+                self._given.take(objects, self.ignored)
+
+    def add_all(self, chosen: Selection) -> None:
+        """A later resume only warns if its checkpoint lacks one of them."""
+        self.ignore(chosen.left_out)
+        for scope, names in chosen.scopes.items():
+            self._scopes[scope] = list(dict.fromkeys([*self._scopes.get(scope, ()), *names]))
+        rebound = {LOCALS: self.objects.get(LOCALS, {}) | chosen.rebound} if chosen.rebound else {}
+        self.add(chosen.objects | rebound, is_optional=True)
+        self._steady.update(chosen.objects)
+        self._dropped.update(chosen.objects)  # the script has not named them, and so may well let go of them
+
+    def ignore(self, paths: Iterable[str]) -> None:
+        self.ignored = Patterns([*self.ignored.texts, *Patterns(paths, "ignore").texts])
+        for name in list(filter(self.ignored.match, self.objects)):
+            del self.objects[name]
+        for names in self._scopes.values():
+            for name in list(filter(self.ignored.match, names)):
+                names.remove(name)
+                self.objects[LOCALS].pop(name, None)
+
+    @property
+    def accounted_for(self) -> Patterns:
+        """The variables and paths that the script need not be warned of. What `on_event` fills is a log."""
+        code = getattr((self._belongings() or Belongings()).on_event, "__code__", None)
+        logs = (*code.co_freevars, *code.co_names) if code else ()
+        return Patterns([*self.ignored.texts, *logs, *(name for names in self._scopes.values() for name in names)])
+
+    @property
+    def origins(self) -> Origins:
+        return self._given.origins
+
+    def read_variables(self) -> None:
+        """Bring `LOCALS` up to date."""
+        if self._scopes and (table := self.objects.get(LOCALS)) is not None:
+            table.update(variables.pick(self._scopes))
 
     def release(self) -> None:
         """Take off whatever has been put on the objects and their libraries, and let go of them."""
@@ -110,17 +155,19 @@ class Tracking:
 
     def request(self, *, is_first: bool = False) -> RestoreRequest:
         """A first restore finds the objects as the script has set them up."""
+        self.read_variables()
         if not is_first:
             self._given.is_first_restore = False
         elif self._notes_start and self.refusal is None:
             self._given = Given(is_settled=True)  # and the one before lets go of the objects
             with without_collection():
-                self._given.take(self.objects)
+                self._given.take(self.objects, self.ignored)
         return RestoreRequest(
             self.objects,
             self.rules,
             call="resume(",
             optional=self._optional,
+            ignored=self.ignored,
             torch_ranks=frozenset(self._ranks),
             on_touch=self._refuse_saves,
             given=self._given if self._notes_start else None,
@@ -134,6 +181,10 @@ class Tracking:
 
     def end_restore(self) -> None:
         self._given.is_first_restore, self.refusal = False, None
+        table = self.objects.get(LOCALS, {})
+        variables.write(
+            {f"{at}:{name}": table[name] for at, names in self._scopes.items() for name in names if name in table}
+        )
 
     def gradient_state(self, may_wait: bool = False) -> tuple[bool, bool]:
         """Whether gradients are out of reach, and whether waiting would give a checkpoint that can be resharded."""
@@ -143,7 +194,10 @@ class Tracking:
 
     def new_capture(self, *, with_origins: bool = True) -> Capture:
         origins = self._given.origins if self._notes_start and with_origins else None
-        return Capture(self.objects, self._rank, self._ranks, cache(frames.is_last_in_loop), origins)
+        self.read_variables()
+        capture = Capture(self.objects, self._rank, self._ranks, cache(frames.is_last_in_loop), origins)
+        capture.ignored = self.ignored or None
+        return capture
 
     def let_go(self) -> None:
         """Of the script's first objects that the run has dropped."""
@@ -159,7 +213,7 @@ class Tracking:
                 self.new_capture().run()  # which knows whom to blame
 
     def snapshot(self, *, is_ending: bool = False) -> Snapshot:
-        """This rank's share of a save. A program that `is_ending` may well have dropped its objects."""
+        """All that this rank has to save. A program that `is_ending` may well have dropped its objects."""
         if self.refusal:
             raise SaveError(self.refusal)
         for name in set() if is_ending else set(dropped(self.objects, self._given.origins)) - self._dropped:
@@ -176,14 +230,20 @@ class Tracking:
             if self._given.is_reliable:
                 snapshot.trees[GIVEN] = self._given.record(capture)
             if not self.is_rehearsed:
-                warnings += filter(None, [rehearse(capture.tracked, snapshot.trees, self._given)])
+                warnings += filter(None, [rehearse(capture.tracked, snapshot.trees, self._given, self.ignored)])
             self.is_rehearsed = True
             for warning in [each for each in warnings if each not in self._warned]:
                 self._warned.add(warning)
                 events.warn(warning)
-            take_shares(snapshot.arrays)
+            self._mark_constants(capture)
             if self._runtime.has_generators:
                 snapshot.trees[GLOBALS] = encode_globals(self.objects)
         except UnsupportedError as error:
             raise SaveError(f"cannot save: a tracked module {error}") from None
         return snapshot
+
+    def _mark_constants(self, capture: Capture) -> None:
+        """An array that seems not to have changed goes with the frozen ones, whose file checkpoints can share."""
+        for array, value in capture.arrays.values() if self._steady else ():
+            if array.name in self._steady and (entry := self.origins.of(value)) and entry.first:
+                array.is_frozen |= not entry.first.has_changed(value)

@@ -324,4 +324,9 @@ class NnxHandler(registry.TypeHandler):
         return live
 
 
-LIBRARY = registry.Library((KeyHandler(), JaxArrayHandler(), NnxHandler(), PytreeHandler()))
+def _info() -> dict[str, Any]:
+    # Asking for a device would start the back end.
+    return {"jax": jax.__version__, "jax_enable_x64": bool(jax.config.read("jax_enable_x64"))}
+
+
+LIBRARY = registry.Library((KeyHandler(), JaxArrayHandler(), NnxHandler(), PytreeHandler()), info=_info)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from relume._format.document import FormatError
 from relume._format.manifest import ALL_RANKS
@@ -19,6 +21,7 @@ from relume._state.nodes import ABSENT, ArrayNode, Node, UnsupportedError
 from relume._state.shard import Shard, _id_array, _misfit
 
 _FAMILIES = ("Generator", "RandomState", "BitGenerator")
+_TWISTER_BYTES = 625 * 4  # its words, and its place among them
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
@@ -141,6 +144,11 @@ class NumpyGeneratorHandler(GeneratorHandler):
         more = {"seeds": _plain(seeds.state)} if isinstance(seeds, np.random.SeedSequence) else {}
         return {"state": _plain(_bits(generator).state), **more}
 
+    def checksum(self, generator: Any) -> str:
+        if type(bits := _bits(generator)) is np.random.MT19937:  # whose `state` takes ten times as long
+            return xxhash.xxh32_hexdigest(ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES))
+        return xxhash.xxh32_hexdigest(repr(bits.state).encode())
+
     def create(self, kind: str) -> Any:
         family, _, variety = kind.partition(":")
         if variety not in _BIT_GENERATORS:
@@ -185,5 +193,6 @@ def _plain(state: Any) -> Any:
 _ARRAY = Base(np.ndarray, lambda value: np.ndarray.view(value, np.ndarray), None, lambda kind, base: base.view(kind))
 _SUBCLASSES = SubclassHandler([_ARRAY], exact=[np.memmap])
 LIBRARY = registry.Library(
-    (ShardHandler(), *numpy_parts.HANDLERS, _SUBCLASSES, NumpyHandler(), NumpyGeneratorHandler())
+    (ShardHandler(), *numpy_parts.HANDLERS, _SUBCLASSES, NumpyHandler(), NumpyGeneratorHandler()),
+    info=lambda: {"numpy": np.__version__},
 )

@@ -66,6 +66,9 @@ class RandomHandler(GeneratorHandler):
         version, words, spare = generator.getstate()
         return {"state": [version, list(words), spare]}
 
+    def checksum(self, generator: Any) -> str:
+        return f"{hash(generator.getstate()[1]) & 0xFFFFFFFF:08x}"
+
     def create(self, kind: str) -> Any:
         return random.Random()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -220,6 +220,9 @@ class TorchGeneratorHandler(GeneratorHandler):
     def encode(self, generator: Any) -> Node:
         return {"state": to_text(generator.get_state().numpy().tobytes())}
 
+    def checksum(self, generator: Any) -> str:
+        return xxhash.xxh32_hexdigest(generator.get_state().numpy().data)
+
     def create(self, kind: str) -> Any:
         if (device := devices.available(kind[6:])).type != kind[6:]:
             raise UnsupportedError(f"is a generator of {kind[6:26]}, and this node has no such device")
@@ -251,6 +254,22 @@ def _readiness(tracked: Callable[[], Tracked], may_wait: bool) -> tuple[bool, bo
     return is_hidden, may_wait and gradients.is_accumulating(index.optimizers)
 
 
+def _info() -> dict[str, Any]:
+    cuda, backends = torch.cuda, torch.backends
+    found = {
+        "torch": str(torch.__version__),
+        "threads": torch.get_num_threads(),
+        "device_kind": f"cpu ({backends.cpu.get_cpu_capability()})",
+        "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+    }
+    if cuda.is_initialized() and cuda.is_available():
+        found["device_kind"] = cuda.get_device_name()
+        found |= {"cudnn_benchmark": backends.cudnn.benchmark, "cudnn_deterministic": backends.cudnn.deterministic}
+    with suppress(RuntimeError):  # a program that uses torch's newer flags may not ask
+        found["float32_matmul_precision"] = torch.get_float32_matmul_precision()
+    return found
+
+
 _HANDLERS = (
     subclasses.SubclassHandler(),
     TensorHandler(),
@@ -266,4 +285,4 @@ _HANDLERS = (
     loaders.PlainLoaderHandler(),
     loaders.LoaderHandler(),
 )
-LIBRARY = registry.Library(_HANDLERS, _on_track, _readiness, modules.count_non_finite, modules.replicas)
+LIBRARY = registry.Library(_HANDLERS, _on_track, _readiness, modules.count_non_finite, modules.replicas, _info)

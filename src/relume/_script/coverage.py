@@ -1,0 +1,62 @@
+"""Which live objects a checkpoint has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from relume._script import kinds
+from relume._state import classes, registry
+from relume._state.origins import VARIABLES, Origins, is_plain
+from relume._state.registry import Reach
+from relume._state.walk import walk
+
+_MAX_ITEMS = 64
+
+
+def _identity(value: Any) -> Any:
+    """The object itself, or for an array the owner of its memory."""
+    with suppress(TypeError, RuntimeError, AttributeError, ValueError):  # it has no memory yet
+        if (arrays := registry.handler_of(value).arrays) and (anchor := arrays.anchor(value)) is not None:
+            return anchor
+    return value
+
+
+def _inside(holder: Any, depth: int) -> Iterator[Any]:
+    """What an object with a `state_dict` is taken to answer for. A scheduler does not save its optimizer."""
+    holds_optimizer = kinds.kind_of(holder) == "optimizer"
+    for part in classes.attributes(holder).values():
+        items = part.values() if isinstance(part, dict) else part if isinstance(part, kinds.CONTAINERS) else ()
+        for each in (part, *islice(items, _MAX_ITEMS)):
+            if is_plain(each) or (kind := kinds.kind_of(each)) == "module" or getattr(each, "requires_grad", 0) is True:
+                continue
+            if kind != "optimizer" or holds_optimizer or kinds.kind_of(holder) == "module":
+                yield each
+                yield from _inside(each, depth - 1) if depth and kind else ()
+
+
+class Coverage:
+    """Some tracked objects at one moment, with all that lies in or beside them. It keeps those alive."""
+
+    def __init__(self, tracked: Iterable[Mapping[str, Any]], origins: Iterable[Origins] = ()) -> None:
+        self._tracked, self._origins = list(tracked), list(origins)
+
+    @cached_property
+    def _found(self) -> dict[int, Any]:
+        found = [each.get() for origins in self._origins for each in origins.owners.values()]
+        for visit in (each for objects in self._tracked for each in walk(objects, Reach.ARRAYS)):
+            found.append(value := visit.value)
+            if visit.handler.arrays:
+                found += (getattr(value, "local", None), getattr(value, "is_leaf", False) and value.grad)
+            elif visit.handler.is_given:
+                found += classes.submodules(value) + list(_inside(value, 1))
+        return {id(each): each for each in map(_identity, found) if not is_plain(each)}
+
+    def has(self, value: Any) -> bool:
+        for entry in filter(None, (each.of(value) for each in self._origins)):
+            if entry.is_watched or not (entry.is_beside or entry.label.startswith(VARIABLES)):
+                return True
+        return id(_identity(value)) in self._found

@@ -1,0 +1,345 @@
+"""What a stretch of the script's code does with the value that each variable has when it starts.
+
+Values go by *keys*, which are names alone: `batch` for a variable, and `.batch` for any attribute or dict item of that
+name. A call goes into every function of the script's with that name. So all of this is a guess, and fit only for advice
+and for choices that the script is told of.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from relume._script.source import Source
+
+CLOCK, CHANCE, RESTORED = "(clock)", "(chance)", "(restored)"
+"""Sources that are no variables: the time, the system's entropy, and what `resume()` gives."""
+
+_LOGGING = re.compile(
+    r"(?:^|[._])(?:p?print|log|logger|logging|warn|write|writer|writerow|flush|p?bar|tqdm|set_postfix)(?:$|[._])"
+)
+_CLOCKS = re.compile(r"(time|monotonic|perf_counter|process_time|thread_time)(_ns)?|default_timer|(utc)?now|Wtime")
+_ENTROPY = re.compile(r"urandom|SystemRandom|uuid[14]|token_(bytes|hex)|randbelow")
+_SEEDED = ("default_rng", "RandomState", "Random", "SeedSequence", "seed")
+PURE = re.compile(
+    r"abs|all|any|choices?|dict|dumps|enumerate|float|format|get|int|item|items|join|keys|len|list|max|mean|min|range"
+    r"|round|sample|sorted|str|sum|tuple|values|vars|zip|time|monotonic|perf_counter"
+)
+_ADDING = re.compile(r"append(left)?|extend|add|insert|pop(left)?|remove|discard|setdefault")
+_REFILLING = re.compile(r"clear|fill_?|(copy|zero|normal|uniform|random)_|(manual_)?seed|reset|load_state_dict")
+_OUTPUTS = {"copyto": 0, "Recv": 0, "Irecv": 0, "recv": 0, "irecv": 0, "all_gather": 0, "Sendrecv": 3} | dict.fromkeys(
+    ("Reduce", "Allreduce", "Gather", "Allgather", "Scatter", "Alltoall"), 1
+)
+"""For functions that fill an argument: which."""
+_PART = re.compile(r"""\.(\w+)|\[['"](.*?)['"]\]""")
+_MAX_CALLS = 500
+
+
+def keys_of(path: str) -> list[str]:
+    """The keys along a path such as `sim.clock["t"]`."""
+    return [re.split(r"[.\[]", path)[0], *(f".{name or item}" for name, item in _PART.findall(path))]
+
+
+def metric_key(name: str | None) -> str:
+    """The key of what is given to `report` under that name."""
+    return f"(metric {name})"
+
+
+def _steps_in(part: ast.stmt) -> bool:
+    """Whether it may have a step's boundary in it."""
+    calls = (each for each in ast.walk(part) if isinstance(each, ast.Call) and each.args)
+    return any(getattr(each.func, "attr", "") in ("steps", "step", "save") for each in calls)
+
+
+class Arrival(Exception):
+    """The code has come to the statement at which it was to stop."""
+
+
+class Flow:
+    """One pass through some code. Each loop runs once, and each branch is possible."""
+
+    def __init__(self, source: Source, running: Collection[ast.AST | None] = (), stop: ast.AST | None = None) -> None:
+        """The variables of the `running` functions keep their plain names."""
+        self.read_first: set[str] = set()
+        """Those whose first value is read, other than for a log."""
+        self.written: set[str] = set()
+        self.rebound: set[str] = set()
+        """Those that are given another object by `=`."""
+        self.updated: set[str] = set()
+        """Those whose next value is made from their first."""
+        self.altered: set[str] = set()
+        """Those whose object may be changed in place, be it only by a function that it is passed to."""
+        self.driven: set[str] = set()
+        """Those whose methods are called, or that are advanced as iterators."""
+        self.effects: set[str] = set()
+        """Those that go straight into a call, a jump or another object."""
+        self.has_loop = False
+        self._source, self._running, self._stop = source, running, stop
+        self._sources: defaultdict[str, set[str]] = defaultdict(set)
+        self._holders: defaultdict[str, set[str]] = defaultdict(set)
+        """For a variable that may be a part of others' objects: those."""
+        self._overwritten: set[str] = set()
+        self._counters: set[str] = set()
+        self._outer_counters: set[str] = set()
+        self._scope: dict[str, str] = {}
+        self._entered: list[ast.FunctionDef] = []
+        self._calls = 0
+
+    def behind(self, keys: Iterable[str]) -> set[str]:
+        """Those keys, and all that their values may have been made from."""
+        found, waiting = set(), list(keys)
+        while waiting:
+            if (key := waiting.pop()) not in found:
+                found.add(key)
+                waiting += self._sources.get(key, ())
+        return found
+
+    def is_count(self, key: str) -> bool:
+        """Whether it is the variable of a loop that goes on from step to step."""
+        return key in self._outer_counters
+
+    def is_fresh(self, key: str) -> bool:
+        """Whether the code puts a new value there, and has no use for the first."""
+        return key in self.written and key not in self.read_first
+
+    def _chain(self, part: ast.AST) -> list[str]:
+        """The keys on the way to a variable or a part of one. For any other expression, none."""
+        match part:
+            case ast.Name(id=name):
+                return [self._scope.get(name, name)]
+            case ast.Attribute(value=base, attr=name) | ast.Subscript(value=base, slice=ast.Constant(value=str(name))):
+                return [*self._chain(base), f".{name}"]
+            case ast.Subscript(value=base):
+                return self._chain(base)
+        return []
+
+    def read(self, part: ast.AST, deciders: set[str], *, is_logged: bool = False) -> set[str]:
+        """The keys that an expression's value is made from. `deciders` has those that decide whether it runs."""
+        if isinstance(part, ast.Call):
+            return self._call(part, deciders, is_logged=is_logged)
+        if isinstance(part, ast.NamedExpr):
+            self._write(part.target, found := self.read(part.value, deciders))
+            return found
+        if isinstance(part, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Lambda)):
+            own = {each.id for each in ast.walk(part) if isinstance(each, ast.Name) and type(each.ctx) is ast.Store}
+            own |= {each.arg for each in ast.walk(part) if isinstance(each, ast.arg)}
+            outer, self._scope = self._scope, self._scope | {name: f"(inner):{name}" for name in own}
+            found = self._read_all(ast.iter_child_nodes(part), deciders, is_logged=is_logged)
+            self._scope = outer
+            return found
+        found = set(self._chain(part)[-1:])
+        self.read_first |= set() if is_logged else found - self._overwritten
+        inner = self._read_all(ast.iter_child_nodes(part), deciders, is_logged=is_logged)
+        return found | inner
+
+    def _read_all(self, parts: Iterable[ast.AST], deciders: set[str], *, is_logged: bool = False) -> set[str]:
+        return set[str]().union(*(self.read(each, deciders, is_logged=is_logged) for each in parts))
+
+    def _call(self, call: ast.Call, deciders: set[str], *, is_logged: bool) -> set[str]:
+        owner = call.func.value if isinstance(call.func, ast.Attribute) else None
+        name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+        functions = [each for each in self._source.functions.get(name, ()) if each not in self._entered]
+        if functions and owner is None and self._calls < _MAX_CALLS:
+            return set[str]().union(*(self._enter(each, call, None, deciders) for each in functions))
+        receiver = self._chain(owner or call.func)
+        is_logged = is_logged or bool(_LOGGING.search("".join([*receiver, ".", name])))
+        at = _OUTPUTS.get(name, len(call.args))
+        outputs = [*call.args[at : at + 1], *(each.value for each in call.keywords if each.arg in ("out", "recvbuf"))]
+        outputs += [owner] if owner and _REFILLING.fullmatch(name) else []
+        inputs = [each for each in (*call.args, *(each.value for each in call.keywords)) if each not in outputs]
+        given = self._read_all(inputs, deciders, is_logged=is_logged)
+        found = given | (set() if owner in outputs else self.read(owner or call.func, deciders))
+        for keyword in call.keywords if name == "report" else ():
+            self._sources[metric_key(keyword.arg)] |= self.read(keyword.value, deciders, is_logged=True)
+        found |= {CLOCK} if _CLOCKS.fullmatch(name) else set()
+        if _ENTROPY.fullmatch(name) or (name in _SEEDED and not inputs):
+            self.effects.add(CHANCE)
+        for output in outputs:
+            self._alter(chain := self._chain(output.elts[0] if isinstance(output, ast.List) else output))
+            self._overwrite(chain[-1:], given)
+        if name == "next" and call.args:
+            self.driven.update(self._chain(call.args[0])[-1:])
+        elif owner and _ADDING.fullmatch(name):
+            self._alter(receiver)
+            self._update(receiver[-1:], given | deciders)
+        elif not PURE.fullmatch(name):
+            self.driven.update(receiver[-1:])
+            self.altered.update(receiver[:1] if len(receiver) > 1 and is_logged else receiver)
+            if not is_logged:
+                spread = [each.value for each in call.keywords if each.arg is None]
+                self.altered.update(key for each in inputs if each not in spread for key in self._chain(each)[-1:])
+                self.effects |= found | deciders
+        methods = functions if owner and self._calls < _MAX_CALLS else ()
+        return found.union(*(self._enter(each, call, owner, deciders) for each in methods))
+
+    def _enter(self, function: ast.FunctionDef, call: ast.Call | None, owner: Any, deciders: set[str]) -> set[str]:
+        """Run one of the script's functions. A parameter stands for the variable that was passed."""
+        parts = list(ast.walk(function))
+        stored = {each.id for each in parts if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+        stored -= {name for each in parts if isinstance(each, (ast.Global, ast.Nonlocal)) for name in each.names}
+        names = [each.arg for each in (*function.args.posonlyargs, *function.args.args)]
+        prefix = "" if function in self._running else f"{function.name} {function.lineno}:"
+        scope = {name: prefix + name for name in {*stored, *(each.arg for each in parts if isinstance(each, ast.arg))}}
+        given: dict[Any, ast.expr] = {}
+        if call is not None:
+            positional = [owner, *call.args] if owner and names[:1] in (["self"], ["cls"]) else call.args
+            given = dict(zip(names, positional, strict=False)) | {each.arg: each.value for each in call.keywords}
+        for name, argument in given.items():
+            if prefix and name in scope and name not in stored and isinstance(argument, (ast.Name, ast.Attribute)):
+                self._read_all(ast.iter_child_nodes(argument), deciders)
+                scope[name] = self._chain(argument)[-1]
+            else:
+                self._sources[scope.get(name, "")] |= self.read(argument, deciders)
+            self._holders[scope.get(name, "")].update(self._chain(argument))
+        outer, self._scope, self._calls = self._scope, scope, self._calls + 1
+        self._entered.append(function)
+        before = set(self._overwritten)
+        self.run(function.body, deciders)
+        if any(isinstance(each, ast.Return) and each is not function.body[-1] for each in parts):
+            self._overwritten = before  # it may have left early
+        self._entered.pop()
+        self._scope = outer
+        return {f"{function.lineno} returns"}
+
+    def run_ahead(self, parts: Iterable[ast.stmt]) -> None:
+        """Run statements in which any loop may be the one over the steps."""
+        for part in parts:
+            if isinstance(part, (ast.For, ast.While)):
+                self._overwritten = set()
+                self.run_loop(part, set(), is_outer=True)
+                self.run_ahead(each for each in part.body if isinstance(each, (ast.For, ast.While)) and _steps_in(each))
+            elif isinstance(part, (ast.With, ast.Try, ast.If)) and _steps_in(part):
+                self.run_ahead([*part.body, *getattr(part, "orelse", ())])
+            else:
+                self.run([part], set())
+
+    def run_callbacks(self, keys: set[str]) -> None:
+        """Take in what the functions that a library may call, at any point, do to the keys that they change."""
+        aside = Flow(self._source)
+        aside._entered = [each for each in self._running if isinstance(each, ast.FunctionDef)]
+        for function in self._source.mentioning(keys):
+            if function not in self._running and function.name != "__init__":
+                aside._overwritten, aside._calls = set(), 0
+                aside._enter(function, None, None, set())
+        changed = aside.written | aside.altered
+        self.read_first |= aside.read_first & changed
+        self.written |= aside.written
+        self.rebound |= aside.rebound
+        self.altered |= aside.altered
+        for key, sources in aside._sources.items():
+            self._sources[key] |= sources
+
+    def _alter(self, chain: list[str]) -> None:
+        self.altered.update(chain, *(self._holders[key] for key in chain))
+
+    def _overwrite(self, keys: list[str], values: set[str]) -> None:
+        for key in keys:
+            if key in values and key not in self._overwritten:
+                self.updated.add(key)
+            self._sources[key] |= values
+            self.written.add(key)
+            self._overwritten.add(key)
+
+    def _update(self, keys: list[str], values: set[str]) -> None:
+        self.read_first |= set(keys) - self._overwritten
+        for key in keys:
+            is_overwritten = key in self._overwritten
+            self._overwrite([key], values | {key})
+            self._overwritten -= set() if is_overwritten else {key}
+
+    def _fills(self, index: ast.expr) -> bool:
+        """Whether a store at that index is meant for the whole array, but perhaps for its rim."""
+        match index:
+            case ast.Tuple(elts=axes):
+                return all(map(self._fills, axes))
+            case ast.Slice(lower=None | ast.Constant(), upper=None | ast.UnaryOp()):
+                return True
+            case ast.Constant(value=value):
+                return value is ...
+        names = {key for each in ast.walk(index) if isinstance(each, ast.Name) for key in self._chain(each)}
+        return bool(names) and names <= self._counters - self._outer_counters
+
+    def _write(self, target: ast.AST, values: set[str], *, is_update: bool = False) -> None:
+        if isinstance(target, (ast.Tuple, ast.List, ast.Starred)):
+            for each in getattr(target, "elts", None) or [getattr(target, "value", None)]:
+                self._write(each, values)
+            return
+        chain = self._chain(target)
+        self.read_first |= set(chain[:-1]) - self._overwritten
+        self.effects |= set() if isinstance(target, ast.Name) else values
+        if is_update or not isinstance(target, ast.Name):
+            self._alter(chain)
+        if is_update:
+            self._update(chain[-1:], values)
+        elif not isinstance(target, ast.Subscript) or chain != self._chain(target.value):
+            self.rebound.update(chain[-1:])
+            self._overwrite(chain[-1:], values)
+        elif self._fills(target.slice):
+            self._overwrite(chain[-1:], values)
+        elif any(isinstance(each, ast.Name) for each in ast.walk(target.slice)):
+            self._update(chain[-1:], values | self.read(target.slice, set()))
+
+    def _assign(self, target: ast.expr, value: ast.expr, deciders: set[str]) -> None:
+        pairs = [(target, value)]
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
+            pairs = list(zip(target.elts, value.elts, strict=True))
+        for (each, given), values in zip(pairs, [self.read(given, deciders) for _, given in pairs], strict=True):
+            # `if loss < best: best = loss` keeps a record, and `if is_first: is_first = False` does not.
+            self._write(each, values | deciders if values else values)
+            self._holders[(self._chain(each) or [""])[-1]].update(self._chain(given))
+
+    def run_loop(self, loop: ast.For | ast.While, deciders: set[str], *, is_outer: bool = False) -> None:
+        """One round. An outer loop is one that goes on from step to step."""
+        self.has_loop = True
+        if isinstance(loop, ast.While):
+            self.effects |= self.read(loop.test, deciders)
+        else:
+            items = self.read(loop.iter, deciders)
+            self.effects |= items
+            targets = {key for each in ast.walk(loop.target) for key in self._chain(each)}
+            self._write(loop.target, items)
+            (self._outer_counters if is_outer else self._counters).update(targets)
+            self.driven |= items if is_outer else set()
+            for key in targets:
+                self._holders[key] |= items
+        self.run(loop.body, deciders)
+
+    def run(self, parts: Iterable[ast.AST], deciders: set[str]) -> None:
+        """Run statements."""
+        for part in parts:
+            if part is self._stop:
+                raise Arrival
+            match part:
+                case ast.Assign(targets=targets, value=value):
+                    for target in targets:
+                        self._assign(target, value, deciders)
+                case ast.AnnAssign(target=target, value=ast.expr() as value):
+                    self._assign(target, value, deciders)
+                case ast.AugAssign(target=target, value=value):
+                    self._write(target, self.read(value, deciders) | deciders, is_update=True)
+                case ast.If(test=test, body=body, orelse=orelse):
+                    inner, before = deciders | self.read(test, deciders) - {CLOCK}, set(self._overwritten)
+                    self.run(body, inner)
+                    taken, self._overwritten = self._overwritten, before
+                    self.run(orelse, inner)
+                    is_exit = isinstance(body[-1], (ast.Break, ast.Continue, ast.Raise))
+                    self._overwritten &= self._overwritten if is_exit else taken
+                case ast.For() | ast.While():
+                    self.run_loop(part, deciders)
+                case ast.withitem(context_expr=value, optional_vars=ast.expr() as target):
+                    self._assign(target, value, deciders)
+                case ast.Return(value=ast.expr() as value) if self._entered:
+                    self._sources[f"{self._entered[-1].lineno} returns"] |= self.read(value, deciders)
+                case ast.Break() | ast.Continue() | ast.Return():
+                    self.effects |= deciders | self.read(part, deciders)
+                case ast.expr():
+                    self.read(part, deciders)
+                case ast.FunctionDef(name=name):
+                    self._overwrite([self._scope.get(name, name)], set())
+                case ast.ClassDef() | ast.Assert() | ast.Delete():
+                    pass
+                case _:
+                    self.run(ast.iter_child_nodes(part), deciders)

@@ -1,0 +1,173 @@
+"""Finding what changes, carries over from step to step, and is in no checkpoint."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from types import GeneratorType
+from typing import Any, NamedTuple
+
+from relume._script import kinds
+from relume._script.coverage import Coverage
+from relume._script.flow import keys_of
+from relume._script.habits import Habits
+from relume._script.scan import Leaf, Scanner
+from relume._script.source import Position, place_of
+from relume._state import classes, registry, values
+from relume._state.origins import is_code
+from relume._state.paths import Patterns
+from relume._text import some
+
+_MAX_LEAVES = 4
+_MOVES_WHEN_USED = ("scheduler", "generator", "loader")
+
+
+class Forgotten(NamedTuple):
+    """An object or a value that a restart would lose."""
+
+    name: str
+    kind: str
+    type: str
+    leaves: list[str]
+    """The names of some values in it that tell its state."""
+
+
+def as_path(name: str) -> str:
+    """A leaf's name in the language of paths."""
+    return "/".join(each.lstrip(".") for each in keys_of(name))
+
+
+def _has_position(generator: GeneratorType[Any, Any, Any]) -> bool:
+    """False for one of the script's that only goes round a `while`, and counts nothing."""
+    frame = generator.gi_frame
+    if frame is None or classes.is_library(frame.f_globals.get("__name__")):
+        return frame is not None
+    position = Position.of(place_of(frame))
+    if not (loops := [each for each in position.statements if isinstance(each, (ast.For, ast.While))]):
+        return True
+    is_counting = any(isinstance(each, ast.AugAssign) for each in ast.walk(loops[-1]))
+    return is_counting or any(isinstance(each, ast.For) for each in loops)
+
+
+class Look:
+    """The script's untracked values at one boundary."""
+
+    def __init__(self, habits: Habits, coverage: Coverage, step: int) -> None:
+        variables, flow = habits.variables(), habits.loop
+        self.step = step
+        self.tracked = {name for name, each in variables.items() if name in flow.read_first and coverage.has(each)}
+        self.tracked |= {name for name in habits.start.read_first & variables.keys() if coverage.has(variables[name])}
+        names: dict[int, list[str]] = {}
+        for name, value in variables.items():
+            names.setdefault(id(name if type(value) in values.JSON_TYPES else value), []).append(name)
+        self.aliases = {each[0]: [keys_of(name)[-1] for name in each] for each in names.values()}
+        """The keys of all variables that refer to one object, under the name of the outermost."""
+        lasting = {name: variables[name] for name in self.aliases if not self._is_fresh(habits, name)}
+        self.leaves = Scanner(coverage.has).run(lasting)
+        self.idle = {
+            name for name, each in lasting.items() if isinstance(each, GeneratorType) and not _has_position(each)
+        }
+
+    def _is_fresh(self, habits: Habits, root: str) -> bool:
+        flow, keys = habits.loop, self.aliases[root]
+        return any(map(flow.is_fresh, keys)) and flow.read_first.isdisjoint(keys)
+
+    def keys(self, leaf: Leaf, name: str) -> tuple[list[str], list[str]]:
+        """For a leaf or its owner: the keys that stand for it, and all keys on the way there."""
+        inner = keys_of(name)[len(keys_of(leaf.root)) :]
+        return inner[-1:] or self.aliases[leaf.root], [*self.aliases[leaf.root], *inner]
+
+
+def _has_changed(leaf: Leaf, earlier: Look) -> bool:
+    before = earlier.leaves.get(leaf.name)
+    return before is None or before.text != leaf.text
+
+
+def _is_lost(leaf: Leaf, habits: Habits, now: Look, earlier: Look) -> bool:
+    flow, kind = habits.loop, leaf.owner.kind
+    own, way = now.keys(leaf, leaf.owner.name)
+    is_nature = kind in kinds.BY_NATURE
+    parts = way if kind in ("object", *_MOVES_WHEN_USED) else now.keys(leaf, leaf.name)[1]
+    if any(flow.is_fresh(key) for key in parts[len(now.aliases[leaf.root]) :]) or any(map(flow.is_count, own)):
+        return False
+    if not is_nature and habits.is_timer(own if kind == "object" else parts[-1:] + own):
+        return False
+    if kind != "generator" and habits.is_restored(own, () if is_nature else now.tracked):
+        return False
+    if leaf.root in now.idle and not leaf.text.startswith("#"):
+        return False
+    is_driven, has_changed = not flow.driven.isdisjoint(own), _has_changed(leaf, earlier)
+    if kind == "object":
+        return has_changed and not flow.read_first.isdisjoint(own) and (is_driven or not flow.rebound.isdisjoint(own))
+    if is_nature:
+        return has_changed or (is_driven and kind in _MOVES_WHEN_USED and leaf.root not in now.idle)
+    if flow.read_first.isdisjoint(way):
+        return False
+    if has_changed:
+        return True
+    # It may change only now and then. An attribute's name alone does not say whose is meant.
+    is_meant = len(way) == len(own) or not flow.altered.isdisjoint(now.aliases[leaf.root])
+    is_cache = leaf.text == "None" or (kind != "value" and not flow.rebound.isdisjoint(own))
+    return is_meant and not is_cache and not flow.updated.isdisjoint(own)
+
+
+def _follows_steps(leaf: Leaf, now: Look, earlier: Look) -> bool:
+    before = earlier.leaves.get(leaf.name, leaf).text
+    is_count = leaf.text.isdigit() and before.isdigit() and abs(int(leaf.text) - now.step) <= 1
+    return is_count and int(leaf.text) - int(before) == now.step - earlier.step
+
+
+def find(habits: Habits, now: Look, earlier: Look, ignored: Patterns, *, counts_itself: bool) -> list[Forgotten]:
+    """With `counts_itself`, the script has a variable for the step, which `resume()` has given it."""
+    changed = [each for each in now.leaves.values() if _has_changed(each, earlier)]
+    habits.loop.run_callbacks({key for each in changed for key in keys_of(each.name)})
+    found: dict[str, Forgotten] = {}
+    for leaf in dict.fromkeys([*changed, *now.leaves.values()]):
+        names = (alias.lstrip(".") + leaf.name[len(leaf.root) :] for alias in now.aliases[leaf.root])
+        if any(ignored.match(as_path(each)) for each in (leaf.name, *names)):
+            continue
+        if _is_lost(leaf, habits, now, earlier) and not (counts_itself and _follows_steps(leaf, now, earlier)):
+            owner = leaf.owner
+            name = owner.name if owner.kind in kinds.BY_NATURE else owner.name.partition("[")[0]
+            kind = owner.kind if name == owner.name else "container"
+            entry = found.setdefault(name, Forgotten(name, kind, owner.type if name == owner.name else "", []))
+            entry.leaves.extend([leaf.name][: _MAX_LEAVES - len(entry.leaves)])
+    return list(found.values())
+
+
+def texts_of(habits: Habits, coverage: Coverage, leaves: Collection[str]) -> dict[str, str]:
+    """What some leaves hold now. Call it at a boundary."""
+    variables = habits.variables()
+    roots = {name: variables[name] for each in leaves for name in _starts(each) if name in variables}
+    found = Scanner(coverage.has, most_values=300, most_bytes=1).run(roots)
+    return {name: found[name].text for name in leaves if name in found}
+
+
+def _starts(name: str) -> Iterator[str]:
+    yield from (name[:at] for at, letter in enumerate(f"{name}.") if letter in ".[")
+
+
+def advice(found: Sequence[Forgotten], rebound: Collection[str], variables: Mapping[str, Any]) -> str:
+    """The warning, with the lines to add."""
+    plain, bare, roots = list[str](), list[str](), dict[str, None]()
+    for name, kind, _, _ in found:
+        root = name if kind in kinds.BY_NATURE or "." not in name else name.rpartition(".")[0]
+        is_rebound = name in variables and (kind == "value" or name in rebound)
+        if kind == "loader" and not hasattr(variables.get(name), "state_dict"):
+            plain.append(name)
+        elif is_rebound or is_code(registry.handler_of(variables.get(root))):
+            bare.append(name)
+        else:
+            roots[root] = None
+    listed = some([f"`{each.name}`" + f" ({each.type})" * bool(each.type) for each in found], 12)
+    lines = [f"a restart would lose what the loop carries from step to step in {listed}. No checkpoint has that."]
+    if roots:
+        arguments = ", ".join(f"{keys_of(name)[-1].lstrip('.')}={name}" for name in roots)
+        lines.append(f"Before the loop, add: ckpt.track({arguments})")
+    if bare:
+        way = "add ckpt.track_all() before the loop, or " if all(each.isidentifier() for each in bare) else ""
+        lines.append(f"For {some(bare)}, {way}keep the value in a dict and track that.")
+    if plain:
+        lines.append(f"In place of {some(plain)}, track a relume.torch.DataLoader or something else with a state_dict.")
+    ignore = ", ".join(f'"{as_path(each.name)}"' for each in found[:12])
+    return "\n  ".join([*lines, f"For what is meant to start afresh, add: ckpt.ignore({ignore})"])

@@ -1,0 +1,99 @@
+"""What sort of thing a value of the script's is, as far as a checkpoint goes."""
+
+from __future__ import annotations
+
+import gc
+import io
+from collections import deque
+from collections.abc import Callable
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+from relume._state import classes, registry
+from relume._state.fingerprints import is_generator
+from relume._state.origins import is_code
+
+BY_NATURE = ("optimizer", "scheduler", "generator", "module", "loader", "stateful")
+"""The kinds that are state whatever the script does with them."""
+CONTAINERS = (dict, list, tuple, deque, set, frozenset)
+_DATA = (
+    *("torch.utils.data.dataset.Dataset", "datasets.", "tokenizers.", "tiktoken.", "sentencepiece."),
+    "transformers.tokenization_utils_base.",
+)
+_OUTPUT = (
+    "logging.Handler",
+    "matplotlib.",
+    "_csv.",
+    "csv.",
+    "h5py.",
+    "torch.profiler.",
+    "torch.autograd.profiler.",
+    "progressbar.",
+)
+_OURS = ("relume.checkpointer.", "relume._engine.", "relume._checkpoint.", "relume.Checkpoint")
+_MAX_REFERENTS = 300
+
+
+@classes.by_class
+def _descends(kind: type, prefixes: tuple[str, ...]) -> bool:
+    return any(classes.full_name(each).startswith(prefixes) for each in kind.__mro__)
+
+
+def is_own(value: Any) -> bool:
+    """Whether its class is the script's, or derives from one that is."""
+    return any(not classes.is_library(kind.__module__) for kind in type(value).__mro__)
+
+
+def is_dataset(value: Any) -> bool:
+    """Tokenizers count too, since they change only in their caches."""
+    return _descends(type(value), _DATA)
+
+
+def kind_of(value: Any) -> str | None:
+    """One of `BY_NATURE`, or None."""
+    kind, handler = type(value), registry.handler_of(value)
+    for name in {"module", "optimizer"}.intersection(handler.names):
+        return name
+    if is_generator(handler):
+        return "generator"
+    is_stateful = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+    names = " ".join(each.__name__ for each in kind.__mro__)
+    if is_stateful and "Schedule" in names:
+        return "scheduler"
+    if "DataLoader" in names or (is_stateful and ("Loader" in names or "Sampler" in names)):
+        return "loader"
+    if hasattr(kind, "__next__") and not hasattr(kind, "read"):
+        return "loader"
+    return "stateful" if is_stateful else None
+
+
+def _is_outlet(value: Any) -> bool:
+    if isinstance(value, io.IOBase):
+        return value.closed or value.writable()
+    is_plumbing = type(value) is object or callable(value) or isinstance(value, ModuleType)
+    is_plumbing |= type(value).__module__ in ("_thread", "threading", "contextlib", "typing", "logging", "mpi4py.MPI")
+    return _descends(type(value), _OUTPUT) or (is_code(registry.handler_of(value)) and not is_plumbing)
+
+
+def is_output(value: Any) -> bool:
+    """Whether it is a handle, or a logger, a progress bar or a figure: something that only takes what the job says."""
+    if _descends(type(value), (*_OUTPUT, *_OURS)) or is_code(registry.handler_of(value)):
+        return True
+    if isinstance(value, CONTAINERS) or kind_of(value) or registry.handler_of(value).arrays:
+        return False
+    parts = classes.attributes(value).values()
+    holds_state = any(kind_of(each) or registry.handler_of(each).arrays for each in parts if not _is_outlet(each))
+    return any(map(_is_outlet, parts)) and not holds_state
+
+
+def draws_on(iterator: Any, is_wanted: Callable[[Any], bool]) -> bool:
+    """Whether an iterator has such a loader behind it, or the steps of a Checkpointer."""
+    waiting = deque([iterator])
+    for _ in range(_MAX_REFERENTS):
+        if not waiting:
+            break
+        if _descends(type(each := waiting.popleft()), _OURS) or (kind_of(each) == "loader" and is_wanted(each)):
+            return True
+        if not isinstance(each, (type, ModuleType, FunctionType, FrameType)) and not is_dataset(each):
+            waiting += gc.get_referents(each)[:64]
+    return False

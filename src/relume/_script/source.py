@@ -1,0 +1,133 @@
+"""The script's source, and the places in it at which the program stands."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from relume._format.document import digest
+from relume._state import classes
+
+LOOPS = (ast.For, ast.While)
+_MAX_FILES = 40
+
+
+class Place(NamedTuple):
+    """A line of the script."""
+
+    path: str
+    line: int
+
+
+class File(NamedTuple):
+    """A parsed file."""
+
+    tree: ast.Module
+    functions: dict[ast.FunctionDef, frozenset[str]]
+    """Each with the variables, attributes and string keys that it mentions."""
+    checksum: str
+
+
+def script_frames() -> list[FrameType]:
+    """The running frames that are the script's own, the innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return [each for each in frames if not classes.is_library(each.f_globals.get("__name__"))]
+
+
+def place_of(frame: FrameType) -> Place:
+    return Place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _mentions(function: ast.FunctionDef) -> Iterator[str]:
+    for part in ast.walk(function):
+        match part:
+            case ast.Name(id=name):
+                yield name
+            case ast.Attribute(attr=name) | ast.Constant(value=str(name)):
+                yield f".{name}"
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(text: str) -> File:
+    tree = ast.parse(text)
+    functions = (part for part in ast.walk(tree) if isinstance(part, ast.FunctionDef))
+    return File(tree, {each: frozenset(_mentions(each)) for each in functions}, digest(text.encode(errors="replace")))
+
+
+def read(path: str) -> File:
+    """A file that can't be read or parsed is an empty one."""
+    linecache.checkcache(path)
+    text = "".join(linecache.getlines(path))
+    if path == "<string>" and "-c" in sys.orig_argv[:-1]:
+        text = sys.orig_argv[sys.orig_argv.index("-c") + 1]
+    try:
+        return _parse(text)
+    except (SyntaxError, ValueError):
+        return _parse("")
+
+
+def lines_of(part: ast.stmt) -> range:
+    """The numbers of a statement's lines, with its decorators'."""
+    first = min(each.lineno for each in (part, *getattr(part, "decorator_list", ())))
+    return range(first, (part.end_lineno or first) + 1)
+
+
+def _blocks(part: ast.AST) -> Iterator[list[ast.stmt]]:
+    for holder in (part, *getattr(part, "handlers", ()), *getattr(part, "cases", ())):
+        blocks = (getattr(holder, name, None) for name in ("body", "orelse", "finalbody"))
+        yield from (each for each in blocks if isinstance(each, list))
+
+
+class Position(NamedTuple):
+    """Where one frame stands in its function."""
+
+    function: ast.FunctionDef | None
+    statements: list[ast.stmt]
+    """Those that the line lies in, the innermost first."""
+    rests: list[list[ast.stmt]]
+    """For each of them: what follows it in its block."""
+
+    @classmethod
+    def of(cls, place: Place) -> Position:
+        found, part = cls(None, [], []), read(place.path).tree
+        while inner := [
+            (each, block[at + 1 :])
+            for block in _blocks(part)
+            for at, each in enumerate(block)
+            if place.line in lines_of(each)
+        ]:
+            part, rest = inner[0]  # type: ignore[assignment]
+            if isinstance(part, ast.FunctionDef):
+                found = cls(part, [], [])
+            else:
+                found = cls(found.function, [inner[0][0], *found.statements], [rest, *found.rests])
+        return found
+
+
+def _home(value: Any) -> str | None:
+    """The file of the script's own module, class or function that a value is or is made by."""
+    if isinstance(value, ModuleType):
+        name = value.__name__
+    else:
+        name = (value if type(value) is FunctionType or isinstance(value, type) else type(value)).__module__
+    return None if classes.is_library(name) else vars(sys.modules.get(name, object)).get("__file__")
+
+
+class Source:
+    """The files of the running frames, and those of the script's own that their variables lead to."""
+
+    def __init__(self, places: Sequence[Place], values: Iterable[Any]) -> None:
+        paths = [*(each.path for each in places), *sorted(filter(None, set(map(_home, values))))]
+        self.files = [read(path) for path in list(dict.fromkeys(paths))[:_MAX_FILES]]
+        self.functions: dict[str, list[ast.FunctionDef]] = {}
+        for function in (each for file in self.files for each in file.functions):
+            self.functions.setdefault(function.name, []).append(function)
+
+    def mentioning(self, keys: set[str]) -> list[ast.FunctionDef]:
+        return [each for file in self.files for each, mentioned in file.functions.items() if keys & mentioned]
