@@ -255,3 +255,26 @@ def test_only_a_damaged_file_is_called_so(tmp_path):
     for name, cause in (damaged | sound | {"script.pt": "TorchScript"}).items():
         error = relume_("import", tmp_path / name, tmp_path / "run", code=2).err
         assert (cause in error, "is damaged" in error) == (True, name in damaged), error
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ({"a.weight": torch.empty(0), "a.calls": torch.ones(1)}, "empty placeholders for model/a.weight"),
+        ({"table": torch.empty(0)}, "empty placeholders for model/table"),
+        ({"a.weight": torch.empty(2, device="meta"), "a.bias": torch.ones(2)}, "model/a.weight (a meta tensor"),
+    ],
+)
+def test_no_state_is_imported_without_its_tensors(tmp_path, model, cause):
+    torch.save({"model": model, "other": {"weight": torch.ones(1), "dummy": torch.empty(0)}}, tmp_path / "last.pt")
+    assert cause in relume_("import", tmp_path / "last.pt", tmp_path / "run", code=2).err
+    assert not (tmp_path / "run").exists()
+    notes = relume_("import", tmp_path / "last.pt", tmp_path / "run", "--take", "other=other").out
+    assert "Not taken: model" in notes and "empty in the source: other/dummy" in notes
+
+
+def test_empty_weights_are_refused_in_any_format(tmp_path):
+    save_file({"a.weight": torch.empty(0), "a.calls": torch.ones(1)}, tmp_path / "model.safetensors")
+    assert "empty placeholders" in relume_("import", tmp_path, tmp_path / "run", code=2).err
+    save_file({}, tmp_path / "model.safetensors")
+    assert "no tensors for model" in relume_("import", tmp_path, tmp_path / "run", code=2).err

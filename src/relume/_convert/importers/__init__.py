@@ -10,8 +10,8 @@ import os
 from typing import Any
 
 from relume._checkpoint import checkpoints
-from relume._convert.importers import huggingface
-from relume._convert.importers.objects import choose, choose_step, size_of
+from relume._convert.importers import accelerate, deepspeed, huggingface, pytrees, safetensors
+from relume._convert.importers.objects import check_whole, choose, choose_step, size_of
 from relume._convert.importers.single import need_torch, read_file
 from relume._convert.importers.snapshot import snapshot_of
 from relume._convert.importers.source import Source, listed, without_unread
@@ -37,6 +37,7 @@ def import_run(path: str, destination: str, step: int | None, watch: Watch, **op
     with Solo().collective(CheckpointError, f"reading {path}"):
         source = _read(path, options["keep_names"])
         choose(source, **options)
+        check_whole(source)
         request = SaveRequest(choose_step(source, step), source.metrics, None)
     size_bytes = sum(size_of(each.value) for each in source.objects.values())
     with Solo().collective(CheckpointError, f"importing {path}"), watch("importing", size_bytes) as advance:
@@ -64,6 +65,12 @@ def _read_file(path: str) -> Source:
         raise _OptionError(f"{path} is empty, as when a save or a copy has failed. Import another copy.")
     if path.endswith(".distcp") or os.path.basename(path) == _DCP_METADATA:
         raise _OptionError(f"{path} is one part of a DCP checkpoint. Give its folder.")
+    if deepspeed.FILE.fullmatch(os.path.basename(path)):  # it is of little use without the others
+        return deepspeed.read(os.path.dirname(path) or ".")
+    with open(path, "rb") as file:
+        start = file.read(9)
+    if pytrees.MSGPACK.match(start) and not safetensors.is_header(start):
+        return pytrees.read_msgpack(path)
     notes: list[str] = []
     return Source(read_file(path, notes), notes)
 
@@ -78,9 +85,15 @@ def _read_folder(folder: Folder, keep_names: bool) -> Source:
         others = sorted(each for each in (*files, *inner) if each != _DCP_METADATA and not each.endswith(".distcp"))
         notes = [f"These files are not imported: {listed(others)}."] if others else []
         return Source(without_unread(dcp.read(folder, _DCP_METADATA, files), notes), notes)
-    if huggingface.weight_files(files):
+    if accelerate.is_state(files):
+        return accelerate.read(folder, files, inner, keep_names=keep_names)
+    where, engine = folder.location, deepspeed.find(folder, files, inner)
+    if engine and huggingface.STATE not in files:
+        return _naming_others(deepspeed.read(engine), engine, where, inner)
+    if engine or huggingface.weight_files(files):
         return huggingface.read(folder, files, inner, keep_names=keep_names)
-    where = folder.location
+    if step := pytrees.find_orbax(where, inner):
+        return _naming_others(pytrees.read_orbax(step), step, where, inner)
     if f"__0{_DCP_METADATA}" in files:
         raise _OptionError(
             f"{where} has metadata for each rank, which is not supported. Save it with use_collectives=True."
@@ -94,5 +107,14 @@ def _read_folder(folder: Folder, keep_names: bool) -> Source:
     if not files and not inner:
         raise _OptionError(f"{where} is empty. Name the file or folder that holds the checkpoint.")
     raise _OptionError(
-        f"{where} is no folder of DCP's or Hugging Face's. Name the checkpoint among {some(sorted([*files, *inner]))}."
+        f"{where} is no folder of DCP's or Hugging Face's, nor of Accelerate's, DeepSpeed's or Orbax's. Name the "
+        f"checkpoint among {some(sorted([*files, *inner]))}."
     )
+
+
+def _naming_others(source: Source, taken: str, given: str, inner: list[str]) -> Source:
+    """Says which checkpoint of a folder with several was taken."""
+    if taken != given:
+        others = sorted({*inner} - {os.path.basename(taken)})
+        source.notes.insert(0, f"Took the latest, {taken}{f', and not {listed(others)}' if others else ''}.")
+    return source

@@ -46,6 +46,15 @@ def mapped(path: str) -> Iterator[Mapped]:
         yield Mapped(stream, np.frombuffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), np.uint8))
 
 
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Says which of a folder's files is damaged."""
+    try:
+        yield
+    except FormatError as error:
+        raise FormatError(f"{name}: {error}") from None
+
+
 class Zip:
     """A zip file. Only a compressed member is held in memory."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,21 @@ from relume._convert.importers.source import (
     MODULE,
     OPTIMIZER,
     PLAIN,
+    PYTREE,
     STATEFUL,
     ImportedObject,
     LazyTensor,
     Settings,
     Source,
+    UnreadTensor,
+    Weights,
     is_optimizer,
     listed,
 )
 from relume._format.record import MAX_STEPS
 from relume._state import registry
 from relume._state.arrays import numpy_dtype
-from relume._state.nodes import RESERVED, UnsupportedError
+from relume._state.nodes import ENGINE, RESERVED, UnsupportedError
 from relume._text import some
 from relume.errors import _OptionError
 
@@ -38,22 +42,53 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 _LIGHTNING_PARTS = ("state_dict", "optimizer_states", "lr_schedulers")
 
 
+def _tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The arrays in a value, read or not, with their paths."""
+    if isinstance(value, (LazyTensor, UnreadTensor, np.ndarray)):
+        yield path, value
+    elif isinstance(value, ImportedObject):
+        yield from _tensors_in(value.value, path)
+    elif isinstance(value, (dict, list, tuple, deque)):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _tensors_in(each, f"{path}/{key}") if type(each) not in (int, float, str) else ()
+        yield from _tensors_in(value.engine, f"{path}/{ENGINE}") if isinstance(value, Weights) else ()
+
+
 def size_of(value: Any) -> int:
     """The bytes of the distinct arrays in a value."""
-    sizes, waiting = {}, [value]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, (LazyTensor, np.ndarray)):
-            sizes[id(value)] = value.size_bytes if isinstance(value, LazyTensor) else value.nbytes
-        elif isinstance(value, (dict, list, tuple, deque)):
-            waiting += value.values() if isinstance(value, dict) else value
-    return sum(sizes.values())
+    distinct = {id(each): each for _, each in _tensors_in(value)}.values()
+    return sum(each.size_bytes if isinstance(each, LazyTensor) else each.nbytes for each in distinct)
+
+
+def check_whole(source: Source) -> None:
+    """Refuse objects with tensors that are missing or are mere placeholders, whichever format they come from."""
+    for name, part in source.objects.items():
+        tensors = [*_tensors_in(part.value, name)]
+        if unread := [f"{path} ({each.what})" for path, each in tensors if isinstance(each, UnreadTensor)]:
+            raise _OptionError(
+                f"the source has no values that import can read for {some(unread, 3)}. Save them as plain tensors, "
+                "or choose other parts with --take."
+            )
+        if part.kind == MODULE and not part.value:
+            raise _OptionError(" ".join([f"the source holds no tensors for {name}.", *source.notes]))
+        # A module may well have an empty buffer, or a dummy parameter.
+        empty = [path for path, each in tensors if list(each.shape) == [0]]
+        is_hollow = part.kind == MODULE and (len(empty) == len(tensors) or f"{name}/weight" in empty)
+        if hollow := [path for path in empty if is_hollow or path.endswith(".weight")]:
+            raise _OptionError(
+                f"the source has only empty placeholders for {some(hollow, 3)}, as in a state_dict under DeepSpeed's "
+                "ZeRO 3 or FSDP. Import the folder with all ranks' files, or choose other parts with --take."
+            )
+        if empty:
+            source.notes.append(f"These tensors are empty in the source: {listed(empty)}.")
 
 
 def _is_module(value: Any) -> bool:
     if not isinstance(value, dict) or not value or not all(type(key) is str for key in value):
         return False
-    return all(isinstance(each, LazyTensor) or key.endswith("_extra_state") for key, each in value.items())
+    return all(
+        isinstance(each, (LazyTensor, UnreadTensor)) or key.endswith("_extra_state") for key, each in value.items()
+    )
 
 
 def _kind(value: Any) -> str:
@@ -64,7 +99,7 @@ def _kind(value: Any) -> str:
     return MODULE if _is_module(value) else PLAIN
 
 
-def _number(value: Any) -> float | int | str | bool | None:
+def number_of(value: Any) -> float | int | str | bool | None:
     """A bare number or string, or the one in an array with no axes."""
     if isinstance(value, LazyTensor) and not value.shape:
         data = np.empty(value.item_bytes, np.uint8)
@@ -79,7 +114,7 @@ def _number(value: Any) -> float | int | str | bool | None:
 
 
 def _is_trackable(value: Any) -> bool:
-    return isinstance(value, LazyTensor) or not registry.handler_of(value).is_immutable
+    return isinstance(value, (LazyTensor, UnreadTensor)) or not registry.handler_of(value).is_immutable
 
 
 def choose(source: Source, take: dict[str, str], kinds: dict[str, str], ties: dict[str, str], keep_names: bool) -> None:
@@ -112,6 +147,8 @@ def _choose_objects(source: Source, take: dict[str, str]) -> None:
         if name in RESERVED or not _is_trackable(value):
             raise _OptionError(f"{name}={path} can't be tracked: take a dict, a list or a tensor")
         kind = usual[path].kind if source.main and path in usual else _kind(value)
+        if isinstance(value, ImportedObject):  # a tracked name is restored in place, which a pytree can't be
+            kind, value = PLAIN if value.kind == PYTREE else value.kind, value.value
         source.objects[name] = ImportedObject(kind, path, value)
     if not source.objects:
         raise _OptionError(" ".join(["the source holds no tensor, state_dict or container to import.", *source.notes]))
@@ -137,7 +174,7 @@ def _default_paths(top: dict[Any, Any], source: Source, *, is_chosen: bool) -> d
         top, prefix = inner, f"{only_key}/"
     paths, left_out, takeable = {}, [], []
     for key, value in top.items():
-        if (number := _number(value)) is not None:
+        if (number := number_of(value)) is not None:
             source.metrics[str(key)] = number
         elif type(value) in (Settings, tuple, set, bytearray):
             takeable.append(f"{prefix}{key}")
@@ -158,6 +195,7 @@ def _default_paths(top: dict[Any, Any], source: Source, *, is_chosen: bool) -> d
 
 
 def _children(value: Any) -> dict[str, Any]:
+    value = value.value if isinstance(value, ImportedObject) else value
     entries = value.items() if isinstance(value, dict) else enumerate(value) if type(value) in (list, tuple) else ()
     return {str(key): each for key, each in entries}
 
@@ -211,6 +249,10 @@ def _normalize_names(source: Source, ties: dict[str, str], keep_names: bool) -> 
         state, part.value = part.value, copy.copy(part.value)
         part.value.clear()
         part.value.update(zip(keys, state.values(), strict=True))
+        if isinstance(state, Weights) and state.engine:
+            new_names = dict(zip(state, keys, strict=True))
+            parameters = {new_names.get(key, key): each for key, each in state.engine["parameters"].items()}
+            part.value.engine = state.engine | {"parameters": parameters}
         for absent, present in ties.items():
             if present in part.value and part.value.setdefault(absent, part.value[present]) is part.value[present]:
                 unused.pop(absent, None)

@@ -47,8 +47,8 @@ def _read(file: Mapped, path: str, notes: list[str]) -> Any:
         return safetensors.read(Folder(folder), [name], notes)
     elif not start.startswith(_PICKLES) and start[257:262] != b"ustar":
         raise _OptionError(
-            "it is neither a torch.save file, nor safetensors, nor one of NumPy's. `relume import --help` lists what "
-            "can be imported."
+            "it is neither a torch.save file, nor safetensors, nor NumPy's or Flax's. `relume import --help` lists "
+            "what can be imported."
         )
     need_torch("a torch.save file")
     from relume._convert.importers import torch_save

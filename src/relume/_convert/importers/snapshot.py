@@ -9,14 +9,25 @@ from typing import Any
 
 import xxhash
 
-from relume._convert.importers.source import MODULE, OPTIMIZER, STATEFUL, LazyTensor, Read, Source, Weights
+from relume._convert.importers.source import (
+    MODULE,
+    NNX,
+    OPTIMIZER,
+    PYTREE,
+    STATEFUL,
+    ImportedObject,
+    LazyTensor,
+    Read,
+    Source,
+    Weights,
+)
 from relume._engine.events import Advance
 from relume._format.container import read_blocks
 from relume._state import registry
 from relume._state.arrays import ArrayInfo
 from relume._state.capture import Capture
 from relume._state.memory import Memory
-from relume._state.nodes import Node, join
+from relume._state.nodes import ENGINE, GLOBALS, Node, join
 from relume._state.snapshot import Snapshot
 from relume._storage import Bytes
 from relume._text import some
@@ -41,7 +52,7 @@ class _Streamed(Memory):
 
 
 class _LazyHandler(registry.TypeHandler, registry.Arrays):
-    """The handler of a `LazyTensor`, which is saved as the torch tensor that it stands for."""
+    """The handler of a `LazyTensor`, which is saved as the array that it stands for."""
 
     types, has_identity = (LazyTensor,), False
 
@@ -49,7 +60,7 @@ class _LazyHandler(registry.TypeHandler, registry.Arrays):
         self._advance, self.arrays = advance, self
 
     def describe(self, value: LazyTensor) -> ArrayInfo:
-        info = ArrayInfo("torch", value.dtype, Memory(tuple(value.shape), value.item_bytes, None), value)
+        info = ArrayInfo(value.library, value.dtype, Memory(tuple(value.shape), value.item_bytes, None), value)
         info.blocks = [
             (list(at), _Streamed(shape, value.item_bytes, read, self._advance)) for (at, shape), read in value.pieces
         ]
@@ -59,12 +70,26 @@ class _LazyHandler(registry.TypeHandler, registry.Arrays):
         return capture.array(value, path, replicas=[0])[0]  # with an owner, its pieces make one array
 
 
+class _PartHandler(registry.TypeHandler):
+    """The handler of an `ImportedObject` inside another."""
+
+    types, has_identity = (ImportedObject,), False
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def capture(self, capture: Capture, value: Any, path: str) -> Node:
+        return _node(capture, self._source, value.kind, value.value, path)
+
+
 def snapshot_of(source: Source, advance: Advance) -> Snapshot:
-    """Adds to `source.notes`. There are no global generators in it, so a resume leaves them alone."""
-    registry.register(_LazyHandler(advance))
+    """Adds to `source.notes`. Unless the source has global generators, a resume leaves them alone."""
+    registry.register(_LazyHandler(advance), _PartHandler(source))
     capture = Capture({}, 0, {})
     for name, part in source.objects.items():
         capture.add_tree(name, partial(_tree, capture, source, part.kind, part.value, name))
+    if source.generators:
+        capture.snapshot.trees[GLOBALS] = source.generators
     return capture.finish()
 
 
@@ -80,6 +105,11 @@ def _node(capture: Capture, source: Source, kind: str, value: Any, path: str) ->
         return capture.apart(_module, capture, value, path)
     if kind == OPTIMIZER:
         return capture.apart(_optimizer, capture, source, value, path)
+    if kind in (PYTREE, NNX):
+        fields = {key: capture.encode(each, join(path, key)) for key, each in value.items()}
+        # Unlike a dict's node, these fit only a live value with the same names and shapes.
+        known: Node = {"static": {}} if kind == NNX else {"class": ["builtins", "dict"], "static": "[]"}
+        return {"type": "parts", "kind": f"jax.{kind}", **known, "fields": fields}
     value = dict(value) if type(value) is Weights else value
     if kind == STATEFUL:
         return {"type": "stateful", "state": capture.apart(capture.encode, value, path)}
@@ -91,6 +121,8 @@ def _module(capture: Capture, saved: dict[str, Any], path: str) -> Node:
     state = {key: capture.encode(each, f"{path}/{key}") for key, each in _tied(saved).items()}
     buffers = {key: state.pop(key) for key in sorted(known.optional & state.keys())}  # a module may lack those
     node = {"type": "module", "state": state, "buffers": buffers, "shards": {}, "ddp": {}}
+    if known.engine:
+        node["engine"] = capture.encode(known.engine, join(path, ENGINE))
     return node | {"partial": True} if known.is_partial else node
 
 

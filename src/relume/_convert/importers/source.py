@@ -11,10 +11,13 @@ from typing import Any, TypeAlias
 
 from relume._format.record import Metrics
 from relume._plan.boxes import Box
+from relume._state.nodes import Node
 from relume._storage import Bytes
 from relume._text import some
 
 MODULE, OPTIMIZER, STATEFUL, PLAIN = KINDS = ("module", "optimizer", "stateful", "plain")
+PYTREE, NNX = "pytree", "nnx"
+"""The kinds that only a reader gives."""
 Read: TypeAlias = Callable[[int, Bytes], None]
 """Fills a buffer from an offset into a piece's bytes, in C order. Threads may call it at once."""
 
@@ -27,6 +30,7 @@ class LazyTensor:
     item_bytes: int
     shape: Sequence[int]
     pieces: list[tuple[Box, Read]]
+    library: str = "torch"
 
     @classmethod
     def whole(cls, dtype: object, item_bytes: int, shape: Sequence[int], read: Read) -> LazyTensor:
@@ -46,6 +50,10 @@ class Unread:
     what: str
 
 
+class UnreadTensor(Unread):
+    """A tensor whose values can't be read. A dict keeps it, so that no state is imported without it."""
+
+
 class Settings(dict[Any, Any]):
     """A script's parsed arguments or configuration. No script would track them."""
 
@@ -57,11 +65,13 @@ class Weights(dict[str, Any]):
     """The names that are loaded only into a module that has them."""
     is_partial: bool = False
     """Whether it lacks what is frozen."""
+    engine: Any = None
+    """What a DeepSpeed engine holds beside the module, as a dict."""
 
 
 @dataclass
 class ImportedObject:
-    """A part of the source that becomes one tracked object."""
+    """A part of the source that becomes one tracked object, or an object inside one."""
 
     kind: str
     path: str
@@ -84,6 +94,8 @@ class Source:
     """The lines that go on from it under its framework, with {run} for the new run."""
     main: str = ""
     """The path that an empty one stands for."""
+    generators: dict[str, Node] = field(default_factory=dict)
+    """The global ones."""
 
 
 def listed(names: Iterable[str]) -> str:
@@ -128,13 +140,15 @@ def _pruned(value: Any, path: str, lost: list[str]) -> Any:
     for key, each in value.items() if isinstance(value, dict) else enumerate(value):
         where = f"{path}/{key.what if isinstance(key, Unread) else key}".lstrip("/")
         each = Unread("its key") if isinstance(key, Unread) else _pruned(each, where, lost)
-        if isinstance(each, Unread):
+        if type(each) is UnreadTensor and isinstance(value, dict):
+            pass
+        elif isinstance(each, Unread):
             lost.append(f"{where} ({each.what})")
         elif path and type(each) is Settings:
             each = dict(each)
         kept.append((key, each))
     if isinstance(value, dict):
         kind = type(value) if type(value) in (OrderedDict, Counter, Settings) else dict
-        return kind({key: each for key, each in kept if not isinstance(each, Unread)})
+        return kind({key: each for key, each in kept if type(each) is UnreadTensor or not isinstance(each, Unread)})
     items = [None if isinstance(each, Unread) else each for _, each in kept]
     return deque(items, value.maxlen) if type(value) is deque else type(value)(items)

@@ -12,7 +12,7 @@ import torch
 from relume._convert.importers import numpy_values
 from relume._convert.importers.pickles import Call, name_of
 from relume._convert.importers.rebuilding import Build, Builder, Rebuilder, of_arguments
-from relume._convert.importers.source import LazyTensor, Unread
+from relume._convert.importers.source import LazyTensor, Unread, UnreadTensor
 from relume._format.document import FormatError
 from relume._format.manifest import check_extent
 from relume._state.handlers.torch.tensors import DTYPES, describe
@@ -134,14 +134,14 @@ def _subclass(call: Call, build: Build) -> Any:
     function, kind, arguments, state = call.arguments
     if name_of(kind) not in _PLAIN_TENSORS and (state or "wrapper" in function.name):
         advice = ", so one rank's part; save the whole with DCP" if kind.name.endswith(".DTensor") else ""
-        return Unread(kind.name + advice)
+        return UnreadTensor(kind.name + advice)
     return build(function(*arguments))
 
 
 def _sparse(call: Call, build: Build) -> Any:
     layout, parts = call.arguments
     if layout.arguments != ("torch.sparse_coo",):
-        return Unread(f"a tensor in the layout {layout.arguments[0]}")
+        return UnreadTensor(f"a tensor in the layout {layout.arguments[0]}")
     indices, values, shape, *rest = build(parts)
     is_coalesced = rest[0] if rest else None
     return torch.sparse_coo_tensor(
@@ -163,6 +163,7 @@ def _from_device(data: Any, dtype: torch.dtype, *others: Any) -> LazyTensor:
 
 
 _BUILDERS: dict[str, Builder] = {
+    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler": lambda call, build: build(call.state),
     "torch.Size": of_arguments(torch.Size),
     "torch.device": of_arguments(torch.device),
     "torch._C.Generator": _generator,
@@ -171,9 +172,9 @@ _BUILDERS: dict[str, Builder] = {
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": of_arguments(_from_device),
     "torch._utils._rebuild_device_tensor_from_numpy": of_arguments(_from_device),
     "torch._utils._rebuild_xla_tensor": of_arguments(_from_device),
-    "torch._utils._rebuild_meta_tensor_no_storage": lambda call, build: Unread("a meta tensor, with no values"),
+    "torch._utils._rebuild_meta_tensor_no_storage": lambda call, build: UnreadTensor("a meta tensor, with no values"),
     "torch._utils._rebuild_parameter": _first,
     "torch._utils._rebuild_parameter_with_state": _first,
-    "torch._utils._rebuild_qtensor": lambda call, build: Unread("a quantized tensor"),
+    "torch._utils._rebuild_qtensor": lambda call, build: UnreadTensor("a quantized tensor"),
     "torch._utils._rebuild_sparse_tensor": _sparse,
 }
