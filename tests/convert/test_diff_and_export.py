@@ -194,7 +194,6 @@ def test_export_does_not_choose_between_ranks(tmp_path):
     ("arguments", "cause"),
     [
         (["--only", "text"], "safetensors lacks"),
-        (["--only", "clash"], "both be named 'a.b'"),
         (["--only", "stats"], "no array"),
         (["--skip", "typo"], "there is no 'typo'"),
         (["--only", "stats/*seem"], "Did you mean 'stats/seen'?"),
@@ -206,8 +205,7 @@ def test_export_does_not_choose_between_ranks(tmp_path):
     ],
 )
 def test_export_refuses(tmp_path, arguments, cause):
-    clash = {"a.b": np.ones(1), "a": {"b": np.ones(1)}}
-    run = save_alone(tmp_path / "run", text={"words": np.array(["a"])}, clash=clash, stats={"seen": 1})
+    run = save_alone(tmp_path / "run", text={"words": np.array(["a"])}, stats={"seen": 1})
     assert cause in relume_("export", run, "-o", tmp_path / "out", *arguments, code=2).err
     assert not (tmp_path / "out").exists()
 

@@ -176,11 +176,7 @@ def test_it_does_not_choose_between_ranks(tmp_path, out):
 @pytest.mark.parametrize(
     ("name", "state", "cause"),
     [
-        ("a.h5", {"x": np.ones(1), "x/y": np.ones(1)}, "both a dataset and the group"),
-        ("a.h5", {".": np.ones(1)}, "no room for the name"),
         ("a.h5", {"x": np.zeros(2, [])}, "HDF5 can't hold s/x"),
-        ("a.npz", {"x\0y": np.ones(1)}, "no room for the name"),
-        ("a.npz", {"x.y": np.ones(1), "x": {"y": 1}}, "both be named 's.x.y'"),
         ("a.npz", {"x": None}, "no array"),
         ("folder.h5", {"x": np.ones(1)}, "is a folder"),
     ],

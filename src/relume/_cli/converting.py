@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from relume._cli import launch, places
 from relume._cli.arguments import Archive, Json, Locations, Only, Skip, Step, Tag
-from relume._cli.output import NEEDS_ATTENTION, answering
+from relume._cli.output import NEEDS_ATTENTION, Output, answering
 from relume._convert.diff import compare, pair_up
 from relume._convert.export import CONFIG, Exporter
 from relume._convert.importers import import_run
@@ -99,6 +99,9 @@ def export(
     rank: Annotated[
         int | None, Option(min=0, metavar="N", help="Take this rank's value where the ranks differ.")
     ] = None,
+    average: Annotated[
+        int, Option(min=1, metavar="N", help="Write the mean of the weights in the last N checkpoints.")
+    ] = 1,
     force: Annotated[bool, Option("--force", help="Replace an earlier export.")] = False,
     step: Step = None,
     tag: Tag = None,
@@ -112,13 +115,18 @@ def export(
     with answering(is_json) as output:
         launch.insist_on_one_process("export")
         exporter = Exporter(destination, dtype, shard_size, config, force)
-        checkpoint = places.reader(output, locations, archive, Choice.of(step, tag))
-        facts = exporter.run(checkpoint, only, skip, rank, output.watch)
+        choices = [Choice.of(step, tag)]
+        if average > 1:
+            choices[:0] = map(Choice, _earlier_steps(output, locations, archive, choices[0], average))
+        checkpoints = [places.reader(output, locations, archive, each) for each in choices]
+        facts = exporter.run(checkpoints, only, skip, rank, output.watch)
         output.document(facts)
         output.line(
             f"Wrote step {facts['step']} to {destination}: {count(facts['tensors'], 'tensor')}, "
             f"{size_text(facts['size_bytes'])} in {count(len(facts['files']), 'file')}."
         )
+        if facts["averaged_steps"]:
+            output.line(f"The weights are the mean of steps {some([*map(str, facts['averaged_steps'])], 20)}.")
         for name, folder in facts["adapters"].items():
             call = f"PeftModel.from_pretrained(base, {destination!r}{f', subfolder={folder!r}' if folder else ''})"
             output.line(f"Load the adapter {name!r} with {call}.")
@@ -135,11 +143,29 @@ def export(
             output.line(f"from_pretrained also needs a {CONFIG} there: model.config.save_pretrained({destination!r}).")
 
 
+def _earlier_steps(
+    output: Output, locations: Sequence[str], archive: str | None, choice: Choice, wanted: int
+) -> list[int]:
+    """The steps that make `wanted` with the chosen one. None is marked bad, or was abandoned by a rollback."""
+    with places.opened(output, locations, archive) as place:
+        run_reader = place.look()
+        last = places.choose(run_reader, choice, output).step
+    steps = sorted({each.step for each in run_reader.history.newest_first() if each.step < last})
+    if len(steps) + 1 < wanted:
+        raise _OptionError(
+            f"--average {wanted}: up to step {last} the run has only {count(len(steps) + 1, 'checkpoint')} "
+            f"({some([*map(str, [*steps, last])], 20)}). Lower it, or have the job keep more with keep=."
+        )
+    return steps[1 - wanted :]
+
+
 def import_(
     source: Annotated[
         str,
         Argument(
-            metavar="SOURCE", help="A torch.save, .ckpt, safetensors or .npz file, or a Hugging Face or DCP folder."
+            metavar="SOURCE",
+            help="A torch.save, .ckpt, safetensors, .npz or Flax msgpack file, or a folder of Hugging Face's, DCP's, "
+            "Accelerate's, DeepSpeed's or Orbax's.",
         ),
     ],
     destination: Annotated[str, Argument(metavar="RUN", help="A new folder for the checkpoint.")],

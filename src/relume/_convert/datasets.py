@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from relume._convert.average import Average
 from relume._convert.leaves import Leaf, read_arrays
 from relume._engine.events import Advance
 from relume._engine.restore.reader import CheckpointReader
@@ -32,6 +33,8 @@ class Dataset(NamedTuple):
     dtype: np.dtype
     lacking: str | None = None
     """The saved dtype, if another must stand in for it."""
+    earlier: tuple[Node, ...] = ()
+    """The arrays that it is averaged with."""
 
     @property
     def size_bytes(self) -> int:
@@ -80,9 +83,12 @@ def _plain(node: Node) -> np.ndarray | None:
     return array if type_of(node) in ("scalar", "float", "complex") or array.tolist() == items else None
 
 
-def contents(reader: CheckpointReader, datasets: Sequence[Dataset], advance: Advance, overflowed: set[str]) -> Contents:
+def contents(
+    reader: CheckpointReader, datasets: Sequence[Dataset], advance: Advance, overflowed: set[str], average: Average
+) -> Contents:
     """Streams `datasets`, and adds to `overflowed` those in which a number became infinite."""
-    nodes = [each.source for each in datasets if not isinstance(each.source, np.ndarray)]
+    nodes = [each.source for each in datasets if not isinstance(each.source, np.ndarray) and not each.earlier]
+    means = average.means(reader, [(each.source, *each.earlier) for each in datasets if each.earlier])
     stream = read_arrays(reader, nodes, [node["item_bytes"] for node in nodes])
 
     def saved_parts(dataset: Dataset) -> Iterator[np.ndarray]:
@@ -91,7 +97,7 @@ def contents(reader: CheckpointReader, datasets: Sequence[Dataset], advance: Adv
             return
         left = prod(dataset.shape) if dataset.size_bytes else 0
         while left:
-            values = next(stream)[1].view(dataset.source_dtype)
+            values = next(means) if dataset.earlier else next(stream)[1].view(dataset.source_dtype)
             left -= len(values)
             yield values
 

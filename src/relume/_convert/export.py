@@ -8,17 +8,18 @@ import os
 import posixpath
 import re
 import tempfile
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from relume._convert import adapters
+from relume._convert.average import Average
 from relume._convert.datasets import FLOATS, Dataset, contents, dataset_of, widened
 from relume._convert.leaves import Leaf, Paths, leaves_of, modules_of, path_within, select
+from relume._convert.names import respelt
 from relume._engine.events import Advance, Watch
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.container import SAFETENSORS_DTYPES, export_header
@@ -59,23 +60,25 @@ class Exporter:
             raise _OptionError(f"{self._lone_name} can't hold bfloat16. Use --dtype float16, or a .safetensors file.")
         self._config = None if config is None else _read_config(config, dtype)
         self._overflowed: set[str] = set()
+        self._respelt: list[str] = []
         self.lacks_config = False
 
     def run(
         self,
-        checkpoint: AbstractContextManager[CheckpointReader],
+        checkpoints: Sequence[AbstractContextManager[CheckpointReader]],
         only: Paths,
         skip: Paths,
         rank: int | None,
         watch: Watch,
     ) -> dict[str, Any]:
-        """Open `checkpoint` and export it. Returns what was written and what was not."""
-        with checkpoint as reader:
-            if rank is not None and rank >= len(reader.record.ranks):
+        """Export the last of `checkpoints`, with the mean of all their weights. Returns what was written."""
+        with ExitStack() as stack:
+            *earlier, reader = readers = [stack.enter_context(each) for each in checkpoints]
+            if rank is not None and rank >= (ranks := min(len(each.record.ranks) for each in readers)):
                 raise _OptionError(
-                    f"--rank {rank}: it was saved by {count(len(reader.record.ranks), 'rank')}. Choose a lower one, "
-                    "counting from 0."
+                    f"--rank {rank}: it was saved by {count(ranks, 'rank')}. Choose a lower one, counting from 0."
                 )
+            self._average = Average(earlier, rank)
             leaves = [leaf for leaf in select(leaves_of(reader, rank=rank), only, skip) if not leaf.is_transient]
             chosen, warnings = list[adapters.Adapter](), list[str]()
             if not self._lone_name and self._config is None:
@@ -85,9 +88,12 @@ class Exporter:
             else:
                 files, left_out = self._export_values(reader, leaves, only or (), watch)
         self.lacks_config &= not warnings  # a config.json would not help
+        if self._respelt:
+            warnings.append(f"this format has no room for some names as they are, so {some(self._respelt, 20)}")
         tensors = [each for members in files.values() for each in members]
         return {
             "step": reader.record.step,
+            "averaged_steps": [each.record.step for each in readers] if earlier else [],
             "files": list(files),
             "tensors": len(tensors),
             "size_bytes": sum(each.size_bytes for each in tensors),
@@ -157,6 +163,7 @@ class Exporter:
         written, left_out = [], []
         for name, leaf in named:
             if dataset := dataset_of(name, leaf, self._dtype) if leaf.is_array or self._writer else None:
+                dataset = dataset._replace(earlier=self._average.versions(leaf))
                 written.append(widened(dataset) if self._writer else _as_tensor(dataset, leaf.path))
             else:
                 left_out.append(leaf.path)
@@ -165,25 +172,24 @@ class Exporter:
                 "there is no array to export; `relume show` lists what the checkpoint has, and --only and --skip "
                 "choose from that"
             )
-        names = Counter(each.name for each in written)
-        [(name, uses)] = (names if self._writer else names + Counter(["__metadata__"])).most_common(1)
-        if uses > 1:
-            raise _OptionError(f"two values would both be named {name!r} in the file. Leave one out with --skip.")
-        if self._writer:
-            self._writer.check_names(names)
-        return written, [*dict.fromkeys(left_out)]
+        names = respelt([each.name for each in written], self._format)
+        self._respelt += [
+            f"{each.name!a} is {name!a}" for each, name in zip(written, names, strict=True) if each.name != name
+        ]
+        return [each._replace(name=name) for each, name in zip(written, names, strict=True)], [*dict.fromkeys(left_out)]
 
     def _write(
         self, reader: CheckpointReader, storage: Storage, name: str, datasets: Sequence[Dataset], advance: Advance
     ) -> None:
         if self._writer:
+            stream = contents(reader, datasets, advance, self._overflowed, self._average)
             with _becoming(storage, name) as path:
-                self._writer.write(path, contents(reader, datasets, advance, self._overflowed), reader.record.step)
+                self._writer.write(path, stream, reader.record.step)
             return
         datasets = sorted(datasets, key=lambda each: -each.dtype.itemsize)  # which keeps every one aligned
         entries = [(each.name, each.dtype.name, each.shape, each.dtype.itemsize, each.size_bytes) for each in datasets]
         header = np.frombuffer(export_header(entries, reader.record.step), np.uint8)
-        stream = contents(reader, datasets, advance, self._overflowed)
+        stream = contents(reader, datasets, advance, self._overflowed, self._average)
         chunks = chain([header], (part.view(np.uint8) for _, parts in stream for part in parts))
         storage.store(name, len(header) + sum(each.size_bytes for each in datasets), chunks)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -18,16 +18,6 @@ try:
     import h5py
 except ImportError as error:
     raise _missing_extra("hdf5", "Writing HDF5") from error
-
-
-def check_names(names: Collection[str]) -> None:
-    """Refuse what can't be laid out as groups."""
-    for name in names:
-        parts = name.split("/")
-        if {"", "."} & set(parts) or not name.isprintable():
-            raise _OptionError(f"HDF5 has no room for the name {name!a}. Leave it out with --skip, or export to .npz.")
-        if group := next(filter(names.__contains__, ("/".join(parts[:at]) for at in range(1, len(parts)))), None):
-            raise _OptionError(f"{group!r} would be both a dataset and the group of {name!r}. Use --skip on one.")
 
 
 def write(path: str, contents: Contents, step: int) -> None:

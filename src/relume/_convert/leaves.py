@@ -41,6 +41,7 @@ class Leaf(NamedTuple):
     """The ranks that had this value, where others had another."""
     is_transient: bool = False
     """A gradient, or anything else that a `state_dict()` leaves out."""
+    is_in_optimizer: bool = False
 
     @property
     def is_array(self) -> bool:
@@ -58,7 +59,8 @@ class Leaf(NamedTuple):
         """The value that this one holds under `key`."""
         # Optimizer state goes by its parameter's path, slash included.
         path = f"{self.path}/{key}" if type(key) is str and key and key[0] != "[" else join(self.path, key)
-        return Leaf((*self.keys, key), path, node, self.ranks, self.is_transient or is_transient)
+        is_in_optimizer = self.is_in_optimizer or type_of(self.node) == "optimizer"
+        return Leaf((*self.keys, key), path, node, self.ranks, self.is_transient or is_transient, is_in_optimizer)
 
 
 def _children(leaf: Leaf) -> list[Leaf]:

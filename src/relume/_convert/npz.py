@@ -4,18 +4,10 @@ from __future__ import annotations
 
 import struct
 import zipfile
-from collections.abc import Collection
 
 import numpy as np
 
 from relume._convert.datasets import Contents, Dataset
-from relume.errors import _OptionError
-
-
-def check_names(names: Collection[str]) -> None:
-    """Refuse what a zip file would cut short."""
-    if odd := next((name for name in names if not name.isprintable()), None):
-        raise _OptionError(f"a zip file has no room for the name {odd!a}. Leave it out with --skip.")
 
 
 def write(path: str, contents: Contents, step: int) -> None:
