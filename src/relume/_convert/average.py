@@ -26,6 +26,8 @@ class Average:
 
     def __init__(self, readers: Sequence[CheckpointReader], rank: int | None) -> None:
         self._readers = readers
+        for reader in readers:  # each has a pool of threads, whose buffers would add up
+            reader.fetcher.topology.runtime.close()
         self._leaves = [{leaf.keys: leaf for leaf in leaves_of(reader, rank=rank)} for reader in readers]
 
     def versions(self, leaf: Leaf) -> tuple[Node, ...]:
