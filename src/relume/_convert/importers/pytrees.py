@@ -160,7 +160,7 @@ def _steps_in(tree: Any, depth: int) -> Iterator[Any]:
 def _source(trees: dict[str, Any], plain: dict[str, Any], path: str) -> Source:
     objects = {name: _part(tree, name, PLAIN) for name, tree in trees.items()}
     objects |= {name: ImportedObject(PLAIN, name, each) for name, each in plain.items()}
-    source = Source(dict(objects), [], objects)
+    source = Source({name: _part(tree, name, PYTREE) for name, tree in trees.items()} | plain, [], objects)
     folder, name = os.path.split(path)
     named = _STEP.fullmatch(name) or (name == "default" and _STEP.fullmatch(os.path.basename(folder)))
     steps = {each for each in _steps_in(trees | plain, 3) if type(each) is int}
