@@ -15,6 +15,7 @@ nav:
   - docs/tutorial.md
   - How to:
       - docs/exact-resume.md
+      - docs/proof.md
       - docs/objects.md
       - docs/data-loading.md
       - docs/drill.md

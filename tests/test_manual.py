@@ -111,6 +111,12 @@ def test_the_page_on_objects():
     exec(blocks("objects")[0], {"__name__": "colony"})  # it asserts its own result
 
 
+def test_the_page_on_proof():
+    Path("walk.py").write_text(blocks("proof")[0])
+    output = run(["python", "walk.py"])[1]
+    assert "relume: tracking rng, u, t\n" in output and "Warning" not in output
+
+
 def test_the_api_page_names_every_option_and_method():
     page = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/errors.md").read_text()
     members = [name for kind in (relume.Checkpointer, relume.Checkpoint) for name in vars(kind) if name[0] != "_"]

@@ -149,12 +149,7 @@ def linen(is_old, way):
         gradients = jax.grad(lambda each: jnp.mean(train.apply_fn(each, inputs, rngs={"dropout": dropout}) ** 2))
         return {"train": train.apply_gradients(grads=gradients(train.params)), "key": key}
 
-    done = 0
-    if not is_old:
-        plain = flax.serialization.to_state_dict(state)
-        done = go_on(state=plain)
-        state = flax.serialization.from_state_dict(state, plain)
-    for step in range(done + 1, 7):
+    for step in range(1 if is_old else go_on(state=state) + 1, 7):
         state |= advance(state["train"], state["key"])
         if is_old and step == 3 and way == "msgpack":
             with open("old", "wb") as file:

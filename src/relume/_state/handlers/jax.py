@@ -249,10 +249,12 @@ class PytreeHandler(registry.TypeHandler):
         return decoder.table(node["fields"], path)
 
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
-        if values.class_name(type(live))[1] != node["class"][1]:
+        # An import knows no classes, so its dicts fit any node that has the same children.
+        is_imported = node["class"] == ["builtins", "dict"] and not jax.tree_util.all_leaves([live])
+        if not is_imported and values.class_name(type(live))[1] != node["class"][1]:
             raise misfit(live, f"a {node['class'][1]}, which only the script can make,")
         present, structure = _one_level(live)
-        if (static := repr(_static(structure.node_data()[1]))) != node["static"]:
+        if (static := repr(_static(structure.node_data()[1]))) != node["static"] and not is_imported:
             plan.warnings.append(
                 f"{path} keeps its static fields {static}, where the checkpoint had {node['static']}. "
                 "To go on as before, put the old ones back in the script."
