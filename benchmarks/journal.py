@@ -41,7 +41,7 @@ def main(folder: Path, rounds: int) -> None:
             others_s = time.process_time() - time.thread_time() - others_s
         share = (sum(spent_s[10:]) + others_s) / (_STEPS * _STEP_S)
         results.add("journal", "% of a 50 ms step", f"{_STEPS} steps after a save", 100 * share)
-        results.add("journal", "% of a 50 ms step", "the first 32 of them", 100 * sum(spent_s[10:42]) / (32 * _STEP_S))
+        results.add("journal", "% of a 50 ms step", "the first 8 of them", 100 * sum(spent_s[10:18]) / (8 * _STEP_S))
         results.add("look for forgotten state", "ms", "in all", 1000 * sum(spent_s[:10]))
     results.emit()
 

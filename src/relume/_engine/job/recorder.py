@@ -20,7 +20,7 @@ from relume._text import some
 from relume.errors import CheckpointError
 
 _CLOSE_STEPS = 32
-"""So many steps after a save get a full fingerprint. Later ones get one as far as that costs next to nothing."""
+"""So many steps after a save all get a fingerprint. Later ones get one if they are not too quick for that."""
 _AT_ONCE_STEPS = 4
 _BETWEEN_FINGERPRINTS_S, _BETWEEN_READS_S = 0.005, 0.5
 
@@ -118,7 +118,7 @@ class Recorder:
         count = self._count + 1
         if count > _CLOSE_STEPS and (count > MAX_FINGERPRINTS or self._monotonic() < self._taken_s):
             return 0
-        return DEVICES if count in (1, 4, 16, 256) else HOST if count <= _CLOSE_STEPS or count % 32 == 0 else POSITIONS
+        return DEVICES if count in (1, 4, 16, 256) else HOST if count <= 8 or count % 32 == 0 else POSITIONS
 
     def _fingerprint(self, step: int, metrics: Metrics) -> None:
         replay, tracking = self._replay, self._tracking
@@ -159,7 +159,7 @@ class Recorder:
         replay, self._replay, self.last_repeated = self._replay, None, None
         if replay is None:
             return
-        difference = replay.difference
+        difference = replay.verdict()
         lost = replay.forgotten or [each.name for each in self.finder.found]
         mine = [
             replay.agreed,

@@ -33,19 +33,23 @@ class Fingerprinter:
         """Those that a framework holds."""
         self._generators: dict[str, tuple[Any, Any]] = {}
         self._loaders: dict[str, Any] = {}
+        self._checksums: dict[str, str] = {}
 
     def forget(self) -> None:
-        self._generators, self._loaders = {}, {}
+        self._generators, self._loaders, self._checksums = {}, {}, {}
 
     def take(self, objects: Mapping[str, Any], ignored: Patterns, depth: int) -> dict[str, Any]:
         found: dict[str, Any] = {"depth": depth}
-        if depth > POSITIONS or not self._generators:
+        if depth > POSITIONS or not self._checksums:
             self._generators = {f"({name})": (handler, each) for name, handler, each in global_generators()}
             self._loaders = dict(self.more_loaders)
             found |= {"numbers": {}, "arrays": {}}
             for name, value in islice(objects.items(), _MAX_NAMES):
                 self._look_into(name, value, ignored, found)
-        found["generators"] = {name: handler.checksum(each) for name, (handler, each) in self._generators.items()}
+        found["generators"] = now = {name: handler.checksum(each) for name, (handler, each) in self._generators.items()}
+        if "arrays" in found:  # those that have stood still since the last such look can wait for the next
+            self._generators = {key: each for key, each in self._generators.items() if self._checksums.get(key) != now[key]}
+            self._checksums = now
         found["loaders"] = {name: list(each._relume_place()) for name, each in self._loaders.items()}
         return found
 

@@ -57,6 +57,8 @@ class Replay:
         self.measurements: set[str] = set()
         """The metrics that have differed while the state agreed."""
         self._doubted: dict[str, Difference] = {}
+        self._steady: set[str] = set()
+        """The metrics that have agreed at least once."""
         self._has_state = any(each.get("arrays") or each.get("numbers") for each in self.before.values())
         self._depth_of_state = min((each["depth"] for each in self.before.values() if each.get("arrays")), default=HOST)
 
@@ -82,6 +84,7 @@ class Replay:
                 self.measurements.add(name)
             elif name not in self.measurements:
                 self._doubted.setdefault(name, number(name, f"the metric {name!r}", old, new))
+        self._steady |= (then["metrics"].keys() & now["metrics"].keys()) - self._doubted.keys() - self.measurements
         found = [Difference(step, LOST, name, _lost_text(name, old, new)) for name, old, new in differing("untracked")]
         found += [
             Difference(
@@ -125,9 +128,13 @@ class Replay:
         elif not self._doubted:
             self.agreed = step
 
+    def verdict(self) -> Difference | None:
+        """Once no more steps follow. A metric that has ceased to agree gets no benefit of the doubt."""
+        return self.difference or next((each for name, each in self._doubted.items() if name in self._steady), None)
+
     def _is_drawn_from(self, generator: str) -> bool:
         """A global one that stood still in the first run can't have had a part in it."""
-        states = {each.get("generators", {}).get(generator) for each in self.before.values()}
+        states = {each.get("generators", {}).get(generator) for each in self.before.values()} - {None}
         return len(states) > 1 or len(self.before) == 1 or not generator.startswith("(")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -221,7 +222,8 @@ class TorchGeneratorHandler(GeneratorHandler):
         return {"state": to_text(generator.get_state().numpy().tobytes())}
 
     def checksum(self, generator: Any) -> str:
-        return xxhash.xxh32_hexdigest(generator.get_state().numpy().data)
+        state = generator.get_state()
+        return xxhash.xxh32_hexdigest(ctypes.string_at(state.data_ptr(), state.nbytes))
 
     def create(self, kind: str) -> Any:
         if (device := devices.available(kind[6:])).type != kind[6:]:
