@@ -76,6 +76,11 @@ def test_names_the_omission(kind):
     assert path in [each["path"] for each in report["differences"]]
 
 
+def test_a_tracked_buffer_that_swaps_with_an_untracked_one():
+    words = script(LOOP.format(setup="new = np.zeros(4)", tracked="", body="new[:] = x * 1.5; x, new = new, x"))
+    assert named(drill(words, "--steps", 3)) == [("swapped", "x")]
+
+
 def test_names_torch_objects_in_a_function():
     words = script("""
         import torch

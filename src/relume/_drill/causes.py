@@ -7,16 +7,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from relume._drill.compare import ABSENT, Reference
-from relume._drill.flow import CARRIED, IDLE, SET_LATE
 from relume._drill.report import Cause, Difference
-from relume._drill.trace import RankTrace, Variable, as_path
+from relume._drill.trace import CARRIED, IDLE, SET_LATE, RankTrace, Variable, as_path
 from relume._state.nodes import GLOBALS
 from relume._state.paths import is_under
 from relume._text import some
 
 _MAX_CAUSES = 4
 _TRACK = "Pass it to track()."
-_KEEP = "Keep it in a dict or a dataclass, and track that."
 _ADVICE = {
     "rebound": "{name} was bound to a new object after track(), so the old one is what gets saved. Change it in "
     "place, or keep it in a dict and track that.",
@@ -29,17 +27,18 @@ _ADVICE = {
     "loader": "the loader or iterator {name} starts over after a restart. Track something that has its position "
     "in a state_dict, such as relume.torch.DataLoader.",
     "stateful": "{name} has a state_dict, and is not tracked. " + _TRACK,
+    "object": "the object {name} is not tracked. " + _TRACK,
     "attribute": "{name} is outside the state_dict of {owner}. Add it to state_dict() and load_state_dict(); in "
     "a module, make it a buffer.",
     "plain loader": "the loader or iterator {name} has no position to save, so it starts over. Use "
     "relume.torch.DataLoader or another object with a state_dict, and track it.",
     "array": "the array {name} is not tracked. Pass it to track(), in a dict if the loop rebinds it.",
-    "value": "the variable {name} is not tracked. " + _KEEP,
+    "value": "the variable {name} is not tracked. Keep it in a dict or a dataclass, and track that.",
 }
 _ORDER = list(_ADVICE)
 _STATE = ("rebound", "optimizer", "scheduler", "generator", "module", "stateful")
 """Kinds that are state by their nature, even if the few steps of a drill do not show their effect."""
-_DATA = ("attribute", "array", "value")
+_DATA = ("object", "attribute", "array", "value")
 """Kinds that matter only if the loop uses them."""
 _CLOCK = re.compile(r"time|elapsed|second|duration|clock|per_s|_s$|_ms$", re.IGNORECASE)
 
@@ -72,17 +71,16 @@ class LostVariable:
         if self.kind in (*_STATE, "swapped", "loader") or (self.kind == "attribute" and self.has_started_over):
             return 5
         if self.is_stale:
-            return 4 if self.has_started_over else 3
+            return 5 if self.kind == "object" and self.is_lasting else 4 if self.has_started_over else 3
         return int(self.has_started_over)
 
     @property
     def blame(self) -> int:
         """How well it explains a divergence, given also what the loop does with it."""
-        use = self.variable.use if self.kind in _DATA else ""
-        if use == IDLE:
+        if self.variable.use == IDLE and self.kind in _DATA:
             return 0
-        if use == CARRIED and self.is_stale:  # a step has used it, even if that step then put it right
-            return max(self.weight, 4)
+        if self.variable.use == CARRIED and self.is_stale and self.kind in (*_DATA, "swapped"):
+            return max(self.weight, 4)  # a step has used it, even if that step then put it right
         return max(self.weight, int(_is_unseen_input(self.variable)))
 
     @property
@@ -186,7 +184,9 @@ def of_divergence(
 
 def of_lost_state(found: list[LostVariable]) -> tuple[list[Difference], list[Cause]]:
     """What makes a resume inexact although the tracked state has not shown it yet, and why."""
-    lost = [loss for loss in found if loss.is_lasting and loss.kind in (*_STATE, "array")]
+    # A library's object that is only given things to log counts no more than a number does, unless it keeps arrays.
+    found = [loss for loss in found if loss.kind != "object" or loss.variable.use != IDLE or ") #" in loss.expected]
+    lost = [loss for loss in found if loss.is_lasting and loss.kind in (*_STATE, "object", "array")]
     named = {loss.variable.name: loss for loss in lost}
     differences = [Difference(name, [], loss.expected, loss.variable.value) for name, loss in named.items()]
     return differences, _causes([loss for loss in lost if loss.kind != "array"] or lost)[:_MAX_CAUSES]

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from relume._drill.trace import as_path
 from relume._engine.job.job import Job
-from relume._format.container import block_count, read_blocks
+from relume._format.container import read_blocks
+from relume._script import forgotten
 from relume._state import tree
 from relume._state.generators import encode_globals
 from relume._state.memory import Memory
@@ -24,23 +26,15 @@ _MAX_ITEMS = 16
 _MAX_LETTERS = 60
 
 
-def json_checksum(value: Any) -> str:
-    """The checksum of any JSON."""
+def _json_checksum(value: Any) -> str:
     return f"#{xxhash.xxh3_64_hexdigest(json.dumps(value).encode())}"
 
 
-def shorten(text: str) -> str:
-    """`text`, or its start and its checksum if it is long."""
-    return text if len(text) <= _MAX_LETTERS else f"{text[: _MAX_LETTERS - 20]}… {json_checksum(text)}"
-
-
-def array_text(dtype: str, shape: Sequence[int], pieces: Iterable[Memory], most_chunks: int | None = None) -> str:
-    """With `most_chunks`, a large array is judged by that many evenly spread parts."""
+def _array_text(dtype: str, shape: Sequence[int], pieces: Iterable[Memory]) -> str:
     checksum = xxhash.xxh3_64()
     data: Bytes = np.empty(0, np.uint8)
     for memory in pieces:
-        every = block_count(memory.size_bytes) // most_chunks + 1 if most_chunks else 1
-        for data in read_blocks(memory.view, memory.size_bytes, every):
+        for data in read_blocks(memory.view, memory.size_bytes):
             checksum.update(data.data)
     if len(data) and all(length == 1 for length in shape) and dtype in ("float32", "float64", "int32", "int64"):
         return f"{dtype}{list(shape) or ''} {data.view(dtype)[0]}"
@@ -53,6 +47,9 @@ class Checksums:
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.state: dict[str, str] = {}
         self.objects: dict[str, Any] = {}
+        self.saved: dict[int, Any] = {}
+        """By `id`, the objects that a save would meet."""
+        self._ignored = [(job.tracking.ignored, job.tracking.accounted_for) for job in jobs]
         self._arrays: dict[str, str] = {}
         spans: list[tuple[str, int, int, str]] = []
         for number, job in enumerate(jobs):
@@ -62,22 +59,31 @@ class Checksums:
             snapshot = capture.run()
             for array, value in capture.arrays.values():
                 node, live = array.nodes[0], describe(value)
-                self._arrays[array.key] = array_text(node["dtype"], node["shape"], (each for _, each in array.blocks))
+                self._arrays[array.key] = _array_text(node["dtype"], node["shape"], (each for _, each in array.blocks))
                 if live is not None and live.span is not None:
                     spans.append((str(live.span[0]), *live.span[1:], prefix + array.key))
             for name, node in snapshot.trees.items():
                 self._flatten(node, prefix + name)
-            self.state |= {f"{GLOBALS}/{name}": json_checksum(each) for name, each in encode_globals().items()}
+            self.state |= {f"{GLOBALS}/{name}": _json_checksum(each) for name, each in encode_globals().items()}
             self.objects |= {prefix + name: value for name, value in job.tracking.objects.items()}
+            self.saved |= capture.met
+        self.names = {id(value): name for name, value in self.objects.items()}
         self._spans = sorted(spans)
         # For each span, the one up to it that reaches furthest.
-        self._furthest = list(
-            itertools.accumulate(self._spans, lambda *pair: max(pair, key=lambda span: (span[0], span[2])))
-        )
+        self._furthest = list(itertools.accumulate(self._spans, lambda *two: max(two, key=lambda span: span[::2])))
 
-    def path_at(self, span: tuple[Any, int, int]) -> str | None:
-        """The path of a tracked array that shares memory with `span`."""
-        device, start, end = str(span[0]), span[1], span[2]
+    def ignores(self, key: str, kind: str) -> bool:
+        """Whether the script has answered for a variable, under any name that it may have given."""
+        where, _, name = key.partition(":")
+        paths = (as_path(name), forgotten.as_path(name), f"{where[:-3]}/{as_path(name)}")
+        # That `on_event` mentions an object does not make it a log.
+        return any(each[kind == "value"].match(path) for each in self._ignored for path in paths)
+
+    def path_of(self, array: Any) -> str | None:
+        """The path of a tracked array that shares memory with that one."""
+        if (live := describe(np.asarray(array) if isinstance(array, np.ndarray) else array)) is None or not live.span:
+            return None
+        device, start, end = str(live.span[0]), *live.span[1:]
         index = bisect.bisect_left(self._spans, (device, end)) - 1
         if index >= 0 and (found := self._furthest[index])[0] == device and found[2] > start:
             return str(found[3])
@@ -100,7 +106,8 @@ class Checksums:
         if kind == "array":
             return self._arrays[node["key"]]
         if kind == "generator":
-            return f"generator {json_checksum(node)}"
+            return f"generator {_json_checksum(node)}"
         if kind == "scalar" or kind == "float":
-            return f"{tree.describe(node)} {json_checksum(node)}"
-        return shorten(json.dumps(node) if kind or type(node) is list else repr(node))
+            return f"{tree.describe(node)} {_json_checksum(node)}"
+        text = json.dumps(node) if kind or type(node) is list else repr(node)
+        return text if len(text) <= _MAX_LETTERS else f"{text[: _MAX_LETTERS - 20]}… {_json_checksum(text)}"

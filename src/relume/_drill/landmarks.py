@@ -9,13 +9,14 @@ import inspect
 import itertools
 import math
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
 from relume._drill.trace import Landmark
-from relume._drill.variables import is_users, running_frames
+from relume._state.classes import is_library
 from relume._state.tracked import Tracked
 
 END = "the end"
@@ -100,7 +101,7 @@ _TRAINERS: dict[str, tuple[Callable[[Any], Iterator[Landmark]], Callable[[Any], 
 
 
 def _running_trainer() -> tuple[Any, str] | None:
-    for frame, package in itertools.product(running_frames(), _TRAINERS):
+    for (frame, _), package in itertools.product(traceback.walk_stack(inspect.currentframe()), _TRAINERS):
         if package in str(frame.f_globals.get("__package__")) and _is(frame.f_locals.get("self"), package, "Trainer"):
             return frame.f_locals["self"], package
     return None
@@ -126,10 +127,10 @@ def find_hooks() -> list[tuple[str, int, str]]:
     found = []
     with suppress(Exception):
         for owner in _TRAINERS[running[1]][1](running[0]) if (running := _running_trainer()) else ():
-            offered = {name for kind in type(owner).__mro__ if not is_users(kind.__module__) for name in vars(kind)}
+            offered = {name for kind in type(owner).__mro__ if is_library(kind.__module__) for name in vars(kind)}
             for name in sorted(each for each in offered if _IN_LOOP.search(each) and not _OUT_OF_LOOP.search(each)):
                 method = inspect.getattr_static(type(owner), name)
-                if isinstance(method, FunctionType) and is_users(method.__module__):
+                if isinstance(method, FunctionType) and not is_library(method.__module__):
                     code = inspect.unwrap(method).__code__
                     found.append((code.co_filename, code.co_firstlineno, f"{type(owner).__name__}.{name}"))
     return found

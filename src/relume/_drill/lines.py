@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import os
 import re
 import sys
@@ -12,29 +13,28 @@ from itertools import dropwhile
 from types import FrameType
 from typing import Any
 
-from relume._drill.flow import LOOPS, PURE, Source, lines_of, running_lines, script_files
-from relume._drill.trace import Line, StepLines
-from relume._drill.variables import is_users, running_frames
+from relume._drill.trace import StepLines
+from relume._drill.variables import own_modules
+from relume._script.flow import PURE
+from relume._script.habits import running_places
+from relume._script.source import LOOPS, Place, Position, Source, lines_of, place_of, read, script_frames
+from relume._state.classes import is_library
 
 _REWRITTEN = ("__compiled_fn", "__resume_at")
 """Names in the code that torch.compile runs for a function, whose lines say nothing of what it computes."""
-_PRINTING = re.compile(
-    r"p?print|log|log_dict|debug|info|warn|warning|error|flush|add_scalars?|set_description|set_postfix"
-)
+_PRINTING = "p?print|log|log_dict|debug|info|warn|warning|error|flush|add_scalars?|set_description|set_postfix"
+_HARMLESS = re.compile(rf"(?!choice|sample|get)(?:{_PRINTING}|{PURE.pattern})")  # those three may draw or take
 _STEPPING = ("steps", "step", "save")
 _SET_UP = ("is_available", "is_initialized", "get_rank", "get_world_size", "Get_rank", "Get_size")
 _MAX_LETTERS = 60
-
-
-def _stack() -> list[Line]:
-    return [(code.co_filename, line) for code, line in reversed(running_lines().items())]
+_is_library = functools.cache(is_library)  # every call in a traced step asks
 
 
 class LineWatch:
     """A tracer for the thread that makes it. It gives up on a step that it has slowed for `patience_s`."""
 
     def __init__(self, patience_s: float) -> None:
-        self._patience_s, self._resumed_at = patience_s, _stack()
+        self._patience_s, self.resumed_at = patience_s, running_places()
         self._is_on = sys.gettrace() is None  # a debugger's or a coverage tool's stays
         if self._is_on:
             os.register_at_fork(after_in_child=lambda: sys.settrace(None))
@@ -44,10 +44,10 @@ class LineWatch:
         """Watch the next step."""
         if not self._is_on:
             return
-        self._ran: dict[Line, None] = {}
-        self._compiled: set[Line] = set()
+        self._ran: dict[Place, None] = {}
+        self._compiled: set[Place] = set()
         self._deadline_s = time.monotonic() + self._patience_s
-        for frame in running_frames():
+        for frame in script_frames():
             frame.f_trace = self._on_call(frame, "call", None)
         sys.settrace(self._on_call)
 
@@ -57,22 +57,22 @@ class LineWatch:
         if not self._is_on:
             return None
         sys.settrace(None)
-        return StepLines([*self._ran], [*self._compiled], self._resumed_at, _stack(), script_files())
+        return StepLines([*self._ran], [*self._compiled], self.resumed_at, running_places(), [*own_modules()])
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         if time.monotonic() > self._deadline_s:
             sys.settrace(None)
         code, module = frame.f_code, frame.f_globals.get("__name__")
-        if type(module) is not str or not is_users(module):
+        if type(module) is not str or _is_library(module):
             return None
         if any(name.startswith(_REWRITTEN) for name in code.co_names) or "dynamo_resume" in code.co_name:
-            self._compiled.add((code.co_filename, code.co_firstlineno))
+            self._compiled.add(Place(code.co_filename, code.co_firstlineno))
             return None
         return self._on_line
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "line":
-            self._ran[frame.f_code.co_filename, frame.f_lineno] = None
+            self._ran[place_of(frame)] = None
             if time.monotonic() > self._deadline_s:
                 sys.settrace(None)
         return self._on_line
@@ -104,27 +104,28 @@ class Coverage:
 
     def __init__(self, launches: Sequence[Sequence[StepLines]]) -> None:
         everything = [each for launch in launches for each in launch]
-        self._source = Source(path for each in everything for path in (*each.files, *dict(each.stack)))
+        self._paths = dict.fromkeys(path for each in everything for path in (*dict(each.stack[::-1]), *each.files))
+        self._functions = Source([Place(path, 0) for path in self._paths], ()).functions
         self._ran = {at for each in everything for at in each.ran}
         self._compiled = {at for each in everything for at in each.compiled}
         self._repeated = {at for launch in launches for each in launch[1:] for at in each.ran}
         """What ran after a launch's first step, and so is no set-up."""
         positions = {(*each.resumed_at, None, *each.stack): each for each in everything}.values()
         self._nests = {(*self._nest(each),) for each in positions} - {()}
-        self._outermost = {nest[0] for nest in self._nests}
+        self._outermost = {nest[-1] for nest in self._nests}
         set_up = [at for each in positions for at in each.resumed_at]
-        set_up += [(path, loop.lineno) for path, loop in self._outermost]
-        self._outside = {part for _, part in self._source.around(set_up)}
+        set_up += [Place(path, loop.lineno) for path, loop in self._outermost]
+        self._outside = {Position.of(each).function for each in set_up}
         bodies = {(path, line) for path, loop in self._outermost for line in lines_of(loop)[1:]}
         self._in_loop = set(self._repeated)
         for each in everything:
             self._in_loop.update(dropwhile(lambda at: at not in bodies, each.ran))
 
     def _nest(self, lines: StepLines) -> list[tuple[str, ast.For | ast.While]]:
-        """The loops around a step's end. One around the resume too, such as a sweep, is no part of the run."""
-        entered = {part for _, part in self._source.around(lines.resumed_at)}
-        loops = ((path, part) for path, part in self._source.around(lines.stack) if isinstance(part, LOOPS))
-        return [(path, loop) for path, loop in loops if not entered.intersection(loop.body)]
+        """The loops around a step's end, innermost first. One around the resume too is a sweep, and is left out."""
+        entered = {part for each in lines.resumed_at for part in Position.of(each).statements}
+        around = ((each.path, part) for each in lines.stack for part in Position.of(each).statements)
+        return [(path, part) for path, part in around if isinstance(part, LOOPS) and entered.isdisjoint(part.body)]
 
     def _has_run(self, path: str, part: ast.stmt) -> bool:
         return any((path, line) in self._ran for line in lines_of(part))
@@ -138,10 +139,10 @@ class Coverage:
                 return False
             case ast.Return() | ast.Break() | ast.Continue() if not depth:
                 return False
-            case ast.Call() if own := self._source.functions.get(_called(part)):
+            case ast.Call() if own := self._functions.get(_called(part)):
                 if depth > 2 or not all(self._is_idle(each, depth + 1) for function in own for each in function.body):
                     return False
-            case ast.Call() if not _PRINTING.fullmatch(_called(part)) and not PURE.fullmatch(_called(part)):
+            case ast.Call() if not _HARMLESS.fullmatch(_called(part)):
                 return False
         return all(self._is_idle(each, depth) for each in ast.iter_child_nodes(part))
 
@@ -169,8 +170,7 @@ class Coverage:
 
     def _later_loops(self, path: str, loop: ast.stmt) -> Iterator[str]:
         """Those after `loop` in its function that seem to end steps too, as a second phase of training does."""
-        holders = [part for _, part in self._source.around([(path, loop.lineno)]) if isinstance(part, ast.FunctionDef)]
-        waiting = list(ast.iter_child_nodes(holders[-1] if holders else self._source.files[path][0]))
+        waiting = list(ast.iter_child_nodes(Position.of(Place(path, loop.lineno)).function or read(path).tree))
         for part in waiting:
             if isinstance(part, LOOPS):
                 steps = (each for each in ast.walk(part) if isinstance(each, ast.Call) and _called(each) in _STEPPING)
@@ -182,24 +182,21 @@ class Coverage:
     def branches(self, hooks: Iterable[tuple[str, int, str]]) -> list[str]:
         """All that never ran in the loop, in the functions that it called, and of a trainer's `hooks`."""
         found: list[str] = []
-        for nest in sorted(self._nests, key=lambda nest: (nest[0][0], nest[0][1].lineno)):
-            path, loop = nest[0]
+        for nest in sorted(self._nests, key=lambda nest: (nest[-1][0], nest[-1][1].lineno)):
+            path, loop = nest[-1]
             found += [*self._walk(path, loop.body, loop), *self._later_loops(path, loop)]
-            for path, loop in nest[:-1]:
+            for path, loop in nest[:0:-1]:
                 if not any((path, line) in self._repeated for line in range(loop.lineno, loop.body[0].lineno)):
                     found.append(f"{os.path.basename(path)}:{loop.lineno}, the next round of {_header(loop)}")
         names = {(path, line): name for path, line, name in hooks}
-        for path, parts in self._source.files.items():
-            for part in parts:
-                if not isinstance(part, ast.FunctionDef) or part in self._outside:
-                    continue
-                if any(own == path and line in lines_of(part) for own, line in self._compiled):
-                    continue
-                name = names.get((path, lines_of(part).start))
-                own = [each for each in part.body if not isinstance(each, (ast.FunctionDef, ast.ClassDef))]
-                lines = {(path, line) for each in own for line in lines_of(each)}
-                if lines & (self._ran if name else self._in_loop):
-                    found += self._walk(path, part.body, part)
-                elif name and not all(self._is_idle(each, 1) for each in part.body):
-                    found.append(f"{_where(path, [part])}, {name}()")
+        for path, part in ((own, each) for own in self._paths for each in read(own).functions):
+            if part in self._outside or any(own == path and line in lines_of(part) for own, line in self._compiled):
+                continue
+            name = names.get((path, lines_of(part).start))
+            own = [each for each in part.body if not isinstance(each, (ast.FunctionDef, ast.ClassDef))]
+            lines = {(path, line) for each in own for line in lines_of(each)}
+            if lines & (self._ran if name else self._in_loop):
+                found += self._walk(path, part.body, part)
+            elif name and not all(self._is_idle(each, 1) for each in part.body):
+                found.append(f"{_where(path, [part])}, {name}()")
         return list(dict.fromkeys(found))

@@ -13,15 +13,17 @@ import time
 from typing import Any, NoReturn
 from urllib.parse import quote
 
-from relume._drill import flow, open_files, trace
+from relume._drill import open_files, trace
 from relume._drill.checksums import Checksums
 from relume._drill.landmarks import find_hooks, find_landmarks
 from relume._drill.lines import LineWatch
-from relume._drill.variables import find_variables, running_frames
+from relume._drill.variables import find_variables, with_uses
 from relume._engine import hooks
 from relume._engine.job.job import Job
 from relume._group import launched_ranks
 from relume._group.job import job_rank
+from relume._script.habits import locals_of
+from relume._script.source import script_frames
 from relume._storage import Storage, bare, is_url, open_storages
 
 _plan = trace.Plan(*json.loads(os.environ[trace.PLAN_VARIABLE]))
@@ -53,7 +55,6 @@ class _Follower:
         self.probes: list[_Probe] = []
         self.lead: _Probe | None = None
         self.is_saved = False
-        self.resumed_at: flow.Running = {}
         self.watch: LineWatch | None = None
         self._rank = self._count = 0
         self._step: int | None = None
@@ -61,15 +62,11 @@ class _Follower:
     def _open(self) -> list[_Probe]:
         return [each for each in self.probes if each.is_open]
 
-    def _let_go(self) -> None:
-        """Have every launch notice a dropped Checkpointer at the same step."""
-        for frame in running_frames():
-            _ = frame.f_locals  # renews the copy that an earlier look has left in the frame, before Python 3.13
-        gc.collect()
-
     def moment(self, step: int) -> dict[str, Any]:
-        if len(self._open()) > 1:
-            self._let_go()
+        if len(self._open()) > 1:  # have every launch notice a dropped Checkpointer at the same step
+            for frame in script_frames():
+                locals_of(frame)  # drops the copy that tracing has left in the frame, before Python 3.13
+            gc.collect()
         checksums = Checksums([each.job for each in self._open()])
         return {"step": step, "state": checksums.state, "variables": find_variables(checksums)}
 
@@ -98,8 +95,8 @@ class _Follower:
             self._count += 1
             lines = self.watch.end_step() if self.watch else None
             moment = self.moment(step)
-            if self._count == 1 and probe.restored:
-                moment["variables"] = flow.with_uses(moment["variables"], self.resumed_at)
+            if self._count == 1 and self.watch:
+                moment["variables"] = with_uses(moment["variables"], self.watch.resumed_at)
             tracked = {name: value for each in self._open() for name, value in each.job.tracking.objects.items()}
             progress = {"landmarks": find_landmarks(tracked), "lines": lines, "total": probe.total}
             trace.write(_plan, self._rank, step=moment, written=open_files.written(), **progress)
@@ -164,7 +161,6 @@ class _Probe(hooks.Hooks):
 
     def on_resume(self, step: int | None) -> None:
         self.has_called_resume, self.restored = True, None if step is None else _follower.moment(step)
-        _follower.resumed_at = flow.running_lines()
         if step is not None and _follower.watch is None:
             _follower.watch = LineWatch(_plan.timeout_s / 2)
 

@@ -9,10 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from relume._script.source import Place
+
 PLAN_VARIABLE = "RELUME_DRILL_PLAN"
 TRIPWIRE = "relume drill/could not reach this process"
 """The job's $RELUME_NODE until the probe is in. No node may have that name, so a Checkpointer that the
 probe has missed fails before it opens the real folder."""
+CARRIED, SET_LATE, IDLE = "carried", "set late", "idle"
+"""The loop acts on a value before it overwrites it; the same, but the script sets it between the restore and the loop;
+the loop overwrites it first, or only counts with it and logs it."""
 
 
 class Plan(NamedTuple):
@@ -42,7 +47,7 @@ class Variable(NamedTuple):
     owner_type: str
     value: str
     use: str = ""
-    """What the loop does with it, as `flow.py` tells after the first step of a restart."""
+    """What the loop does with it, as the source tells after the first step of a restart."""
 
 
 def as_path(name: str) -> str:
@@ -59,20 +64,16 @@ class StepState:
     variables: dict[str, Variable]
 
 
-Line = tuple[str, int]
-"""A file, and a line in it."""
-
-
 class StepLines(NamedTuple):
     """The script's own lines that one step ran."""
 
-    ran: list[Line]
+    ran: list[Place]
     """In the order of their first runs."""
-    compiled: list[Line]
+    compiled: list[Place]
     """The functions that torch.compile ran."""
-    resumed_at: list[Line]
-    stack: list[Line]
-    """Where the script was at the step's end, outermost first."""
+    resumed_at: list[Place]
+    stack: list[Place]
+    """Where the script was at the step's end, innermost first."""
     files: list[str]
 
 
@@ -161,7 +162,7 @@ class Trace:
                 rank.landmarks.append([Landmark(*row) for row in value])
             elif name == "lines":
                 if value:  # JSON has made lists of the tuples
-                    value = StepLines._make([*([*map(tuple, rows)] for rows in value[:-1]), value[-1]])
+                    value = StepLines._make([*([*map(Place._make, rows)] for rows in value[:-1]), value[-1]])
                 rank.lines.append(value)
             elif name in ("written", "streams"):
                 getattr(self, name).update(value)

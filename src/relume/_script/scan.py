@@ -25,8 +25,8 @@ from relume._state import classes, fingerprints, registry
 _MAX_DEPTH, _MAX_ITEMS, _MAX_LETTERS = 8, 64, 60
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _HIDDEN = ("__", "_relume")
+_CODE = (FunctionType, MethodType, type)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_WHOLE_BYTES = 16 << 20
 
 
 class Owner(NamedTuple):
@@ -50,14 +50,19 @@ class Leaf(NamedTuple):
     """Equal in two processes if the value is."""
 
 
-class _Path(NamedTuple):
+class Path(NamedTuple):
+    """The way from a variable to a value."""
+
     root: str
     name: str
     depth: int = 0
     owner: Owner | None = None
 
-    def inner(self, suffix: str) -> _Path:
+    def inner(self, suffix: str) -> Path:
         return self._replace(name=self.name + suffix, depth=self.depth + 1)
+
+    def owned_by(self, value: Any, kind: str) -> Path:
+        return self._replace(owner=Owner(kind, self.name, type(value).__name__))
 
 
 def _checksum(text: str) -> str:
@@ -73,26 +78,34 @@ def _text_of(value: Any) -> str:
 class Scanner:
     """A breadth-first walk, which stays out of what `is_saved`. It goes into each object once."""
 
-    def __init__(self, is_saved: Callable[[Any], bool], most_values: int = 10_000, most_bytes: int = 64 << 20) -> None:
+    def __init__(
+        self,
+        is_saved: Callable[[Any], bool],
+        most_values: int = 10_000,
+        most_bytes: int = 64 << 20,
+        whole_bytes: int = 16 << 20,
+    ) -> None:
+        """Arrays over `whole_bytes` are sampled, and so are all once `most_bytes` have been read."""
         self._is_saved, self._values_left, self._bytes_left = is_saved, most_values, most_bytes
+        self._whole_bytes = whole_bytes
         self._found: dict[str, Leaf] = {}
         self._seen: dict[int, Any] = {}
-        self._waiting: deque[tuple[Any, _Path]] = deque()
+        self._waiting: deque[tuple[Any, Path]] = deque()
 
     def run(self, variables: dict[str, Any]) -> dict[str, Leaf]:
         """The leaves, by their names."""
-        self._found, self._waiting = {}, deque((value, _Path(name, name)) for name, value in variables.items())
+        self._found, self._waiting = {}, deque((value, Path(name, name)) for name, value in variables.items())
         while self._waiting and self._values_left > 0:
             self._values_left -= 1
             with suppress(Exception):  # an odd object costs a hint, and must not end the script
                 self._visit(*self._waiting.popleft())
         return self._found
 
-    def _note(self, path: _Path, kind: str, value: Any, text: str) -> None:
+    def _note(self, path: Path, kind: str, value: Any, text: str) -> None:
         owner = path.owner or Owner(kind, path.name, type(value).__name__)
         self._found[path.name] = Leaf(path.root, path.name, owner, text)
 
-    def _visit(self, value: Any, path: _Path) -> None:
+    def _visit(self, value: Any, path: Path) -> None:
         if isinstance(value, _PLAIN):
             return self._note(path, "value", value, _text_of(value))
         if id(value) in self._seen or path.depth > _MAX_DEPTH or self._is_saved(value):
@@ -104,14 +117,14 @@ class Scanner:
             return self._array(value, path)
         return self._object(value, path)
 
-    def _array(self, value: Any, path: _Path) -> None:
+    def _array(self, value: Any, path: Path) -> None:
         if (live := registry.describe(np.asarray(value) if isinstance(value, np.ndarray) else value)) is not None:
-            whole_bytes = _WHOLE_BYTES if self._bytes_left > 0 else 0
-            self._bytes_left -= min(sum(memory.size_bytes for _, memory in live.blocks), _WHOLE_BYTES)
+            whole_bytes = self._whole_bytes if self._bytes_left > 0 else 0
+            self._bytes_left -= min(sum(memory.size_bytes for _, memory in live.blocks), self._whole_bytes)
             text = f"{live.dtype}{live.shape} #{sample(live, whole_bytes).checksum}"
             self._note(path, "array" if math.prod(live.shape) > 1 else "value", value, text)
 
-    def _container(self, value: Any, path: _Path) -> None:
+    def _container(self, value: Any, path: Path) -> None:
         is_table, is_set = isinstance(value, dict), isinstance(value, (set, frozenset))
         text = f"{len(value)} items"
         entries = () if is_set else value.items() if is_table else enumerate(value)
@@ -124,26 +137,29 @@ class Scanner:
         for index, (key, item) in enumerate(itertools.islice(entries, _MAX_ITEMS if len(value) <= _MAX_ITEMS else 4)):
             self._waiting.append((item, path.inner(f"[{(key if isinstance(key, _PLAIN) else index)!r}]")))
 
-    def _object(self, value: Any, path: _Path) -> None:
-        kind, handler = kinds.kind_of(value), registry.handler_of(value)
+    def _object(self, value: Any, path: Path) -> None:
+        kind = kinds.kind_of(value)
         if kinds.is_dataset(value) and not kinds.is_own(value):
             return
-        if isinstance(value, (FunctionType, MethodType, type)):
-            parts = _bound(value)
-        elif kinds.is_output(value) or (hasattr(type(value), "__next__") and kinds.draws_on(value, self._is_saved)):
-            return
-        else:
-            parts = _parts(value, kind)
+        if not isinstance(value, _CODE):
+            if kinds.is_output(value) or (hasattr(type(value), "__next__") and kinds.draws_on(value, self._is_saved)):
+                return
             if path.owner is None and (kind or not (kinds.is_own(value) or type(value) in classes.NAMESPACES)):
-                path = path._replace(owner=Owner(kind or "object", path.name, type(value).__name__))
+                path = path.owned_by(value, kind or "object")
+        self._enter(value, kind, path)
+
+    def _enter(self, value: Any, kind: str | None, path: Path) -> None:
+        """Note where an object stands, and have its parts visited."""
+        parts = _bound(value) if isinstance(value, _CODE) else _parts(value, kind)
         if kind == "generator":
-            self._note(path, kind, value, f"#{handler.checksum(value)}")  # type: ignore[attr-defined]
+            self._note(path, kind, value, f"#{registry.handler_of(value).checksum(value)}")  # type: ignore[attr-defined]
         elif kind in ("loader", "scheduler"):
-            self._note(path, kind, value, _position(value))
+            self._note(path, kind, value, position(value))
         self._waiting += [(parts[name], path.inner(f".{name}")) for name in parts if not name.startswith(_HIDDEN)]
 
 
-def _position(value: Any) -> str:
+def position(value: Any) -> str:
+    """Where an iterator stands, if it tells."""
     if isinstance(value, itertools.count):
         return repr(value)
     is_builtin = type(value).__module__ == "builtins"

@@ -48,7 +48,9 @@ class Fingerprinter:
                 self._look_into(name, value, ignored, found)
         found["generators"] = now = {name: handler.checksum(each) for name, (handler, each) in self._generators.items()}
         if "arrays" in found:  # those that have stood still since the last such look can wait for the next
-            self._generators = {key: each for key, each in self._generators.items() if self._checksums.get(key) != now[key]}
+            self._generators = {
+                key: each for key, each in self._generators.items() if self._checksums.get(key) != now[key]
+            }
             self._checksums = now
         found["loaders"] = {name: list(each._relume_place()) for name, each in self._loaders.items()}
         return found

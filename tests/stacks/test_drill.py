@@ -1,0 +1,21 @@
+"""The drill sees into a real library's object."""
+
+from tests.drill.conftest import survivors  # noqa: F401
+from tests.drill.drilling import drill, named, script
+
+
+def test_an_environment_that_starts_over_is_named_and_a_progress_bar_is_not():
+    words = script("""
+        import gymnasium, tqdm
+
+        world, bar, counts = gymnasium.make("CartPole-v1"), tqdm.tqdm(), {"steps": 0}
+        world.reset(seed=0)
+        ckpt = relume.Checkpointer("run")
+        ckpt.track(counts=counts)
+        for step in ckpt.steps(8):
+            world.step(step % 2)
+            counts["steps"] += 1
+            bar.update()
+    """)
+    report = drill(words, "--steps", 3)
+    assert (report["verdict"], named(report)) == ("diverged", [("object", "world")])
