@@ -10,7 +10,7 @@ import relume
 from relume._engine import events
 from relume._engine.runtime import Runtime
 from relume._storage.system import System
-from tests.support.command import relume_
+from tests.support.command import relume_, reporting_run
 from tests.support.ranks import outcomes
 
 
@@ -94,6 +94,9 @@ def test_it_says_what_is_missing(tmp_path, clock):
     job(tmp_path / "b", clock, 40, dies_in=35, archive=tmp_path / "far")
     missing = minutes(tmp_path / "b")[0]["missing"]
     assert "but to step 20" in missing[0] and "still running or was killed" in missing[1]
+    far = relume_("stats", tmp_path / "far", "--json").json
+    assert "no event log" in far["missing"][0] and far["curves"]["loss"]["points"][19] == [20, 1.0]
+    shutil.rmtree(tmp_path / "far/journal")
     assert "has no event log" in relume_("stats", tmp_path / "far", code=2).err
     assert "does not exist" in relume_("stats", tmp_path / "nowhere", code=2).err
 
@@ -108,3 +111,20 @@ def test_a_first_release_log_with_broken_lines(tmp_path, clock):
     job(tmp_path, clock, 40)
     answer, spent = minutes(tmp_path)
     assert (spent["useful"], answer["saves"]) == (30, 4) and "but to step 10" in answer["missing"][0]
+
+
+def test_curves_are_drawn_for_a_few_metrics(tmp_path):
+    def metrics(step):
+        sparse = {"val_loss": step / 100} if step % 320 == 0 else {}
+        return {"rate": 0.1, "phase": "warm", "void": math.nan, "loss": math.inf if step <= 10 else -step} | sparse
+
+    run = reporting_run(tmp_path, 640, metrics)
+    answer = relume_("stats", run, "--json").json
+    assert (list(answer["curves"]), answer["other_metrics"]) == (["loss", "val_loss", "rate"], ["void"])
+    assert answer["curves"]["loss"]["points"] == [[10, None], *([at, 4.5 - at] for at in range(20, 641, 10))]
+    lines = relume_("stats", run).out.splitlines()
+    assert lines[0] == "loss, steps 1 to 640: ends at -640; 10 values not finite"
+    assert lines[1].startswith("!█▇▇") and lines[1].endswith("  -15.5") and lines[4].endswith("▂▁▁ -635.5")
+    assert (lines[10], lines[13]) == ("▁" * 32 + "█" * 32 + " 3.2", "▁" * 64 + " 0.1")
+    assert relume_("stats", run, "--metric", "void").out.startswith("void, steps 1 to 640: ends at nan; 640 values")
+    assert "It has rate, void, loss, val_loss." in relume_("stats", run, "--metric", "phase", code=2).err

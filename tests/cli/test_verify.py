@@ -243,6 +243,8 @@ def test_repair_to_another_folder_only_reads_the_run(tmp_path):
     assert contents(root) == before
     assert states(verify(copy, code=0)) == {1: "sound", 2: "sound"}
     assert np.array_equal(relume.open(copy, tag="kept")["field"], field(1))
+    assert relume.history(copy) == [{"step": step, "loss": 1 / step} for step in (1, 2, 3)]
+    assert relume_("prune", copy, "--json").json["files"] == [] and len(relume.history(copy)) == 3
     assert "holds checkpoints already" in relume_("repair", run, "--to", copy, code=2).err
     assert "part of the run" in relume_("repair", run, "--to", root / "n0", code=2).err
 
@@ -310,11 +312,14 @@ def test_under_mpiexec_each_process_sees_one_folder(tmp_path):
     code, report = under_mpiexec(nodes, "verify", run, "--json")
     assert (code, states(report)) == (1, {1: "repairable", 2: "repairable"})
     assert not (root / "n3").exists()
+    assert under_mpiexec(nodes, "stats", run, "--json")[1]["curves"]["loss"]["points"] == [[1, 1.0], [2, 0.5]]
     code, report = under_mpiexec(nodes, "repair", run, "--json")
     assert (code, report["repaired"], report["checkpoints"][1]["spare_nodes"]) == (0, [1, 2], 1)
     flip(newest(root / "n2", "*.safetensors"))
+    assert len(relume.history(root / "n3")) == 2
+    shutil.rmtree(root / "n3/journal")
     code, report = under_mpiexec(nodes, "repair", run, "--to", tmp_path / "whole", "--json")
-    assert (code, report["state"]) == (0, "sound")
+    assert (code, report["state"], len(relume.history(tmp_path / "whole"))) == (0, "sound", 2)
     assert np.array_equal(relume.open(tmp_path / "whole")["field"], field(2))
     relume_("repair", run)
     shutil.rmtree(root / "n1")

@@ -1,6 +1,7 @@
 """diff and export, on NumPy state."""
 
 import json
+import math
 import shutil
 import tracemalloc
 
@@ -12,7 +13,7 @@ from safetensors.numpy import load_file
 
 import relume
 from relume._convert import leaves
-from tests.support.command import COLUMNS, ROWS, contents, field, flip, make_run, relume_, save_alone
+from tests.support.command import COLUMNS, ROWS, contents, field, flip, make_run, relume_, reporting_run, save_alone
 from tests.support.ranks import run_ranks
 
 
@@ -33,6 +34,22 @@ def per_rank_run(folder, size):
 
 def differences(*arguments):
     return {row.pop("path"): row for row in relume_("diff", *arguments, "--json", code=1).json["differences"]}
+
+
+def test_diff_gives_the_step_at_which_each_metric_parts(tmp_path):
+    first = reporting_run(tmp_path / "a", 9, lambda step: {"loss": 1, "time": 2, "norm": math.nan, "own": 1}, every=5)
+    second = reporting_run(tmp_path / "b", 7, lambda step: {"loss": 1 + step // 4, "time": 3, "norm": math.nan})
+    assert relume_("diff", first, second, "--json").json["history"] == {
+        "compared_steps": 7,
+        "first_step": 1,
+        "differences": [{"metric": "time", "step": 1, "a": 2, "b": 3}, {"metric": "loss", "step": 4, "a": 1, "b": 2}],
+    }
+    text = " ".join(relume_("diff", first, second).out.split())
+    assert "part at step 1, in time." in text and text.endswith("loss 4 1 2")
+    assert "agree in the 3 steps" in relume_("diff", first, reporting_run(tmp_path / "c", 3, lambda _: {"loss": 1})).out
+    silent, copy = reporting_run(tmp_path / "d", 3, lambda step: {}), shutil.copytree(first, tmp_path / "copy")
+    for other in (["--step-a", 5], [silent], [copy]):
+        assert "history" not in relume_("diff", first, *other, "--json").json
 
 
 def test_diff_ignores_sharding(tmp_path, small_window):

@@ -85,6 +85,15 @@ def save_alone(folder, step=1, metrics=None, tag=None, **objects):
     return folder
 
 
+def reporting_run(folder, total, metrics, **options):
+    """A run that reports `metrics(step)` in each step, and whose state is the same whatever those are."""
+    with relume.Checkpointer(folder, **options) as ckpt:
+        ckpt.track(state={"weights": np.zeros(2)})
+        for step in ckpt.steps(total):
+            ckpt.report(**metrics(step))
+    return folder
+
+
 def newest(root, pattern):
     """The newest checkpoint's file that matches, on any node."""
     return max(Path(root).rglob(pattern), key=lambda path: (path.parent.name, path.name))

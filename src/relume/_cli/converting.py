@@ -10,7 +10,7 @@ from typer import Argument, Option
 from relume._cli import launch, places
 from relume._cli.arguments import Archive, Json, Locations, Only, Skip, Step, Tag
 from relume._cli.output import NEEDS_ATTENTION, Output, answering
-from relume._convert.diff import compare, pair_up
+from relume._convert.diff import compare, compare_histories, pair_up
 from relume._convert.export import CONFIG, Exporter
 from relume._convert.importers import import_run
 from relume._convert.importers.objects import size_of
@@ -18,6 +18,8 @@ from relume._convert.importers.source import KINDS
 from relume._convert.leaves import leaves_of, select
 from relume._engine.catalog.history import Choice
 from relume._engine.events import size_text
+from relume._engine.journal import pages
+from relume._storage import open_storages
 from relume._text import count, some
 from relume.errors import _OptionError
 
@@ -43,7 +45,8 @@ def diff(
 ) -> None:
     """Say which values differ between two checkpoints, and by how much, whatever their sharding.
 
-    Exits 0 if all are bit-identical, and 1 if any differs.
+    For two runs, it also gives the step at which their metrics part.
+    Exits 0 if all values are bit-identical, and 1 if any differs.
     """
     with answering(is_json) as output:
         launch.insist_on_one_process("diff")
@@ -57,13 +60,37 @@ def diff(
                 rows = compare(first, second, pairs, output.watch)
         steps = first.record.step, second.record.step
         output.exit_code = NEEDS_ATTENTION if rows else 0
-        output.document({"steps": steps, "compared": len(pairs), "differences": rows})
+        history = _histories(sides, is_one_run=first.record.run == second.record.run)
+        facts = {"steps": steps, "compared": len(pairs), "differences": rows}
+        output.document(facts | ({"history": history} if history else {}))
         output.table(["path", "A", "B", "elements that differ", "largest difference"], map(_cells, rows[:_MAX_ROWS]))
         if len(rows) > _MAX_ROWS:
             output.line(f"and {len(rows) - _MAX_ROWS} more; --json lists them all")
         total = len(pairs)
         verdict = f"{len(rows)} of {count(total, 'value')} differ" if rows else f"all {total} values are equal"
         output.line(f"Step {steps[0]} of A and step {steps[1]} of B: {verdict}.")
+        if history:
+            _print_parting(output, history)
+
+
+def _histories(sides: Sequence[list[str]], *, is_one_run: bool) -> dict[str, Any] | None:
+    """Their comparison, if it has anything to say. A copy of a run may have gone its own way."""
+    if sides[0] == sides[1]:
+        return None
+    found = compare_histories(*(pages.history(each for name in side for each in open_storages(name)) for side in sides))
+    return found if found["differences"] or (found["compared_steps"] and not is_one_run) else None
+
+
+def _print_parting(output: Output, history: dict[str, Any]) -> None:
+    step, rows = history["first_step"], history["differences"]
+    if not rows:
+        output.line(f"The histories agree in the {count(history['compared_steps'], 'step')} that both have.")
+        return
+    output.line()
+    output.line(
+        f"The histories part at step {step}, in {some([row['metric'] for row in rows if row['step'] == step])}."
+    )
+    output.table(["metric", "first step that differs", "A", "B"], (list(row.values()) for row in rows))
 
 
 def _sides(locations: list[str], are_two_steps: bool) -> tuple[list[str], list[str]]:

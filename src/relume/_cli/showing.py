@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
@@ -38,7 +39,8 @@ def show(
             record, leaves = reader.record, select(leaves_of(reader), only)
             rows = _describe(reader, leaves)
         facts = {"id": record.id, "step": record.step, "created": record.created, "ranks": len(record.ranks)}
-        output.document(facts | {"size_bytes": record.size_bytes, "metrics": record.metrics, "values": rows})
+        facts |= {"size_bytes": record.size_bytes, "metrics": record.metrics, "info": record.info}
+        output.document(facts | {"values": rows})
         when = datetime.fromtimestamp(record.created, timezone.utc)
         output.line(
             f"Step {record.step}: {size_text(record.size_bytes)}, saved by {count(len(record.ranks), 'rank')} "
@@ -46,6 +48,9 @@ def show(
         )
         if record.metrics:
             output.line(" ".join(f"{name}={value}" for name, value in record.metrics.items()))
+        if record.info:
+            said = (f"{name}={json.dumps(each, ensure_ascii=False)}" for name, each in record.info.items())
+            output.line(f"Made with {' '.join(said)}")
         if not is_json:
             entries = [(_labels(leaf), leaf.text, row) for leaf, row in zip(leaves, rows, strict=True)]
             output.table(["name", "value", "size", "sharding"], _tree(entries, 0, depth, ""))

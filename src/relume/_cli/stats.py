@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from relume._cli.arguments import Json, Locations
+from relume._cli.curves import WIDTH, draw, read_curves
 from relume._cli.output import Output, answering
 from relume._cli.places import opened
 from relume._engine.ledger import HANGS, KINDS, REPEATED, RESTARTS, ROLLBACKS, SAVES, STOPPED, USEFUL, Ledger
@@ -13,7 +16,7 @@ from relume._policy.schedule import daly_interval_s
 from relume._text import count, some
 from relume.errors import _OptionError
 
-_WIDTH = 64
+_NO_LEDGER = "there is no event log here. Only the run's own folder tells where its time has gone"
 _LEGEND = {
     USEFUL: ("=", "useful"),
     SAVES: ("", "saves"),
@@ -25,20 +28,36 @@ _LEGEND = {
 }
 
 
-def stats(locations: Locations, is_json: Json = False) -> None:
-    """Show where a run's time has gone, what has failed, and how often to save.
+def stats(
+    locations: Locations,
+    metrics: Annotated[
+        list[str] | None, Option("--metric", metavar="NAME", help="Draw this metric. Repeatable.")
+    ] = None,
+    is_json: Json = False,
+) -> None:
+    """Draw a run's metrics, and show where its time has gone, what has failed, and how often to save.
 
-    It reads the ledger of events that every node keeps in its folder. The archive has none.
+    An archive has only the metrics. The rest is from the ledger of events that every node keeps in its folder.
     """
     with answering(is_json) as output, opened(output, locations, None) as place:
         mine = max(map(Ledger.read, place.storages), key=lambda each: each.count)
         ledger = Ledger.of(max(place.group.all_gather("totals", vars(mine)), key=lambda each: each["count"]))
-        if not ledger.count:
+        found = read_curves(place, metrics or ())
+        if not ledger.count and not found["curves"]:
             place.look()
             raise _OptionError(f"{place.folders} has no event log. Name the run's own folder, and not its archive.")
-        summary = _summary(ledger)
-        output.document(summary)
-        _print(output, ledger, summary)
+        summary = _summary(ledger) if ledger.count else {"missing": [_NO_LEDGER]}
+        output.document(summary | found)
+        for name, curve in found["curves"].items():
+            for line in (*draw(name, curve), ""):
+                output.line(line)
+        if found["other_metrics"]:
+            output.line(f"--metric also draws {some(found['other_metrics'], 12)}.")
+            output.line()
+        if ledger.count:
+            _print(output, ledger, summary)
+        for text in summary["missing"]:
+            output.line(f"Incomplete: {text}.")
 
 
 def _summary(ledger: Ledger) -> dict[str, Any]:
@@ -76,7 +95,7 @@ def _clock(time: float) -> str:
 
 def _timeline(ledger: Ledger) -> str:
     """Each column shows what went on at its middle."""
-    times = (ledger.first + (ledger.last - ledger.first) * (at + 0.5) / _WIDTH for at in range(_WIDTH))
+    times = (ledger.first + (ledger.last - ledger.first) * (at + 0.5) / WIDTH for at in range(WIDTH))
     kinds = (next((kind for start, end, kind in ledger.spans[::-1] if start <= each < end), USEFUL) for each in times)
     return "".join(_LEGEND[kind][0] for kind in kinds)
 
@@ -92,7 +111,7 @@ def _print(output: Output, ledger: Ledger, summary: dict[str, Any]) -> None:
     output.table(("", "spent on", "time", "share"), rows)
     output.line()
     output.line(_timeline(ledger))
-    output.line(_clock(ledger.first) + _clock(ledger.last).rjust(_WIDTH - len(_clock(ledger.first))))
+    output.line(_clock(ledger.first) + _clock(ledger.last).rjust(WIDTH - len(_clock(ledger.first))))
     output.line()
     output.table(
         ("when", "what", "step", "cause", "ranks", "nodes"),
@@ -107,5 +126,3 @@ def _print(output: Output, ledger: Ledger, summary: dict[str, Any]) -> None:
         output.line(f'A failure every {_duration(summary["mtbf_s"])} calls for every="{every}".')
     else:
         output.line("There is no every= to suggest until a job has both saved and died.")
-    for text in summary["missing"]:
-        output.line(f"Incomplete: {text}.")

@@ -138,3 +138,18 @@ def _difference(path: str, a: Leaf | None, b: Leaf | None, array: _ArrayDiff | N
     if type(a.node) in (int, float) and type(b.node) in (int, float):
         row["largest_difference"] = abs(a.node - b.node)
     return None if _content(a) == _content(b) else row
+
+
+def compare_histories(first: Sequence[dict[str, Any]], second: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The first step at which each metric differs, the earliest first. What only one run has is no difference."""
+    theirs, steps = {row["step"]: row for row in second}, set()
+    found: dict[str, dict[str, Any]] = {}
+    for row in first:
+        step, other = row["step"], theirs.get(row["step"], {})
+        for name in (each for each in row if each != "step" and each in other):
+            a, b = row[name], other[name]
+            steps.add(step)
+            if a != b and (a == a or b == b):  # a NaN equals a NaN
+                found.setdefault(name, {"metric": name, "step": step, "a": a, "b": b})
+    first_step = min((each["step"] for each in found.values()), default=None)
+    return {"compared_steps": len(steps), "first_step": first_step, "differences": list(found.values())}
