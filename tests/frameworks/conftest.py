@@ -2,7 +2,12 @@ import signal
 
 import pytest
 
+import relume
 from tests.frameworks.warm import Warm, read_steps
+
+
+def history_in(folder):
+    return relume.history(next(folder.glob("**/journal")).parent)
 
 
 @pytest.fixture(scope="session")
@@ -19,13 +24,19 @@ def check_exact(launch, tmp_path):
     def check(job, kills, ranks=1, **arguments):
         whole = launch(job, tmp_path / "whole", ranks, **arguments | {"options": {"every": None}}).finished
         steps = read_steps(tmp_path / "whole")
-        saved = 0
+        saved, output = 0, ""
         for kill in kills:
             killed = launch(job, tmp_path / "cut", ranks, kill=kill, **arguments)
             assert killed.codes == [-signal.SIGKILL] * ranks, killed.output
             assert read_steps(tmp_path / "cut") == [step for step in steps if saved < step <= kill[0]]
-            saved = kill[1]
-        assert launch(job, tmp_path / "cut", ranks, **arguments).finished == whole
+            saved, output = kill[1], output + killed.output
+        last = launch(job, tmp_path / "cut", ranks, **arguments)
+        assert last.finished == whole
+        output += last.output
+        assert "diverged" not in output and "a restart would lose" not in output, output
+        # A kill loses the journal's last moment, unless that came just after a commit.
+        assert "verified the resume" in output or all(step - saved < 2 for step, saved in kills), output
+        assert history_in(tmp_path / "cut") == history_in(tmp_path / "whole") != []
         assert read_steps(tmp_path / "cut") == [step for step in steps if saved < step]
         return whole
 

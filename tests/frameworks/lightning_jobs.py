@@ -179,6 +179,7 @@ CALLBACKS = {
     "average": callbacks.EMAWeightAveraging,
     "accumulate": lambda: callbacks.GradientAccumulationScheduler({1: 2}),
     "freeze": Freezer,
+    "stop": lambda: callbacks.LambdaCallback(on_train_batch_end=lambda trainer, *_: setattr(trainer, "should_stop", 1)),
     "files": lambda: callbacks.ModelCheckpoint("files", monitor="val_loss"),
     "early": lambda: callbacks.EarlyStopping("val_loss", patience=2, min_delta=100),
 }

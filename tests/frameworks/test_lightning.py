@@ -13,12 +13,31 @@ KILLS = [(3, 2), (5, 4), (7, 6)]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_killed_runs_are_exact(check_exact, ranks):
+def test_killed_runs_are_exact(check_exact, tmp_path, ranks):
     whole = check_exact(FIT, KILLS, ranks)
+    rows = relume.history(tmp_path / "cut/run")
+    usual, at_end = {"step", "loss", "loss_step"}, {"val_loss", "loss_epoch", "error", "first"}
+    assert list(map(set, rows)) == [usual, usual, usual, usual | at_end] * 3
+    assert [row["loss"] == row["loss_step"] for row in rows] == [ranks == 1] * 12  # the latter is a mean over ranks
     assert whole[0]["counters"] == [3, 12]
     epochs = [sorted(each for rank in whole for each in rank["seen"][8 * at : 8 * at + 8]) for at in range(3)]
     assert epochs == [list(range(8 * ranks))] * 3
     assert whole[0]["seen"][:8] != whole[0]["seen"][8:16]
+
+
+def test_steps_that_run_again_are_verified(check_exact, tmp_path):
+    settings = {"size": 28, "accumulate_grad_batches": 2, "val_check_interval": 3, "options": {"every": 3}}
+    check_exact(FIT, [(6, 3)], 2, max_epochs=2, **settings)
+    assert '"loaders":{"data/0":[1,' in (tmp_path / "cut/run/journal/rank00001.log").read_text()
+
+
+def test_a_row_has_the_mean_loss_of_its_batches_though_a_job_stops_among_them(launch, tmp_path):
+    settings = {"size": 10, "accumulate_grad_batches": 3, "max_epochs": 1, "limit_val_batches": 0}
+    assert launch(FIT, tmp_path, extra=["stop"], **settings).finished[0]["counters"][1] == 0
+    [result] = launch(FIT, tmp_path, **settings).finished
+    losses = [metrics["loss_step"] for hook, _, _, metrics, _ in result["diary"] if hook.startswith("batch")]
+    rows = relume.history(tmp_path / "run")
+    assert [row["loss"] for row in rows] == pytest.approx([sum(losses[:3]) / 3, sum(losses[3:]) / 2])
 
 
 def test_three_ranks_keep_the_order_of_summation(check_exact):

@@ -21,11 +21,23 @@ def test_distilgpt2_is_exact(check_exact, tmp_path, ranks):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_killed_runs_are_exact(check_exact, ranks):
+def test_killed_runs_are_exact(check_exact, tmp_path, ranks):
     whole = check_exact(TRAIN, KILLS, ranks, size=8 * ranks, eval_strategy="epoch", eval_on_start=True)
+    rows = relume.history(tmp_path / "cut/out/checkpoints")
+    steps = {name: [row["step"] for row in rows if name in row] for name in ("loss", "eval_loss", "grad_norm")}
+    assert steps == {"loss": list(range(1, 13)), "eval_loss": [0, 4, 8, 12], "grad_norm": [3, 6, 9, 12]}
+    assert "eval_runtime" in relume.open(tmp_path / "cut/out/checkpoints").metrics
     epochs = [sorted(each for rank in whole for each in rank["seen"][8 * at : 8 * at + 8]) for at in range(3)]
     assert epochs == [list(range(8 * ranks))] * 3
     assert whole[0]["seen"][:8] != whole[0]["seen"][8:16]
+
+
+@pytest.mark.parametrize(("ranks", "data"), [(1, {"size": 13, "stream": True}), (2, {"size": 26})])
+def test_steps_that_run_again_are_verified(check_exact, tmp_path, ranks, data):
+    settings = {"gradient_accumulation_steps": 2, "eval_strategy": "epoch", "save_steps": 3, "max_steps": 7}
+    check_exact(TRAIN, [(6, 3)], ranks, **settings | data)
+    rows = relume.history(tmp_path / "cut/out/checkpoints")
+    assert ranks > 1 or rows[2]["logged_loss"] == pytest.approx(sum(row["loss"] for row in rows[:3]) / 3)
 
 
 CASES = {

@@ -9,12 +9,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 
 from relume._engine.events import warn
 from relume._frameworks.loaders import MapStyleLoader
+from relume._frameworks.patches import Original, Patches
 from relume._state import generators
 from relume._state.handlers.stateful import is_stateful
+from relume._state.scalars import reported
 from relume._state.tracked import check_trackable
 from relume.checkpointer import Checkpointer
 from relume.errors import _OptionError
@@ -80,6 +83,7 @@ class TrainerCheckpointer:
         self.has_surgery = any(resume.get(name) for name in ("skip", "rename", "grow", "init_only"))
         self._generators: Any = None
         self._is_saved = False
+        self._last_step: int | None = None
 
     def resume(
         self, objects: Mapping[str, Any], trainer: Gather, data: Gather, settings: Gather, **more: Any
@@ -99,10 +103,12 @@ class TrainerCheckpointer:
             section.is_live, section.restored = True, None
         return states
 
-    def guard(self, loaders: Iterable[Any], scaler: Any, *, is_fed: bool = True) -> None:
-        """Tell the guard of what the framework holds. With `is_fed`, its values come through `observe` alone."""
+    def watch(self, loaders: Iterable[Any], scaler: Any, *, is_fed: bool = True) -> None:
+        """Show the journal and the guard what the framework holds. With `is_fed`, only `observe` feeds the guard."""
+        ours = {f"data/{at}": each.loader for at, each in enumerate(loaders) if isinstance(each, MapStyleLoader)}
+        self.job.recorder.fingerprinter.more_loaders = ours
+        self.job.recorder.fingerprinter.forget()
         if (guard := self.job.guard) is not None:
-            ours = {f"data/{at}": each.loader for at, each in enumerate(loaders) if isinstance(each, MapStyleLoader)}
             guard.take_framework(ours, scaler, is_fed=is_fed)
 
     def observe(self, value: Any) -> None:
@@ -140,15 +146,46 @@ class TrainerCheckpointer:
         if self._generators is not None:
             generators.restore_globals(self._generators)
 
-    def step(self, step: int, metrics: Mapping[str, Any], *, must_save: bool = False) -> None:
-        """End a step, and save if that is due or `must_save`."""
+    def step(self, step: int, metrics: Mapping[str, Any], row: Mapping[str, Any], *, must_save: bool = False) -> None:
+        """End a step, and save if that is due or `must_save`. `metrics` are for its checkpoint, `row` for the history.
+
+        The two differ, since a framework's metrics include times, and values that are left from earlier steps.
+        """
         self.checkpointer.report(**metrics)
-        self._is_saved = self.checkpointer.step(step)
+        with self._recording(reported(row), is_new=step != self._last_step):
+            self._is_saved = self.checkpointer.step(step)
+        self._last_step = step
         if must_save:
             self.save(step, metrics)
 
     def save(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Save the state that the last `step` saw, unless that call did."""
         if not self._is_saved:
-            self.checkpointer.save(step, metrics=metrics)
+            with self._recording({}):
+                self.checkpointer.save(step, metrics=metrics)
             self._is_saved = True
+
+    @contextmanager
+    def _recording(self, row: Mapping[str, Any], *, is_new: bool = False) -> Iterator[None]:
+        """Have the journal take `row` in place of the checkpoint's metrics."""
+        recorder = self.job.recorder
+
+        def record(original: Original, step: int, metrics: Any, **named: Any) -> None:
+            original(step, row, **named)
+
+        with Patches() as patches:
+            patches.wrap(recorder, "note", record)
+            # A stream's last step ends again with its epoch, and only its first end can be compared after a restart.
+            patches.wrap(
+                recorder, "end_step", record if is_new else lambda _, step, *__, **___: recorder.note(step, {})
+            )
+            yield
+
+
+def scalar(value: Any) -> Tensor | None:
+    """`value` in a form that one rank can read alone, if it is a tensor of one real number."""
+    if not isinstance(value, Tensor) or value.numel() != 1 or value.is_complex():
+        return None
+    detached: Any = value.detach()
+    local: Tensor = detached.to_local() if hasattr(detached, "to_local") else detached
+    return local.reshape(()) if local.numel() else None

@@ -75,6 +75,7 @@ class CheckpointCallback(callbacks.Checkpoint):
         watchdog: str | float | timedelta | None = None,
         guard: str | None = None,
         skip_spikes: bool = False,
+        info: Mapping[str, Any] | None = None,
         **misspelt: NoReturn,
     ) -> None:
         options = {name: value for name, value in dict(locals()).items() if name not in _OWN_ARGUMENTS}

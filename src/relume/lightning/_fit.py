@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ProgressBar
 
-from relume._frameworks.checkpointer import TrainerCheckpointer
+from relume._frameworks.checkpointer import TrainerCheckpointer, scalar
 from relume._frameworks.patches import Original, Patches
 from relume.errors import _OptionError
 from relume.lightning import _user_state
@@ -38,6 +38,9 @@ class Fit(Patches):
         """Whether the start of an epoch is to be left out, since the first run has made it."""
         self._has_stopped_mid_epoch = False
         self._last_step: tuple[int, dict[str, Any]] | None = None
+        self._losses: list[Any] = []
+        self._logged: dict[str, Any] = {}
+        """These two are of the step under way, for the history."""
         internals.wrap(
             self,
             load_training=self._data.load_training,
@@ -69,8 +72,8 @@ class Fit(Patches):
             }
             resumption = Resumption(trainer, self._internals, self._data, self._run)
             is_finished = resumption.resume(objects, self._gather)
-            self._is_reentering = resumption.is_mid_epoch
-            self._internals.wrap(self, validate=self._run.unwatched)
+            self._is_reentering, self._losses = resumption.is_mid_epoch, resumption.losses
+            self._internals.wrap(self, validate=self._validate, log=self._log_step, log_epoch=self._log_epoch)
             if self._run.guarded not in (None, "loss"):
                 self.wrap(trainer.lightning_module, "log", self._log)
             if is_finished:
@@ -86,16 +89,40 @@ class Fit(Patches):
             # A torchmetrics Metric keeps the last batch's value.
             self._run.observe(getattr(value, "_forward_cache", value))
 
+    def _log_step(self, update: Original, key: str, *others: Any, **named: Any) -> None:
+        update(key, *others, **named)
+        self._logged |= self._internals.logged_on_step(key)
+
+    def _log_epoch(self, log: Original) -> None:
+        self._logged |= self._internals.logged_on_epoch()
+        log()
+
+    def _validate(self, validate: Original) -> Any:
+        results = self._run.unwatched(validate)
+        for each in results or ():
+            self._logged |= each
+        return results
+
     def take_outputs(self, outputs: Any) -> None:
         """What `training_step` has returned."""
-        if self._run.guarded == "loss" and isinstance(outputs, Mapping) and outputs.get("loss") is not None:
-            self._run.observe(outputs["loss"])
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
+        if self._run.guarded == "loss" and loss is not None:
+            self._run.observe(loss)
+        if (share := scalar(loss)) is not None:
+            self._losses.append(share * self._trainer.accumulate_grad_batches)  # which Lightning has divided it by
+
+    def _take_row(self) -> dict[str, Any]:
+        """The history's row for the step that has just ended."""
+        losses, logged, self._losses, self._logged = self._losses, self._logged, [], {}
+        row = {name: each for name, value in logged.items() if (each := scalar(value)) is not None}
+        return row | ({"loss": sum(losses) / len(losses)} if losses else {})
 
     def _gather(self) -> dict[str, Any]:
         return {
             "counters": self._internals.counters(),
             "logged": self._internals.logged(),
             "is_mid_epoch": self._is_mid_epoch,
+            "losses": self._losses,
             "has_stopped_early": self._has_stopped_early(),
             **_user_state.gather(self._trainer),
         }
@@ -121,7 +148,7 @@ class Fit(Patches):
             self._run.unwatched(start_epoch)
             if trainer.current_epoch:  # the first epoch began when its loader was made
                 self._data.begin()
-        self._run.guard(self._data.loaders, getattr(trainer.precision_plugin, "scaler", None))
+        self._run.watch(self._data.loaders, getattr(trainer.precision_plugin, "scaler", None))
 
     def _reset_epoch(self, reset: Original) -> None:
         if not self._is_reentering:
@@ -153,7 +180,8 @@ class Fit(Patches):
             found = self._internals.metrics.items()
             metrics = {name: value for name, value in found if hasattr(value, "numel") and value.numel() == 1}
         self._is_mid_epoch, self.has_validated, self._last_step = is_mid_epoch, False, (step, metrics)
-        self._run.step(step, metrics, must_save=must_save)
+        row = {} if is_mid_epoch and self._internals.is_accumulating() else self._take_row()
+        self._run.step(step, metrics, row, must_save=must_save)
 
     def _end(self, end: Original) -> None:
         self._run.job.conclude()

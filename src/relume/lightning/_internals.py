@@ -41,6 +41,8 @@ _HOOKS = {
     "start_epoch": "fit_loop.on_advance_start",
     "reset_epoch": "fit_loop.epoch_loop.reset",
     "validate": "fit_loop.epoch_loop.val_loop.run",
+    "log": "fit_loop.epoch_loop._results.update_metrics",
+    "log_epoch": "_logger_connector.update_train_epoch_metrics",
     "end_batch": "fit_loop.epoch_loop.on_advance_end",
     "end_epoch": "fit_loop.on_advance_end",
     "end": "fit_loop.on_run_end",
@@ -56,7 +58,11 @@ _METHODS = dict.fromkeys(
         "fit_loop.epoch_loop._should_accumulate",
     ),
     (),
-) | {"fit_loop.load_state_dict": ("state_dict",), "fit_loop.epoch_loop.on_advance_end": ("data_fetcher",)}
+) | {
+    "fit_loop.load_state_dict": ("state_dict",),
+    _HOOKS["end_batch"]: ("data_fetcher",),
+    _HOOKS["log"]: ("key", "value", "batch_size"),
+}
 _RESULT_PARTS = {
     "_Metadata": ("fx", "name", "reduce_fx", "metric_attribute"),
     "_ResultMetric": ("metadata", "is_tensor"),
@@ -88,7 +94,8 @@ class Internals:
     """The private parts of one Trainer, under names that stay the same."""
 
     def __init__(self, trainer: Any) -> None:
-        if missing := missing_names(trainer, _ATTRIBUTES, _METHODS) + missing_names(result, (), _RESULT_PARTS):
+        missing = missing_names(trainer, _ATTRIBUTES, _METHODS)
+        if missing := missing + missing_names(result, ("_Metadata.forked_name",), _RESULT_PARTS):
             raise unsupported_version("lightning", lightning.__version__, _TESTED, missing)
         self._trainer = trainer
         self._fit = trainer.fit_loop
@@ -115,6 +122,15 @@ class Internals:
         """`trainer.callback_metrics`, without the collectives that its property may start."""
         metrics: dict[str, Any] = self._logger._callback_metrics
         return metrics
+
+    def logged_on_step(self, key: str) -> dict[str, Any]:
+        """What the call of `self.log` that has just updated `key` gives a logger for this step."""
+        entry = self._epoch._results[key]
+        return {entry.meta.forked_name(True): entry._forward_cache} if entry.meta.on_step and entry.meta.logger else {}
+
+    def logged_on_epoch(self) -> dict[str, Any]:
+        """What a logger is about to get for the training epoch that has ended."""
+        return dict(self._logger.metrics["log"])
 
     def counters(self) -> dict[str, Any]:
         """The progress of the loops, to save."""

@@ -30,6 +30,8 @@ class Resumption:
         self._hooks = LoadHooks(trainer)
         self.is_mid_epoch = False
         """Whether the run goes on inside an epoch."""
+        self.losses: list[Any] = []
+        """Those of the batches so far, if it goes on inside a step."""
 
     def resume(self, objects: Mapping[str, Any], gather: Gather) -> bool:
         """Returns whether there is a restored run, and it has no batch left to train."""
@@ -117,7 +119,7 @@ class Resumption:
             _user_state.restore_format_1(trainer.lightning_module, state)
         if position != (trainer.current_epoch, internals.batches.current.completed):
             return {"loaded_in_epoch": trainer.current_epoch}, False
-        self.is_mid_epoch = state["is_mid_epoch"]
+        self.is_mid_epoch, self.losses = state["is_mid_epoch"], list(state.get("losses", ()))
         internals.restore_logged(state["logged"])
         return counters, True
 

@@ -11,8 +11,9 @@ from accelerate.utils import send_to_device
 
 from relume._engine.events import warn
 from relume._frameworks import loaders
-from relume._frameworks.checkpointer import TrainerCheckpointer
+from relume._frameworks.checkpointer import TrainerCheckpointer, scalar
 from relume._frameworks.patches import Original, Patches
+from relume._state.scalars import reported
 from relume.errors import MismatchError
 from relume.torch import DataLoader
 from relume.transformers import _progress, _trl
@@ -20,6 +21,8 @@ from relume.transformers._advice import Subclass, warn_of_callbacks
 from relume.transformers._internals import Internals
 
 OWN_NAMES = ("model", "optimizer", "scheduler", "scaler", "trainer", "data")
+_TIMES = ("_runtime", "_per_second", "_time")
+"""How the names of logged metrics end if they depend on the clock."""
 
 
 class Training(Patches):
@@ -42,6 +45,8 @@ class Training(Patches):
         self._epoch = self._batches = 0
         """The next batch to train on."""
         self._ended_step = 0
+        self._losses: list[Any] = []
+        """Each batch's share of the loss of the step under way."""
         self._is_save_requested = self._has_stopped = self._has_trained = self._is_reentering = False
         self._restored: Mapping[str, Any] | None = None
         self._further, self._is_exporting = tracked, is_exporting
@@ -120,8 +125,7 @@ class Training(Patches):
         )
         for name in ("evaluate", "predict", "save_model"):
             self.wrap(trainer, name, self._run.unwatched)
-        if self._run.guarded == "loss":
-            self.wrap(trainer, "training_step", self._train_on_batch)
+        self.wrap(trainer, "training_step", self._train_on_batch)
         if state is None:
             return 0
         if "imported" in state:
@@ -141,10 +145,13 @@ class Training(Patches):
         return int(trainer.state.num_train_epochs) if is_finished else self._epoch
 
     def _train_on_batch(self, train: Original, *others: Any, **named: Any) -> Any:
-        """The logged loss won't do for the guard: it is a mean over ranks and steps, and leaves NaNs out."""
+        """The logged loss won't do for the guard or the history: it is a mean of many steps, and leaves NaNs out."""
         loss = train(*others, **named)
-        # Trainer has divided it by the step's number of batches, which is lower at the end of an epoch.
-        self._run.observe(loss * self._trainer.current_gradient_accumulation_steps)
+        if (share := scalar(loss)) is not None:
+            self._losses.append(share)
+        if self._run.guarded == "loss":
+            # Trainer has divided it by the step's number of batches, which is lower at the end of an epoch.
+            self._run.observe(loss * self._trainer.current_gradient_accumulation_steps)
         return loss
 
     def _take_over(self, imported: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
@@ -232,7 +239,7 @@ class Training(Patches):
         self._rewind(is_last_time=True)
         if not self._is_reentering:
             self._loader.begin(epoch)
-        self._run.guard([self._loader], trainer.accelerator.scaler, is_fed=self._run.guarded == "loss")
+        self._run.watch([self._loader], trainer.accelerator.scaler, is_fed=self._run.guarded == "loss")
         self._epoch, self._has_trained, self._is_reentering = epoch, True, False
         run(self._batches - self._batches % trainer.args.gradient_accumulation_steps)
         is_stopping = trainer.control.should_training_stop
@@ -251,6 +258,8 @@ class Training(Patches):
         """Trainer comes here first thing in a step, when the one before has been logged and evaluated."""
         if self._trainer.state.global_step != self._ended_step:
             self._step()
+        elif not self._ended_step:  # for eval_on_start
+            self._run.job.recorder.note(0, reported(self._take_row()))
         found = fetch(map(partial(send_to_device, device=device), epoch_iterator), num_batches, device)
         self._batches += len(found[0])
         return found
@@ -270,10 +279,18 @@ class Training(Patches):
         metrics.pop("step", None)
         return metrics
 
+    def _take_row(self) -> dict[str, Any]:
+        """The history's row for the step that has just ended."""
+        losses, self._losses = self._losses, []
+        row = {name: each for name, each in self._metrics().items() if not name.endswith(_TIMES)}
+        if "loss" in row:
+            row["logged_loss"] = row.pop("loss")
+        return ({"loss": sum(losses)} if losses else {}) | row
+
     def _step(self) -> None:
         must_save, self._is_save_requested = self._is_save_requested, False
         self._ended_step = self._trainer.state.global_step
-        self._run.step(self._ended_step, self._metrics(), must_save=must_save)
+        self._run.step(self._ended_step, self._metrics(), self._take_row(), must_save=must_save)
 
     def _end(self) -> None:
         trainer, checkpointer = self._trainer, self._run.checkpointer
