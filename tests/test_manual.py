@@ -53,7 +53,7 @@ def test_the_solver_that_loses_a_node():
 
 
 def test_the_fragments_on_simulations():
-    _, ghosted, owned, particles, ensemble = blocks("simulations")
+    _, ghosted, owned, particles, output, ensemble = blocks("simulations")
     names = {"np": np, "relume": relume, "total_cells": 2, "owned": 2, "member": 0, "state": {}}
     names |= {"values": np.zeros((3, 3)), "global_numbers": np.array([1, 0, 1])}
     with relume.Checkpointer("run") as names["ckpt"]:

@@ -25,6 +25,7 @@ from relume.errors import (
 
 if _typing.TYPE_CHECKING:
     from relume._checkpoint import Checkpoint, checkpoints, history, open
+    from relume._state.appended import Appended
     from relume._state.handlers.registered import register
     from relume._state.shard import Shard
     from relume.checkpointer import Checkpointer
@@ -32,6 +33,7 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "Appended",
     "Checkpoint",
     "CheckpointError",
     "CheckpointWarning",
@@ -50,6 +52,7 @@ __all__ = [
 # Loaded on first use: every spawned loader worker imports the package, and few need the engine.
 _HOMES = {
     "Checkpointer": "checkpointer",
+    "Appended": "_state.appended",
     "Shard": "_state.shard",
     "register": "_state.handlers.registered",
     **dict.fromkeys(("Checkpoint", "checkpoints", "history", "open"), "_checkpoint"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -233,21 +234,22 @@ class Checkpointer:
         """
         self._job.report(metrics)
 
-    def steps(self, total: int) -> Iterator[int]:
+    def steps(self, total: int | None) -> Iterator[int]:
         """Resume unless `resume()` has, and yield the steps that are left of 1 to `total`.
 
             for step in ckpt.steps(100_000):
                 train_step()
 
-        Calls `step()` after each, and saves the last one durably.
+        Calls `step()` after each, and saves the last one durably. With None, it runs until `stop()`, and a run that has
+        stopped stays stopped.
         """
-        job, total = self._job, amounts.count(total, "total", 0)
+        job, last = self._job, math.inf if total is None else amounts.count(total, "total (or None)", 0)
         steps.settle_open_step(job)
         if has_resumed := job.loop.ended is None:
             self._resume(leads=True)
-        if self._restored is not None and 0 < total <= self._restored.step == job.loop.ended:
+        if self._restored is not None and 0 < last <= self._restored.step == job.loop.ended:
             job.say_finished(self._restored.step)
-        return steps.Steps(job, total, self, has_resumed=has_resumed)
+        return steps.Steps(job, last, self, has_resumed=has_resumed)
 
     def unwatched(self) -> AbstractContextManager[None]:
         """A block of work that may take any time, whatever `watchdog` says.

@@ -48,6 +48,8 @@ def test_heat_through_a_checkpointer_loses_disks_and_changes_size(tmp_path):
     shutil.rmtree(tmp_path / "runs" / "heat" / "d")
     assert "resumed step 6 " in jobs.run(on_nodes("aacc", arguments), tmp_path).output
     assert np.load(tmp_path / "plate.npy").tobytes() == serial_plate(15).tobytes()
+    series = [f"{step},{serial_plate(step)[0, SIZE // 2]}" for step in range(1, 16)]
+    assert (tmp_path / "series.csv").read_text().splitlines() == series and list(tmp_path.glob("series.csv.cut*"))
 
 
 def test_the_mesh_and_its_particles_go_from_four_ranks_to_three_with_a_disk_lost(tmp_path):

@@ -105,6 +105,8 @@ class Checksums:
         kind = node["type"] if type(node) is dict else None
         if kind == "array":
             return self._arrays[node["key"]]
+        if kind == "appended":  # each launch finds the rows of the one before
+            return "a file"
         if kind == "generator":
             return f"generator {_json_checksum(node)}"
         if kind == "scalar" or kind == "float":

@@ -164,7 +164,7 @@ class _Probe(hooks.Hooks):
         if step is not None and _follower.watch is None:
             _follower.watch = LineWatch(_plan.timeout_s / 2)
 
-    def on_loop(self, total: int) -> None:
+    def on_loop(self, total: int | None) -> None:
         self.total = total
 
     def on_step(self, step: Any, is_last: bool = False) -> None:

@@ -28,7 +28,7 @@ class Hooks:
     def on_resume(self, step: int | None) -> None:
         """A resume has ended; with None, it has started afresh."""
 
-    def on_loop(self, total: int) -> None:
+    def on_loop(self, total: int | None) -> None:
         """A loop over `steps(total)` begins."""
 
     def on_step(self, step: Any, is_last: bool = False) -> None:

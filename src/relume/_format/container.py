@@ -49,10 +49,10 @@ def block_count(body_bytes: int) -> int:
     return -(-body_bytes // sizes.block_bytes)
 
 
-def read_blocks(view: Callable[[int, int, Bytes], Bytes], size_bytes: int, every: int = 1) -> Iterator[Bytes]:
+def read_blocks(view: Callable[[int, int, Bytes], Bytes], size_bytes: int) -> Iterator[Bytes]:
     """An array's bytes through its `view`, a block at a time, to hash them. Each block is valid until the next."""
     scratch = np.empty(min(size_bytes, sizes.block_bytes), np.uint8)
-    for start in range(0, size_bytes, every * sizes.block_bytes):
+    for start in range(0, size_bytes, sizes.block_bytes):
         yield view(start, min(sizes.block_bytes, size_bytes - start), scratch)
 
 

@@ -11,6 +11,7 @@ JOURNAL = "journal"
 LOCK = "relume.lock"
 EVENTS = "relume-events.jsonl"
 LEDGER = "relume-ledger.jsonl"
+OUTPUTS = "relume-outputs.json"
 MAIN = "main"
 MAX_ATTEMPTS = 999_999
 

@@ -18,7 +18,18 @@ Ranges: TypeAlias = tuple[tuple[str, str], ...]
 
 MAX_STEPS = (1 << 63) - 1
 TAG = re.compile(r"[^\x00-\x1f\x7f-\x9f]{1,200}")
-_OPTIONAL = ("abandoned", "sound_step", "spike_limit", "base", "partial", "non_finite", "leg", "info", "drifted")
+_OPTIONAL = (
+    "abandoned",
+    "sound_step",
+    "spike_limit",
+    "base",
+    "partial",
+    "non_finite",
+    "leg",
+    "info",
+    "drifted",
+    "stops",
+)
 BEST = re.compile(r"(min|max):(.+)")
 
 
@@ -59,6 +70,8 @@ class Record:
     """What the job that saved it was."""
     drifted: bool = False
     """Whether the run's replicas have been seen to differ, so that each rank has saved its own."""
+    stops: int | None = None
+    """How many of the run's loops with no total have stopped."""
 
     @property
     def is_aside(self) -> bool:
@@ -117,6 +130,7 @@ class Record:
             leg=optional("leg", names.ID),
             info=typed(fields.get("info", {}), dict, "info"),
             drifted=typed(fields.get("drifted", False), bool, "drifted"),
+            stops=integer(fields["stops"], "stops", 1, MAX_STEPS) if "stops" in fields else None,
             non_finite={
                 key: integer(count, "a count", 1, MAX_STEPS)
                 for key, count in typed(fields.get("non_finite", {}), dict, "non_finite").items()

@@ -30,20 +30,24 @@ class Meeting(NamedTuple):
     spans_hosts: bool
 
 
-def meet(store: Any, key: str, rank: int, size: int, timeout_s: float) -> Meeting:
+def meet(store: Any, key: str, rank: int, size: int, timeout_s: float, purpose: str = "Checkpointer") -> Meeting:
     """Collective. Agree on a fresh name in the job's store, which may hold the keys of earlier starts.
 
     Nothing that a rank knows by itself tells this start from those: a replaced node counts restarts from zero. So each
     rank draws a ticket from a counter in the store, and only a live rank 0 can answer one that has just been drawn.
     """
     try:
-        return _host(store, key, size, timeout_s) if rank == 0 else _join(store, key, timedelta(seconds=timeout_s))
+        return (
+            _host(store, key, size, timeout_s, purpose)
+            if rank == 0
+            else _join(store, key, timedelta(seconds=timeout_s))
+        )
     except RuntimeError as error:
         who = "rank 0, or another rank," if rank else "another rank"
-        raise CheckpointError(f"{who} did not create its Checkpointer within {timeout_s:g} s. {_ADVICE}") from error
+        raise CheckpointError(f"{who} did not create its {purpose} within {timeout_s:g} s. {_ADVICE}") from error
 
 
-def _host(store: Any, key: str, size: int, timeout_s: float) -> Meeting:
+def _host(store: Any, key: str, size: int, timeout_s: float, purpose: str) -> Meeting:
     prefix, start_s, answered = f"relume/{os.urandom(8).hex()}", time.monotonic(), 0
     while (joined := store.add(f"{prefix}/joined", 0)) < size - 1:
         drawn = store.add(key, 0)
@@ -52,7 +56,7 @@ def _host(store: Any, key: str, size: int, timeout_s: float) -> Meeting:
         answered = drawn
         if (waited_s := time.monotonic() - start_s) > timeout_s:
             raise CheckpointError(
-                f"{size - 1 - joined} of {size} ranks did not create a Checkpointer within {timeout_s:g} s. {_ADVICE}"
+                f"{size - 1 - joined} of {size} ranks did not create a {purpose} within {timeout_s:g} s. {_ADVICE}"
             )
         time.sleep(min(0.001 + waited_s / 8, 0.1))
     spans_hosts = store.add(f"{prefix}/elsewhere", 0) > 0
@@ -106,11 +110,11 @@ class GlooGroup(Group):
             ) from error
 
     @classmethod
-    def beside(cls, group: dist.ProcessGroup, timeout_s: float) -> GlooGroup:
+    def beside(cls, group: dist.ProcessGroup, timeout_s: float, purpose: str = "Checkpointer") -> GlooGroup:
         store = dist.distributed_c10d._get_default_store()
         members = xxhash.xxh3_64_hexdigest(repr(dist.get_process_group_ranks(group)).encode())
         network.make_room_for_sockets(group.size())
-        meeting = meet(store, f"relume/{members}", group.rank(), group.size(), timeout_s)
+        meeting = meet(store, f"relume/{purpose}/{members}", group.rank(), group.size(), timeout_s, purpose)
         connected = cls(store, meeting, group.rank(), group.size(), timeout_s)
         connected.all_gather("connect")
         return connected

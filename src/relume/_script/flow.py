@@ -29,7 +29,7 @@ PURE = re.compile(
     r"|round|sample|sorted|str|sum|tuple|values|vars|zip|time|monotonic|perf_counter"
 )
 _ADDING = re.compile(r"append(left)?|extend|add|insert|pop(left)?|remove|discard|setdefault")
-_REFILLING = re.compile(r"clear|fill_?|(copy|zero|normal|uniform|random)_|(manual_)?seed|reset|load_state_dict")
+_REFILLING = re.compile(r"clear|fill_?|(copy|zero|normal|uniform|random)_|(manual_)?seed|load_state_dict")
 _OUTPUTS = {"copyto": 0, "Recv": 0, "Irecv": 0, "recv": 0, "irecv": 0, "all_gather": 0, "Sendrecv": 3} | dict.fromkeys(
     ("Reduce", "Allreduce", "Gather", "Allgather", "Scatter", "Alltoall"), 1
 )

@@ -10,6 +10,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from relume._state import classes, registry
+from relume._state.appended import output_of
 from relume._state.fingerprints import is_generator
 from relume._state.origins import is_code
 
@@ -77,7 +78,7 @@ def _is_outlet(value: Any) -> bool:
 
 def is_output(value: Any) -> bool:
     """Whether it is a handle, or a logger, a progress bar or a figure: something that only takes what the job says."""
-    if _descends(type(value), (*_OUTPUT, *_OURS)) or is_code(registry.handler_of(value)):
+    if _descends(type(value), (*_OUTPUT, *_OURS)) or output_of(value) or is_code(registry.handler_of(value)):
         return True
     if isinstance(value, CONTAINERS) or kind_of(value) or registry.handler_of(value).arrays:
         return False

@@ -14,6 +14,7 @@ from relume._script.flow import CLOCK, Flow
 from relume._script.habits import locals_of, visible
 from relume._script.source import Position, Source, place_of
 from relume._state import classes, registry
+from relume._state.appended import output_of
 from relume._state.capture import Capture, Refusal
 from relume._state.nodes import RESERVED, UnsupportedError
 from relume._state.origins import is_plain
@@ -69,6 +70,8 @@ def _prune(visit: Any) -> bool:
 
 def _is_wanted(name: str, value: Any, flow: Flow) -> bool:
     """Whether an object may be state. Nothing but the source tells a constant, so without it there are none."""
+    if output_of(value):
+        return not getattr(value, "closed", False)
     if is_plain(value) or kinds.is_output(value) or kinds.is_dataset(value):
         return False
     if registry.handler_of(value).arrays:

@@ -194,6 +194,8 @@ class Given:
             # What is the script's own for good, such as a function, needs no record until it is rebound.
             if name not in origins.variables or (value is origins.variables[name] and value is not None):
                 continue
+            if capture.ignored and capture.ignored.match(name.partition(":")[2]):
+                continue
             target: Node = {"first": True} if value is origins.first_value(name) else {}
             if met := capture.met.get(id(value)):
                 target["path"] = met.path

@@ -16,6 +16,7 @@ from typing import Any
 from relume._format.document import FormatError
 from relume._format.manifest import MAX_DEPTH
 from relume._state import reducers, registry
+from relume._state.appended import Output, choose_mark
 from relume._state.array_plan import ArrayPlan
 from relume._state.changes import Changes
 from relume._state.decode import Decoder, Problem, ReadAhead, versions
@@ -38,6 +39,7 @@ from relume._state.nodes import (
     bare,
     join,
     marked,
+    type_of,
 )
 from relume._state.overlaps import Region
 from relume._state.shard import Shard
@@ -116,6 +118,8 @@ class RestorePlan(ArrayPlan):
         """Changes that need all the others, such as the parameters that every module has ended up with."""
         self.joint_actions: list[Callable[[], object]] = []
         """Changes that use the job's own group, so that every rank must be known to get there."""
+        self.outputs: list[tuple[Output, int]] = []
+        """The files to cut back, each with its length."""
         self.problems: list[Problem] = []
         self._labels = Labels(trees.values())
         self.decoder = Decoder(memo.ahead, terms.rules, self.problems, self._labels, is_strict=True)
@@ -447,6 +451,8 @@ class RestorePlan(ArrayPlan):
         if rule is None and all(_kind(each) == "a generator" for each in variants):
             mine = dict(by_rank).get(self.layout.rank, by_rank[0][1])
             return self.bind(variants[mine] | {"own": True}, live, path, place)
+        if rule is None and {*map(type_of, variants)} == {"appended"}:
+            return self.bind(choose_mark(variants, live), live, path, place)
         if rule is None and self.usual_rule is reducers.first:
             self.warnings.append(
                 f"{path} differs between the saved ranks, so every rank has the first one's. To settle it otherwise, "

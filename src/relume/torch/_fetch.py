@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils import data
@@ -38,30 +38,39 @@ def list_tasks(order: EpochOrder, split: EpochSplit, offset: int, key: int) -> I
             yield derive_seed(key, start), list(itertools.islice(items, len(own)))
 
 
+def stock_loader(loader: data.DataLoader[Any], batches: data.Dataset[Any], workers: int, **more: Any) -> Any:
+    """torch's loader over a dataset of whole batches, with the options of `loader`."""
+    options: Any = {name: getattr(loader, name) for name in WORKER_OPTIONS} | {"num_workers": workers} | more
+    options |= {} if workers else {"multiprocessing_context": None}
+    stock = data.DataLoader(
+        batches,
+        batch_size=None,
+        collate_fn=_unchanged,
+        worker_init_fn=partial(_init_worker, loader.worker_init_fn),
+        generator=torch.Generator(),  # or torch would seed the workers from the global one
+        prefetch_factor=loader.prefetch_factor if workers else None,
+        **options,
+    )
+    shield_loader(stock)
+    return stock
+
+
 class BatchFetcher:
     """A stock loader that turns tasks into batches, with the options of `loader`. It owns any persistent workers."""
 
     def __init__(self, loader: data.DataLoader[Any], whole_batches: bool) -> None:
         self._tasks = _Tasks()
-        self._generator = torch.Generator()  # or torch would seed the workers from the global one
-        self._loader = data.DataLoader(
-            _Batches(loader.dataset, loader.collate_fn, loader.batch_sampler is not None, whole_batches),
-            batch_size=None,
-            sampler=self._tasks,
-            collate_fn=_unchanged,
-            worker_init_fn=partial(_init_worker, loader.worker_init_fn),
-            generator=self._generator,
-            prefetch_factor=loader.prefetch_factor if loader.num_workers else None,
-            persistent_workers=loader.persistent_workers and loader.num_workers > 0,
-            **{name: getattr(loader, name) for name in WORKER_OPTIONS},
+        batches = _Batches(loader.dataset, loader.collate_fn, loader.batch_sampler is not None, whole_batches)
+        is_persistent = loader.persistent_workers and loader.num_workers > 0
+        self._loader = stock_loader(
+            loader, batches, loader.num_workers, sampler=self._tasks, persistent_workers=is_persistent
         )
-        shield_loader(self._loader)
 
     def start(self, tasks: Iterator[Task], key: int) -> Iterator[Any]:
         """The batches of `tasks`, from workers that are seeded by `key`."""
         self._tasks.current = tasks
-        self._generator.manual_seed(key >> 65)
-        return iter(self._loader)
+        self._loader.generator.manual_seed(key >> 65)
+        return cast(Iterator[Any], iter(self._loader))
 
 
 class _Tasks:

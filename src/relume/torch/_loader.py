@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -13,16 +15,21 @@ import torch.distributed as dist
 from torch.utils import data
 
 from relume._format.notes import Cursor
+from relume._group.gloo import GlooGroup
 from relume.errors import CheckpointError, CheckpointWarning, MismatchError, _OptionError
 from relume.torch._fetch import OUT_OF_ORDER, BatchFetcher, list_tasks
-from relume.torch._order import EpochOrder, OrderFactory
+from relume.torch._order import EpochOrder, OrderFactory, UnlistedError
 from relume.torch._position import EpochSplit, Position, Skips, fit_to_length, own_items
 from relume.torch._script_seed import ScriptSeed, has_peers
 from relume.torch._seeding import derive_seed
+from relume.torch._source import Source
+from relume.torch._stream import Stream, StreamEpoch
+from relume.torch._stream_fetch import of_dataset, of_sampler
 
 _Sample = TypeVar("_Sample", covariant=True)
 
 _STATE_VERSION = 1
+STREAM = "stream"
 _OWN_ARGUMENTS = ("self", "__class__", "seed", "group")
 START_OVER = "To start the data over, leave the loader out with resume(skip=[its name])."
 
@@ -39,7 +46,7 @@ class _Loop:
 
 
 class DataLoader(data.DataLoader[_Sample]):
-    """torch's `DataLoader` for map-style datasets, split over ranks and resumable at any batch.
+    """torch's `DataLoader`, split over ranks and resumable at any batch.
 
         loader = relume.torch.DataLoader(dataset, batch_size=32, shuffle=True, num_workers=4)
         ckpt.track(model=model, data=loader)
@@ -79,11 +86,6 @@ class DataLoader(data.DataLoader[_Sample]):
         seed: int | None = None,
         group: dist.ProcessGroup | Literal["self"] | None = None,
     ) -> None:
-        if isinstance(dataset, data.IterableDataset):
-            raise _OptionError(
-                "relume.torch.DataLoader needs a map-style dataset. For an iterable one, track torchdata's "
-                "StatefulDataLoader."
-            )
         if not in_order:
             raise _OptionError(OUT_OF_ORDER)
         if not (group is None or group == "self" or isinstance(group, dist.ProcessGroup)):
@@ -101,6 +103,12 @@ class DataLoader(data.DataLoader[_Sample]):
         else:
             self._source = OrderFactory(batches.sampler)
             self._batch_size, self._drop_last = batches.batch_size, batches.drop_last
+        self._is_iterable = isinstance(dataset, data.IterableDataset)
+        is_stock = self._source.is_stock and not self._is_iterable
+        self._readable = None if is_stock else Source(dataset if self._is_iterable else self._source.sampler)
+        self._stream: Stream | None = None  # if the data can only be read in order
+        if self._is_iterable or not isinstance(self._source.sampler, Sized) or self._source.splits_itself:
+            self._read_in_order()
         self._script_seed = ScriptSeed()
         self._has_batch_seed = self._source.distributed and self.seed is None
         if self._has_batch_seed:  # as in torch, that sampler's seed decides the order alone
@@ -114,6 +122,14 @@ class DataLoader(data.DataLoader[_Sample]):
         self._skips = Skips()
         self._warned = False
         self._deals_runs = self._has_drawn = False
+
+    def _read_in_order(self) -> Stream:
+        if self._stream is None and self._readable is not None:
+            workers, drop_last = self.num_workers * self._is_iterable, self._drop_last and not self._whole_batches
+            self._stream = Stream(self._readable, self._batch_size, drop_last=drop_last, workers=workers)
+        if self._stream is None:
+            raise MismatchError(f"The loader's data was a stream, and is read by index now. {START_OVER}")
+        return self._stream
 
     @property
     def epoch(self) -> int:
@@ -170,20 +186,34 @@ class DataLoader(data.DataLoader[_Sample]):
 
     def __len__(self) -> int:
         """The number of batches that each rank gets in a whole epoch."""
-        return len(self._split(len(self._source)))
+        if self._stream is None:
+            return len(self._split(len(self._source)))
+        ranks = 1 if self._source.splits_itself else self._rank_and_ranks()[1]
+        batches = len(self._stream.source.iterable) // ranks / self._batch_size
+        return math.floor(batches) if self._stream.drop_last else math.ceil(batches)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out; the same on all ranks.
+        """The position after the last batch handed out; in a stream, each rank has its own.
 
             state = loader.state_dict()
 
         A `Checkpointer` that tracks the loader calls this and `load_state_dict` by itself.
         """
         position, (epoch, order) = self._position, self._order or (None, None)
+        if self._stream is not None:
+            state = {
+                "version": _STATE_VERSION,
+                "order": STREAM,
+                "seed": self._seed(),
+                "ranks": self._rank_and_ranks()[1],
+            }
+            counts = {"epoch": position.epoch, "batch_index": position.batch_index}
+            return state | counts | {"stream": self._stream.state(position)}
         is_under_way = epoch == position.epoch and position.offset and not position.is_spent
         changes = self._source.changes(order if is_under_way else None)
         seeds = {"seed": self._seed()} | ({"batch_seed": self._default_seed()} if self._has_batch_seed else {})
-        return {"version": _STATE_VERSION, **self._identity(), **seeds, **asdict(position), **changes}
+        place = {name: each for name, each in vars(position).items() if name != "stream"}
+        return {"version": _STATE_VERSION, **self._identity(), **seeds, **place, **changes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` gave, with its seed, on any number of ranks and samples.
@@ -196,6 +226,10 @@ class DataLoader(data.DataLoader[_Sample]):
         self._relume_check(state)
         self.seed, self._has_batch_seed = state["seed"], "batch_seed" in state
         self._script_seed.keep(state.get("batch_seed", self.seed))
+        if state["order"] == STREAM:
+            self._move(self._read_in_order().restore(state, *self._rank_and_ranks()))
+            return
+        self._stream = None  # the run has listed this sampler so far
         self._move(Position.saved_in(state))
         if "weights" in state or self._has_drawn:  # a rollback undoes what the run has done to them
             self._source.take_weights(state.get("weights"))
@@ -214,6 +248,16 @@ class DataLoader(data.DataLoader[_Sample]):
 
     def _relume_check(self, state: Mapping[str, Any]) -> None:
         """Raises what `load_state_dict` would, and changes nothing."""
+        if isinstance(state, Mapping) and state.get("order") == STREAM and self._readable is not None:
+            return
+        if (
+            self._is_iterable
+            or not isinstance(self._source.sampler, Sized)
+            or (isinstance(state, Mapping) and "stream" in state)
+        ):
+            raise MismatchError(
+                f"The loader's data was a stream and is read by index now, or the reverse. {START_OVER}"
+            )
         identity = self._identity()
         counts, sizes = ("epoch", "offset", "batch_index"), ("dataset_length", "size", "known_length")
         if not (
@@ -245,7 +289,7 @@ class DataLoader(data.DataLoader[_Sample]):
     def _relume_samples(self, start: Cursor, end: Cursor) -> list[Any]:
         """This rank's samples between two positions."""
         samples: list[Any] = []
-        for epoch in range(start[0], end[0] + 1):
+        for epoch in () if self._stream else range(start[0], end[0] + 1):
             is_kept = self._order is not None and self._order[0] == epoch
             order = self._order[1] if self._order and is_kept else self._source.order(self._seed(), epoch)
             first, last = start[1] if epoch == start[0] else 0, end[1] if epoch == end[0] else order.size
@@ -263,6 +307,8 @@ class DataLoader(data.DataLoader[_Sample]):
 
     def _fit_dataset(self) -> None:
         """Settles an epoch that is under way in a dataset that has grown or shrunk."""
+        if self._stream is not None:
+            return
         self._position, news = fit_to_length(self._position, self._length(), self._source, self._seed(), self._split)
         if news:
             warnings.warn(news, CheckpointWarning, stacklevel=3)
@@ -341,8 +387,32 @@ class DataLoader(data.DataLoader[_Sample]):
             advice = "To end an epoch early, call loader.set_epoch(loader.epoch + 1) right after the loop."
             warnings.warn(f"{what} {advice}", CheckpointWarning, stacklevel=5)
 
-    def _open(self) -> _EpochBatches:
+    def _open(self) -> _EpochBatches | StreamEpoch:
         """Starts loading at the position."""
+        if self._stream is None:
+            source = None if self._has_drawn else self._readable
+            changes = source.changes() if source else {}
+            try:
+                return self._open_listed()
+            except UnlistedError:
+                if source is None or self._position.offset or not source.repeats(changes, self.epoch):
+                    raise
+        stream, (rank, ranks) = self._read_in_order(), self._rank_and_ranks()
+        if ranks > 1:
+            group: Any = self.group or dist.group.WORLD
+            stream.connect(partial(GlooGroup.beside, group, purpose="DataLoader"))
+        if self._is_iterable:
+            fetch = partial(of_dataset, self, stream.source)
+        else:
+            fetch = partial(of_sampler, self._new_fetcher(), stream.source)
+        return stream.open(self._position, self._seed(), rank, ranks, fetch)
+
+    def _new_fetcher(self) -> BatchFetcher:
+        fetcher = self._fetcher or BatchFetcher(self, self._whole_batches)
+        self._fetcher = fetcher if self.persistent_workers else None
+        return fetcher
+
+    def _open_listed(self) -> _EpochBatches:
         position, seed = self._position, self._seed()
         length = position.known_length if position.offset else self._length()
         if position.offset and position.size is not None and position.offset >= position.size:
@@ -359,10 +429,8 @@ class DataLoader(data.DataLoader[_Sample]):
         split = self._split(order.size)
         if not split.step_size(position.offset):
             return _EpochBatches(iter(()), split, order.digest, length)
-        fetcher = self._fetcher or BatchFetcher(self, self._whole_batches)
-        self._fetcher = fetcher if self.persistent_workers else None
         key = derive_seed("batches", self._default_seed() if self._has_batch_seed else seed, position.epoch, split.rank)
-        batches = fetcher.start(
+        batches = self._new_fetcher().start(
             list_tasks(self._skips.applied(order, position.epoch), split, position.offset, key), key
         )
         return _EpochBatches(batches, split, order.digest, length)
@@ -376,6 +444,22 @@ class _EpochBatches:
     split: EpochSplit
     digest: str | None
     dataset_length: int | None
+
+    def has_next(self, position: Position) -> bool:
+        return bool(self.split.step_size(position.offset))
+
+    def take(self) -> Any:
+        return next(self.batches)
+
+    def finish(self) -> None:
+        next(self.batches, None)  # lets torch stop its workers
+
+    @property
+    def why_empty(self) -> str:
+        return (
+            f"an epoch of {self.split.size} samples fills no batch of {self.split.batch_size} on {self.split.ranks} "
+            "rank(s). Lower batch_size or set drop_last=False."
+        )
 
     def after(self, position: Position) -> Position:
         offset = position.offset + self.split.step_size(position.offset)
@@ -398,7 +482,7 @@ class _Iterator:
         self._endless = endless
         self._loop: _Loop | None = None
         self._moves = -1
-        self._stream: _EpochBatches | None = None
+        self._batches: _EpochBatches | StreamEpoch | None = None
         self._past_failure: Position | None = None
         self._finished = False
 
@@ -425,50 +509,46 @@ class _Iterator:
             raise StopIteration
         loader = self._loader
         if self._loop is None or self._moves != loader._moves:
-            self._stream = self._past_failure = None
+            self._batches = self._past_failure = None
             self._loop, self._moves = loader._start_loop(self._endless), loader._moves
         elif self._loop is not loader._loop:
-            self._stream = None
+            self._batches = None
             raise CheckpointError(
                 "Another loop has used this loader since this one's last batch, and a loader has a single "
                 "position. Make a second loader for the other loop."
             )
         if self._past_failure is not None:  # the program caught the error: skip that batch, as torch does
             loader._position, self._past_failure = self._past_failure, None
-        stream = self._find_batch()
+        rest = self._find_batch()
         try:
-            batch = next(stream.batches)
+            batch = rest.take()
         except BaseException as error:
             # The position stays, so a save on the way out loses no batch. The workers may be dead.
-            self._stream = loader._fetcher = None
+            self._batches = loader._fetcher = None
             if isinstance(error, Exception):
-                self._past_failure = stream.after(loader._position)
+                self._past_failure = rest.after(loader._position)
             if isinstance(error, StopIteration):
                 raise RuntimeError(
                     "The dataset or collate_fn raised StopIteration, which would pass for the end of the epoch. "
                     "Have it raise another error."
                 ) from error
             raise
-        offset, loader._position = loader._position.offset, stream.after(loader._position)
+        offset, loader._position = loader._position.offset, rest.after(loader._position)
         self._loop.batches += 1
         self._loop.stay = False
         return offset, batch
 
-    def _find_batch(self) -> _EpochBatches:
-        """A stream that has a batch left. Ends the epoch if there is none."""
+    def _find_batch(self) -> _EpochBatches | StreamEpoch:
+        """An epoch's rest that has a batch left. Ends the epoch if there is none."""
         loader = self._loader
         while True:
-            stream = self._stream = self._stream or loader._open()
-            if stream.split.step_size(loader._position.offset):
-                return stream
-            self._stream = None
-            next(stream.batches, None)  # lets torch stop its workers
+            rest, self._batches = self._batches or loader._open(), None
+            if rest.has_next(loader._position):
+                self._batches = rest
+                return rest
+            rest.finish()
             if self._endless and not loader._position.offset:
-                split = stream.split
-                raise _OptionError(
-                    f"cycle() has no batch to give: an epoch of {split.size} samples fills no batch of "
-                    f"{split.batch_size} on {split.ranks} rank(s). Lower batch_size or set drop_last=False."
-                )
+                raise _OptionError(f"cycle() has no batch to give: {rest.why_empty}")
             loader._position = Position(loader.epoch + 1)
             if not self._endless:
                 self._finished = True

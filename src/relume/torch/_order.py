@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 from torch.utils import data
 
+from relume._state import classes
 from relume.errors import _OptionError
 from relume.torch._fingerprint import fingerprint
 from relume.torch._seeding import derive_seed, forked_generators
@@ -24,6 +25,10 @@ _FEISTEL_ROUNDS = 6
 _REPEATABLE = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _NOT_ITS_OWN = ("generator", "epoch", "sampler")
 _RANK_COUNT_NAMES = ("num_replicas", "world_size", "num_processes")
+
+
+class UnlistedError(_OptionError):
+    """The error of a sampler that can't list an epoch at will."""
 
 
 @dataclass(frozen=True)
@@ -49,19 +54,14 @@ class OrderFactory:
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
         self.distributed = type(sampler).__iter__ is data.DistributedSampler.__iter__
-        self._proved = type(sampler) in _REPEATABLE
+        self._proved = self.is_stock = type(sampler) in _REPEATABLE
+        self.is_stock |= self.distributed or type(sampler) is data.SequentialSampler
         self.note_start()
-        name = type(sampler).__name__
-        if not isinstance(sampler, Sized):
-            raise _OptionError(
-                f"The sampler {name} has no __len__, so its epochs can't be split over ranks. Give it one; "
-                "for an endless stream of batches, use loader.cycle()."
-            )
-        if not self.distributed and any(_splits_itself(layer) for layer in _layers(sampler)):
-            raise _OptionError(
-                f"The sampler {name} splits the data over ranks itself, so the rest of an epoch can't be "
-                "split anew. Make it list the whole epoch (num_replicas=1, rank=0): the loader splits it."
-            )
+
+    @property
+    def splits_itself(self) -> bool:
+        """Whether it may give each rank a share of its own. What it gives will show."""
+        return not self.distributed and any(map(_knows_ranks, _layers(self.sampler)))
 
     @property
     def kind(self) -> str:
@@ -103,7 +103,7 @@ class OrderFactory:
             return EpochOrder(size, partial(_pick, indices), xxhash.xxh3_64_hexdigest(indices.data))
         order = EpochOrder.of(self._draw(key, epoch), self._fingerprint())
         if not self._proved and _digest(self._draw(key, epoch)) != order.digest:
-            raise _OptionError(
+            raise UnlistedError(
                 f"The sampler {type(self.sampler).__name__} gave two different orders for one epoch, so it "
                 "can't be resumed. Have it draw from the global generators, which the loader seeds, or "
                 "from the number passed to its set_epoch(epoch)."
@@ -154,10 +154,7 @@ class OrderFactory:
             limit = 2 * len(sampler) + 1024  # samplers that fill buckets only estimate their length
             items = list(itertools.islice(sampler, limit))
         if len(items) == limit:
-            raise _OptionError(
-                f"The sampler {type(sampler).__name__} goes on far past its length of {len(sampler)}. "
-                "Make it end with the epoch; for an endless stream of batches, use loader.cycle()."
-            )
+            raise UnlistedError(f"The sampler {type(sampler).__name__} has no end, and does not repeat its order.")
         return items
 
 
@@ -168,9 +165,10 @@ def _layers(sampler: Any) -> Iterator[Any]:
         sampler = getattr(sampler, "sampler", None)
 
 
-def _splits_itself(sampler: Any) -> bool:
-    counts = (getattr(sampler, name, None) for name in _RANK_COUNT_NAMES)
-    return any(isinstance(count, int) and count > 1 for count in counts)
+def _knows_ranks(sampler: Any) -> bool:
+    if counts := [each for name in _RANK_COUNT_NAMES if isinstance(each := getattr(sampler, name, None), int)]:
+        return max(counts) > 1
+    return hasattr(sampler, "rank") or "get_rank" in classes.mentioned_by_program(type(sampler))
 
 
 def _with_own_generators(sampler: Any, key: int) -> Any:

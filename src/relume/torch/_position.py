@@ -64,11 +64,12 @@ class Position:
     size: int | None = None  # of that order; a state of format 1 has none
     is_spent: bool = False  # the epoch's last batch has been handed out
     known_length: int | None = None  # of the dataset that this position fits
+    stream: Any = None  # the `Progress` in data that is only read in order, where `offset` counts batches
 
     @classmethod
     def saved_in(cls, state: Mapping[str, Any]) -> Position:
         """The position in a loader's state. One of format 1 lacks some of the fields."""
-        saved = {field.name: state[field.name] for field in fields(cls) if field.name in state}
+        saved = {field.name: state[field.name] for field in fields(cls) if field.name in state.keys() - {"stream"}}
         if saved.get("known_length") is None and state["offset"]:
             saved["known_length"] = state["dataset_length"]
         return cls(**saved)

@@ -332,7 +332,7 @@ def erase(topology: Topology, token: str) -> None:
         with suppress(OSError):
             storage.put(blank, Notes().dump(token, blank))
         journal = [each for each in storage.list(names.JOURNAL) if names.is_journal(each) or names.is_temporary(each)]
-        logs = (f"{names.EVENTS}.1", names.EVENTS, f"{names.LEDGER}.1", names.LEDGER)
+        logs = (f"{names.EVENTS}.1", names.EVENTS, f"{names.LEDGER}.1", names.LEDGER, names.OUTPUTS)
         for name in (*logs, *journal, f"{names.JOURNAL}/"):
             storage.delete(name)
         storage.sync("")

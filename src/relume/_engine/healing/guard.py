@@ -75,7 +75,8 @@ class Guard:
         self._scalers: list[Any] = []
         self._loaders: Mapping[str, Any] = {}
         self._has_started = self._has_warned = self._has_values = self._is_fed = self._is_reported = False
-        self._step = self._start_step = self._first_step = self._total = self._non_finite = 0
+        self._step = self._start_step = self._first_step = self._non_finite = 0
+        self._total = 0.0
         self._cursors: deque[tuple[int, dict[str, Cursor]]] = deque(maxlen=_MAX_CURSORS)
         self._limits: dict[int, float] = {}
         self._readings = Readings(0, Spread(), self._limits)
@@ -110,7 +111,7 @@ class Guard:
         """What a checkpoint must hold for a resumed run to judge as this one would."""
         return [self.metric, *self._readings.spread.learned]
 
-    def begin_loop(self, total: int, *, has_resumed: bool) -> bool:
+    def begin_loop(self, total: float, *, has_resumed: bool) -> bool:
         """Returns whether the loop needs a base. Unless it `has_resumed`, the script may have begun another phase."""
         self._first_step, self._total = self._step + 1, total
         self.is_in_loop = self._can_rewind and self._step < total

@@ -222,6 +222,8 @@ class Job:
                 with self.control.collective(SaveError, "checking the tracked objects"):
                     self.tracking.check_start()
             self.tracking.rules = asked.rules
+            if found is None or found.record.run != self.run.housekeeper.catalog.run:
+                self.run.outputs.start_afresh(self.tracking.objects)
             is_first, job_info = not self.restores, self._info  # which every job takes at this point
             self._restart(continued)
             self.recorder.finder.resumed(by_script=not leads)
@@ -237,7 +239,7 @@ class Job:
         self.restores += 1
         if self.guard:
             self.guard.restart(restored)
-        self.loop.restart(restored.step if restored else 0)
+        self.loop.restart(restored and restored.record)
         self._companion.resumed()
         self.recorder.restart(restored and restored.record)
         self._replicas.have_drifted = bool(restored and restored.record.drifted)
@@ -262,9 +264,9 @@ class Job:
         self._is_listening = True
         self.runtime.signals.subscribe(self, self.options.grace_s)
 
-    def begin_loop(self, total: int, *, has_resumed: bool) -> None:
+    def begin_loop(self, total: float, *, has_resumed: bool) -> None:
         """A loop over `steps(total)` begins, inside which the guard can roll back."""
-        self._hooks.on_loop(total)
+        self._hooks.on_loop(None if total == math.inf else int(total))
         self.loop.total, done = total, self.loop.ended or 0
         self._last_error = id(getattr(sys, "last_value", None))
         self._companion.begin_loop()
@@ -311,7 +313,7 @@ class Job:
     def _request(self, step: int, metrics: Metrics, **more: Any) -> SaveRequest:
         more |= {"sound_step": self.guard.sound_step, "spike_limit": self.guard.limit} if self.guard else {}
         more.setdefault("milestone", self.loop.is_milestone(step))
-        return SaveRequest(step, plain_metrics(metrics), info=self._info, **more)
+        return SaveRequest(step, plain_metrics(metrics), info=self._info, stops=self.loop.stops or None, **more)
 
     def _flags(self, metrics: Metrics) -> int:
         flags = self.loop.flags(metrics) | (0 if self._saver.failure is None else FAILED)
@@ -606,6 +608,8 @@ class Job:
             self.conclude()
         if not self.control.broken:
             self.recorder.read_devices()
+        if not (loop.steps_seen or loop.begun or self._saves_seen):
+            self.run.outputs.take_back()
         # A rank that waits for its peers at its exit must have reason to think that they are leaving too.
         is_safe = loop.was_left_on_purpose or self.control.size == 1
         if not is_collective and not (saves_rest and is_safe and not self.control.broken):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from relume._engine.frames import WayOut
 from relume._engine.job.pending import PendingSaves
 from relume._engine.run.run import Run, SaveRequest
-from relume._format.record import Metrics
+from relume._format.record import Metrics, Record
 from relume._policy.deadline import Deadline
 from relume._policy.schedule import Schedule
 
@@ -47,6 +47,8 @@ class Loop:
         self.way_out = WayOut.UNKNOWN
         """How the loop has left that step."""
         self.total = math.inf
+        self.stops = self.stops_passed = 0
+        """How many loops with no total have stopped in the run, and how many of those this job has got past."""
         self.is_stopping = self.has_unsaved_steps = False
         self.metrics: Metrics = {}
         """Reported since the last `step` or `save`."""
@@ -81,9 +83,11 @@ class Loop:
         is_automatic = self._schedule.every_steps or self._schedule.interval_s < math.inf
         return self.open_step or (self.ended if self.has_unsaved_steps and is_automatic else None)
 
-    def restart(self, step: int) -> None:
-        """Go on from a restore."""
-        self.ended, self.begun, self.has_unsaved_steps = step, 0, False
+    def restart(self, restored: Record | None) -> None:
+        """Go on from a restore, or from the start."""
+        self.ended, self.begun, self.has_unsaved_steps = restored.step if restored else 0, 0, False
+        self.stops = (restored and restored.stops) or 0
+        self.stops_passed = min(self.stops_passed, self.stops)
         self.metrics, self._saved_metrics, self.owed = {}, (-1, {}), None
         self._deadline.restart()
         self._schedule.restart(self._runtime.monotonic())

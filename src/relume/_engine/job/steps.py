@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator
 
@@ -45,7 +46,7 @@ def settle_open_step(job: Job) -> None:
 class Steps(Iterator[int]):
     """The steps that are left. Unless the loop `has_resumed` by itself, the script may have changed the state."""
 
-    def __init__(self, job: Job, total: int, owner: object, *, has_resumed: bool) -> None:
+    def __init__(self, job: Job, total: float, owner: object, *, has_resumed: bool) -> None:
         self._job, self._steps = job, _steps(job, total, has_resumed)
         self._owner = owner  # a loop keeps its Checkpointer from being dropped
 
@@ -65,16 +66,24 @@ class Steps(Iterator[int]):
                 raise
 
 
-def _steps(job: Job, total: int, has_resumed: bool) -> Iterator[int]:
+def _steps(job: Job, total: float, has_resumed: bool) -> Iterator[int]:
     loop, done = job.loop, job.loop.ended or 0
     number = job.loops = job.loops + 1  # an earlier one may be kept from ending until much later
     loop.is_stopping = False
+    if total == math.inf and loop.stops_passed < loop.stops:
+        loop.stops_passed += 1
+        job.run.reporter.say(
+            "this loop had stopped in an earlier job, and stays stopped. To go on, give steps() a total."
+        )
+        return
     try:
         job.begin_loop(total, has_resumed=has_resumed)
         while done < total and not loop.is_stopping:
             restores, loop.begun, loop.way_out = job.restores, done + 1, WayOut.UNKNOWN
             yield done + 1
             if job.restores == restores:  # or else the body has rolled back
+                if total == math.inf and loop.is_stopping:
+                    loop.stops = loop.stops_passed = loop.stops + 1
                 job.step(done + 1, is_last=done + 1 == total or loop.is_stopping)
                 loop.is_stopping &= job.restores == restores  # the guard undoes a stop() too
             done = done + 1 if job.restores == restores else loop.ended or 0

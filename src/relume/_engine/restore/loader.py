@@ -81,6 +81,7 @@ def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
             generators.reseed_globals(source, group.rank)
     lines, warnings = _summary(plan, request)
     request.told += lines
+    request.outputs += plan.outputs
     for line in lines if group.rank == 0 else ():
         say(line)
     for warning in dict.fromkeys(plan.warnings + plan.targets.warnings + warnings):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.document import typed
 from relume._state import beside, remedies
+from relume._state.appended import Output
 from relume._state.changes import Changes
 from relume._state.decode import ReadAhead
 from relume._state.given import Given
@@ -60,6 +61,8 @@ class RestoreRequest:
     """Whether that run began from another."""
     ignored: Patterns = field(default_factory=Patterns)
     """Like `skip`, but nothing is said of it."""
+    outputs: list[tuple[Output, int]] = field(default_factory=list)
+    """Gets the files that are yet to be cut back, each with its length."""
     told: list[str] = field(default_factory=list)
     """Gets the lines that say what the restore has changed on request."""
 

@@ -21,6 +21,7 @@ from relume._engine.restore.loader import restore
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.restore.run_reader import Found, RunReader
 from relume._engine.run.housekeeping import Housekeeper
+from relume._engine.run.outputs import Outputs
 from relume._engine.runtime import Runtime
 from relume._engine.save.staged import Handover
 from relume._engine.save.writer import CheckpointWriter
@@ -54,6 +55,7 @@ class SaveRequest:
     partial: bool = False
     info: dict[str, Any] = dataclasses.field(default_factory=dict)
     drifted: bool = False
+    stops: int | None = None
     is_final: bool = False
     """Whether the job has done its work, so that no later save will come upon rot that this one builds on."""
 
@@ -104,6 +106,7 @@ class Run:
             lock(self.topology, token)
             self.reporter.open_log(group, options.folder, bool(self.topology.managed), options.node, last_alive)
             options.folder.keep_spares(lambda: names.spare(runtime.token()), sizes.recycled_from_bytes)
+        self.outputs = Outputs(self.topology)
         self.housekeeper = Housekeeper(self.topology, token, self.reporter)
 
     @property
@@ -172,6 +175,7 @@ class Run:
             if source is own:
                 self._chosen = record.id if is_rollback else (since and since[-1].parent) or self._chosen
                 self._start(own, record, found, is_rollback=is_rollback)
+                self.outputs.cut(request.outputs)
             else:
                 self._start(own, record if request.is_training else None)
             return Resumed(source, record, request.is_training, self._learned(found))
@@ -218,6 +222,7 @@ class Run:
             found = self._announce(found, own, Choice(), self.runtime.monotonic() - start_s, True)
             abandoned = self._abandoned
             self._start(own, target, found)
+            self.outputs.cut(request.outputs)
             self._abandoned = abandoned  # a rollback that the script has chosen may not be final yet
             self._update()
             return Resumed(own, target, True, self._learned(found))

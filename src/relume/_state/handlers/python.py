@@ -17,7 +17,7 @@ from relume._state.arrays import ArrayInfo, Itself, describe_numpy
 from relume._state.capture import Capture
 from relume._state.decode import Decoder
 from relume._state.generators import GeneratorHandler
-from relume._state.handlers import code, containers, made, objects, reduced, registered, subclasses
+from relume._state.handlers import code, containers, made, objects, outputs, reduced, registered, subclasses
 from relume._state.handlers.stateful import StatefulHandler
 from relume._state.nodes import ABSENT, ArrayNode, Node, UnknownTypeError
 from relume._state.restore_plan import RestorePlan
@@ -132,6 +132,7 @@ _HANDLERS = (
     PlainHandler(),
     StatefulHandler(),
     made.MadeHandler(),
+    outputs.OutputHandler(),
     code.CodeHandler(),
     subclasses.SubclassHandler(subclasses.PYTHONS),
     RandomHandler(),

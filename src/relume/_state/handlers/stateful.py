@@ -67,7 +67,7 @@ class StatefulHandler(registry.TypeHandler):
             return live
         own = found if isinstance(found := registry.handler_of(live), StatefulHandler) else self
         start, problems = len(plan.targets.filled), len(plan.problems)
-        state = plan.bind(node["state"], present_state(live), path, STATE)
+        state = plan.bind(own.for_layout(node["state"], live), present_state(live), path, STATE)
         if len(plan.problems) == problems:
             try:
                 own.check(live, state)
@@ -76,6 +76,10 @@ class StatefulHandler(registry.TypeHandler):
         lent = [(each, plan.targets.reads_of(each)) for each in plan.targets.filled[start:]]
         plan.actions.append(lambda: own.load(live, resolved(state), lent))
         return live
+
+    def for_layout(self, state: Node, live: Any) -> Node:
+        """The saved state, in which a handler may settle what differs between the saved ranks."""
+        return state
 
     def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
         if reach == Reach.BESIDE:  # a library's own word is taken for all that there is

@@ -9,7 +9,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from relume._state import registry
 from relume._state.handlers.stateful import Lent, StatefulHandler, is_stateful
+from relume._state.nodes import Node, type_of
 from relume._state.registry import Reach
+from relume._state.tree import with_children
 
 _STEP = "_snapshot_step"
 
@@ -22,10 +24,7 @@ def is_torchdata_loader(value: Any) -> bool:
 class PlainLoaderHandler(registry.TypeHandler):
     """torch's own DataLoader, which can't be saved."""
 
-    refusal = (
-        "is a plain DataLoader, which has no position to save. Use relume.torch.DataLoader in its place, "
-        "or torchdata's StatefulDataLoader for an iterable dataset"
-    )
+    refusal = "is a plain DataLoader, which has no position to save. Use relume.torch.DataLoader in its place"
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, DataLoader) and not is_stateful(value)
@@ -45,6 +44,19 @@ class LoaderHandler(StatefulHandler):
         # A stream's own attributes are its position, to which the loader goes back by itself.
         is_stream = isinstance(value.dataset, IterableDataset)
         return [("collate_fn", value.collate_fn), *[("dataset", value.dataset)] * (not is_stream)]
+
+    def for_layout(self, state: Node, live: Any) -> Node:
+        is_ours = hasattr(live, "_relume_place") and type_of(state) == "dict"
+        saved = dict(zip(state["keys"], state["values"], strict=True)) if is_ours else {}
+        if "stream" not in saved or saved["ranks"] == 1:
+            return state
+        # The loader knows what it can do with another rank's position.
+        return state | {"values": [*(saved | {"stream": _first(saved["stream"])}).values()]}
+
+
+def _first(node: Node) -> Node:
+    """A merged tree as the first rank had it."""
+    return node["values"][0] if type_of(node) == "each" else with_children(node, lambda child: _first(child.node))
 
 
 class TorchdataHandler(LoaderHandler):

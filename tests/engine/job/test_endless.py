@@ -1,0 +1,32 @@
+"""Loops with no total."""
+
+import contextlib
+
+import pytest
+
+import relume
+
+
+def solve(folder, fails_at=None, total=None):
+    """Two loops, which stop at steps 6 and 13. Returns the steps that each has run."""
+    ran = [], []
+    with contextlib.suppress(OverflowError), relume.Checkpointer(folder, every=4) as ckpt:
+        ckpt.track(state={})
+        ckpt.ignore("ran", "steps")
+        for steps, last in zip(ran, (6, 13), strict=True):
+            for step in ckpt.steps(total):
+                if step == fails_at:
+                    raise OverflowError
+                steps.append(step)
+                if step == last:
+                    ckpt.stop()
+    return ran
+
+
+@pytest.mark.filterwarnings("ignore:the loop was left")
+def test_each_loop_runs_until_it_stops_and_stays_stopped(tmp_path):
+    assert solve(tmp_path, 6) == ([1, 2, 3, 4, 5], [])
+    assert solve(tmp_path, 10) == ([5, 6], [7, 8, 9])
+    assert solve(tmp_path) == ([], [9, 10, 11, 12, 13])
+    assert solve(tmp_path) == ([], [])
+    assert solve(tmp_path, total=15) == ([14, 15], [])
