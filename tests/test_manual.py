@@ -60,12 +60,13 @@ def test_the_fragments_on_simulations():
         for name, block in (("ghosted", ghosted), ("owned", owned)):
             exec(block, names)
             names["ckpt"].track(**{name: names["cells"]})
+        exec(output, names)
         exec(particles, names)
         names["ckpt"].save(1)
     exec(ensemble, names)
     names["ckpt"].save(1, wait=True)
     assert [[*relume.open(each)] for each in ("run", "runs/ensemble")] == [
-        ["ghosted", "owned", "particles"],
+        ["ghosted", "owned", "particles", "series"],
         ["member0"],
     ]
 
