@@ -15,12 +15,13 @@ from typing import Any
 
 from relume._state import classes, reducers, registry
 from relume._state.capture import Capture, Met, Refusal
+from relume._state.decode import Problem
 from relume._state.fingerprints import OfAttributes, members
 from relume._state.identity import Identities
 from relume._state.nodes import ABSENT, CHANGED, CONTAINER, DIRECT, Node, join
 from relume._state.origins import Origin, Origins
 from relume._state.restore_plan import Later, RestorePlan, resolved_items
-from relume._state.tree import TABLES, top_of
+from relume._state.tree import TABLES
 from relume._text import some
 
 _DELETED = {"type": "deleted"}
@@ -41,13 +42,6 @@ def _watched(origins: Origins, but: Container[int] = (), or_else: Container[int]
 def _inner(entry: Origin, path: str) -> str:
     """The path to walk it under. Another object may now lie where this one once did, also inside one that has left."""
     return path if entry.is_beside or entry.handler.is_given else f"{CHANGED}/{path}/(now)"
-
-
-def _anchor_id(value: Any) -> int:
-    """The `id` of the owner of an array's memory."""
-    with suppress(TypeError, RuntimeError, AttributeError, ValueError):  # it has no memory yet
-        return id((registry.handler_of(value).arrays or registry.Arrays()).anchor(value))
-    return id(value)
 
 
 class _Collector:
@@ -116,7 +110,7 @@ class _Collector:
         if (memory := entry.memory and entry.memory()) is None or entry.is_beside:
             return False
         new = islice(self._capture.outer.values(), self._looked_at, None)
-        self._anchors.update(_anchor_id(each) for _, each in new)
+        self._anchors.update(id(registry.anchor(each)) for _, each in new)
         self._looked_at = len(self._capture.outer)
         return id(memory) in self._anchors
 
@@ -157,22 +151,21 @@ def capture_changes(origins: Origins, warnings: list[str], capture: Capture) -> 
         del capture.snapshot.trees[CHANGED]
 
 
-def plan_changes(plan: RestorePlan, tree: Node) -> None:
+def plan_changes(plan: RestorePlan) -> None:
     """Once the tracked objects have been bound. The changes come before those, which may read them as they load."""
     if not (identities := plan.identities) or plan.changes is None:
         return
-    tree = top_of(tree)
     origins, moved, rest = identities.origins, dict[Origin, dict[str, Any]](), plan.actions
     plan.actions, plan.usual_rule = [], reducers.first
-    for part in ("contents", "attributes") if tree else ():
-        for saved, node in tree[part].items():
+    for part in ("contents", "attributes") if plan.beside else ():
+        for saved, node in plan.beside[part].items():
             path = plan.changes.renamed(saved)
             where, _, name = path.rpartition("/") if part == "attributes" else (path, "", "")
             entry = origins.owners.get(where) or identities.entry(where)
             if plan.is_cutting and plan.surgery.leaves(path):
                 continue
-            if where in origins.by_path and entry is None:
-                _bind_held(plan, node, f"{CHANGED}/{path}/(now)")
+            if where in origins.by_path and entry is None:  # it is gone, but the script may hold some of what it did
+                _try_bind(plan, node, ABSENT, f"{CHANGED}/{path}/(now)", CONTAINER)
             elif entry is None or entry.get() is ABSENT or name.startswith("__"):
                 lacks = f"the run had changed {path}, which this script does not have, so that is dropped."
                 plan.warnings += [lacks] * (plan.changes.is_own and path[0] != "(")
@@ -200,26 +193,24 @@ def plan_changes(plan: RestorePlan, tree: Node) -> None:
 
 def _bind(plan: RestorePlan, entry: Origin, name: str, node: Node, where: str, moved: dict[Origin, Any]) -> None:
     """The contents of the object at `where`, or its attribute of that name."""
-    problems, actions, inner = len(plan.problems), len(plan.actions), _inner(entry, where)
-    if not name:
-        plan.bind(node, entry.get(), inner, DIRECT)
-    elif node != _DELETED:
-        value = plan.bind(node, classes.attributes(entry.get()).get(name, ABSENT), join(inner, name), CONTAINER)
-    if faults := plan.problems[problems:]:
-        del plan.problems[problems:], plan.actions[actions:]
+    live, inner, place = entry.get(), _inner(entry, where), DIRECT
+    if name:
+        live, inner, place = classes.attributes(live).get(name, ABSENT), join(inner, name), CONTAINER
+    value, faults = _try_bind(plan, node, live, inner, place)
+    if faults:
         path = join(where, name) if name else where
         plan.warnings.append(f"the run had changed {path}, and that can't be brought back: {faults[0]}.")
     else:
-        moved.setdefault(entry, {}).update({name: ABSENT if node == _DELETED else value} if name else {})
+        moved.setdefault(entry, {}).update({name: value} if name else {})
 
 
-def _bind_held(plan: RestorePlan, node: Node, path: str) -> None:
-    """For what lay in an object that is gone by now. The script may hold some of that too."""
+def _try_bind(plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> tuple[Any, list[Problem]]:
+    """The value, and the ways in which it does not fit. Those never fail a restore: the change is left out."""
     problems, actions = len(plan.problems), len(plan.actions)
-    if node != _DELETED:
-        plan.bind(node, ABSENT, path, CONTAINER)
-    if plan.problems[problems:]:
+    value = ABSENT if node == _DELETED else plan.bind(node, live, path, place)
+    if faults := plan.problems[problems:]:
         del plan.problems[problems:], plan.actions[actions:]
+    return value, faults
 
 
 def _set(owner: Any, items: dict[str, Any]) -> None:
@@ -240,12 +231,12 @@ def _note(origins: Origins, moved: dict[Origin, dict[str, Any]]) -> None:
 
 def _plan_undoing(plan: RestorePlan, identities: Identities, moved: dict[Origin, dict[str, Any]]) -> None:
     """What has changed by now, and had not at the checkpoint, goes back to how the script gave it."""
-    lost, filled = [], {*map(_anchor_id, plan.values.values())}
+    lost, filled = [], {id(registry.anchor(each)) for each in plan.values.values()}
     for path, entry in _watched(identities.origins, plan.taken):
         value, first = entry.get(), entry.first
         if first is None or value is ABSENT or plan.surgery.leaves(path) or plan.has_taken(value):
             continue
-        if entry.handler.arrays and _anchor_id(value) in filled:
+        if entry.handler.arrays and id(registry.anchor(value)) in filled:
             continue  # it is a view of what the checkpoint has
         is_whole = entry.pin()
         if type(first) is OfAttributes:

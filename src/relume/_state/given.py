@@ -68,11 +68,6 @@ def spelt(signature: tuple[Any, Any]) -> list[Any]:
     return [list(signature[0]), str(signature[1])]
 
 
-def _anchor(array: Any) -> Any:
-    arrays = registry.handler_of(array).arrays
-    return arrays and arrays.anchor(array)
-
-
 class Given:
     """The tracked objects as the script set them up."""
 
@@ -164,7 +159,7 @@ class Given:
         for array, value in capture.arrays.values() if self.shapes else ():
             first, reference = self.shapes.get(array.key, (None, None))
             if first and first != signature(value):
-                is_same = reference is not None and reference() is _anchor(value)
+                is_same = reference is not None and reference() is registry.anchor(value)
                 (resized if is_same else rebound)[array.key] = spelt(first)
         flags = {
             path: is_on

@@ -8,7 +8,6 @@ of it, since nothing can then depend on its first values.
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -49,12 +48,10 @@ class Identities:
             return True  # there is no making another, or nothing is written to it
         if (entry := self.origins.of(live)) is not None and entry.label not in self._gone:
             return False
-        if handler.arrays and type_of(node) in ("array", "graded"):
-            with suppress(TypeError, RuntimeError, AttributeError, ValueError):  # it has no memory yet
-                anchor = handler.arrays.anchor(live)
-                if id(anchor) in self._anchors:
-                    return False
-                self._anchors[id(anchor)] = anchor
+        if handler.arrays and type_of(node) in ("array", "graded") and (anchor := registry.anchor(live)) is not None:
+            if id(anchor) in self._anchors:
+                return False
+            self._anchors[id(anchor)] = anchor
         return True
 
     @cached_property

@@ -151,7 +151,7 @@ class Origins:
         if handler.arrays:
             try:
                 entry.memory = weakref.ref(handler.arrays.anchor(value))
-            except (TypeError, RuntimeError, AttributeError, ValueError):  # it has no memory yet
+            except TypeError:  # it has no memory yet, or is a buffer that takes no weak reference
                 entry.memory = None
         elif type(value) is FunctionType:
             self.makers.update(dict.fromkeys(classes.inner_code(value.__code__), value))

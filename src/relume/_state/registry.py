@@ -81,7 +81,7 @@ class Arrays:
         """In a resume, once an array's node has been bound to `value`."""
 
     def anchor(self, value: Any) -> Any:
-        """The owner of its memory, which takes a weak reference."""
+        """The owner of its memory, which takes a weak reference. None if it has no memory yet."""
         return value
 
     def allocation(self, value: Any) -> tuple[Any, int] | None:
@@ -281,6 +281,11 @@ def plain(value: Any) -> Plain | None:
     """The same the quick way, where that will do."""
     arrays = (_by_type.get(type(value)) or handler_of(value)).arrays
     return arrays.plain(value) if arrays else None
+
+
+def anchor(value: Any) -> Any:
+    """The owner of an array's memory. Any other value is its own."""
+    return arrays.anchor(value) if (arrays := handler_of(value).arrays) else value
 
 
 def is_essential(value: Any) -> bool:

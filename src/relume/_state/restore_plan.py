@@ -46,7 +46,7 @@ from relume._state.shard import Shard
 from relume._state.surgery import Surgery
 from relume._state.targets import Layout
 from relume._state.tracked import Tracked
-from relume._state.tree import Labels, root_of, top_of
+from relume._state.tree import Labels, root_of
 from relume._state.walk import walk
 from relume.errors import MismatchError
 
@@ -126,7 +126,10 @@ class RestorePlan(ArrayPlan):
         """For what is made anew whatever the live objects hold, such as a key."""
         self._reader = Decoder(memo.ahead, terms.rules, self.problems, self._labels, is_strict=False)
         self.decoder.classes = self._reader.classes = lambda: tracked.classes
-        self.made: Mapping[str, Node] = (top_of(trees.get(CHANGED)) or {}).get("made", {})
+        changed: Node = trees.get(CHANGED)
+        self.beside: Node = root_of(changed["values"][0] if type_of(changed) == "each" else changed)
+        """What the run had changed beside the tracked state. Where the ranks' trees can't be merged, the first's."""
+        self.made: Mapping[str, Node] = (self.beside or {}).get("made", {})
         """The attributes of the objects with a `state_dict` that the run has made."""
         self.unclaimed: list[str] = []
         """Saved paths with no live object on this rank. Another rank may have it."""

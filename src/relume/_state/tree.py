@@ -103,13 +103,6 @@ def root_of(tree: Node) -> Node:
     return tree["value"] if type_of(tree) == "graph" else tree
 
 
-def top_of(tree: Node) -> Node:
-    """The node at a tree's top, as the first rank had it."""
-    while type_of(tree) in ("each", "graph"):
-        tree = tree["value"] if tree["type"] == "graph" else tree["values"][0]
-    return tree
-
-
 class Labels:
     """The nodes that others refer to. They are looked for only once one is asked for."""
 

@@ -203,7 +203,7 @@ class Matcher:
             terms = replace(terms, changes=self._changes(terms))
             plan = RestorePlan(self._tracked, self._layout, terms, memo, trees | {CHANGED: changed})
             self._walk(plan, trees)
-            beside.plan_changes(plan, changed)
+            beside.plan_changes(plan)
             if not any(self._group.all_gather("bound", plan.is_unsettled or plan.targets.must_redo)):
                 break
             self._reader.fill(memo.ahead.targets.reads)

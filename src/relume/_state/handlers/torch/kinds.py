@@ -59,8 +59,10 @@ class _Tensors(registry.Arrays):
         return tensors.allocate(node, shape, tracked.index(TorchIndex).device_for(node, like) if tracked else "cpu")
 
     def anchor(self, value: Any) -> Any:
-        # `Module.to` can't swap a tensor that has a weak reference.
-        return tensors.local_of(value).untyped_storage() if value.layout is torch.strided else None
+        try:  # not the tensor itself, since `Module.to` can't swap one that has a weak reference
+            return tensors.local_of(value).untyped_storage() if value.layout is torch.strided else None
+        except (TypeError, RuntimeError, AttributeError, ValueError):
+            return None
 
     def allocation(self, value: Any) -> tuple[Any, int] | None:
         storage = value.untyped_storage()
