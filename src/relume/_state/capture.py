@@ -17,7 +17,7 @@ from relume._state.arrays import ArrayInfo, Plain, array_node
 from relume._state.fingerprints import OfAttributes
 from relume._state.memory import finish_device_work
 from relume._state.nodes import ABSENT, SHALLOW, ArrayNode, Node, UnknownTypeError, UnsupportedError, marked, type_of
-from relume._state.origins import VARIABLES, Origins, is_code
+from relume._state.origins import VARIABLES, Origins
 from relume._state.paths import Patterns
 from relume._state.registry import TypeHandler
 from relume._state.shard import Shard
@@ -199,7 +199,7 @@ class Capture:
             self._depth -= 1
         if self._scope is not self.met:
             return node
-        if handler.arrays or is_code(handler):
+        if handler.arrays or handler.is_code:
             self.outer.setdefault(id(value), (path, value))
         if (origins := self.origins) is None:
             return node
@@ -223,7 +223,7 @@ class Capture:
         entry = self.origins and self.origins.of(value)
         if not entry or self.has_met(value) or (self.is_in_made and handler.is_given):
             return None
-        if not (entry.is_beside or entry.label.startswith(VARIABLES) or handler.is_given or is_code(handler)):
+        if not (entry.is_beside or entry.label.startswith(VARIABLES) or handler.is_given or handler.is_code):
             return None  # it was state once, and a later job may have let go of it before it rolls back to this
         entry.is_watched |= entry.first is not None and not (handler.is_immutable or handler.is_given)
         entry.keep()

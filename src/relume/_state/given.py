@@ -16,7 +16,7 @@ from relume._format.document import digest, dumps
 from relume._state import classes, registry, values, variables
 from relume._state.capture import Capture
 from relume._state.nodes import ABSENT, Node, UnsupportedError, join, type_of
-from relume._state.origins import VARIABLES, Origins, is_plain
+from relume._state.origins import VARIABLES, Origin, Origins, is_plain
 from relume._state.paths import Patterns
 from relume._state.tracked import Tracked
 from relume._state.walk import Visit, walk
@@ -114,24 +114,24 @@ class Given:
             if has_ignored and ignored.match(visit.path):
                 visit.goes_in = False
                 continue
-            self.origins.note(visit)
-            if self._note_one(visit, is_of_schedule=False) and visit.path not in self.settings:
+            entry = self.origins.note(visit)
+            if self._note_one(visit, entry, is_of_schedule=False) and visit.path not in self.settings:
                 self.listed[visit.path] = visit.shows_plain
 
     def note(self, value: Any, path: str, *, is_of_schedule: bool = False) -> None:
         """For a handler: a part of an object's own state. Whatever can't be saved is reported by the first save."""
         for visit in walk({path: value}, passes_over=() if type(value) in values.JSON_TYPES else values.JSON_TYPES):
-            self._note_one(visit, is_of_schedule)
+            self._note_one(visit, self.origins.of(visit.value), is_of_schedule)
             visit.goes_in &= visit.shows_plain
 
-    def _note_one(self, visit: Visit, is_of_schedule: bool) -> bool:
+    def _note_one(self, visit: Visit, entry: Origin | None, is_of_schedule: bool) -> bool:
         """Returns whether it is one of the values that a record names."""
         value, path, handler = visit.value, visit.path, visit.handler
         is_named = (self.is_settled or is_of_schedule) and (visit.parent is None or visit.parent.shows_plain)
         if value is not None:
             self.paths[path] = visit.goes_in
         if handler.arrays:
-            self.note_array(value, path, entry.memory if (entry := self.origins.of(value)) else None)
+            self.note_array(value, path, entry.memory if entry else None)
         elif is_named and (node := _setting(value, is_of_schedule)) is not ABSENT:
             self.settings[path] = node
             self.parents.add(path.rpartition("/")[0])

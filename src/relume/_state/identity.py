@@ -15,7 +15,7 @@ from relume._state import registry, variables
 from relume._state.changes import Changes
 from relume._state.fingerprints import OfAttributes
 from relume._state.nodes import ABSENT, Node, type_of
-from relume._state.origins import Origin, is_code
+from relume._state.origins import Origin
 from relume._state.surgery import Surgery
 from relume._state.walk import walk
 
@@ -33,7 +33,7 @@ class Identities:
         entry = self.origins.by_path.get(label)
         if entry is None or entry.label in self._gone or entry.get() is ABSENT:
             return None
-        return None if self._surgery and self._surgery.leaves(label) and not is_code(entry.handler) else entry
+        return None if self._surgery and self._surgery.leaves(label) and not entry.handler.is_code else entry
 
     def own(self, node: Node, path: str) -> Origin | None:
         """The script's object that the node is."""

@@ -99,7 +99,7 @@ class Origin:
 
 
 def is_code(handler: TypeHandler) -> bool:
-    return "code" in handler.names
+    return handler.is_code
 
 
 def is_plain(value: Any) -> bool:
@@ -111,7 +111,7 @@ def is_plain(value: Any) -> bool:
     handler = registry.handler_of(value)
     return (
         handler.is_immutable
-        and not (handler.has_identity or handler.arrays or is_code(handler))
+        and not (handler.has_identity or handler.arrays or handler.is_code)
         and not getattr(value, "tzinfo", None)
         and not getattr(value, "fold", 0)
     )
@@ -159,11 +159,11 @@ class Origins:
                 self.by_code[value.__code__] = entry
         return entry
 
-    def note(self, visit: Visit) -> None:
-        """A value in the tracked state. `finish` follows the last."""
+    def note(self, visit: Visit) -> Origin | None:
+        """A value in the tracked state. Returns its origin, unless it is plain. `finish` follows the last."""
         value, handler, path = visit.value, visit.handler, visit.path
         if handler.is_immutable and is_plain(value):
-            return
+            return None
         entry = self.of(value)
         if entry is not None and entry.label.startswith(VARIABLES):  # of an earlier `track`
             entry.forget()
@@ -172,13 +172,14 @@ class Origins:
             is_steady = not (type(visit.key) is str and visit.key.startswith("(member "))
             if is_steady and self.by_path.setdefault(path, entry) is entry and path != entry.label:
                 entry.paths.append(path)
-            return
-        entry = self._add(value, path, handler, is_kept=is_code(handler))
+            return entry
+        entry = self._add(value, path, handler, is_kept=handler.is_code)
         entry.is_watched, entry.holders = not handler.is_immutable, -1
         self._new.append(entry)
         self.classes.add(type(value))
         if not visit.is_container and (handler.refusal or "reduced" in handler.names):
             self.doubtful.append(entry)
+        return entry
 
     def finish(self) -> None:
         """Note what the new objects hold, what lies beside them, and which variables refer to them."""
@@ -194,9 +195,9 @@ class Origins:
             if entry.handler.is_given:
                 with suppress(UnsupportedError):  # a save will tell
                     self._note_beside(entry)
-            elif is_code(entry.handler):
+            elif entry.handler.is_code:
                 self._note_all(deque((join(entry.label, key), each, True) for key, each in _bound(entry.get())))
-        self._note_classes([*self.classes, *(each.get() for each in new if is_code(each.handler))])
+        self._note_classes([*self.classes, *(each.get() for each in new if each.handler.is_code)])
         self._room = _MANY
         for name, value in variables.read().items():
             if self.of(value) is None and not is_plain(value):
@@ -268,7 +269,7 @@ class Origins:
             return 0, repr([*map(values.encode, value if type(value) is tuple else [value])])
         if (entry := self.of(value)) is not None:
             return 0, entry.label
-        if is_code(handler):
+        if handler.is_code:
             size, text = 0.0, classes.full_name(value)
             if classes.by_name(getattr(value, "__module__", ""), getattr(value, "__qualname__", "?")) is value:
                 return size, text
@@ -326,7 +327,7 @@ def _is_data(value: Any) -> bool:
     """Whether a library's object is a small heap of values, with no handle and no way to anything larger."""
     for count, visit in enumerate(walk({"": value})):
         handler = visit.handler
-        is_handle = is_code(handler) and not isinstance(visit.value, (type, FunctionType))
+        is_handle = handler.is_code and not isinstance(visit.value, (type, FunctionType))
         if count > _MANY or handler.is_given or is_handle or "reduced" in handler.names:
             return False
     return True
@@ -351,7 +352,7 @@ def _watch(entry: Origin, value: Any, is_watched: bool) -> Iterator[tuple[Any, A
     Of a library's object that is no mere data, only generators and the program's own objects are watched.
     """
     handler, is_ours = entry.handler, not classes.is_library(type(value).__module__)
-    if is_code(handler):
+    if handler.is_code:
         yield from ((*each, True) for each in _bound(value) if is_watched)
     elif handler.changes_unseen:
         entry.is_watched = is_watched

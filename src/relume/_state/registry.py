@@ -116,6 +116,8 @@ class TypeHandler:
     """Whether a restore must put a new object in its place."""
     has_identity = True
     """Whether two places that hold one such value must do so again. Arrays go by their memory instead."""
+    is_code = False
+    """Whether it is code or a handle, which stays the script's."""
     is_given = False
     """Whether only the script can make one, so that a restore needs the live object."""
     remade_from: tuple[str, ...] | None = None

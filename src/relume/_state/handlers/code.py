@@ -70,7 +70,7 @@ class CodeHandler(registry.TypeHandler):
     """Whatever is no data."""
 
     names = ("code",)
-    is_immutable, has_identity = True, False
+    is_code, is_immutable, has_identity = True, True, False
 
     def matches(self, value: Any) -> bool:
         kind: type = type(value)

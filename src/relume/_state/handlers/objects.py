@@ -201,10 +201,6 @@ def _added(plan: RestorePlan, kind: type, names: list[str], present: dict[str, A
     return added + unknown
 
 
-def _is_code(value: Any) -> bool:
-    return origins.is_code(registry.handler_of(value))
-
-
 def _put(value: Any, node: Node, drop: Collection[str], items: dict[str, Any]) -> None:
     """Give an object its state. The script's code and secrets, which its class hides, stay."""
     kind: type = type(value)
@@ -215,7 +211,8 @@ def _put(value: Any, node: Node, drop: Collection[str], items: dict[str, Any]) -
     before = attributes(value)
     shown = state_of(value) if before else {}
     hidden = {name: each for name, each in before.items() if not fingerprints.is_same(shown.get(name, ABSENT), each)}
-    hidden = {name: each for name, each in hidden.items() if name not in node.get("reset", ()) or _is_code(each)}
+    code = {name for name, each in hidden.items() if registry.handler_of(each).is_code}
+    hidden = {name: each for name, each in hidden.items() if name not in node.get("reset", ()) or name in code}
     caches = [name for name in hidden if name not in items and classes.is_cache(kind, name) and name[0] != "_"]
     if "setstate" not in node or not layout.setstate:
         set_attributes(
@@ -232,7 +229,7 @@ def _put(value: Any, node: Node, drop: Collection[str], items: dict[str, Any]) -
         {
             name: each
             for name, each in hidden.items()
-            if _is_code(each) or (type(each) in (str, bytes) and after.get(name) is None)
+            if name in code or (type(each) in (str, bytes) and after.get(name) is None)
             if name not in items or items[name] is None
         },
     )

@@ -186,7 +186,7 @@ def _maker(node: Node, decoder: Decoder, tracked: Callable[[], Collection[type]]
     def make(arguments: Any) -> Any:
         for each in () if kind is partial else arguments:  # a maker may call these
             is_inert = isinstance(each, type) and (each is object or trust.is_trusted(each, known))
-            if not is_inert and (isinstance(each, type) or "code" in registry.handler_of(each).names):
+            if not is_inert and (isinstance(each, type) or registry.handler_of(each).is_code):
                 raise FormatError("an object is made from code that it has no use for")
         return maker(*arguments)
 

@@ -105,13 +105,15 @@ def watch(objects: Iterable[Any], end: ExitStack) -> None:
     if end not in _watched:
         end.callback(_watched.pop, end, None)
     known = _watched.setdefault(end, set())
-    for value in (each.value for each in Tracked({str(at): each for at, each in enumerate(objects)}).found):
-        if isinstance(value, torch.nn.Module):
+    for visit in Tracked({str(at): each for at, each in enumerate(objects)}).found:
+        if isinstance(value := visit.value, torch.Tensor):
+            known.add(id(value))
+        elif isinstance(value, torch.nn.Module):
             known.update(map(id, value.parameters()))
         elif isinstance(value, torch.optim.Optimizer):
             known.update((id(unwrapped(value)), *map(id, parameters_of(value))))
-        elif isinstance(value, (Shard, torch.Tensor)):
-            known.add(id(value.local if isinstance(value, Shard) else value))
+        elif isinstance(value, Shard):
+            known.add(id(value.local))
 
 
 def watch_too(optimizer: Any) -> None:
