@@ -19,21 +19,6 @@ from relume._state.nodes import ArrayNode, UnknownTypeError, UnsupportedError
 class ArrayInfo:
     """What this rank holds of an array."""
 
-    __slots__ = (
-        "blocks",
-        "dtype",
-        "facts",
-        "identity",
-        "ids",
-        "is_fillable",
-        "is_job_wide",
-        "item_bytes",
-        "library",
-        "mesh",
-        "shape",
-        "span",
-    )
-
     def __init__(self, library: str, dtype: str, memory: Memory, identity: Hashable) -> None:
         self.library = library
         self.dtype = dtype

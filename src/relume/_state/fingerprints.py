@@ -168,9 +168,6 @@ class OfAttributes(Fingerprint):
             value, counters | {key: each for key, each in found.items() if not is_same(first.get(key, ABSENT), each)}
         )
 
-    def has_changed(self, value: Any) -> bool:
-        return bool(self.changed(value))
-
 
 class OfArray(Fingerprint):
     """An array's bytes if they are few, and else their checksum. Of a device's array, only its count of writes."""

@@ -6,6 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -155,26 +156,10 @@ class Addressed(Memory):
         return self._flat
 
 
-class _Interface:
-    """An object that shows NumPy some memory, and keeps that alive."""
-
-    __slots__ = ("__array_interface__", "keeper")
-    __array_interface__: dict[str, Any]
-    keeper: object
-
-
 def host_view(keeper: object, address: int, shape: Extent, kind: str, strides: Extent | None = None) -> Any:
     """A NumPy array over memory that lasts as long as `keeper`."""
-    shown = _Interface()
-    shown.keeper = keeper
-    shown.__array_interface__ = {
-        "shape": shape,
-        "typestr": kind,
-        "data": (address, False),
-        "strides": strides,
-        "version": 3,
-    }
-    return np.asarray(shown)
+    interface = {"shape": shape, "typestr": kind, "data": (address, False), "strides": strides, "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, keeper=keeper))  # which becomes its base
 
 
 # All of the address space, which can't start at 0. A slice of it is a memcpy in a third of the time that ctypes takes.

@@ -56,7 +56,7 @@ def _set_apart(node: Any, ranks: list[int], path: str, rules: Reducers, is_gathe
         is_gathering
         and kind not in ("graded", "generator", "ref", "code")
         and not _is_job_wide(node)
-        and rules.gathers(path)
+        and rules.gathering.names(path)
     )
     if is_splittable(node) if is_split else is_gathered:
         marks = {key: node[key] for key in MARKS if key in node} if type(node) is dict else {}

@@ -118,11 +118,10 @@ class EachNode(TypedDict):
     values: list[Node]
 
 
-# "class" is a keyword, so these can't be written as classes.
+# "class" is a keyword, so this can't be written as a class.
 SequenceNode = TypedDict(
     "SequenceNode", {"type": str, "items": list[Node], "maxlen": int | None, "class": list[str]}, total=False
 )
-FieldsNode = TypedDict("FieldsNode", {"type": str, "class": list[str], "fields": dict[str, Node]})
 
 
 def type_of(node: Node) -> str | None:

@@ -85,9 +85,6 @@ class Reducers:
         self.gathering = Patterns(gathering)
         """The paths whose reducers may make something else even of equal values, as a sum does."""
 
-    def gathers(self, path: str) -> bool:
-        return self.gathering.names(path)
-
     def find(self, path: str) -> Reducer | None:
         """The longest rule that covers `path`."""
         return next((reducer for pattern, reducer in self._rules if pattern.match(path)), None)

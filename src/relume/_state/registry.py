@@ -147,8 +147,8 @@ class TypeHandler:
         return capture.array(value, path)[0]
 
     def decode(self, decoder: Any, node: Any, path: str) -> Any:
-        """A new value, with no live one to go by."""
-        raise NotImplementedError
+        """A new value, with no live one to go by. What only the script can make comes as a dict of its fields."""
+        return decoder.table(node["fields"], path)
 
     def plan_restore(self, plan: Any, node: Any, live: Any, path: str, place: int) -> Any:
         """The value that `path` is to have: `live` if it can be restored in place. Nothing may change yet."""

@@ -12,7 +12,8 @@ from relume._state.restore_plan import MISSING, RestorePlan
 def likely_renames(plan: RestorePlan) -> dict[str, str]:
     """Moves that turn saved paths with no place into live paths with no saved value."""
     missing = [each.path for each in plan.problems if each.text == MISSING]
-    extra = [each for each in plan.unclaimed if not any(is_under(each, name) for name in _optimizers(plan))]
+    optimizers = {each.path for each in plan.problems if each.parameter}
+    extra = [each for each in plan.unclaimed if not any(is_under(each, name) for name in optimizers)]
     moves: dict[str, str] = {}
     wanted = set(map(dotted, missing))
     for old in extra[:200]:
@@ -26,10 +27,6 @@ def likely_renames(plan: RestorePlan) -> dict[str, str]:
                     wanted.difference_update(moved)
                     break
     return moves
-
-
-def _optimizers(plan: RestorePlan) -> set[str]:
-    return {each.path for each in plan.problems if each.parameter}
 
 
 def _without_common_end(old: str, new: str) -> tuple[str, str] | None:

@@ -80,6 +80,11 @@ def is_trusted(kind: type, tracked: Collection[type]) -> bool:
     return is_part and any(_package(each) == package for each in tracked)
 
 
+def refusal(name: str) -> str:
+    """What to say of a saved object whose class is not trusted."""
+    return f"was a {name}, whose own code runs only if the script tracks such an object. Make one before resume()"
+
+
 def may_make(module: str, name: str, maker: Any, kind: type, tracked: Collection[type]) -> bool:
     """Whether the function or class of that name may be called, to make an object of a trusted `kind`."""
     if isinstance(maker, type):

@@ -245,9 +245,6 @@ class PytreeHandler(registry.TypeHandler):
             },
         }
 
-    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
-        return decoder.table(node["fields"], path)
-
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
         # An import knows no classes, so its dicts fit any node that has the same children.
         is_imported = node["class"] == ["builtins", "dict"] and not jax.tree_util.all_leaves([live])
@@ -309,9 +306,6 @@ class NnxHandler(registry.TypeHandler):
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         fields = {name: capture.encode(each, join(path, name)) for name, each in _variables(value).items()}
         return {"type": "parts", "kind": "jax.nnx", "static": _numbers(value), "fields": fields}
-
-    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
-        return decoder.table(node["fields"], path)
 
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
         if not self.matches(live):

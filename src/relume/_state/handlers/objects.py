@@ -123,7 +123,7 @@ class FieldsHandler(registry.TypeHandler):
         kind = decoder.find_class(node, object, _is_fit)
         if kind is not None and _needs_trust(node, kind) and not trust.is_trusted(kind, decoder.classes()):
             if decoder.is_strict:
-                raise _untrusted(kind)
+                raise UnsupportedError(trust.refusal(classes.full_name(kind)))
             kind = None
         if kind is None:
             return decoder.filled(node, {}, lambda made: made.update(decoder.table(node["fields"], path)))
@@ -150,18 +150,11 @@ def _needs_trust(node: Node, kind: type) -> bool:
     return "setstate" in node or classes.layout(kind).has_finalizer
 
 
-def _untrusted(kind: type) -> UnsupportedError:
-    return UnsupportedError(
-        f"was a {classes.full_name(kind)}, whose own code runs only if the script tracks such an object. Make one "
-        "before resume()"
-    )
-
-
 def plan_fields(plan: RestorePlan, node: Node, made: Any, live: Any, path: str, place: int, kind: Any = None) -> None:
     """Plan to give `made` the saved attributes. It is `live`, or else a new object of that `kind`."""
     kind, saved = kind or type(made), node["fields"]
     if made is not live and _needs_trust(node, kind) and not trust.is_trusted(kind, plan.tracked.classes):
-        raise _untrusted(kind)
+        raise UnsupportedError(trust.refusal(classes.full_name(kind)))
     present = {} if live is ABSENT else state_of(live)
     items = plan.bind_entries(saved.items(), present, path, place or CONTAINER)
     _check(kind, node, items)

@@ -178,10 +178,7 @@ def _maker(node: Node, decoder: Decoder, tracked: Callable[[], Collection[type]]
     kind, maker = decoder.find_class(node, object, callable), classes.by_name(module, name)
     known = () if kind and trust.holds_only_values(kind) else tracked()
     if not (kind and trust.is_trusted(kind, known) and trust.may_make(module, name, maker, kind, known)):
-        raise UnsupportedError(
-            f"was a {'.'.join(node['class'])}, whose own code runs only if the script tracks such an object. Make one "
-            "before resume()"
-        )
+        raise UnsupportedError(trust.refusal(".".join(node["class"])))
 
     def make(arguments: Any) -> Any:
         for each in () if kind is partial else arguments:  # a maker may call these

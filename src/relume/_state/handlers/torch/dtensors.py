@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from itertools import product
+from itertools import accumulate, product
 from math import prod
 from typing import Any
 
@@ -97,11 +97,8 @@ def _runs(
 
 
 def _with_local_starts(runs: Runs) -> list[tuple[int, int, int]]:
-    parts, position = [], 0
-    for start, length in runs:
-        parts.append((start, position, length))
-        position += length
-    return parts
+    positions = accumulate((length for _, length in runs), initial=0)
+    return [(start, position, length) for (start, length), position in zip(runs, positions, strict=False)]
 
 
 _known_ranks: Any = WeakIdKeyDictionary()

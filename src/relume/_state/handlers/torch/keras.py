@@ -7,7 +7,6 @@ from typing import Any
 
 from relume._state import registry
 from relume._state.capture import Capture
-from relume._state.decode import Decoder
 from relume._state.handlers.torch.wrappers import is_instance
 from relume._state.nodes import DIRECT, Node
 from relume._state.registry import Reach
@@ -48,9 +47,6 @@ class KerasHandler(registry.TypeHandler):
             name: capture.array(each.value.detach(), f"{path}/{name}")[0] for name, each in _variables(value).items()
         }
         return {"type": "parts", "kind": "torch.keras", "fields": fields}
-
-    def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
-        return decoder.table(node["fields"], path)
 
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
         if not self.matches(live):

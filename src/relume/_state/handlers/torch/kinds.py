@@ -166,7 +166,8 @@ class OptimizerHandler(registry.TypeHandler):
             raise misfit(live, "an optimizer of its own")
         for text in gaps.in_optimizer(plan.tracked, live, node) if plan.is_rehearsal else ():
             plan.refuse(path, text)
-        return optimizer_plan.bind_optimizer(plan, node, live, path)
+        optimizer_plan.OptimizerPlan(plan, node, live, path).make()
+        return live
 
 
 class TorchValueHandler(registry.TypeHandler):

@@ -255,7 +255,7 @@ class _ModulePlan:
     def _do_without(self, name: str) -> None:
         """For an entry that the checkpoint lacks."""
         plan, where = self._plan, f"{self._path}/{name}"
-        if self._node.get("partial") and not _is_trained(self._view.parameters.get(name)):
+        if self._node.get("partial") and not getattr(self._view.parameters.get(name), "requires_grad", False):
             plan.outcomes["left"][f"the frozen base of {self._path}"] = None
         elif not plan.leaves(where, self._view.entry(name)[0], is_saved=False):
             if name in self._loose or not self._is_left_to_module(name):
@@ -338,10 +338,6 @@ class _ModulePlan:
         is_collective = self._plan.terms.torch_ranks.issuperset(ddp.ranks_of(wrapper))
         if warning := ddp.restore_ddp(wrapper, node, self._view.parameters, is_collective, hooks):
             self._plan.warnings.append(f"{self._path}: {warning}")
-
-
-def _is_trained(parameter: Any) -> bool:
-    return parameter is not None and parameter.requires_grad
 
 
 def _grown(plan: RestorePlan, node: Node, live: Any, path: str) -> Node:

@@ -70,7 +70,7 @@ def _new_state(
     return allocate(node, shape, device)
 
 
-class _OptimizerPlan:
+class OptimizerPlan:
     """The plan of an optimizer's restore, which matches its parameters to the saved ones."""
 
     def __init__(self, plan: RestorePlan, node: Node, live: Any, path: str) -> None:
@@ -277,12 +277,6 @@ def _grown(entry: Node, old: list[int], new: Any, plan: RestorePlan, path: str) 
         elif prod(shape) > 1:
             plan.refuse(path, f"has state of shape {shape}, which can't be grown with its parameter")
     return entry
-
-
-def bind_optimizer(plan: RestorePlan, node: Node, live: Any, path: str) -> Any:
-    """Plan an optimizer's restore."""
-    _OptimizerPlan(plan, node, live, path).make()
-    return live
 
 
 def _adopt(optimizer: Any) -> None:

@@ -11,7 +11,15 @@ from relume._state import registry, values
 from relume._state.capture import Capture
 from relume._state.decode import Decoder
 from relume._state.handlers.torch.gradients import capture_tensor, mark_trained, plan_no_gradient
-from relume._state.handlers.torch.tensors import DTYPES, allocate, is_dtensor, is_wrapper, local_of, spread_like
+from relume._state.handlers.torch.tensors import (
+    DTYPES,
+    allocate,
+    as_trained,
+    is_dtensor,
+    is_wrapper,
+    local_of,
+    spread_like,
+)
 from relume._state.nodes import ABSENT, COPY, DIRECT, STATE, Node, UnsupportedError, join, type_of
 from relume._state.restore_plan import RestorePlan, misfit, resolved_items
 from relume.errors import MismatchError
@@ -100,7 +108,7 @@ class SubclassHandler(registry.TypeHandler):
             ):
                 raise _split_otherwise(node)
             parts[name] = decoder.value(child, join(path, name))
-        return parts if kind is None else _as_trained(_unflatten(kind, node, parts, shape), node)
+        return parts if kind is None else as_trained(_unflatten(kind, node, parts, shape), node)
 
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
         kind: Any = plan.decoder.find_class(node, torch.Tensor, _can_unflatten, local_of(live))
@@ -130,7 +138,7 @@ class SubclassHandler(registry.TypeHandler):
                     f"{path} is {live.dtype} here, and {made.dtype} in the checkpoint. Make it in the saved dtype, or "
                     f"pass skip=[{path!r}]."
                 )
-            return _as_trained(made if like is None else spread_like(like, made), node)
+            return as_trained(made if like is None else spread_like(like, made), node)
 
         if plan.is_training and is_alike and (stays or place != COPY):
             plan_no_gradient(plan, node, live)
@@ -165,10 +173,6 @@ def _unflatten(kind: Any, node: Node, parts: dict[str, Any], shape: list[int]) -
     context = _resized(inner.pop(_CONTEXT), node["local"], shape)
     stride = node["stride"] if shape == node["local"] else torch.empty(shape, device="meta").stride()
     return kind.__tensor_unflatten__(inner, context, torch.Size(shape), tuple(stride))
-
-
-def _as_trained(made: Any, node: Node) -> Any:
-    return torch.nn.Parameter(made) if node.get("trains") == "parameter" else made.requires_grad_("trains" in node)
 
 
 def _split_otherwise(node: Node) -> UnsupportedError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from relume._format.manifest import MAX_AXES
 from relume._state.arrays import ArrayInfo, Form, Plain, place
 from relume._state.handlers.torch import devices
+from relume._state.handlers.torch.wrappers import is_instance
 from relume._state.memory import Addressed, Memory, host_view, in_words, word_bytes
 from relume._state.nodes import ArrayNode, UnknownTypeError, UnsupportedError
 
@@ -23,8 +23,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 def is_dtensor(value: Any) -> bool:
     """Whether it is a DTensor, without importing that part of torch."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
 def local_of(tensor: Any) -> Any:
@@ -136,7 +135,7 @@ def allocate(node: ArrayNode, shape: Sequence[int], device: Any = None) -> torch
     """An unfilled tensor like the saved one, on `device` or on the kind that it was on."""
     order = node.get("order") or list(range(len(shape)))
     where = device or devices.available(node.get("device", "cpu"))
-    return _as_trained(torch.empty_permuted(shape, order, dtype=_dtype(node["dtype"]), device=where), node)
+    return as_trained(torch.empty_permuted(shape, order, dtype=_dtype(node["dtype"]), device=where), node)
 
 
 def view(allocation: torch.Tensor, offset: int, node: ArrayNode, strides: Sequence[int]) -> torch.Tensor | None:
@@ -146,13 +145,14 @@ def view(allocation: torch.Tensor, offset: int, node: ArrayNode, strides: Sequen
     if any(each < 0 or each % size for each in (offset, *strides)):
         return None
     elements = allocation[: len(allocation) // size * size].view(dtype)
-    return _as_trained(elements.as_strided(node["shape"], [each // size for each in strides], offset // size), node)
+    return as_trained(elements.as_strided(node["shape"], [each // size for each in strides], offset // size), node)
 
 
-def _as_trained(tensor: torch.Tensor, node: ArrayNode) -> torch.Tensor:
+def as_trained(tensor: torch.Tensor, node: ArrayNode) -> torch.Tensor:
+    """A new tensor, which gathers gradients if the saved one did."""
     if node.get("trains") == "parameter":
         return torch.nn.Parameter(tensor)
-    return tensor.requires_grad_() if node.get("trains") else tensor
+    return tensor.requires_grad_("trains" in node)
 
 
 def allocate_like(tensor: torch.Tensor, node: ArrayNode) -> torch.Tensor:
