@@ -18,7 +18,7 @@ from relume._state.handlers.torch.wrappers import unwrapped
 from relume._state.shard import Shard
 from relume._state.shared import SharedChange
 from relume._state.steady import Steady, holds, ticks
-from relume._state.tracked import Tracked
+from relume._state.walk import walk
 
 _UNCOUNTED = -1
 
@@ -105,7 +105,7 @@ def watch(objects: Iterable[Any], end: ExitStack) -> None:
     if end not in _watched:
         end.callback(_watched.pop, end, None)
     known = _watched.setdefault(end, set())
-    for visit in Tracked({str(at): each for at, each in enumerate(objects)}).found:
+    for visit in walk({str(at): each for at, each in enumerate(objects)}):
         if isinstance(value := visit.value, torch.Tensor):
             known.add(id(value))
         elif isinstance(value, torch.nn.Module):
