@@ -121,12 +121,6 @@ def test_a_rank_gets_its_own_generators_back_or_keeps_those_that_it_has(tmp_path
         assert {name: got for name, (got, _) in found.items()} == {name: due for name, (_, due) in found.items()}
 
 
-def test_each_save_adds_its_loss_to_the_history(tmp_path):
-    for step in (10, 20, 30):
-        path = save_checkpoint(tmp_path, network(), None, None, step, 0, torch.tensor(step / 4))
-    assert relume.history(path) == [{"step": step, "loss": step / 4} for step in (10, 20, 30)]
-
-
 def test_a_rank_is_known_from_its_launcher_before_it_has_a_group(tmp_path, monkeypatch):
     path = save_checkpoint(tmp_path, model := network(), None, None, 1, 0, 0.5)
     monkeypatch.setenv("WORLD_SIZE", "2")

@@ -14,7 +14,6 @@ from torch.nn import Module
 
 from relume._engine.events import warn
 from relume._frameworks.loaders import MapStyleLoader
-from relume._frameworks.patches import Original, Patches
 from relume._state import generators
 from relume._state.handlers.stateful import is_stateful
 from relume._state.scalars import reported
@@ -83,7 +82,6 @@ class TrainerCheckpointer:
         self.has_surgery = any(resume.get(name) for name in ("skip", "rename", "grow", "init_only"))
         self._generators: Any = None
         self._is_saved = False
-        self._last_step: int | None = None
 
     def resume(
         self, objects: Mapping[str, Any], trainer: Gather, data: Gather, settings: Gather, **more: Any
@@ -152,34 +150,17 @@ class TrainerCheckpointer:
         The two differ, since a framework's metrics include times, and values that are left from earlier steps.
         """
         self.checkpointer.report(**metrics)
-        with self._recording(reported(row), is_new=step != self._last_step):
-            self._is_saved = self.checkpointer.step(step)
-        self._last_step = step
+        self.job.recorder.row = reported(row)
+        self._is_saved = self.checkpointer.step(step)
+        self.job.recorder.row = {}
         if must_save:
             self.save(step, metrics)
 
     def save(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Save the state that the last `step` saw, unless that call did."""
         if not self._is_saved:
-            with self._recording({}):
-                self.checkpointer.save(step, metrics=metrics)
+            self.checkpointer.save(step, metrics=metrics)
             self._is_saved = True
-
-    @contextmanager
-    def _recording(self, row: Mapping[str, Any], *, is_new: bool = False) -> Iterator[None]:
-        """Have the journal take `row` in place of the checkpoint's metrics."""
-        recorder = self.job.recorder
-
-        def record(original: Original, step: int, metrics: Any, **named: Any) -> None:
-            original(step, row, **named)
-
-        with Patches() as patches:
-            patches.wrap(recorder, "note", record)
-            # A stream's last step ends again with its epoch, and only its first end can be compared after a restart.
-            patches.wrap(
-                recorder, "end_step", record if is_new else lambda _, step, *__, **___: recorder.note(step, {})
-            )
-            yield
 
 
 def scalar(value: Any) -> Tensor | None:

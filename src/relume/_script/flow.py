@@ -43,6 +43,11 @@ def keys_of(path: str) -> list[str]:
     return [re.split(r"[.\[]", path)[0], *(f".{name or item}" for name, item in _PART.findall(path))]
 
 
+def key_of(path: str) -> str:
+    """The key of a path in the tracked state."""
+    return keys_of(path.replace("/", "."))[-1]
+
+
 def metric_key(name: str | None) -> str:
     """The key of what is given to `report` under that name."""
     return f"(metric {name})"

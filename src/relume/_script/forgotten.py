@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import GeneratorType
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ from relume._script.habits import Habits
 from relume._script.scan import Leaf, Scanner
 from relume._script.source import Position, place_of
 from relume._state import classes, registry, values
-from relume._state.origins import is_code
 from relume._state.paths import Patterns
 from relume._text import some
 
@@ -120,7 +119,8 @@ def _follows_steps(leaf: Leaf, now: Look, earlier: Look) -> bool:
 def find(habits: Habits, now: Look, earlier: Look, ignored: Patterns, *, counts_itself: bool) -> list[Forgotten]:
     """With `counts_itself`, the script has a variable for the step, which `resume()` has given it."""
     changed = [each for each in now.leaves.values() if _has_changed(each, earlier)]
-    habits.loop.run_callbacks({key for each in changed for key in keys_of(each.name)})
+    keys = {key for each in changed for key in keys_of(each.name)}
+    habits.loop.run_callbacks(keys - habits.loop.written - habits.loop.read_first)
     found: dict[str, Forgotten] = {}
     for leaf in dict.fromkeys([*changed, *now.leaves.values()]):
         names = (alias.lstrip(".") + leaf.name[len(leaf.root) :] for alias in now.aliases[leaf.root])
@@ -135,16 +135,12 @@ def find(habits: Habits, now: Look, earlier: Look, ignored: Patterns, *, counts_
     return list(found.values())
 
 
-def texts_of(habits: Habits, coverage: Coverage, leaves: Collection[str]) -> dict[str, str]:
+def texts_of(habits: Habits, leaves: Collection[str]) -> dict[str, str]:
     """What some leaves hold now. Call it at a boundary."""
-    variables = habits.variables()
-    roots = {name: variables[name] for each in leaves for name in _starts(each) if name in variables}
-    found = Scanner(coverage.has, most_values=300, most_bytes=1).run(roots)
+    ways = {name[:at] for name in leaves for at, letter in enumerate(f"{name}.") if letter in ".["}
+    variables = {name: each for name, each in habits.variables().items() if name in ways}
+    found = Scanner(lambda value: False, whole_bytes=64 << 10).run(variables, ways)
     return {name: found[name].text for name in leaves if name in found}
-
-
-def _starts(name: str) -> Iterator[str]:
-    yield from (name[:at] for at, letter in enumerate(f"{name}.") if letter in ".[")
 
 
 def advice(found: Sequence[Forgotten], rebound: Collection[str], variables: Mapping[str, Any]) -> str:
@@ -155,7 +151,7 @@ def advice(found: Sequence[Forgotten], rebound: Collection[str], variables: Mapp
         is_rebound = name in variables and (kind == "value" or name in rebound)
         if kind == "loader" and not hasattr(variables.get(name), "state_dict"):
             plain.append(name)
-        elif is_rebound or is_code(registry.handler_of(variables.get(root))):
+        elif is_rebound or registry.handler_of(variables.get(root)).is_code:
             bare.append(name)
         else:
             roots[root] = None

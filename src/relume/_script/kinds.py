@@ -12,7 +12,6 @@ from typing import Any
 from relume._state import classes, registry
 from relume._state.appended import output_of
 from relume._state.fingerprints import is_generator
-from relume._state.origins import is_code
 
 BY_NATURE = ("optimizer", "scheduler", "generator", "module", "loader", "stateful")
 """The kinds that are state whatever the script does with them."""
@@ -73,12 +72,12 @@ def _is_outlet(value: Any) -> bool:
         return value.closed or value.writable()
     is_plumbing = type(value) is object or callable(value) or isinstance(value, ModuleType)
     is_plumbing |= type(value).__module__ in ("_thread", "threading", "contextlib", "typing", "logging", "mpi4py.MPI")
-    return _descends(type(value), _OUTPUT) or (is_code(registry.handler_of(value)) and not is_plumbing)
+    return _descends(type(value), _OUTPUT) or (registry.handler_of(value).is_code and not is_plumbing)
 
 
 def is_output(value: Any) -> bool:
     """Whether it is a handle, or a logger, a progress bar or a figure: something that only takes what the job says."""
-    if _descends(type(value), (*_OUTPUT, *_OURS)) or output_of(value) or is_code(registry.handler_of(value)):
+    if _descends(type(value), (*_OUTPUT, *_OURS)) or output_of(value) or registry.handler_of(value).is_code:
         return True
     if isinstance(value, CONTAINERS) or kind_of(value) or registry.handler_of(value).arrays:
         return False

@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from types import FunctionType, GeneratorType, MethodType
 from typing import Any, NamedTuple
@@ -92,13 +92,15 @@ class Scanner:
         self._seen: dict[int, Any] = {}
         self._waiting: deque[tuple[Any, Path]] = deque()
 
-    def run(self, variables: dict[str, Any]) -> dict[str, Leaf]:
-        """The leaves, by their names."""
+    def run(self, variables: dict[str, Any], only: Container[str] | None = None) -> dict[str, Leaf]:
+        """The leaves, by their names. `only` has all the names on the way to those that are wanted."""
         self._found, self._waiting = {}, deque((value, Path(name, name)) for name, value in variables.items())
         while self._waiting and self._values_left > 0:
-            self._values_left -= 1
-            with suppress(Exception):  # an odd object costs a hint, and must not end the script
-                self._visit(*self._waiting.popleft())
+            value, path = self._waiting.popleft()
+            if only is None or path.name in only:
+                self._values_left -= 1
+                with suppress(Exception):  # an odd object costs a hint, and must not end the script
+                    self._visit(value, path)
         return self._found
 
     def _note(self, path: Path, kind: str, value: Any, text: str) -> None:

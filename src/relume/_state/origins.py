@@ -98,10 +98,6 @@ class Origin:
         return not (items and Origin in map(type, items))
 
 
-def is_code(handler: TypeHandler) -> bool:
-    return handler.is_code
-
-
 def is_plain(value: Any) -> bool:
     """Whether it is a value with no identity, such as a number or a tuple of them."""
     if type(value) in values.JSON_TYPES:

@@ -63,6 +63,7 @@ class Fit(Patches):
             )
         self._internals.release_signals()
         self._run = self._open()
+        self._run.job.recorder.total = trainer.max_steps if trainer.max_steps > 0 else trainer.max_epochs
         with self._run.checkpointer:
             objects = {
                 "model": trainer.strategy.model,  # with DDP's wrapper, whose bucket order is state too

@@ -108,6 +108,7 @@ class Training(Patches):
         trainer = self._trainer
         self._run = self._open(**self._default_options())
         self.enter_context(self._run.checkpointer)
+        self._run.job.recorder.total = trainer.state.max_steps
         # The model with DDP's wrapper, whose bucket order is state too.
         objects = {"model": trainer.model_wrapped, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         if trainer.accelerator.scaler is not None:

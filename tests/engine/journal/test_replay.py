@@ -16,7 +16,7 @@ u, config, batches = np.ones(1000), {{"rate": rate}}, loader.cycle()
 ckpt.track(u=u, config=config, data=loader)
 is_resumed = ckpt.resume(**arguments) > 0
 {before}
-for step in ckpt.steps(14):
+for step in ckpt.steps(total):
     check(step)
     {inside}
     u += config["rate"] * np.random.rand(1000) * next(batches).sum().item()
@@ -25,7 +25,10 @@ for step in ckpt.steps(14):
 
 
 def restart(folder, before="", inside="pass", second=(), **options):
-    script, first = JOB.format(before=before, inside=inside), {"rate": 0.1, "arguments": {}, "options": options}
+    script, first = (
+        JOB.format(before=before, inside=inside),
+        {"rate": 0.1, "total": 14, "arguments": {}, "options": options},
+    )
     launch(folder, script, kill_at=12, **first)
     return launch(folder, script, **first | dict(second))
 
@@ -60,6 +63,7 @@ def test_a_difference_is_told_for_what_it_is(tmp_path, before, inside, step, wor
         ({"inside": "u += np.random.default_rng().random()"}, "does not repeat itself"),
         ({"second": {"rate": 0.2, "arguments": {"settings": "new"}}}, "has asked for a change"),
         ({"second": {"arguments": {"skip": ["u"]}}}, "has asked for a change"),
+        ({"inside": "u += step / total", "second": {"total": 20}}, "the number of steps has changed"),
         ({"before": "config['rate'] = rate * (1 + is_resumed)"}, "sets config/rate after resume()"),
         ({"inside": "u += options['info']['b']", "info": {"b": 1}, "second": {"options": {"info": {"b": 2}}}}, "asked"),
     ],
@@ -75,7 +79,7 @@ def test_a_draw_from_a_generator_that_the_loop_does_not_use_is_no_difference(tmp
 
 
 def test_a_torn_record_is_passed_over(tmp_path):
-    script, given = JOB.format(before="", inside="pass"), {"rate": 0.1, "arguments": {}}
+    script, given = JOB.format(before="", inside="pass"), {"rate": 0.1, "total": 14, "arguments": {}}
     launch(tmp_path, script, kill_at=12, **given)
     for path in (tmp_path / "run" / "journal").iterdir():
         path.write_bytes(path.read_bytes()[:-9])

@@ -52,5 +52,5 @@ class Finder:
         leaves = {*more, *(leaf for each in self.found[:8] for leaf in each.leaves)}
         if not leaves or self.habits is None:
             return {}
-        texts = forgotten.texts_of(self.habits, self._coverage(), sorted(leaves))
+        texts = forgotten.texts_of(self.habits, sorted(leaves))
         return {"forgotten": [each.name for each in self.found[:8]], "untracked": texts}

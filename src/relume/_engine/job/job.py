@@ -66,6 +66,7 @@ class Job:
         self.runtime = runtime = runtime or Runtime()
         self.restores = self.loops = self._saves_seen = 0
         self.is_closed = self.is_dropped = self._is_listening = False
+        self._has_history = notes_start  # a job for a single call would leave a page each time
         self._owner = os.getpid(), threading.get_ident()
         self._hooks = hooks.installed(self, given)
         self.control = control = connect(given["group"], amounts.seconds(given["timeout"], "timeout"))
@@ -266,7 +267,8 @@ class Job:
 
     def begin_loop(self, total: float, *, has_resumed: bool) -> None:
         """A loop over `steps(total)` begins, inside which the guard can roll back."""
-        self._hooks.on_loop(None if total == math.inf else int(total))
+        self.recorder.total = count = None if total == math.inf else int(total)
+        self._hooks.on_loop(count)
         self.loop.total, done = total, self.loop.ended or 0
         self._last_error = id(getattr(sys, "last_value", None))
         self._companion.begin_loop()
@@ -421,7 +423,7 @@ class Job:
             if guard:
                 guard.observe_saved(number, given)
             known = self._end_step(number, is_final=False) | given
-            if known:
+            if known and self._has_history:
                 self.recorder.note(number, known)
             if guard and not self._review(guard, may_wait=False, may_act=not guard.is_in_loop):
                 self.run.reporter.say(f"the save of step {number} is put off, as {guard.metric!r} is in doubt")

@@ -14,7 +14,7 @@ from relume._engine.run.saver import Saver
 from relume._engine.run.tracking import Tracking
 from relume._format.record import Metrics, Record
 from relume._script.coverage import Coverage
-from relume._script.flow import keys_of
+from relume._script.flow import key_of
 from relume._state.scalars import is_on_device, plain_metrics
 from relume._text import some
 from relume.errors import CheckpointError
@@ -34,6 +34,11 @@ class Recorder:
         self.finder, self.fingerprinter = Finder(coverage, saver.run.reporter.warn), Fingerprinter()
         self.last_repeated: int | None = None
         """While steps are being compared: the last that any rank has in its journal."""
+        self.row: Metrics | None = None
+        """If set, it stands for a step's metrics. A framework's own include times, and values of earlier steps."""
+        self.total: float | None = None
+        """The number of steps that the script means to run, on which a schedule may depend."""
+        self._step: int | None = None
         self._replay: Replay | None = None
         self._excuse: str | None = None
         self._changes: Sequence[str] = ()
@@ -51,7 +56,7 @@ class Recorder:
 
     def restart(self, restored: Record | None) -> None:
         """After any restore. The steps before it are over with, and so is their comparison."""
-        self._unread, self._replay, self.last_repeated = [], None, None
+        self._unread, self._replay, self.last_repeated, self._step = [], None, None, None
         self._journal.restart(restored.step if restored else 0)
         self.fingerprinter.forget()
         self._count = 0 if restored else MAX_FINGERPRINTS
@@ -86,6 +91,7 @@ class Recorder:
 
     def note(self, step: int, metrics: Metrics) -> None:
         """A row of the history."""
+        metrics = metrics if self.row is None else self.row
         if self._unread or (metrics and any(map(is_on_device, metrics.values()))):
             self._unread.append((step, metrics))
             if self._monotonic() - self._read_s > _BETWEEN_READS_S:
@@ -102,8 +108,9 @@ class Recorder:
     def end_step(self, step: int, metrics: Metrics, *, is_last: bool) -> None:
         if self._saver.control.rank == 0:
             self.note(step, metrics)
-        if self._is_broken:
+        if self._is_broken or step == self._step:  # of a step that ends twice, only the first end comes again
             return
+        self._step, metrics = step, metrics if self.row is None else self.row
         try:
             if not self.finder.is_done:
                 with self._run.runtime.busy():
@@ -130,8 +137,8 @@ class Recorder:
         entry["metrics"] = plain_metrics(at_hand)
         if depth > POSITIONS:
             entry |= self.finder.fingerprint(then.get("untracked", ()) if then else ())
-        if self._count == 0 and self.finder.habits:
-            entry["source"] = self.finder.habits.checksum
+        if self._count == 0:
+            entry["setup"] = self._setup()
         self._journal.add_fingerprint(entry)
         self._count, self._taken_s = self._count + 1, self._monotonic() + _BETWEEN_FINGERPRINTS_S
         if self._count <= _AT_ONCE_STEPS and self._saver.has_committed(0):  # a kill may come before the next flush
@@ -139,20 +146,29 @@ class Recorder:
         if replay and then:
             replay.compare(entry, self._is_timer)
 
+    def _setup(self) -> dict[str, Any]:
+        """What the script may have been changed in since the last job."""
+        source = self.finder.habits.checksum if self.finder.habits else None
+        return {"the script": source, "the number of steps": self.total, **self.fingerprinter.lengths}
+
     def _is_timer(self, keys: Sequence[str]) -> bool:
         return self.finder.habits is not None and self.finder.habits.is_timer(keys)
 
     def _own_excuse(self, replay: Replay, difference: Difference) -> str | None:
         """Why this rank's difference is no fault of the resume."""
-        if (habits := self.finder.habits) is None or difference.kind == LOST:
+        habits, setup = self.finder.habits, self._setup()
+        if difference.kind == LOST:
             return None
-        if habits.draws_entropy:
+        if habits and habits.draws_entropy:
             return "the loop takes random numbers from the system, so the job does not repeat itself"
-        if difference.kind == VALUE and keys_of(difference.path.replace("/", "."))[-1] in habits.start.written:
+        if habits and difference.kind == VALUE and key_of(difference.path) in habits.start.written:
             return f"the script sets {difference.path} after resume()"
-        if {each["source"] for each in replay.before.values() if "source" in each} - {habits.checksum}:
-            return "the script has been edited" if difference.kind == VALUE and not replay.forgotten else None
-        return None
+        then = next(iter(replay.before.values())).get("setup", {})
+        changed = [name for name, each in then.items() if setup.get(name, each) != each]
+        # An edit may be anywhere in the source, so it excuses only what has no other cause.
+        if changed == ["the script"] and (difference.kind != VALUE or replay.forgotten):
+            return None
+        return f"{changed[-1]} has changed" if changed else None
 
     def conclude(self) -> None:
         """Collective. Say what the comparison has shown, and end it."""

@@ -31,6 +31,8 @@ class Fingerprinter:
     def __init__(self) -> None:
         self.more_loaders: Mapping[str, Any] = {}
         """Those that a framework holds."""
+        self.lengths: dict[str, int | None] = {}
+        """Of the loaders' datasets, under names for a message."""
         self._generators: dict[str, tuple[Any, Any]] = {}
         self._loaders: dict[str, Any] = {}
         self._checksums: dict[str, str] = {}
@@ -46,6 +48,7 @@ class Fingerprinter:
             found |= {"numbers": {}, "arrays": {}}
             for name, value in islice(objects.items(), _MAX_NAMES):
                 self._look_into(name, value, ignored, found)
+            self.lengths = {f"the length of {name}": each._length() for name, each in self._loaders.items()}
         found["generators"] = now = {name: handler.checksum(each) for name, (handler, each) in self._generators.items()}
         if "arrays" in found:  # those that have stood still since the last such look can wait for the next
             self._generators = {

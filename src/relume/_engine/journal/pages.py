@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -54,18 +55,18 @@ def mirror(topology: Topology, changed: Sequence[str]) -> None:
         _spread(topology, 0, changed, {})
 
 
-def catch_up(topology: Topology, archive: Storage | None) -> None:
-    """Collective. Give every volume all that any of them or the archive has."""
-    group, mine = topology.group, dict[str, int]()
-    for storage in topology.managed.values():
+def catch_up(topology: Topology, others: Sequence[Storage | None]) -> None:
+    """Collective. Give every volume all that any of them has, or any of the `others` of a rank that keeps one."""
+    group, storages = topology.group, list(topology.managed.values())
+    for source, target in itertools.product([*filter(None, others), *storages], storages):
         with suppress(OSError):
-            for name in filter(names.is_temporary, storage.list(names.JOURNAL)):
-                storage.delete(name)
-            if archive is not None and group.rank == 0:
-                copy_pages(archive, storage)
-        mine = _listing(storage)
-    if len(topology.volumes) == 1:
+            if source is not target:
+                copy_pages(source, target)
+            for name in filter(names.is_temporary, target.list(names.JOURNAL) if source is target else ()):
+                target.delete(name)
+    if group.size == 1 or len(topology.volumes) == 1:
         return
+    mine = _listing(storages[0]) if storages else {}
     checksums = group.all_gather("history", digest(dumps(mine).encode()) if topology.managed else None)
     speakers = {each: rank for rank, each in enumerate(checksums) if each}.values()
     if len(speakers) > 1:

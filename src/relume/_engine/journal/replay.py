@@ -10,7 +10,7 @@ from relume._engine.journal.fingerprint import HOST
 from relume._format import names
 from relume._format.journal import parse_lines
 from relume._format.record import Record
-from relume._script.flow import keys_of, metric_key
+from relume._script.flow import key_of, metric_key
 from relume._script.samples import Sample, is_near
 from relume._storage import Folder
 from relume._text import some
@@ -98,12 +98,10 @@ class Replay:
             if self._is_drawn_from(name)
         ]
         found += [
-            number(name, name, old, new)
-            for name, old, new in differing("numbers")
-            if not is_timer(keys_of(name.replace("/", "."))[-1:])
+            number(name, name, old, new) for name, old, new in differing("numbers") if not is_timer([key_of(name)])
         ]
         for name, old, new in differing("arrays"):
-            if old[0] != new[0] and not is_timer(keys_of(name.replace("/", "."))[-1:]):
+            if old[0] != new[0] and not is_timer([key_of(name)]):
                 kind = DRIFT if Sample(*old).is_near(Sample(*new)) else VALUE
                 found.append(Difference(step, kind, name, f"{name} has other values"))
         self._judge(step, found, sees_state=self._has_state and now["depth"] >= self._depth_of_state)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from relume._engine.catalog import keeper
 from relume._engine.catalog.catalog import Catalog, StoredFile
 from relume._engine.cluster.topology import Topology, local_topology
 from relume._engine.events import Advance, Watch
+from relume._engine.journal import pages
 from relume._engine.repair.rebuild import rebuild, write_files
 from relume._engine.repair.verify import LOST, REPAIRABLE, Verifier, fitted
 from relume._engine.restore.run_reader import RunReader
@@ -45,7 +45,7 @@ def repair(run_reader: RunReader, verifier: Verifier, scheme: Scheme | None, tok
             topology.group.all_gather("mended")
             catalog.add(record)
         keeper.replicate(topology, catalog)
-        _copy_history(run_reader, topology)
+        pages.catch_up(topology, [run_reader.archive] * (topology.group.rank == 0))
         repaired = [verdict.record for verdict in reversed(wanted)]
         marks = {record.id: SOUND for record in repaired if catalog.notes.mark(record.id) == DAMAGED}
         news = catalog.notes.stamped(names.checkpoint_id(attempt, 0, token), marks=marks)
@@ -96,33 +96,11 @@ def copy_out(run_reader: RunReader, records: Sequence[Record], target: Topology,
                 write_files(run_reader.fetcher(record), orders, advance)
             catalog.add(record)
         keeper.replicate(target, catalog)
-        _copy_history(run_reader, target)
+        pages.catch_up(target, [*run_reader.topology.managed.values(), run_reader.archive])
         notes = history.notes.portable
         # A tag on a checkpoint that stays behind is removed, or an older record's own tag would come back.
         tags = {tag: (stamp, each if each in catalog.records else "") for tag, (stamp, each) in notes.tags.items()}
         keeper.write_notes(target, catalog, token, dataclasses.replace(notes, tags=tags), copies=2)
-
-
-def _copy_history(run_reader: RunReader, target: Topology) -> None:
-    """Give every volume of `target` the longest copy of each page that the run's folders or its archive have."""
-    group, sources = target.group, list(run_reader.topology.managed.values())
-    sources += [run_reader.archive] if run_reader.archive is not None and group.rank == 0 else []
-    mine = []
-    for at, source in enumerate(sources):
-        with suppress(OSError):  # a failing disk must not stop the rescue of the checkpoints
-            mine += [(name, size, group.rank, at) for name, size in source.list(names.JOURNAL).items()]
-    own = {copy[0]: copy for copy in sorted(mine) if names.PAGE.fullmatch(copy[0])}
-    everyone = sorted(copy for theirs in group.all_gather("pages", list(own.values())) for copy in theirs)
-    present = [(each, each.list(names.JOURNAL)) for each in target.managed.values()]
-    for name, size_bytes, rank, at in {copy[0]: copy for copy in everyone}.values():
-        page = ""
-        if rank == group.rank:
-            with suppress(OSError):
-                page = sources[at].read(name, 0, size_bytes).tobytes().decode("latin-1")
-        data = group.all_gather("page", page)[rank].encode("latin-1")
-        for storage, sizes in present:
-            if sizes.get(name, 0) < len(data):
-                storage.put(name, data)
 
 
 def annotate(run_reader: RunReader, topology: Topology, token: str, **said: Mapping[str, str]) -> None:

@@ -305,7 +305,8 @@ class Run:
         self._abandoned = _abandoned(run_reader, previous if is_rollback else None)
         housekeeper.take(run_reader, scheme, found)
         if self._writer is None and previous is not None and previous.leg:
-            pages.catch_up(self.topology, None if run_reader.archive_failure else self.options.archive)
+            is_fetcher = self.group.rank == 0 and not run_reader.archive_failure
+            pages.catch_up(self.topology, [self.options.archive] * is_fetcher)
         if self.options.archive is not None and self.uploader is None:
             self.uploader = Uploader(run_reader, self.options.archive, self.options, self.reporter, housekeeper.claim)
             self.uploader.start()
