@@ -12,7 +12,7 @@ import operator
 from collections import deque
 from collections.abc import Callable, Container
 from contextlib import suppress
-from types import FunctionType, GeneratorType, MethodType
+from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,6 +110,8 @@ class Scanner:
     def _visit(self, value: Any, path: Path) -> None:
         if isinstance(value, _PLAIN):
             return self._note(path, "value", value, _text_of(value))
+        if isinstance(value, ModuleType) or (isinstance(value, (type, FunctionType)) and not _bound(value)):
+            return None  # most of a script's variables are, so this comes first
         if id(value) in self._seen or path.depth > _MAX_DEPTH or self._is_saved(value):
             return None
         self._seen[id(value)] = value
