@@ -1,5 +1,6 @@
 """Loaders through a real Checkpointer."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -98,8 +99,67 @@ def test_torchdata_with_workers_resumes_twice_in_one_epoch(tmp_path, dataset, op
     assert seen == [batch.tolist() for batch in StatefulDataLoader(dataset, batch_size=2, **options)][:7]
 
 
+class Rotating(Counting):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter([(at + self.epoch) % 8 for at in range(8)])
+
+
+def by_sampler():
+    sampler = data.DistributedSampler(range(8), 1, 0)
+    return StatefulDataLoader(range(8), 2, sampler=sampler), sampler
+
+
+def by_dataset(**options):
+    loader = StatefulDataLoader(Rotating(), 2, **options)
+    return loader, loader.dataset
+
+
+@pytest.mark.parametrize("make", [by_sampler, by_dataset, partial(by_dataset, num_workers=1, persistent_workers=True)])
+def test_torchdata_comes_back_in_its_epoch(tmp_path, make):
+    def run(folder, until):
+        loader, source = make()
+
+        def batches():
+            while True:
+                yield from loader
+                source.set_epoch(source.epoch + 1)
+
+        with relume.Checkpointer(tmp_path / folder) as ckpt:
+            ckpt.track(data=loader)
+            endless = batches()
+            return [next(endless).tolist() for _ in ckpt.steps(until)], source.epoch
+
+    parts = [run("cut", until) for until in (6, 8, 14)]
+    assert ([batch for part, _ in parts for batch in part], parts[-1][1]) == run("whole", 14)
+
+
+class Forgetful(Counting):
+    def set_epoch(self, epoch):
+        self.seed = 7 + epoch
+
+
+@pytest.mark.parametrize(
+    ("dataset", "workers", "lost"),
+    [(Augmented(), 1, ["augmentation"]), (Augmented(), 0, []), (Counting(), 1, []), (Forgetful(), 0, ["set_epoch"])],
+)
+def test_the_first_save_says_what_torchdata_loses(tmp_path, dataset, workers, lost):
+    with warnings.catch_warnings(record=True) as caught, relume.Checkpointer(tmp_path) as ckpt:
+        warnings.simplefilter("always")
+        ckpt.track(data=StatefulDataLoader(dataset, num_workers=workers))
+        ckpt.save(1)
+        ckpt.save(2)
+    said = [str(each.message) for each in caught if each.category is relume.CheckpointWarning]
+    for words, text in zip(lost, said, strict=True):
+        assert words in text and "relume.torch.DataLoader" in text
+
+
 def test_a_plain_loader_is_refused(tmp_path):
-    loader, ways_out = data.DataLoader(range(4)), r"relume\.torch\.DataLoader.*StatefulDataLoader"
+    loader, ways_out = data.DataLoader(range(4)), r"no position to save\. Use relume\.torch\.DataLoader"
     with relume.Checkpointer(tmp_path) as ckpt:
         with pytest.raises(relume.CheckpointError, match=ways_out):
             ckpt.track(data=loader)
