@@ -86,6 +86,11 @@ class Stream(torch.utils.data.IterableDataset):
         return (self.dataset[index] for index in indices)
 
 
+class SizedStream(Stream):
+    def __len__(self):
+        return len(self.dataset)
+
+
 def on_own_node():
     """Options for a folder of its own on each rank, as on local disks."""
     return {"directory": "disks/{node}", "node": f"node{rank()}", "redundancy": "partner:2"}

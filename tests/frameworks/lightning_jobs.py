@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, WeightedRa
 import relume
 import relume.torch
 from relume.lightning import CheckpointCallback
-from tests.frameworks.jobs import Fate, Stream, digest, error_of, noise, on_own_node, rank, ranks, run_docs
+from tests.frameworks.jobs import Fate, SizedStream, Stream, digest, error_of, noise, on_own_node, rank, ranks, run_docs
 from tests.support import footprint
 
 
@@ -161,6 +161,16 @@ def _two(mode):
     return loaders if mode is None else CombinedLoader(loaders, mode)
 
 
+class OwnShare:
+    """A sampler that knows its rank, and has no length."""
+
+    def __init__(self, data):
+        self.indices, self.world_size = range(rank(), len(data), ranks()), ranks()
+
+    def __iter__(self):
+        return iter(self.indices)
+
+
 LOADERS = {
     "plain": lambda data: DataLoader(data, 2, shuffle=True),
     "workers": lambda data: DataLoader(data, 2, shuffle=True, num_workers=1, persistent_workers=True),
@@ -168,7 +178,10 @@ LOADERS = {
     "distributed": lambda data: DataLoader(data, 2, sampler=DistributedSampler(data)),
     "relume": lambda data: relume.torch.DataLoader(data, 2, shuffle=True, seed=3),
     "stream": lambda data: DataLoader(Stream(data), 2),
-    "stream in workers": lambda data: DataLoader(Stream(data), 2, num_workers=2),
+    "stream in workers": lambda data: DataLoader(Stream(data), 2, num_workers=2, persistent_workers=True),
+    "sized stream": lambda data: DataLoader(SizedStream(data), 2),
+    "own stream": lambda data: DataLoader(SizedStream(torch.utils.data.Subset(data, [*OwnShare(data)])), 2),
+    "own sampler": lambda data: DataLoader(data, 2, sampler=OwnShare(data)),
     "unrepeatable stream": lambda data: DataLoader(Stream(data, seed=Path("run").exists() * 7), 2),
     "cycled": lambda data: _two(None),
     "padded": lambda data: _two("max_size"),
@@ -263,7 +276,6 @@ def refusals():
         "dataloader_iter": lambda: _fit_with(module=Iterating()),
         "own iteration": lambda: _fit_with(loader=OwnIteration(Noisy(4), 2)),
         "generator": lambda: _fit_with(loader=iter(DataLoader(Noisy(4), 2))),
-        "persistent": lambda: _fit_with(loader=DataLoader(stream, 2, num_workers=1, persistent_workers=True)),
         "two streams": lambda: _fit_with(loader={"a": DataLoader(stream, 2), "b": DataLoader(stream, 2)}),
         "ckpt_path": with_path,
         "changed": changed,

@@ -193,9 +193,26 @@ def test_several_loaders_change_their_lengths_only_between_epochs(launch, tmp_pa
         assert resumed.finished[0]["counters"] == [3, 16]
 
 
+@pytest.mark.parametrize(("loader", "is_split", "times"), [("stream", False, 2), ("own stream", True, 1)])
+def test_a_stream_is_not_shared_out_if_it_is_not_to_be_or_splits_itself(launch, tmp_path, loader, is_split, times):
+    ranks = launch(FIT, tmp_path, 2, loader=loader, use_distributed_sampler=is_split, max_epochs=1).finished
+    assert sorted(each for rank in ranks for each in rank["seen"]) == sorted([*range(16)] * times)
+
+
+@pytest.mark.parametrize(("loader", "is_shared"), [("sized stream", True), ("own sampler", False)])
+def test_a_stream_goes_on_with_fewer_ranks_or_starts_over(launch, tmp_path, loader, is_shared):
+    settings = {"loader": loader, "size": 16, "max_epochs": 1, "use_distributed_sampler": is_shared}
+    before = [each for rank in launch(FIT, tmp_path, 2, max_steps=2, **settings).finished for each in rank["seen"]]
+    after = launch(FIT, tmp_path, **settings)
+    since = after.finished[0]["seen"][4:]  # the list is restored with rank 0's samples
+    assert len(set(before)) == 8
+    assert sorted(since + before * is_shared) == list(range(16))
+    assert ("starts over" in after.output) != is_shared
+
+
 def test_data_that_has_changed_is_refused_or_started_over(launch, tmp_path):
     launch(FIT, tmp_path, kill=(3, 2), loader="unrepeatable stream")
-    assert "starts with another batch" in launch(FIT, tmp_path, loader="unrepeatable stream").output
+    assert "starts with other samples" in launch(FIT, tmp_path, loader="unrepeatable stream").output
     assert "was a stream" in launch(FIT, tmp_path).output
     [result] = launch(FIT, tmp_path, options={"resume": {"skip": ["data"]}}).finished
     assert result["counters"] == [3, 14]
@@ -212,7 +229,6 @@ def test_refusals(launch, tmp_path):
         "dataloader_iter": "training_step(dataloader_iter)",
         "own iteration": "OwnIteration has an __iter__ of its own",
         "generator": "can be read only once",
-        "persistent": "persistent_workers off",
         "two streams": "map-style",
         "ckpt_path": "takes no ckpt_path",
         "changed": "lacks or has changed fit_loop.on_advance_end()",

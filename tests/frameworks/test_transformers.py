@@ -64,7 +64,24 @@ def test_features_are_exact(check_exact, case):
 
 
 def test_stream_on_two_ranks(check_exact):
-    check_exact(TRAIN, [(7, 6)], 2, stream=True, size=16, max_steps=9)
+    check_exact(TRAIN, [(7, 6)], 2, stream=True, size=17, max_steps=9)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"size": 9},
+        {"size": 12, "dataloader_num_workers": 2},
+        {"size": 9, "accelerator_config": {"dispatch_batches": False}},
+    ],
+)
+def test_a_stream_has_the_steps_and_samples_that_accelerate_gives(launch, tmp_path, settings):
+    ranks = launch("transformers_jobs.split_stream", tmp_path, 2, **settings).finished
+    theirs, ours = (
+        [{*first, *second} for first, second in zip(*each, strict=True)] for each in zip(*ranks, strict=True)
+    )
+    assert len(ours) == len(theirs) == 3 and ours[:2] == theirs[:2]
+    assert set().union(*ours) == set().union(*theirs) == set(range(settings["size"]))
 
 
 def test_early_stopping_keeps_its_count_and_its_verdict(check_exact, launch, tmp_path):

@@ -127,6 +127,31 @@ def train(
     }
 
 
+def split_stream(size, **settings):
+    """The samples of each step of one epoch, under Accelerate's own loader and under Relume's."""
+
+    class Listing(Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            found[-1].append(inputs["input_ids"][:, 0].tolist())
+            return torch.zeros(())
+
+    found = []
+    for is_attached in (False, True):
+        found.append([])
+        stream = Stream(Crops(size, is_random=False), seed=1)
+        trainer = Listing(tiny(), arguments(max_steps=20, save_strategy="no", **settings), train_dataset=stream)
+        trainer.add_callback(OneEpoch())
+        if is_attached:
+            relume.transformers.attach(trainer)
+        trainer.train()
+    return found
+
+
+class OneEpoch(transformers.TrainerCallback):
+    def on_epoch_end(self, args, state, control, **others):
+        control.should_training_stop = True
+
+
 def refusals():
     def attached(change=lambda trainer: None, options=None, **settings):
         trainer = Trainer(tiny(), arguments(**settings), train_dataset=Crops(4))

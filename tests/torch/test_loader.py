@@ -409,20 +409,36 @@ class Endless(Buckets):
 class Split(Buckets):
     num_replicas = 2
 
+    def __iter__(self):
+        return iter([[0], [2, 4], [6]])
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: {"sampler": iter(range(3))}, [[0], [1], [2]]),
+        (lambda: {"sampler": Endless()}, [[0]] * 9),
+        (lambda: {"batch_sampler": Split()}, [[0], [2, 4], [6]]),
+    ],
+    ids=["no length", "no end", "own share"],
+)
+def test_a_sampler_that_cannot_list_the_epoch_keeps_its_order_and_resumes(make, expected):
+    first, second = (DataLoader(range(10), collate_fn=list, **make()) for _ in range(2))
+    batches = take(first, 2)
+    second.load_state_dict(first.state_dict())
+    assert batches + take(second, 7) == expected
+
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: DataLoader(data.ChainDataset([])), "StatefulDataLoader"),
+        (lambda: DataLoader(data.ChainDataset([])), "no batch to give"),
         (lambda: plain(in_order=False), "timing"),
         (lambda: plain(group="all"), "ProcessGroup"),
         (lambda: plain(seed=1.5), "integer"),
         (lambda: plain(3, 4, drop_last=True), "drop_last=False"),
         (lambda: job(2, generator=torch.Generator())[0], "seed="),
-        (lambda: DataLoader(range(10), sampler=iter(range(10))), "__len__"),
         (lambda: DataLoader(range(10), sampler=OwnGenerator()), "two different orders"),
-        (lambda: DataLoader(range(10), sampler=Endless()), "past its length"),
-        (lambda: DataLoader(range(12), batch_sampler=Split()), "splits the data over ranks itself"),
         (lambda: DataLoader([0, 1], sampler=data.DistributedSampler([0, 1], 2, 0), group="self"), "only one"),
     ],
 )

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from relume._engine.events import warn
-from relume._frameworks.loaders import MapStyleLoader
+from relume._frameworks.loaders import OWN_TO_RANK, ResumableLoader
 from relume._state import generators
 from relume._state.handlers.stateful import is_stateful
 from relume._state.scalars import reported
@@ -74,7 +74,8 @@ class TrainerCheckpointer:
         self, directory: str | os.PathLike[str], options: Mapping[str, Any], resume: Mapping[str, Any], **defaults: Any
     ) -> None:
         # Running losses and clocks differ by rank, and must not bar a resume on another number of ranks.
-        self._resume = {**resume, "reduce": {"trainer": "first", **(resume.get("reduce") or {})}}
+        rules = dict.fromkeys(["trainer", *OWN_TO_RANK], "first")
+        self._resume = {**resume, "reduce": {**rules, **(resume.get("reduce") or {})}}
         self.checkpointer = Checkpointer(directory, **{**defaults, **options})
         self.job = self.checkpointer._job
         self.guarded = self.job.options.guard
@@ -101,13 +102,14 @@ class TrainerCheckpointer:
             section.is_live, section.restored = True, None
         return states
 
-    def watch(self, loaders: Iterable[Any], scaler: Any, *, is_fed: bool = True) -> None:
+    def watch(self, loaders: Iterable[ResumableLoader], scaler: Any, *, is_fed: bool = True) -> None:
         """Show the journal and the guard what the framework holds. With `is_fed`, only `observe` feeds the guard."""
-        ours = {f"data/{at}": each.loader for at, each in enumerate(loaders) if isinstance(each, MapStyleLoader)}
+        ours = {f"data/{at}": each.loader for at, each in enumerate(loaders)}
         self.job.recorder.fingerprinter.more_loaders = ours
         self.job.recorder.fingerprinter.forget()
         if (guard := self.job.guard) is not None:
-            guard.take_framework(ours, scaler, is_fed=is_fed)
+            listed = {path: each for path, each in ours.items() if each._stream is None}  # a stream has no substitutes
+            guard.take_framework(listed, scaler, is_fed=is_fed)
 
     def observe(self, value: Any) -> None:
         """Give the guard a value of the step under way."""

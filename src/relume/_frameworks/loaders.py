@@ -4,106 +4,172 @@ from __future__ import annotations
 
 import itertools
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-import xxhash
+import torch.distributed as dist
 from torch.utils import data
 
+from relume._engine.events import warn
 from relume._frameworks.patches import Patches
 from relume._state.handlers.torch.loaders import is_torchdata_loader
 from relume.errors import MismatchError, _OptionError
 from relume.torch import DataLoader
-from relume.torch._fetch import OUT_OF_ORDER, WORKER_OPTIONS
+from relume.torch._fetch import WORKER_OPTIONS, _unchanged
 from relume.torch._loader import START_OVER as PLAIN_START_OVER
-from relume.torch._seeding import derive_seed, forked_generators
+from relume.torch._loader import STREAM
+from relume.torch._order import OrderFactory, UnlistedError
+from relume.torch._position import Position
 
 _CARRIED_OVER = (*WORKER_OPTIONS, "collate_fn", "worker_init_fn", "prefetch_factor", "persistent_workers", "in_order")
 START_OVER = 'To start the epoch\'s data over, pass resume={"skip": ["data"]}.'
+OWN_TO_RANK = [f"data/{loaders}{name}" for loaders in ("", "loaders/*/") for name in ("stream", "first_batch")]
+"""The paths in a position that differ between ranks. On another number of them, the first rank's will do."""
 
 
-class ResumableLoader(ABC):
-    """The loader that a framework iterates. It is no DataLoader, so that the framework leaves it as it is."""
-
-    def __init__(self, loader: Any) -> None:
-        self.loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        # Programs look at `.dataset` and the like. A framework must not find state to restore by itself.
-        if name.startswith("_") or name in ("loader", "state_dict", "load_state_dict"):
-            raise AttributeError(name)
-        return getattr(self.loader, name)
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __bool__(self) -> bool:
-        return True
-
-    @abstractmethod
-    def __iter__(self) -> Iterator[Any]: ...
-
-    @abstractmethod
-    def begin(self, epoch: int) -> None:
-        """Make the next loop run all of `epoch`."""
-
-    @abstractmethod
-    def position(self) -> dict[str, Any]:
-        """The state to save."""
-
-    def position_after(self, batches: int) -> dict[str, Any]:
-        """What `position` would give after that many batches of the epoch that has just begun."""
-        return self.position()
-
-    @abstractmethod
-    def restore(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
-        """Go on after `batches` batches of `epoch`. Returns how many batches that is on this layout."""
-
-
-class MapStyleLoader(ResumableLoader):
-    """A resumable loader of a map-style dataset, through Relume's own."""
+class ResumableLoader:
+    """Relume's loader as a framework iterates it. It is no DataLoader, so that the framework leaves it as it is."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        super().__init__(loader)
+        self.loader = loader
         self.passes = 1
         """How often it may run in an epoch: Lightning cycles the shorter of several loaders."""
         self.most_batches = math.inf
         """After how many batches the framework cuts an epoch short."""
         self.may_resize = False
         """Whether the framework's counters can follow a dataset that has another length than at the save."""
-        self._epoch = 0
+        self._epoch = self._done = 0
+        """The framework's count of epochs, and of batches, at which the next loop begins."""
+        self._to_skip = 0
+        self._previous: dict[int, Position | None] = {}
+        """The position before the latest batch, under the framework's count there. Lightning may fetch one ahead."""
+        self._has_own_share = False
+
+    def __getattr__(self, name: str) -> Any:
+        # Programs look at `.dataset` and the like. A framework must not find state to restore by itself.
+        if name.startswith("_") or name in ("loader", "state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        dataset = self.loader.dataset
+        return getattr(dataset.batches if isinstance(dataset, _Batches) else self.loader, name)
+
+    def __len__(self) -> int:
+        return data.DataLoader.__len__(self.loader) if self._has_own_share else len(self.loader)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.loader if self.loader.epoch < (self._epoch + 1) * self.passes else ())
+        if self.loader.epoch >= (self._epoch + 1) * self.passes:
+            return
+        position, to_skip, self._to_skip = None, self._to_skip, 0
+        for count, batch in enumerate(itertools.islice(self.loader, to_skip, None), self._done):
+            self._previous, position = {count: position}, self.loader._position
+            yield batch
+
+    @property
+    def has_length(self) -> bool:
+        with suppress(TypeError, NotImplementedError):
+            return len(self) >= 0
+        return False
+
+    def measure(self) -> None:
+        """Collective. To Lightning, the length of a dataset that splits itself is that of one rank's share."""
+        loader, stream = self.loader, self.loader._stream
+        if stream and loader._is_iterable and loader._rank_and_ranks()[1] > 1 and self.has_length:
+            beginning = stream.source.changes(), stream.source.epoch
+            loader._open()
+            stream._set(*beginning)
+            self._has_own_share = not stream.is_shared
 
     def begin(self, epoch: int) -> None:
-        self._epoch = epoch
-        if self.loader.batch_index:
-            self.loader.set_epoch(epoch * self.passes + 1)  # it would go on with an epoch that is under way
-        self.loader.set_epoch(epoch * self.passes)
+        """Make the next loop run all of `epoch`."""
+        self._epoch, self._done, self._to_skip, self._previous = epoch, 0, 0, {}
+        self.loader._move(Position(epoch * self.passes))
 
     def set_epoch(self, epoch: int) -> None:
         """Transformers names the epoch that it takes up, which must not start again if it has run out."""
         if epoch != self._epoch:
             self.loader.set_epoch(epoch)
 
-    def position(self) -> dict[str, Any]:
-        return dict(self.loader.state_dict())
+    def position(self, batches: int) -> dict[str, Any]:
+        """The state to save once the framework has trained on that many batches. 0 stands for an epoch's end."""
+        loader = self.loader
+        if loader._stream is None:
+            return dict(loader.state_dict())
+        position = (self._previous.get(batches) or loader._position) if batches else Position(loader.epoch)
+        return {"order": STREAM, "layout": self._layout(), "stream": loader._stream_state(loader._stream, position)}
+
+    def _layout(self) -> list[int]:
+        return [dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1, self.loader._batch_size]
 
     def position_after(self, batches: int) -> dict[str, Any]:
+        """A state that stands for that many batches of the epoch that has just begun."""
         loader = self.loader
-        order = loader._source.order(loader._seed(), loader.epoch)
-        split = loader._split(order.size)
-        offset = min(batches * split.ranks * split.batch_size, order.size)
-        return self.position() | {"offset": offset, "batch_index": batches, "digest": order.digest, "size": order.size}
+        if loader._stream is None:
+            with suppress(UnlistedError):
+                order = loader._source.order(loader._seed(), loader.epoch)
+                split = loader._split(order.size)
+                offset = min(batches * split.ranks * split.batch_size, order.size)
+                place = {"offset": offset, "batch_index": batches, "digest": order.digest, "size": order.size}
+                return self.position(batches) | place
+        return {"order": STREAM, "epoch": loader.epoch, "batch_index": batches}
 
     def restore(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
-        loader: DataLoader[Any] = self.loader
-        if "offset" not in position:
+        """Go on after `batches` batches of `epoch`. Returns how many batches that is on this layout."""
+        self.begin(epoch)
+        if "offset" in position:
+            restore = self._restore_listed
+        elif self.loader._readable is None:
             raise MismatchError(f"The training data was a stream, and is a map-style dataset now. {START_OVER}")
+        else:
+            restore = self._restore_stream if "stream" in position else self._restore_count
+        try:
+            self._done = restore(position, epoch, batches)
+        except MismatchError as error:
+            raise MismatchError(str(error).replace(PLAIN_START_OVER, START_OVER)) from None
+        return self._done
+
+    def _restore_count(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
+        """For a stream of which only the number of batches is known: in an import, or from an earlier release."""
+        self.loader.set_epoch(position.get("epoch", epoch))
+        self._to_skip = position.get("batch_index", batches)
+        if batches and "first_batch" in position:
+            _warn_on_first_rank(
+                f"An earlier release, which seeded and split streams in another way, saved after batch {batches} of "
+                f"epoch {epoch}. The run goes on there, but that epoch may repeat some samples and miss others."
+            )
+        return batches
+
+    def _restore_stream(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
+        loader, state, layout = self.loader, position["stream"], self._layout()
+        before, ranks = position["layout"][0], loader._rank_and_ranks()[1]
+        is_apart = state["ranks"] == 1 < before or ranks == 1 < layout[0]  # the loader knows of no other rank
+        if is_apart and before != layout[0]:
+            if batches:
+                _warn_on_first_rank(
+                    f"Each rank read its own stream, and their number has changed, so epoch {epoch} starts over."
+                )
+            return 0
+        loader.load_state_dict(state)
+        stream = loader._read_in_order()
+        stream.way_out = START_OVER
+        if position["layout"] == layout or not state["batch_index"]:
+            return batches
+        opened: Any = loader._open()  # only its first samples show whether the epoch can go on
+        loader._move(opened.start)
+        if not loader.batch_index or not self.has_length:
+            return batches if loader.batch_index else 0
+        # The framework ends an epoch by its count, so that must leave room for all the samples that are left.
+        sharers = ranks if stream.is_shared else 1
+        return int(sum(place.given for place in loader._position.stream.places)) // (sharers * stream.batch_size)
+
+    def _restore_listed(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
+        loader = self.loader
+        if loader._is_iterable:
+            raise MismatchError(f"The training data was a map-style dataset, and is a stream now. {START_OVER}")
         before, length = position.get("dataset_length"), loader._length()
         if before != length and not self.may_resize:
             raise MismatchError(
@@ -112,11 +178,7 @@ class MapStyleLoader(ResumableLoader):
             )
         if not batches:  # the framework has ended the epoch, whatever the loader had left of it
             position = {**position, "offset": 0, "batch_index": 0, "size": None}
-        try:
-            loader.load_state_dict(position)
-        except MismatchError as error:
-            raise MismatchError(str(error).replace(PLAIN_START_OVER, START_OVER)) from None
-        self._epoch = epoch
+        loader.load_state_dict(position)
         if not batches:
             return 0
         if loader.epoch >= (epoch + 1) * self.passes:
@@ -131,91 +193,26 @@ class MapStyleLoader(ResumableLoader):
         return max(len(split), int(min(len(loader), self.most_batches))) - left
 
 
-class IterableLoader(ResumableLoader):
-    """A resumable loader of any other iterable. Epochs are made repeatable, and a resume reads up to its batch."""
+def _warn_on_first_rank(text: str) -> None:
+    if not (dist.is_available() and dist.is_initialized() and dist.get_rank()):
+        warn(text)
 
-    def __init__(self, loader: Any, seed: int, rank: int, ranks: int) -> None:
-        super().__init__(loader)
-        if isinstance(loader, Iterator):
-            raise _OptionError(
-                f"The training data is a {type(loader).__name__}, which can be read only once, so it can't be "
-                "resumed. Yield its samples from the __iter__ of an IterableDataset."
-            )
-        self._base = getattr(loader, "base_dataloader", loader)  # inside Accelerate's wrapper
-        if isinstance(self._base, data.DataLoader):
-            if self._base.num_workers and self._base.persistent_workers:
-                raise _OptionError(
-                    "Persistent workers of an iterable dataset carry state from epoch to epoch that can't be saved. "
-                    "Turn persistent_workers off."
-                )
-            if not self._base.in_order:
-                raise _OptionError(OUT_OF_ORDER)
-        self._seed, self._rank, self._ranks = seed, rank, ranks
-        self._epoch = self._skipped = 0
-        self._first: str | None = None
-        """A digest of the epoch's first batch, by which to tell a stream that does not repeat."""
 
-    def begin(self, epoch: int) -> None:
-        self._epoch, self._skipped, self._first = epoch, 0, None
+@dataclass(eq=False)
+class _Batches(data.IterableDataset[Any]):
+    """A dataset of the batches of any object that can be iterated again and again."""
+
+    batches: Any
 
     def __iter__(self) -> Iterator[Any]:
-        key = derive_seed("stream", self._seed, self._epoch, self._rank)
-        if hasattr(self.loader, "set_epoch"):
-            self.loader.set_epoch(self._epoch)
-        with Patches() as starting, forked_generators(key):
-            if isinstance(self._base, data.DataLoader):  # it seeds its workers from this
-                starting.set(self._base, "generator", torch.Generator().manual_seed(key >> 65))
-            batches = iter(self.loader)
-            seeded = starting.pop_all()  # Accelerate starts the loader only for the first batch
-        for index in itertools.count():
-            try:
-                with seeded, forked_generators(derive_seed(key, index)):
-                    batch = next(batches)
-            except StopIteration:
-                if index < self._skipped:
-                    raise self._differs(f"ends after {index} of the {self._skipped} batches that it gave") from None
-                return
-            if index == 0:
-                saved, self._first = self._first, xxhash.xxh3_64_hexdigest(b"".join(_bytes_in(batch)))
-                if self._skipped and saved not in (None, self._first):
-                    raise self._differs("starts with another batch than it did")
-            if index >= self._skipped:
-                yield batch
+        yield from self.batches
 
-    def _differs(self, how: str) -> MismatchError:
-        return MismatchError(
-            f"Epoch {self._epoch} of the training stream {how} before the save. Make each epoch repeatable: "
-            f"draw from the global generators, or from fixed seeds. {START_OVER}"
-        )
+    def __len__(self) -> int:
+        return len(self.batches)
 
-    def position(self) -> dict[str, Any]:
-        return {"seed": self._seed, "ranks": self._ranks, "first_batch": self._first}
-
-    def restore(self, position: Mapping[str, Any], epoch: int, batches: int) -> int:
-        if "first_batch" not in position:
-            raise MismatchError(f"The training data was a map-style dataset, and is a stream now. {START_OVER}")
-        if batches and position["ranks"] != self._ranks:
-            raise MismatchError(
-                f"The training stream was read by {position['ranks']} rank(s), and the rest of its epoch can't be "
-                f"dealt to {self._ranks}. {START_OVER}"
-            )
-        self._seed, self._first = position["seed"], position["first_batch"]
-        self._epoch, self._skipped = epoch, batches
-        return batches
-
-
-def _bytes_in(batch: Any) -> Iterator[bytes]:
-    if isinstance(batch, torch.Tensor) and batch.layout is torch.strided and not batch.is_nested:
-        yield batch.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
-    elif isinstance(batch, np.ndarray) and not batch.dtype.hasobject:
-        yield batch.tobytes()
-    elif isinstance(batch, (int, float, str, bytes)):
-        yield repr(batch).encode()
-    elif isinstance(batch, Mapping):
-        yield from _bytes_in([batch[name] for name in sorted(batch, key=repr)])
-    elif isinstance(batch, (list, tuple)):
-        for item in batch:
-            yield from _bytes_in(item)
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.batches, "set_epoch"):
+            self.batches.set_epoch(epoch)
 
 
 def is_map_style(loader: Any) -> bool:
@@ -228,24 +225,37 @@ def has_distributed_sampler(loader: data.DataLoader[Any]) -> bool:
     return isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), data.DistributedSampler)
 
 
-def make_resumable(loader: data.DataLoader[Any], seed: int, group: Any, sampler: Any = None) -> MapStyleLoader:
-    """Relume's loader with the options of `loader`. A `sampler` replaces its own."""
-    if type(loader).__iter__ not in (data.DataLoader.__iter__, DataLoader.__iter__) and not is_torchdata_loader(loader):
+def has_sampler_with_rank(loader: data.DataLoader[Any]) -> bool:
+    """Whether it has another kind of sampler that knows its rank."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return not has_distributed_sampler(loader) and OrderFactory(sampler).splits_itself
+
+
+def make_resumable(loader: Any, seed: int, group: Any, sampler: Any = None) -> ResumableLoader:
+    """Relume's loader with the options of `loader`, or else around its batches. A `sampler` replaces its own."""
+    if isinstance(loader, Iterator):
+        raise _OptionError(
+            f"The training data is a {type(loader).__name__}, which can be read only once, so it can't be "
+            "resumed. Yield its samples from the __iter__ of an IterableDataset."
+        )
+    known = data.DataLoader.__iter__, DataLoader.__iter__
+    if getattr(type(loader), "__iter__", None) not in known and not is_torchdata_loader(loader):
+        if not is_map_style(loader):
+            return ResumableLoader(DataLoader(_Batches(loader), None, collate_fn=_unchanged, seed=seed, group=group))
         raise _OptionError(
             f"The training loader {type(loader).__name__} has an __iter__ of its own, which can't be resumed. "
             "Use a plain DataLoader, and move that work to the dataset or to collate_fn."
         )
-    order: dict[str, Any]
+    order: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
     if loader.batch_size is None and loader.batch_sampler is not None:
         order = {"batch_sampler": loader.batch_sampler}
-    else:
-        sampler = loader.sampler if sampler is None else sampler
-        order = {"sampler": sampler, "batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    elif is_map_style(loader):
+        order["sampler"] = loader.sampler if sampler is None else sampler
     options = {name: getattr(loader, name) for name in _CARRIED_OVER}
     if has_distributed_sampler(loader):  # which has an order and a rank of its own, so `seed` is for augmentation
         generator = torch.Generator().manual_seed(seed)
-        return MapStyleLoader(DataLoader(loader.dataset, **order, **options, generator=generator))
-    return MapStyleLoader(DataLoader(loader.dataset, **order, **options, seed=seed, group=group))
+        return ResumableLoader(DataLoader(loader.dataset, **order, **options, generator=generator))
+    return ResumableLoader(DataLoader(loader.dataset, **order, **options, seed=seed, group=group))
 
 
 def isolate_generator(loader: Any, patches: Patches) -> None:

@@ -31,6 +31,8 @@ class TrainingData:
         """The loaders that the program has put into a CombinedLoader of its own."""
         patches.callback(self._put_back)
         self.loaders: list[loaders.ResumableLoader] = []
+        self.batches = 0
+        """How many of this epoch had been trained on at the last step boundary, or 0 if that ended the epoch."""
         self._seed: int = trainer.strategy.broadcast(torch.initial_seed())
 
     def load_training(self, request: Callable[[], Any]) -> Any:
@@ -46,10 +48,10 @@ class TrainingData:
         self.loaders = [self._resumable(loader, at) for at, loader in enumerate(combined.flattened)]
         if len(self.loaders) > 1:
             for loader in self.loaders:
-                if not isinstance(loader, loaders.MapStyleLoader):
+                if loader.loader._is_iterable or not loader.has_length:
                     raise _OptionError(
-                        "Several training loaders can be resumed only if all have map-style datasets. Join the "
-                        "streams in one IterableDataset, under one loader."
+                        "Several training loaders can be resumed only if all have map-style datasets and a length. "
+                        "Join the streams in one IterableDataset, under one loader."
                     )
                 if cycles_shorter_loaders(combined):
                     loader.passes = -(-max(map(len, self.loaders)) // max(len(loader), 1))
@@ -82,20 +84,26 @@ class TrainingData:
         trainer = self._trainer
         if isinstance(loader, loaders.ResumableLoader):  # in a CombinedLoader that has been here before
             return loader
-        if not loaders.is_map_style(loader):
-            return loaders.IterableLoader(loader, self._seed, *self._split())
         if isinstance(loader, DataLoader) and not trainer.overfit_batches:
-            return loaders.MapStyleLoader(loader)
-        is_split = self._internals.splits_data and self._split()[1] > 1
+            return loaders.ResumableLoader(loader)
+        is_map_style = loaders.is_map_style(loader)
+        # Ranks whose sampler splits the data must shuffle alike, and end each epoch together.
+        has_rank = is_map_style and self._split()[1] > 1 and loaders.has_sampler_with_rank(loader)
+        is_split = has_rank or (self._internals.splits_data and self._split()[1] > 1)
         group: Any = None if is_split else "self"
         if is_split and isinstance(trainer.strategy, ModelParallelStrategy):
             group = trainer.strategy.device_mesh["data_parallel"].get_group()
+        seed = derive_seed(self._seed, at, 0 if has_rank else self._own_rank()) >> 65
+        if not is_map_style:
+            stream = loaders.make_resumable(loader, seed, group)
+            stream.measure()
+            return stream
         sampler: Any = None
         if trainer.overfit_batches and not loaders.has_distributed_sampler(loader):
             sampler = data.SequentialSampler(loader.dataset)
         elif is_split and isinstance(loader.sampler, data.SequentialSampler):
             sampler = data.RandomSampler(loader.dataset)  # Lightning shuffles whatever it splits
-        return loaders.make_resumable(loader, derive_seed(self._seed, at, self._own_rank()) >> 65, group, sampler)
+        return loaders.make_resumable(loader, seed, group, sampler)
 
     def begin(self) -> None:
         """Put every loader at the start of the current epoch."""
@@ -104,7 +112,7 @@ class TrainingData:
 
     def gather(self) -> dict[str, Any]:
         """The state to save."""
-        return {"seed": self._seed, "loaders": [loader.position() for loader in self.loaders]}
+        return {"seed": self._seed, "loaders": [loader.position(self.batches) for loader in self.loaders]}
 
     def state_after(self, counters: Mapping[str, Any], batches: int) -> dict[str, Any]:
         """What `gather` would give after `batches` batches of this epoch."""
@@ -113,7 +121,7 @@ class TrainingData:
         positions = []
         for each in self.loaders:
             left = batches
-            if isinstance(each, loaders.MapStyleLoader) and each.passes > 1:
+            if each.passes > 1:
                 passes, left = divmod(batches, len(each))
                 each.loader.set_epoch(each.loader.epoch + passes)
             positions.append(each.position_after(left))
@@ -122,7 +130,7 @@ class TrainingData:
     @property
     def is_in_fixed_order(self) -> bool:
         """Whether every loader reads its dataset from first to last."""
-        return all(each.position().get("order") == "sequential" for each in self.loaders)
+        return all(each.position(0)["order"] == "sequential" for each in self.loaders)
 
     def restore(self, state: Mapping[str, Any] | None, counters: Mapping[str, Any], batches: int) -> int:
         """Go on after `batches` batches of this epoch. Returns how many that is on this layout."""
@@ -130,6 +138,7 @@ class TrainingData:
         self._internals.restore_loader(counters)
         if state is None:
             self.begin()
+            self._internals.restart_fetching()
             return 0
         if len(state["loaders"]) != len(self.loaders):
             raise MismatchError(
@@ -137,9 +146,8 @@ class TrainingData:
                 f"{loaders.START_OVER}"
             )
         for loader in self.loaders:
-            if isinstance(loader, loaders.MapStyleLoader):
-                loader.most_batches = self._trainer.num_training_batches
-                loader.may_resize = len(self.loaders) == 1 or not batches  # several share one count of batches
+            loader.most_batches = self._trainer.num_training_batches
+            loader.may_resize = len(self.loaders) == 1 or not batches  # several share one count of batches
         epoch = self._trainer.current_epoch
         done = [each.restore(saved, epoch, batches) for each, saved in zip(self.loaders, state["loaders"], strict=True)]
         return done[0] if len(done) == 1 else batches

@@ -181,6 +181,7 @@ class Fit(Patches):
             found = self._internals.metrics.items()
             metrics = {name: value for name, value in found if hasattr(value, "numel") and value.numel() == 1}
         self._is_mid_epoch, self.has_validated, self._last_step = is_mid_epoch, False, (step, metrics)
+        self._data.batches = self._internals.batches.current.completed if is_mid_epoch else 0
         row = {} if is_mid_epoch and self._internals.is_accumulating() else self._take_row()
         self._run.step(step, metrics, row, must_save=must_save)
 

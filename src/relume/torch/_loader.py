@@ -201,19 +201,16 @@ class DataLoader(data.DataLoader[_Sample]):
         """
         position, (epoch, order) = self._position, self._order or (None, None)
         if self._stream is not None:
-            state = {
-                "version": _STATE_VERSION,
-                "order": STREAM,
-                "seed": self._seed(),
-                "ranks": self._rank_and_ranks()[1],
-            }
-            counts = {"epoch": position.epoch, "batch_index": position.batch_index}
-            return state | counts | {"stream": self._stream.state(position)}
+            return self._stream_state(self._stream, position)
         is_under_way = epoch == position.epoch and position.offset and not position.is_spent
         changes = self._source.changes(order if is_under_way else None)
         seeds = {"seed": self._seed()} | ({"batch_seed": self._default_seed()} if self._has_batch_seed else {})
         place = {name: each for name, each in vars(position).items() if name != "stream"}
         return {"version": _STATE_VERSION, **self._identity(), **seeds, **place, **changes}
+
+    def _stream_state(self, stream: Stream, position: Position) -> dict[str, Any]:
+        state = {"version": _STATE_VERSION, "order": STREAM, "seed": self._seed(), "ranks": self._rank_and_ranks()[1]}
+        return state | {"epoch": position.epoch, "batch_index": position.batch_index, "stream": stream.state(position)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` gave, with its seed, on any number of ranks and samples.

@@ -91,6 +91,8 @@ class Reading:
     """The source's at the start of the epoch."""
     way_out: str
     """What to do if the source does not repeat itself."""
+    deals_batches: bool
+    """Whether the share is taken later, from whole batches."""
 
 
 def _parts(value: Any, depth: int) -> Iterator[Any]:
@@ -203,13 +205,14 @@ class Reader:
         """This rank's samples for each batch, with the place after it."""
         reading, given = self._reading, self._place.given
         self._resume()
-        size = reading.batch_size * reading.stride
+        stride = 1 if reading.deals_batches else reading.stride
+        size = reading.batch_size * stride
         while True:
             while len(self._buffer) < size and not self._is_over:
                 self._read_chunk()
             samples, self._buffer = self._buffer[:size], self._buffer[size:]
-            if len(samples) < (size if reading.drop_last else reading.stride):
+            if len(samples) < (size if reading.drop_last else stride):
                 return
             given += len(samples)
             place = Place(given, self._read, self._checksum, self._first, self._latest_mark(given))
-            yield place, samples[reading.rank % reading.stride :: reading.stride]
+            yield place, samples[reading.rank % stride :: stride]

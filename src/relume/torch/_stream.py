@@ -36,8 +36,11 @@ class Stream:
         """The time that its readers have taken in this epoch."""
         self.can_tell = True
         """Whether the source has a state, as far as is known."""
+        self.deals_batches = False
+        """Whether ranks that share it take whole batches in turn, and repeat one to fill the last step."""
+        self.way_out = _WAY_OUT
         self._given_workers = self._workers = workers
-        self._is_shared: bool | None = None
+        self.is_shared: bool | None = None
         self._number = source.epoch
         """The epoch that the source was last seen to have. If it has another now, the script sets it."""
         self._told: set[str] = set()
@@ -49,7 +52,7 @@ class Stream:
             speak(text)
 
     def state(self, position: Position) -> dict[str, Any]:
-        found = {"workers": [self._given_workers, self._workers], "is_shared": self._is_shared}
+        found = {"workers": [self._given_workers, self._workers], "is_shared": self.is_shared}
         if position.stream is None:
             return found | {"changes": self.source.changes(), "number": self.source.epoch, "seen": self._number}
         if not self.can_tell:
@@ -65,7 +68,7 @@ class Stream:
         """The position to go on from."""
         saved, epoch, batches = state["stream"], state["epoch"], state["batch_index"]
         if state["ranks"] == ranks and saved["workers"][0] == self._given_workers:
-            self._workers, self._is_shared = saved["workers"][1], saved["is_shared"]
+            self._workers, self.is_shared = saved["workers"][1], saved["is_shared"]
         if "progress" not in saved:
             self._set(saved["changes"] if state["ranks"] in (1, ranks) or saved["is_shared"] else {}, saved["number"])
             self._number = saved["seen"]
@@ -105,13 +108,15 @@ class Stream:
             self._set(progress.changes, progress.number)
             stride = ranks if progress.is_shared else 1
             sizes = progress.chunk_size, self.batch_size, self.drop_last
-            reading = Reading(key, position.epoch, *sizes, rank, stride, progress.changes, _WAY_OUT)
+            reading = Reading(
+                key, position.epoch, *sizes, rank, stride, progress.changes, self.way_out, self.deals_batches
+            )
             return fetch(reading, progress)
 
         def fresh(changes: Mapping[str, Any], number: int) -> Progress:
-            chunk_size = self.batch_size * (ranks if self._is_shared else 1)
+            chunk_size = self.batch_size * (ranks if self.is_shared else 1)
             places = (Place(),) * max(self._workers, 1)
-            return Progress(ranks, bool(self._is_shared), chunk_size, self._workers, places, 0, changes, number)
+            return Progress(ranks, bool(self.is_shared), chunk_size, self._workers, places, 0, changes, number)
 
         if progress is None:
             own = source.epoch
@@ -120,15 +125,15 @@ class Stream:
         else:
             beginning = progress.changes, progress.number
         items = None
-        if self._is_shared is None and (progress is None or progress.ranks != ranks):
+        if self.is_shared is None and (progress is None or progress.ranks != ranks):
             items = self._find_out(start(fresh(*beginning)), channel)
-        if progress is not None and progress.ranks != ranks and not (self._is_shared or ranks == 1):
+        if progress is not None and progress.ranks != ranks and not (self.is_shared or ranks == 1):
             position = self._start_over(position.epoch, position.batch_index, progress.ranks, ranks, rank)
             return self.open(position, seed, rank, ranks, fetch)
         if progress is not None:
             items, progress = (
                 None,
-                replace(progress, ranks=ranks, is_shared=progress.is_shared or bool(self._is_shared)),
+                replace(progress, ranks=ranks, is_shared=progress.is_shared or bool(self.is_shared)),
             )
         progress = progress or fresh(*beginning)
         return StreamEpoch(self, channel, position, progress, items or start(progress))
@@ -139,13 +144,13 @@ class Stream:
         checksums = [each.place.first for each in firsts]
         is_copied = len(checksums) == self._workers > 1 and len(set(checksums)) == 1 and checksums[0] != 0
         everyone = channel.all_gather("first samples", [checksums[:1], is_copied])
-        self._is_shared = channel.size > 1 and all(each[0] == checksums[:1] != [0] for each in everyone)
+        self.is_shared = channel.size > 1 and all(each[0] == checksums[:1] != [0] for each in everyone)
         if is_copied := all(each[1] for each in everyone):
             self._workers = 1
             self.tell("workers", "every worker of the loader gets the same samples from its dataset, so only one reads")
-        if self._is_shared:
+        if self.is_shared:
             self.tell("ranks", "every rank gets the same samples from the loader's data, so each keeps a share of them")
-        return None if self._is_shared or is_copied else itertools.chain(firsts, items)
+        return None if self.is_shared or is_copied else itertools.chain(firsts, items)
 
     def connect(self, make: Callable[[float], Group]) -> None:
         """Collective. Open a channel to the ranks that share the data, unless there is one."""
@@ -160,25 +165,28 @@ class StreamEpoch:
     def __init__(
         self, stream: Stream, channel: Group, start: Position, progress: Progress, items: Iterator[Item]
     ) -> None:
-        self._stream, self._channel, self._start, self._progress, self._items = stream, channel, start, progress, items
-        self._next: Item | None = None
+        self._stream, self._channel, self.start, self._progress, self._items = stream, channel, start, progress, items
+        self._next: list[Item] = []
+        """The items of the next step: one, or one for each rank where whole batches are dealt."""
         self._batches, self._is_catching_up = start.offset, bool(start.offset)
 
     def has_next(self, position: Position) -> bool:
         """Collective."""
-        if self._next is None:
+        if not self._next:
+            wanted = self._channel.size if self._stream.deals_batches and self._progress.is_shared else 1
             with ExitStack() as stack:
                 for job in list(Runtime.jobs.values()) if self._is_catching_up else ():
                     stack.enter_context(job.watchdog.paused())
-                self._next, self._is_catching_up = next(self._items, None), False
+                items, self._is_catching_up = list(itertools.islice(self._items, wanted)), False
+                self._next = [] if self._stream.drop_last and len(items) < wanted else items
                 self._agree(self._batches + 1)
-        return self._next is not None
+        return bool(self._next)
 
     def _agree(self, number: int) -> None:
-        item, channel = self._next, self._channel
+        channel = self._channel
         if channel.size == 1 or (self._progress.is_shared and number.bit_count() > 1):
             return
-        everyone = channel.all_gather("batch", item and item.place.checksum)
+        everyone = channel.all_gather("batch", self._next[-1].place.checksum if self._next else None)
         if self._progress.is_shared and len(set(everyone)) > 1:
             raise CheckpointError(
                 "The loader's data began alike on all ranks, and has come to differ, so it can't be shared out. If "
@@ -186,22 +194,25 @@ class StreamEpoch:
             )
         if None in everyone and len(set(everyone)) > 1:
             short = [str(rank) for rank, each in enumerate(everyone) if each is None]
-            self._next = None
+            self._next = []
             self._stream.tell(
                 "uneven",
-                f"The data of rank {some(short)} has run out after {number - 1} batches, so epoch {self._start.epoch} "
+                f"The data of rank {some(short)} has run out after {number - 1} batches, so epoch {self.start.epoch} "
                 "ends there on all ranks, and what the others had left is left out. Give each rank as many samples.",
                 warn,
             )
 
     def take(self) -> Any:
-        item, self._next, self._batches = self._next, None, self._batches + 1
-        if item is None:
+        items, self._next, self._batches = self._next, [], self._batches + 1
+        if not items:
             raise StopIteration
         places = list(self._progress.places)
-        places[item.worker] = item.place._replace(mark=places[item.worker].mark) if item.has_same_mark else item.place
-        self._progress = replace(self._progress, places=tuple(places), turn=(item.worker + 1) % len(places))
-        self._stream.read_s += item.took_s
+        for each in items:
+            mark = places[each.worker].mark if each.has_same_mark else each.place.mark
+            places[each.worker] = each.place._replace(mark=mark)
+            self._stream.read_s += each.took_s
+        self._progress = replace(self._progress, places=tuple(places), turn=(items[-1].worker + 1) % len(places))
+        item = items[self._channel.rank % len(items)]
         self._stream.can_tell = item.can_tell
         if isinstance(item.error, ExceptionWrapper):
             item.error.reraise()

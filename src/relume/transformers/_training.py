@@ -63,25 +63,28 @@ class Training(Patches):
     def _load_training(self, request: Original) -> Any:
         if "_loader" in vars(self):  # a callback is asking
             return request()
-        args, to_split = self._trainer.args, []
+        args, to_split, split = self._trainer.args, [], []
 
         def prepare(original: Original, loader: Any, *others: Any, **named: Any) -> Any:
-            if not loaders.is_map_style(loader):
-                return original(loader, *others, **named)
-            to_split.append(loader)
-            return loader
+            if loaders.is_map_style(loader) or self._trainer.accelerator.dispatch_batches is not False:
+                to_split.append(loader)
+                return loader
+            split.append(original(loader, *others, **named).base_dataloader)  # whose dataset is this rank's share
+            return split[-1]
 
         with Patches() as patches:
             patches.wrap(self._trainer.accelerator, "prepare_data_loader", prepare)
             loader = request()
         seed = args.seed if args.data_seed is None else args.data_seed
         if isinstance(loader, DataLoader):
-            self._loader = loaders.MapStyleLoader(loader)
-        elif not loaders.is_map_style(loader):
-            self._loader = loaders.IterableLoader(loader, seed, args.process_index, args.world_size)
+            self._loader = loaders.ResumableLoader(loader)
         elif any(each is loader for each in to_split):
             self._loader = loaders.make_resumable(loader, seed, None)
             self._loader.loader._deals_runs = _trl.compares_rollouts(self._trainer)
+            if not loaders.is_map_style(loader):
+                self._loader.loader._read_in_order().deals_batches = True  # as Accelerate does
+        elif any(each is loader for each in split):  # all ranks must shuffle alike before they take their shares
+            self._loader = loaders.make_resumable(loader, seed, "self")
         else:  # a subclass has kept it from Accelerate, so it is this rank's own
             self._loader = loaders.make_resumable(loader, seed + args.process_index, "self")
         return self._loader
@@ -122,7 +125,10 @@ class Training(Patches):
         self._objects = objects | optional
         self._run.job.track(optional, is_optional=True)  # earlier releases did not save them
         state, data = self._run.resume(
-            objects, self._gather, self._loader.position, partial(_progress.callback_states, trainer)
+            objects,
+            self._gather,
+            lambda: self._loader.position(self._batches),
+            partial(_progress.callback_states, trainer),
         )
         for name in ("evaluate", "predict", "save_model"):
             self.wrap(trainer, name, self._run.unwatched)
@@ -180,11 +186,9 @@ class Training(Patches):
     def _restore_data(self, data: Mapping[str, Any], batches: int) -> int:
         """Returns how many batches of the epoch count as done."""
         loader = self._loader
-        if not isinstance(loader, loaders.MapStyleLoader):
-            return loader.restore(data, self._epoch, batches)
         loader.may_resize = True
         done = loader.restore(data, self._epoch, batches)
-        before, length = data["dataset_length"], loader.loader._length()
+        before, length = data.get("dataset_length"), loader.loader._length() if "offset" in data else None
         if before != length and (advice := self._advice_against_early_end(done)):
             raise MismatchError(
                 f"The training dataset had {before} samples and has {length} now. Trainer works out its steps and "
@@ -250,10 +254,7 @@ class Training(Patches):
         self._step()
 
     def _is_exhausted(self) -> bool:
-        try:
-            return self._batches >= len(self._loader)
-        except TypeError:
-            return False
+        return self._loader.has_length and self._batches >= len(self._loader)
 
     def _fetch(self, fetch: Original, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         """Trainer comes here first thing in a step, when the one before has been logged and evaluated."""
