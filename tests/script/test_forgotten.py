@@ -40,6 +40,12 @@ FORGOTTEN = {
         "x = x * clock.tick()",
     ),
     "level": ("level = 1.0\ndef lower():\n    global level\n    level /= 2", "lower(); x = x * level"),
+    "drift": (
+        "drift = torch.zeros(4)\ndef timed(u): start = time.time(); return u + 1, time.time() - start",
+        "drift, took = timed(drift); x = x * drift",
+    ),
+    "first": ("first = None", "\n    if step == 1: first = model.bias.sum().item()\n    x = x * (first or 1)"),
+    "ids": ("ids = itertools.count(1)", "x = x / next(ids)"),
     "best": ("best = 9.0", "best = min(best, float(x.sum())); x = x + best"),
 }
 HARMLESS = {
@@ -79,6 +85,10 @@ HARMLESS = {
         "def stream():\n    while True:\n        noise = torch.randn(2, 4)\n        yield noise\nbatches = stream()",
         "x = next(batches)",
     ),
+    "a score that is used where it is made": (
+        "score = 0",
+        "\n    if step % 5 == 0: score = model.bias.sum()\n    if step % 5 == 0: ckpt.report(score=score)",
+    ),
     "a cache": ("mask = None", "mask = torch.ones(4) if mask is None else mask; x = x * mask"),
     "what is ignored": ("seen = 0; ckpt.ignore('seen')", "seen += 1; ckpt.report(seen=seen)"),
 }
@@ -103,7 +113,7 @@ def test_what_is_forgotten_is_named_before_the_crash_and_at_the_first_repeated_s
     assert any("diverged in step 9" in each for each in second.warnings)
 
 
-@pytest.mark.parametrize("name", sorted(FORGOTTEN.keys() - {"batches"}))
+@pytest.mark.parametrize("name", FORGOTTEN)
 def test_track_all_takes_it(tmp_path, name):
     text = script(*FORGOTTEN[name]).replace("track(model=model, optimizer=optimizer)", "track_all()")
     launches = [launch(tmp_path / "whole", text), launch(tmp_path, text, kill_at=12), launch(tmp_path, text)]

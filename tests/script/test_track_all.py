@@ -86,3 +86,35 @@ def test_an_ignored_name_or_path_starts_afresh(tmp_path, was_saved):
     assert warnings == []
     assert list(relume.open(tmp_path)) == ["stats"]
     assert relume.open(tmp_path)["stats"]["window"] is None
+
+
+def test_a_variable_that_only_the_loop_makes_comes_back(tmp_path):
+    script = """
+    u = np.ones(3)
+    ckpt.track_all()
+    for step in ckpt.steps(14):
+        check(step)
+        if step % 7 == 1:
+            order = np.random.permutation(7)
+        u *= order[step % 7] + 1
+    result = u.tolist()
+    """
+    launches = [launch(tmp_path / "whole", script), launch(tmp_path, script, kill_at=11), launch(tmp_path, script)]
+    assert (launches[2].result, [each.warnings for each in launches]) == (launches[0].result, [[], [], []])
+
+
+def test_what_it_cannot_reach_is_warned_of(tmp_path):
+    script = """
+    class Endless:
+        batches = None
+    def train(u):
+        for step in ckpt.steps(4):
+            u = u * 0.5 + next(data.batches)
+        return u
+    u, data = np.ones(3), Endless()
+    data.batches, data.rng = (each for each in range(9)), random.Random(0)
+    ckpt.track_all()
+    u = train(u)
+    """
+    iterator, variable = launch(tmp_path, script).warnings
+    assert "the iterator data/batches" in iterator and "in `u` (ndarray)" in variable

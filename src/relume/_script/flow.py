@@ -36,6 +36,8 @@ _OUTPUTS = {"copyto": 0, "Recv": 0, "Irecv": 0, "recv": 0, "irecv": 0, "all_gath
 """For functions that fill an argument: which."""
 _PART = re.compile(r"""\.(\w+)|\[['"](.*?)['"]\]""")
 _MAX_CALLS = 500
+_BESIDE = "~"
+"""Marks a source that a value is only a part of, holds among others, or is decided by."""
 
 
 def keys_of(path: str) -> list[str]:
@@ -51,6 +53,14 @@ def key_of(path: str) -> str:
 def metric_key(name: str | None) -> str:
     """The key of what is given to `report` under that name."""
     return f"(metric {name})"
+
+
+def _beside(keys: Iterable[str]) -> set[str]:
+    return {_BESIDE + each.lstrip(_BESIDE) for each in keys}
+
+
+def _plain(keys: Iterable[str]) -> set[str]:
+    return {each.lstrip(_BESIDE) for each in keys}
 
 
 def _steps_in(part: ast.stmt) -> bool:
@@ -81,26 +91,38 @@ class Flow:
         """Those whose methods are called, or that are advanced as iterators."""
         self.effects: set[str] = set()
         """Those that go straight into a call, a jump or another object."""
-        self.has_loop = False
+        self.has_loop = self.has_steps = False
+        self.set_up: set[str] = set()
+        """What `run_ahead` has seen written before the loop over the steps."""
         self._source, self._running, self._stop = source, running, stop
         self._sources: defaultdict[str, set[str]] = defaultdict(set)
         self._holders: defaultdict[str, set[str]] = defaultdict(set)
         """For a variable that may be a part of others' objects: those."""
         self._overwritten: set[str] = set()
+        self._under: dict[str, set[str]] = {}
+        """What has been overwritten under each condition, which counts where that is asked again."""
         self._counters: set[str] = set()
         self._outer_counters: set[str] = set()
         self._scope: dict[str, str] = {}
         self._entered: list[ast.FunctionDef] = []
         self._calls = 0
 
-    def behind(self, keys: Iterable[str]) -> set[str]:
-        """Those keys, and all that their values may have been made from."""
+    def behind(self, keys: Iterable[str], *, is_direct: bool = False) -> set[str]:
+        """Those keys, and all that their values may have been made from. With `is_direct`, only by arithmetic."""
         found, waiting = set(), list(keys)
         while waiting:
-            if (key := waiting.pop()) not in found:
+            if (
+                not (is_direct and waiting[-1].startswith(_BESIDE))
+                and (key := waiting[-1].lstrip(_BESIDE)) not in found
+            ):
                 found.add(key)
-                waiting += self._sources.get(key, ())
+                waiting[:0] = self._sources.get(key, ())
+            waiting.pop()
         return found
+
+    def is_timer(self, keys: Iterable[str]) -> bool:
+        """Whether any of them is made from a reading of the clock."""
+        return CLOCK in self.behind(keys, is_direct=True)
 
     def is_count(self, key: str) -> bool:
         """Whether it is the variable of a loop that goes on from step to step."""
@@ -138,7 +160,13 @@ class Flow:
         found = set(self._chain(part)[-1:])
         self.read_first |= set() if is_logged else found - self._overwritten
         inner = self._read_all(ast.iter_child_nodes(part), deciders, is_logged=is_logged)
-        return found | inner
+        if isinstance(part, ast.Dict):
+            for name, value in zip(part.keys, part.values, strict=True):
+                self._sources[f".{getattr(name, 'value', '')}"] |= self.read(value, deciders, is_logged=True)
+        is_named = isinstance(part, ast.Attribute) or (
+            isinstance(part, ast.Subscript) and found != set(self._chain(part.value)[-1:])
+        )
+        return found | (_beside(inner) if is_named or isinstance(part, (ast.Tuple, ast.List, ast.Dict)) else inner)
 
     def _read_all(self, parts: Iterable[ast.AST], deciders: set[str], *, is_logged: bool = False) -> set[str]:
         return set[str]().union(*(self.read(each, deciders, is_logged=is_logged) for each in parts))
@@ -190,7 +218,7 @@ class Flow:
         scope = {name: prefix + name for name in {*stored, *(each.arg for each in parts if isinstance(each, ast.arg))}}
         given: dict[Any, ast.expr] = {}
         if call is not None:
-            positional = [owner, *call.args] if owner and names[:1] in (["self"], ["cls"]) else call.args
+            positional = [owner, *call.args] if owner and function in self._source.methods else call.args
             given = dict(zip(names, positional, strict=False)) | {each.arg: each.value for each in call.keywords}
         for name, argument in given.items():
             if prefix and name in scope and name not in stored and isinstance(argument, (ast.Name, ast.Attribute)):
@@ -214,6 +242,8 @@ class Flow:
         for part in parts:
             if isinstance(part, (ast.For, ast.While)):
                 self._overwritten = set()
+                self.set_up = self.set_up if self.has_steps else set(self.written)
+                self.has_steps |= _steps_in(part)
                 self.run_loop(part, set(), is_outer=True)
                 self.run_ahead(each for each in part.body if isinstance(each, (ast.For, ast.While)) and _steps_in(each))
             elif isinstance(part, (ast.With, ast.Try, ast.If)) and _steps_in(part):
@@ -225,7 +255,7 @@ class Flow:
         """Take in what the functions that a library may call, at any point, do to the keys that they change."""
         aside = Flow(self._source)
         aside._entered = [each for each in self._running if isinstance(each, ast.FunctionDef)]
-        for function in self._source.mentioning(keys):
+        for function in self._source.changing(keys):
             if function not in self._running and function.name != "__init__":
                 aside._overwritten, aside._calls = set(), 0
                 aside._enter(function, None, None, set())
@@ -242,7 +272,7 @@ class Flow:
 
     def _overwrite(self, keys: list[str], values: set[str]) -> None:
         for key in keys:
-            if key in values and key not in self._overwritten:
+            if key in _plain(values) and key not in self._overwritten:
                 self.updated.add(key)
             self._sources[key] |= values
             self.written.add(key)
@@ -291,7 +321,11 @@ class Flow:
         pairs = [(target, value)]
         if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
             pairs = list(zip(target.elts, value.elts, strict=True))
-        for (each, given), values in zip(pairs, [self.read(given, deciders) for _, given in pairs], strict=True):
+        sources = [self.read(given, deciders) for _, given in pairs]
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Call):  # each gets its own part of what is returned
+            pairs, calls = [(each, value) for each in target.elts], [each for each in sources[0] if " returns" in each]
+            sources = [_beside(sources[0]) | {f"{each} {at}" for each in calls} for at in range(len(pairs))]
+        for (each, given), values in zip(pairs, sources, strict=True):
             # `if loss < best: best = loss` keeps a record, and `if is_first: is_first = False` does not.
             self._write(each, values | deciders if values else values)
             self._holders[(self._chain(each) or [""])[-1]].update(self._chain(given))
@@ -302,10 +336,10 @@ class Flow:
         if isinstance(loop, ast.While):
             self.effects |= self.read(loop.test, deciders)
         else:
-            items = self.read(loop.iter, deciders)
+            items = _plain(self.read(loop.iter, deciders))
             self.effects |= items
             targets = {key for each in ast.walk(loop.target) for key in self._chain(each)}
-            self._write(loop.target, items)
+            self._write(loop.target, _beside(items))
             (self._outer_counters if is_outer else self._counters).update(targets)
             self.driven |= items if is_outer else set()
             for key in targets:
@@ -326,9 +360,11 @@ class Flow:
                 case ast.AugAssign(target=target, value=value):
                     self._write(target, self.read(value, deciders) | deciders, is_update=True)
                 case ast.If(test=test, body=body, orelse=orelse):
-                    inner, before = deciders | self.read(test, deciders) - {CLOCK}, set(self._overwritten)
+                    inner, before = deciders | _beside(self.read(test, deciders)), set(self._overwritten)
+                    self._overwritten |= self._under.get(condition := ast.dump(test), set())
                     self.run(body, inner)
                     taken, self._overwritten = self._overwritten, before
+                    self._under[condition] = taken - before
                     self.run(orelse, inner)
                     is_exit = isinstance(body[-1], (ast.Break, ast.Continue, ast.Raise))
                     self._overwritten &= self._overwritten if is_exit else taken
@@ -338,6 +374,8 @@ class Flow:
                     self._assign(target, value, deciders)
                 case ast.Return(value=ast.expr() as value) if self._entered:
                     self._sources[f"{self._entered[-1].lineno} returns"] |= self.read(value, deciders)
+                    for at, each in enumerate(getattr(value, "elts", ())):
+                        self._sources[f"{self._entered[-1].lineno} returns {at}"] |= self.read(each, deciders)
                 case ast.Break() | ast.Continue() | ast.Return():
                     self.effects |= deciders | self.read(part, deciders)
                 case ast.expr():

@@ -17,7 +17,7 @@ from relume._state import classes, registry, values
 from relume._state.paths import Patterns
 from relume._text import some
 
-_MAX_LEAVES = 4
+_MAX_LEAVES, _MAX_VALUES = 4, 3000
 _MOVES_WHEN_USED = ("scheduler", "generator", "loader")
 
 
@@ -61,15 +61,18 @@ class Look:
             names.setdefault(id(name if type(value) in values.JSON_TYPES else value), []).append(name)
         self.aliases = {each[0]: [keys_of(name)[-1] for name in each] for each in names.values()}
         """The keys of all variables that refer to one object, under the name of the outermost."""
-        lasting = {name: variables[name] for name in self.aliases if not self._is_fresh(habits, name)}
-        self.leaves = Scanner(coverage.has).run(lasting)
+        lasting = {name: variables[name] for name in self.aliases if self._may_last(habits, name, variables[name])}
+        self.leaves = Scanner(coverage.has, _MAX_VALUES).run(lasting)
         self.idle = {
             name for name, each in lasting.items() if isinstance(each, GeneratorType) and not _has_position(each)
         }
 
-    def _is_fresh(self, habits: Habits, root: str) -> bool:
+    def _may_last(self, habits: Habits, root: str, value: Any) -> bool:
         flow, keys = habits.loop, self.aliases[root]
-        return any(map(flow.is_fresh, keys)) and flow.read_first.isdisjoint(keys)
+        if flow.read_first.isdisjoint(keys):
+            is_changeable = not habits.source.changeable.isdisjoint(keys) and not kinds.is_foreign(value)
+            return not any(map(flow.is_fresh, keys)) and (is_changeable or kinds.kind_of(value) is not None)
+        return not (kinds.is_foreign(value) and (flow.altered | flow.rebound).isdisjoint(keys))
 
     def keys(self, leaf: Leaf, name: str) -> tuple[list[str], list[str]]:
         """For a leaf or its owner: the keys that stand for it, and all keys on the way there."""
@@ -89,7 +92,7 @@ def _is_lost(leaf: Leaf, habits: Habits, now: Look, earlier: Look) -> bool:
     parts = way if kind in ("object", *_MOVES_WHEN_USED) else now.keys(leaf, leaf.name)[1]
     if any(flow.is_fresh(key) for key in parts[len(now.aliases[leaf.root]) :]) or any(map(flow.is_count, own)):
         return False
-    if not is_nature and habits.is_timer(own if kind == "object" else parts[-1:] + own):
+    if not is_nature and flow.is_timer(own if kind == "object" else parts[-1:] + own):
         return False
     if kind != "generator" and habits.is_restored(own, () if is_nature else now.tracked):
         return False
@@ -106,8 +109,11 @@ def _is_lost(leaf: Leaf, habits: Habits, now: Look, earlier: Look) -> bool:
         return True
     # It may change only now and then. An attribute's name alone does not say whose is meant.
     is_meant = len(way) == len(own) or not flow.altered.isdisjoint(now.aliases[leaf.root])
-    is_cache = leaf.text == "None" or (kind != "value" and not flow.rebound.isdisjoint(own))
-    return is_meant and not is_cache and not flow.updated.isdisjoint(own)
+    if kind == "value" and not flow.rebound.isdisjoint(own):
+        made_of = flow.behind(own, is_direct=True)
+        is_moving = not made_of.isdisjoint(now.tracked) or any(map(flow.is_count, made_of))
+        return is_meant and (is_moving or (leaf.text != "None" and not flow.updated.isdisjoint(own)))
+    return is_meant and flow.rebound.isdisjoint(own) and not flow.updated.isdisjoint(own)
 
 
 def _follows_steps(leaf: Leaf, now: Look, earlier: Look) -> bool:

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from relume._format.document import digest
-from relume._script.flow import CHANCE, CLOCK, RESTORED, Arrival, Flow
+from relume._script.flow import CHANCE, RESTORED, Arrival, Flow
 from relume._script.source import LOOPS, Place, Position, Source, place_of, script_frames
 from relume._state import classes
 
@@ -73,7 +73,7 @@ class Habits:
         """False if the loop is a library's, or the source is not to be had."""
         inside = (at for at, position in enumerate(positions) if loops and loops[0] in position.statements)
         self._frames_in_step = next(inside, 0)
-        self._source = source = Source([*places, *resumed_at], self.variables().values())
+        self.source = source = Source([*places, *resumed_at], self.variables().values())
         self.checksum = digest("".join(each.checksum for each in source.files).encode())[:16]
         """Of the source."""
         self.loop = Flow(source, {each.function for each in positions[self._frames_in_step :]})
@@ -108,10 +108,6 @@ class Habits:
     def variables(self) -> dict[str, Any]:
         """Those that outlive a step. Call it at a boundary."""
         return variables_of(script_frames()[self._frames_in_step :])
-
-    def is_timer(self, keys: Iterable[str]) -> bool:
-        """Whether the loop makes any of them from a reading of the clock."""
-        return CLOCK in self.loop.behind(keys)
 
     def is_restored(self, keys: Iterable[str], tracked: Iterable[str] = ()) -> bool:
         """Whether the script makes it anew from what `resume()` has given, or from the `tracked` variables."""

@@ -6,12 +6,14 @@ import gc
 import io
 from collections import deque
 from collections.abc import Callable
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from relume._state import classes, registry
 from relume._state.appended import output_of
 from relume._state.fingerprints import is_generator
+from relume._state.origins import is_plain
+from relume._state.values import JSON_TYPES
 
 BY_NATURE = ("optimizer", "scheduler", "generator", "module", "loader", "stateful")
 """The kinds that are state whatever the script does with them."""
@@ -42,6 +44,12 @@ def _descends(kind: type, prefixes: tuple[str, ...]) -> bool:
 def is_own(value: Any) -> bool:
     """Whether its class is the script's, or derives from one that is."""
     return any(not classes.is_library(kind.__module__) for kind in type(value).__mro__)
+
+
+def is_foreign(value: Any) -> bool:
+    """Whether it is a library's object, of no kind that is known here."""
+    is_known = isinstance(value, (*CONTAINERS, *classes.NAMESPACES, type, FunctionType, MethodType)) or is_plain(value)
+    return not (is_known or is_own(value) or kind_of(value) or registry.handler_of(value).arrays)
 
 
 def is_dataset(value: Any) -> bool:
@@ -82,8 +90,8 @@ def is_output(value: Any) -> bool:
     if isinstance(value, CONTAINERS) or kind_of(value) or registry.handler_of(value).arrays:
         return False
     parts = classes.attributes(value).values()
-    holds_state = any(kind_of(each) or registry.handler_of(each).arrays for each in parts if not _is_outlet(each))
-    return any(map(_is_outlet, parts)) and not holds_state
+    others = [each for each in parts if type(each) in JSON_TYPES or not _is_outlet(each)]
+    return len(others) < len(parts) and not any(kind_of(each) or registry.handler_of(each).arrays for each in others)
 
 
 def draws_on(iterator: Any, is_wanted: Callable[[Any], bool]) -> bool:

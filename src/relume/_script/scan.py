@@ -23,6 +23,7 @@ from relume._script.samples import sample
 from relume._state import classes, fingerprints, registry
 
 _MAX_DEPTH, _MAX_ITEMS, _MAX_LETTERS = 8, 64, 60
+_LIBRARY_DEPTH = 4  # further in lies the library's machinery
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _HIDDEN = ("__", "_relume")
 _CODE = (FunctionType, MethodType, type)
@@ -150,6 +151,7 @@ class Scanner:
                 return
             if path.owner is None and (kind or not (kinds.is_own(value) or type(value) in classes.NAMESPACES)):
                 path = path.owned_by(value, kind or "object")
+                path = path if kind else path._replace(depth=max(path.depth, _MAX_DEPTH - _LIBRARY_DEPTH))
         self._enter(value, kind, path)
 
     def _enter(self, value: Any, kind: str | None, path: Path) -> None:

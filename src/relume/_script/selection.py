@@ -10,7 +10,7 @@ from typing import Any
 
 from relume._script import kinds
 from relume._script.coverage import Coverage
-from relume._script.flow import CLOCK, Flow
+from relume._script.flow import Flow
 from relume._script.habits import locals_of, visible
 from relume._script.source import Position, Source, place_of
 from relume._state import classes, registry
@@ -36,15 +36,19 @@ class Selection:
     objects: dict[str, Any] = field(default_factory=dict)
     rebound: dict[str, Any] = field(default_factory=dict)
     """Those that the code gives new values, so that the variable is what has to be saved."""
+    to_come: list[str] = field(default_factory=list)
+    """More of them, which only the loop makes."""
     scopes: dict[str, list[str]] = field(default_factory=dict)
     """The names of those, by the scope that has them."""
     left_out: list[str] = field(default_factory=list)
     """The paths of datasets, and of what can't be saved, inside the objects."""
     unsaved: list[str] = field(default_factory=list)
+    restarting: list[str] = field(default_factory=list)
+    """The iterators among the parts that are left out."""
 
     @property
     def text(self) -> str:
-        taken = some([*self.objects, *self.rebound], 30) or "nothing"
+        taken = some([*self.objects, *self.rebound, *self.to_come], 30) or "nothing"
         return f"tracking {taken}" + (f"; can't save {some(self.unsaved)}" if self.unsaved else "")
 
 
@@ -84,20 +88,20 @@ def _is_wanted(name: str, value: Any, flow: Flow) -> bool:
     return may_change
 
 
-def _refusals(name: str, value: Any) -> list[str]:
-    """The paths in a value that can't be saved, or that are datasets. An object with a `state_dict` is not asked."""
-    found = []
+def refusals(name: str, value: Any) -> dict[str, Any]:
+    """By path: what can't be saved in a value, and its datasets. An object with a `state_dict` is not asked."""
+    found = {}
     for visit in walk({name: value}):
         handler = visit.handler
-        if _prune(visit) or handler.refusal:
-            found.append(visit.path)
+        if _prune(visit) or handler.refusal or type(visit.value).__module__ == "torch.utils.data.dataloader":
+            found[visit.path], visit.goes_in = visit.value, False
         elif not (visit.is_container or handler.is_given):
             try:
                 Capture({}, 0, {}).encode(visit.value, visit.path)
             except (Refusal, UnsupportedError, CheckpointError):
-                found.append(visit.path)
+                found[visit.path] = visit.value
         if len(found) > _MAX_REFUSALS:
-            return [name]
+            return {name: value}
     return found
 
 
@@ -110,46 +114,66 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
     variables = {name: each for name, each in (shared | own).items() if not (name in RESERVED or ignored.match(name))}
     for name, value in variables.items():
         is_rebound = name in flow.rebound or (name in flow.written and registry.handler_of(value).is_immutable)
-        if is_rebound and kinds.kind_of(value) != "loader":
-            if name in flow.read_first and CLOCK not in flow.behind([name]) and not kinds.is_output(value):
+        if is_rebound and not hasattr(value, "state_dict"):
+            if name in flow.read_first and not flow.is_timer([name]) and not kinds.is_output(value):
                 found.rebound[name] = value
         elif name not in tracked and _is_wanted(name, value, flow):
             found.objects[name] = value
+    loaders = {id(each) for each in (*variables.values(), *tracked.values()) if hasattr(each, "state_dict")}
     _drop_parts(found.objects, tracked)
+    found.rebound |= {
+        name: found.objects.pop(name) for name, each in list(found.objects.items()) if not _is_fillable(each)
+    }
     for table in (found.objects, found.rebound):
-        for name, value in list(table.items()):
-            path = name if table is found.objects else f"{LOCALS}/{name}"
-            refused = _refusals(path, value)
-            is_whole = path in refused or (refused and not (kinds.is_own(value) or isinstance(value, kinds.CONTAINERS)))
-            if is_whole or (table is found.objects and not _is_fillable(value)):
-                del table[name]
-                found.unsaved.append(f"{name} (a {type(value).__name__})")
-            else:
-                found.left_out += refused
-                found.unsaved += refused
-    for name in found.rebound:
-        found.scopes.setdefault(scope_of(frame, is_local=name in own), []).append(name)
+        for name in list(table):
+            _vet(found, table, name, loaders)
+    found.restarting = [each for each in found.restarting if not ignored.match(each)]
+    code = frame.f_code
+    to_come = (flow.rebound & flow.read_first) - flow.set_up - variables.keys()
+    found.to_come = sorted(
+        each for each in to_come if each.isidentifier() and not (flow.is_timer([each]) or ignored.match(each))
+    )
+    for name in (*found.rebound, *found.to_come):
+        found.scopes.setdefault(
+            scope_of(frame, is_local=name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)), []
+        ).append(name)
     return found
+
+
+def _vet(found: Selection, table: dict[str, Any], name: str, loaders: set[int]) -> None:
+    """Leave out what can't be saved of a value, or all of it."""
+    value, path = table[name], name if table is found.objects else f"{LOCALS}/{name}"
+    if _is_iterator(value) and kinds.draws_on(value, lambda each: each is not value and id(each) in loaders):
+        del table[name]
+        return
+    refused = refusals(path, value)
+    if path in refused or (refused and not (kinds.is_own(value) or isinstance(value, kinds.CONTAINERS))):
+        del table[name]
+        found.unsaved.append(f"{name} (a {type(value).__name__})")
+    else:
+        found.left_out += refused
+        found.unsaved += refused
+        found.restarting += (path for path, each in refused.items() if _is_iterator(each))
+
+
+def _is_iterator(value: Any) -> bool:
+    return hasattr(type(value), "__next__")
 
 
 def _is_fillable(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_fillable, value))
-    return not registry.handler_of(value).is_immutable
+    handler = registry.handler_of(value)
+    return not (handler.is_immutable or (_is_iterator(value) and "reduced" in handler.names))
 
 
 def _drop_parts(objects: dict[str, Any], tracked: Mapping[str, Any]) -> None:
-    """Leave out second names, what lies in a module, and iterators over a loader that is tracked."""
+    """Leave out second names, and what lies in a module or is tracked already."""
     modules = {name: each for name, each in objects.items() if kinds.kind_of(each) == "module"}
     known, in_modules, seen = Coverage([tracked]), Coverage([modules]), set[int]()
     inner = {id(part) for each in modules.values() for part in classes.submodules(each)[1:]}
-    loaders = {id(each) for each in (*objects.values(), *tracked.values()) if hasattr(each, "state_dict")}
     for name, value in list(objects.items()):
-        is_iterator = hasattr(type(value), "__next__") and kinds.draws_on(
-            value,
-            lambda each, value=value: each is not value and id(each) in loaders,  # type: ignore[misc]
-        )
         is_part = id(value) in inner or (registry.handler_of(value).arrays and in_modules.has(value))
-        if id(value) in seen or is_iterator or is_part or known.has(value):
+        if id(value) in seen or is_part or known.has(value):
             del objects[name]
         seen.add(id(value))

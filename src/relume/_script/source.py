@@ -30,7 +30,8 @@ class File(NamedTuple):
 
     tree: ast.Module
     functions: dict[ast.FunctionDef, frozenset[str]]
-    """Each with the variables, attributes and string keys that it mentions."""
+    """Each with the variables, attributes and string keys that it may change."""
+    methods: list[ast.FunctionDef]
     checksum: str
 
 
@@ -44,20 +45,28 @@ def place_of(frame: FrameType) -> Place:
     return Place(frame.f_code.co_filename, frame.f_lineno)
 
 
-def _mentions(function: ast.FunctionDef) -> Iterator[str]:
+def _changed_by(function: ast.FunctionDef) -> Iterator[str]:
     for part in ast.walk(function):
-        match part:
-            case ast.Name(id=name):
-                yield name
-            case ast.Attribute(attr=name) | ast.Constant(value=str(name)):
-                yield f".{name}"
+        is_store = isinstance(getattr(part, "ctx", None), ast.Store) and not isinstance(part, ast.Name)
+        target = getattr(part.func, "value", None) if isinstance(part, ast.Call) else part if is_store else None
+        yield from part.names if isinstance(part, (ast.Global, ast.Nonlocal)) else ()
+        while isinstance(target, (ast.Attribute, ast.Subscript)):
+            name = target.attr if isinstance(target, ast.Attribute) else getattr(target.slice, "value", None)
+            yield from [f".{name}"] if isinstance(name, str) else ()
+            target = target.value
+        yield from [target.id] if isinstance(target, ast.Name) else ()
 
 
 @functools.lru_cache(maxsize=256)
 def _parse(text: str) -> File:
     tree = ast.parse(text)
-    functions = (part for part in ast.walk(tree) if isinstance(part, ast.FunctionDef))
-    return File(tree, {each: frozenset(_mentions(each)) for each in functions}, digest(text.encode(errors="replace")))
+    parts = list(ast.walk(tree))
+    functions = {each: frozenset(_changed_by(each)) for each in parts if isinstance(each, ast.FunctionDef)}
+    members = {each for part in parts if isinstance(part, ast.ClassDef) for each in part.body}
+    methods = [
+        each for each in functions if each in members and "staticmethod" not in map(ast.unparse, each.decorator_list)
+    ]
+    return File(tree, functions, methods, digest(text.encode(errors="replace")))
 
 
 def read(path: str) -> File:
@@ -129,5 +138,15 @@ class Source:
         for function in (each for file in self.files for each in file.functions):
             self.functions.setdefault(function.name, []).append(function)
 
-    def mentioning(self, keys: set[str]) -> list[ast.FunctionDef]:
-        return [each for file in self.files for each, mentioned in file.functions.items() if keys & mentioned]
+    @functools.cached_property
+    def methods(self) -> set[ast.AST]:
+        return {each for file in self.files for each in file.methods}
+
+    def changing(self, keys: set[str]) -> list[ast.FunctionDef]:
+        """The functions that may change any of those."""
+        return [each for file in self.files for each, changed in file.functions.items() if keys & changed]
+
+    @functools.cached_property
+    def changeable(self) -> set[str]:
+        """All that any function may change."""
+        return set[str]().union(*(each for file in self.files for each in file.functions.values()))

@@ -31,7 +31,7 @@ class Finder:
         if not self._steps:
             self._resumed_at, self._counts_itself = running_places(), by_script
 
-    def end_step(self, step: int, ignored: Patterns, *, is_last: bool) -> None:
+    def end_step(self, step: int, ignored: Callable[[], Patterns], *, is_last: bool) -> None:
         self._steps += 1
         if self._steps not in _LOOKS and not is_last:
             return
@@ -41,7 +41,7 @@ class Finder:
             return
         now = Look(habits, self._coverage(), step)
         if self._earlier or is_last:
-            self.found = forgotten.find(habits, now, self._earlier or now, ignored, counts_itself=self._counts_itself)
+            self.found = forgotten.find(habits, now, self._earlier or now, ignored(), counts_itself=self._counts_itself)
         if self.found:
             self._warn(forgotten.advice(self.found, habits.loop.rebound, habits.variables()))
         self.is_done = bool(self.found) or is_last or self._steps == _LOOKS[-1]

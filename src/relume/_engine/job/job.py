@@ -43,6 +43,7 @@ from relume._state.memory import finish_device_work
 from relume._state.nodes import GUARD
 from relume._state.scalars import plain_metrics, reported
 from relume._state.snapshot import Snapshot
+from relume._text import some
 from relume.errors import CheckpointError, Preempted, SaveError, _OptionError
 
 _T = TypeVar("_T")
@@ -187,6 +188,11 @@ class Job:
         chosen = select(frame, self.tracking.objects, self.tracking.ignored)
         self.tracking.add_all(chosen)
         self.run.reporter.say(chosen.text)
+        if chosen.restarting:
+            self.run.reporter.warn(
+                f"the iterator {some(chosen.restarting)} can't be saved, and so starts over after a restart. Use a "
+                "relume.torch.DataLoader and its cycle(), or name it with ckpt.ignore() first."
+            )
 
     def _check_unresumed(self, call: str) -> None:
         self._check_open()

@@ -114,7 +114,7 @@ class Recorder:
         try:
             if not self.finder.is_done:
                 with self._run.runtime.busy():
-                    self.finder.end_step(step, self._tracking.accounted_for, is_last=is_last)
+                    self.finder.end_step(step, lambda: self._tracking.accounted_for, is_last=is_last)
             if self._count < MAX_FINGERPRINTS or self._replay:
                 self._fingerprint(step, metrics)
         except Exception:
@@ -152,7 +152,7 @@ class Recorder:
         return {"the script": source, "the number of steps": self.total, **self.fingerprinter.lengths}
 
     def _is_timer(self, keys: Sequence[str]) -> bool:
-        return self.finder.habits is not None and self.finder.habits.is_timer(keys)
+        return self.finder.habits is not None and self.finder.habits.loop.is_timer(keys)
 
     def _own_excuse(self, replay: Replay, difference: Difference) -> str | None:
         """Why this rank's difference is no fault of the resume."""

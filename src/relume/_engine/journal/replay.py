@@ -38,8 +38,8 @@ def _is_same(first: Any, second: Any) -> bool:
 class Replay:
     """One rank's comparison. None of it is collective.
 
-    A metric that differs while the tracked state agrees is no fault, since it measures something else, such as the
-    time. So it is held in doubt until a fingerprint with some of that state decides.
+    A metric or a tracked float that differs while the arrays agree is no fault, since it measures something else,
+    such as the time. So it is held in doubt until a fingerprint with some of them decides.
     """
 
     def __init__(self, folder: Folder, rank: int, restored: Record) -> None:
@@ -59,8 +59,17 @@ class Replay:
         self._doubted: dict[str, Difference] = {}
         self._steady: set[str] = set()
         """The metrics that have agreed at least once."""
-        self._has_state = any(each.get("arrays") or each.get("numbers") for each in self.before.values())
-        self._depth_of_state = min((each["depth"] for each in self.before.values() if each.get("arrays")), default=HOST)
+        moving = {part: self._moving(part) for part in ("arrays", "numbers")}
+        self._witness = next((part for part in moving if moving[part]), None)
+        """The part of the state that shows whether the steps are the same. What stands still shows nothing."""
+        depths = (each["depth"] for each in self.before.values() if moving["arrays"] & each.get("arrays", {}).keys())
+        self._depth_of_state = min(depths, default=HOST)
+
+    def _moving(self, part: str) -> set[str]:
+        values: dict[str, list[str]] = {}
+        for name, value in (each for entry in self.before.values() for each in entry.get(part, {}).items()):
+            values.setdefault(name, []).append(repr(value))
+        return {name for name, each in values.items() if len(each) == 1 or len(set(each)) > 1}
 
     @property
     def forgotten(self) -> list[str]:
@@ -97,20 +106,24 @@ class Replay:
             for name, _, _ in differing("generators")
             if self._is_drawn_from(name)
         ]
-        found += [
-            number(name, name, old, new) for name, old, new in differing("numbers") if not is_timer([key_of(name)])
-        ]
+        for name, old, new in differing("numbers"):
+            if is_timer([key_of(name)]) or name in self.measurements:
+                self.measurements.add(name)
+            elif self._witness == "arrays" and type(new) is float and not name.endswith("/lr"):
+                self._doubted.setdefault(name, number(name, name, old, new))
+            else:
+                found.append(number(name, name, old, new))
         for name, old, new in differing("arrays"):
             if old[0] != new[0] and not is_timer([key_of(name)]):
                 kind = DRIFT if Sample(*old).is_near(Sample(*new)) else VALUE
                 found.append(Difference(step, kind, name, f"{name} has other values"))
-        self._judge(step, found, sees_state=self._has_state and now["depth"] >= self._depth_of_state)
+        self._judge(step, found, sees_state=self._witness is not None and now["depth"] >= self._depth_of_state)
 
     def _judge(self, step: int, found: list[Difference], *, sees_state: bool) -> None:
         if not found and sees_state:
             self.measurements.update(self._doubted)
             self._doubted.clear()
-        elif not self._has_state:
+        elif self._witness is None:
             found += self._doubted.values()
         if found:
             first = min(found, key=lambda each: KINDS.index(each.kind))

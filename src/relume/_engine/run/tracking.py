@@ -11,7 +11,7 @@ from typing import Any
 from relume._engine import events, frames
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.runtime import Runtime, without_collection
-from relume._script.selection import LOCALS, Selection
+from relume._script.selection import LOCALS, Selection, refusals
 from relume._state import registry, variables
 from relume._state.beside import capture_changes
 from relume._state.capture import Capture, Refusal
@@ -117,7 +117,7 @@ class Tracking:
         self.ignore(chosen.left_out)
         for scope, names in chosen.scopes.items():
             self._scopes[scope] = list(dict.fromkeys([*self._scopes.get(scope, ()), *names]))
-        rebound = {LOCALS: self.objects.get(LOCALS, {}) | chosen.rebound} if chosen.rebound else {}
+        rebound = {LOCALS: self.objects.get(LOCALS, {}) | chosen.rebound} if chosen.scopes else {}
         self.add(chosen.objects | rebound, is_optional=True)
         self._steady.update(chosen.objects)
         self._dropped.update(chosen.objects)  # the script has not named them, and so may well let go of them
@@ -136,7 +136,9 @@ class Tracking:
         """The variables and paths that the script need not be warned of. What `on_event` fills is a log."""
         code = getattr((self._belongings() or Belongings()).on_event, "__code__", None)
         logs = (*code.co_freevars, *code.co_names) if code else ()
-        return Patterns([*self.ignored.texts, *logs, *(name for names in self._scopes.values() for name in names)])
+        innermost = {key.partition(":")[2]: key for key in reversed(variables.read() if self._scopes else {})}
+        saved = [name for at, names in self._scopes.items() for name in names if innermost.get(name) == f"{at}:{name}"]
+        return Patterns([*self.ignored.texts, *logs, *saved])
 
     @property
     def origins(self) -> Origins:
@@ -145,7 +147,12 @@ class Tracking:
     def read_variables(self) -> None:
         """Bring `LOCALS` up to date."""
         if self._scopes and (table := self.objects.get(LOCALS)) is not None:
-            table.update(variables.pick(self._scopes))
+            now = variables.pick(self._scopes)
+            for name in now.keys() - table.keys():  # the loop has just made it
+                if refusals(name, now[name]):
+                    events.say(f"can't save {name} (a {type(now.pop(name)).__name__})")
+                    self._scopes = {at: [each for each in names if each != name] for at, names in self._scopes.items()}
+            table.update(now)
 
     def release(self) -> None:
         """Take off whatever has been put on the objects and their libraries, and let go of them."""
