@@ -110,8 +110,7 @@ def _is_lost(leaf: Leaf, habits: Habits, now: Look, earlier: Look) -> bool:
     # It may change only now and then. An attribute's name alone does not say whose is meant.
     is_meant = len(way) == len(own) or not flow.altered.isdisjoint(now.aliases[leaf.root])
     if kind == "value" and not flow.rebound.isdisjoint(own):
-        made_of = flow.behind(own, is_direct=True)
-        is_moving = not made_of.isdisjoint(now.tracked) or any(map(flow.is_count, made_of))
+        is_moving = bool(flow.behind(own) & now.tracked) or any(map(flow.is_count, flow.behind(own, is_direct=True)))
         return is_meant and (is_moving or (leaf.text != "None" and not flow.updated.isdisjoint(own)))
     return is_meant and flow.rebound.isdisjoint(own) and not flow.updated.isdisjoint(own)
 

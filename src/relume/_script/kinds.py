@@ -32,7 +32,7 @@ _OUTPUT = (
     "torch.autograd.profiler.",
     "progressbar.",
 )
-_OURS = ("relume.checkpointer.", "relume._engine.", "relume._checkpoint.", "relume.Checkpoint")
+_OURS = ("relume.checkpointer.", "relume._engine.", "relume._group.", "relume._checkpoint.", "relume.Checkpoint")
 _MAX_REFERENTS = 300
 
 

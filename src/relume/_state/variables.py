@@ -65,7 +65,7 @@ def write(values: Mapping[str, Any]) -> None:
     """Rebind some of those."""
     for scope, table, frame in _scopes() if values else ():
         ours = {key[len(scope) + 1 :]: value for key, value in values.items() if key.startswith(f"{scope}:")}
-        ours = {name: value for name, value in ours.items() if table.get(name, value) is not value}
+        ours = {name: value for name, value in ours.items() if name not in table or table[name] is not value}
         for name, value in ours.items():
             table[name] = value
         if ours and frame is not None and type(table) is dict:

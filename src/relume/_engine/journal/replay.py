@@ -133,6 +133,7 @@ class Replay:
                 if each is not first and (first.kind != DRIFT or each.kind == DRIFT)
             ]
             self.difference = first._replace(
+                path=next((each.path for each in shown if "/" in each.path), first.path),
                 step=min(each.step for each in (first, *shown)),
                 text="; ".join([first.text, *(each.text for each in shown[:2])]),
             )
