@@ -91,9 +91,9 @@ class Flow:
         """Those whose methods are called, or that are advanced as iterators."""
         self.effects: set[str] = set()
         """Those that go straight into a call, a jump or another object."""
-        self.has_loop = self.has_steps = False
-        self.set_up: set[str] = set()
-        """What `run_ahead` has seen written before the loop over the steps."""
+        self.has_loop = self._has_steps = self._has_resumed = False
+        self.set_late: set[str] = set()
+        """What `run_ahead` has seen written before the loop, in code that calls `resume` and so may undo its work."""
         self._source, self._running, self._stop = source, running, stop
         self._sources: defaultdict[str, set[str]] = defaultdict(set)
         self._holders: defaultdict[str, set[str]] = defaultdict(set)
@@ -187,6 +187,7 @@ class Flow:
         found = given | (set() if owner in outputs else self.read(owner or call.func, deciders))
         for keyword in call.keywords if name == "report" else ():
             self._sources[metric_key(keyword.arg)] |= self.read(keyword.value, deciders, is_logged=True)
+        self._has_resumed |= name == "resume"
         found |= {CLOCK} if _CLOCKS.fullmatch(name) else set()
         if _ENTROPY.fullmatch(name) or (name in _SEEDED and not inputs):
             self.effects.add(CHANCE)
@@ -242,8 +243,8 @@ class Flow:
         for part in parts:
             if isinstance(part, (ast.For, ast.While)):
                 self._overwritten = set()
-                self.set_up = self.set_up if self.has_steps else set(self.written)
-                self.has_steps |= _steps_in(part)
+                self.set_late |= self.written if self._has_resumed and not self._has_steps else set()
+                self._has_steps |= _steps_in(part)
                 self.run_loop(part, set(), is_outer=True)
                 self.run_ahead(each for each in part.body if isinstance(each, (ast.For, ast.While)) and _steps_in(each))
             elif isinstance(part, (ast.With, ast.Try, ast.If)) and _steps_in(part):

@@ -15,6 +15,9 @@ from relume._script.flow import CHANCE, RESTORED, Arrival, Flow
 from relume._script.source import LOOPS, Place, Position, Source, place_of, script_frames
 from relume._state import classes
 
+_MAX_KEPT = 16
+_latest: dict[tuple[Any, ...], tuple[Flow, Flow]] = {}
+
 
 def running_places() -> list[Place]:
     """Where each of the script's running functions stands, the innermost first."""
@@ -78,12 +81,18 @@ class Habits:
         """Of the source."""
         self.loop = Flow(source, {each.function for each in positions[self._frames_in_step :]})
         """The code that runs from here until it is here again."""
-        self._go_round(positions, loops)
         self.start = Flow(source, {each.function for each in positions}, next(iter(loops), None))
         """The code between the resume and the innermost loop."""
+        if (key := (*places, None, *resumed_at, self.checksum)) in _latest:  # a sweep starts many jobs in one place
+            self.loop, self.start = _latest[key]
+            return
+        self._go_round(positions, loops)
         with suppress(Arrival):
             for position in map(Position.of, resumed_at if loops else ()):
                 self._start_from(position, loops[0])
+        if len(_latest) == _MAX_KEPT:
+            _latest.clear()
+        _latest[key] = self.loop, self.start
 
     def _go_round(self, positions: list[Position], loops: Sequence[ast.stmt]) -> None:
         left = list(loops)

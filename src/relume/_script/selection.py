@@ -129,7 +129,7 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
             _vet(found, table, name, loaders)
     found.restarting = [each for each in found.restarting if not ignored.match(each)]
     code = frame.f_code
-    to_come = (flow.rebound & flow.read_first) - flow.set_up - variables.keys()
+    to_come = (flow.rebound & flow.read_first) - flow.set_late - variables.keys()
     found.to_come = sorted(
         each for each in to_come if each.isidentifier() and not (flow.is_timer([each]) or ignored.match(each))
     )

@@ -37,8 +37,12 @@ class File(NamedTuple):
 
 def script_frames() -> list[FrameType]:
     """The running frames that are the script's own, the innermost first."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return [each for each in frames if not classes.is_library(each.f_globals.get("__name__"))]
+    found: list[FrameType] = []
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        is_launcher = frame.f_code.co_filename == "<string>" and found and found[-1].f_back is not frame
+        if not (is_launcher or classes.is_library(frame.f_globals.get("__name__"))):
+            found.append(frame)
+    return found
 
 
 def place_of(frame: FrameType) -> Place:
