@@ -39,8 +39,9 @@ def script_frames() -> list[FrameType]:
     """The running frames that are the script's own, the innermost first."""
     found: list[FrameType] = []
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        is_launcher = frame.f_code.co_filename == "<string>" and found and found[-1].f_back is not frame
-        if not (is_launcher or classes.is_library(frame.f_globals.get("__name__"))):
+        module, path = frame.f_globals.get("__name__"), frame.f_code.co_filename
+        is_launcher = path == "<string>" and found and found[-1].f_back is not frame
+        if not (is_launcher or classes.is_library(module) or (module not in sys.modules and "-packages/" in path)):
             found.append(frame)
     return found
 
