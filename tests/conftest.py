@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 import socket
@@ -33,6 +34,12 @@ def _close_checkpointers():
 
     for each in list(Runtime.jobs.values()):
         each.end(KeyboardInterrupt())
+
+
+@pytest.fixture(autouse=True)
+def _keep_the_log_level():
+    yield
+    logging.getLogger("relume").setLevel(logging.INFO)
 
 
 class S3Server:

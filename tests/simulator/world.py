@@ -108,7 +108,12 @@ class World:
             self.checkpoints[record["step"]], self.records[record["id"]] = record["id"], record
         elif kind in ("data", "shared data"):
             self.contents.setdefault(name, file.data)
-        if replaced and kind not in ("log", "ledger") and replaced.intended != file.data:
+        if (
+            replaced
+            and kind not in ("log", "ledger")
+            and not name.startswith("journal/")
+            and replaced.intended != file.data
+        ):
             self.changed = name
 
     def listings(self):

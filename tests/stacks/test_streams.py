@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import time
 from pathlib import Path
 
@@ -44,6 +45,9 @@ STREAMS = {
     "interleaved": lambda: datasets.interleave_datasets(
         [from_arrow().shuffle(seed=1, buffer_size=10), from_arrow(1000)], [0.7, 0.3], seed=2
     ).shuffle(seed=3, buffer_size=12),
+    "joined": lambda: datasets.concatenate_datasets(
+        [from_arrow().shuffle(seed=1, buffer_size=8), from_arrow(1000)]
+    ).filter(lambda row: row["n"] % 7),
     "batched": lambda: (
         from_python()
         .shuffle(seed=1, buffer_size=8)
@@ -57,7 +61,7 @@ STREAMS = {
 @pytest.mark.parametrize("name", STREAMS)
 def test_a_hugging_face_stream_goes_on_exactly_in_its_own_order_and_is_not_read_again(name, workers, capfd):
     batches = assert_resumes(STREAMS[name], 200, [37, 61, 80, 170], num_workers=workers)
-    assert "again" not in capfd.readouterr().err
+    assert not re.search("again|own state", capfd.readouterr().err)
     theirs = taken(torch.utils.data.DataLoader(STREAMS[name](), 4, num_workers=workers), 80)
     assert [each["n"] for each in batches[:80]] == [each["n"] for each in theirs]
 

@@ -139,3 +139,16 @@ def test_what_cannot_be_cut_is_refused(tmp_path):
         relume.Appended(file)
     with h5py.File(tmp_path / "out.h5", "w") as file, pytest.raises(ValueError, match="maxshape"):
         relume.Appended(file.create_dataset("u", (3,), "f8"))
+
+
+def test_a_file_that_the_run_had_made_is_gone_when_it_starts_over(tmp_path):
+    script = """
+    ckpt.track(rows=relume.Appended("rows"))
+    for step in ckpt.steps(3):
+        header = "" if os.path.exists("rows") else "step "
+        with open("rows", "a") as file:
+            file.write(f"{header}{step} ")
+        check(step)
+    """
+    launch(tmp_path, script, kill_at=2), launch(tmp_path, script)
+    assert (tmp_path / "rows").read_text() == "step 1 2 3 "

@@ -1,7 +1,7 @@
 """Sources that can only be read in order, and ways to interrupt a loader over one."""
 
+import copy
 import itertools
-import json
 import random
 
 import numpy as np
@@ -74,7 +74,7 @@ def assert_resumes(make, total, cuts, **options):
     for end in (*cuts, total):
         resumed = loader()
         if state is not None:
-            resumed.load_state_dict(json.loads(json.dumps(state, default=plain)))
+            resumed.load_state_dict(copy.deepcopy(state))
         found += taken(resumed.cycle(), end - len(found))
         state = resumed.state_dict()
     assert found == whole

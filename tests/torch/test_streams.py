@@ -3,6 +3,8 @@
 import itertools
 import random
 import time
+from collections import deque
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,6 +40,49 @@ def test_a_resume_has_the_very_batches_and_an_epoch_has_each_sample_once(make, w
     per_epoch = 15 if make is Restless or not workers else 16
     batches = assert_resumes(make, 36, [1, 14, per_epoch, per_epoch + 13], num_workers=workers)
     assert sorted(numbers_in(batches[:per_epoch])) == list(range(60))
+
+
+class Untidy(data.IterableDataset):
+    """It shuffles its arrays and lists in place, and leaves samples over for the next pass."""
+
+    def __init__(self):
+        self.order, self.files, self.left = np.arange(5), [Path(str(at)) for at in range(5)], deque()
+
+    def __iter__(self):
+        np.random.shuffle(self.order), random.shuffle(self.files)
+        for at, file in zip(self.order.tolist(), self.files, strict=True):
+            self.left.append((at, int(file.name)))
+            if len(self.left) == 3:
+                yield torch.tensor([self.left.popleft(), self.left.popleft()])
+
+
+class Sticky(Telling):
+    """It keeps the state that it was given."""
+
+    def __iter__(self):
+        for self.done in range(self.start + 1, self.size + 1):  # noqa: B020
+            yield self.done
+
+
+@pytest.mark.parametrize("make", [Untidy, Sticky])
+def test_what_a_source_carries_into_the_next_epoch_comes_back(tmp_path, make):
+    def epochs(folder, until):
+        loader, seen = relume.torch.DataLoader(make(), 2, seed=1), []
+        with relume.Checkpointer(folder) as ckpt:
+            ckpt.track(data=loader, seen=seen)
+            ckpt.resume()
+            while len(seen) < until:
+                seen += taken(loader, until - len(seen))
+            ckpt.save(until)
+        return seen
+
+    assert [epochs(tmp_path / "cut", until) for until in (1, 3, 4, 20, 70)][-1] == epochs(tmp_path / "whole", 70)
+
+
+def test_persistent_workers_carry_what_they_do_under_torch():
+    batches = assert_resumes(Restless, 40, [7, 15, 22], num_workers=1, persistent_workers=True)
+    theirs = data.DataLoader(Restless(), 4, num_workers=1, persistent_workers=True)
+    assert batches[:30] == taken(theirs, 15) + taken(theirs, 15)
 
 
 def loader_after(dataset, batches, **options):
@@ -170,6 +215,7 @@ _SOURCES = {
     "telling": lambda: {"dataset": Telling()},
     "split": lambda: {"dataset": Numbers(splits_ranks=True), "num_workers": 2, "multiprocessing_context": "fork"},
     "sampler": lambda: {"dataset": torch.arange(60)[:, None], "sampler": OwnShare()},
+    "indices": lambda: {"dataset": torch.arange(60)[:, None], "sampler": data.SubsetRandomSampler([*OwnShare()])},
 }
 
 

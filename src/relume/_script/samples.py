@@ -65,5 +65,6 @@ def sample(array: ArrayInfo, whole_bytes: int) -> Sample:
     )
     with np.errstate(all="ignore"):
         wide = floats[: len(_weights())].astype(np.float64)
-        mix, norm = float(wide @ _weights()[: len(wide)]), math.sqrt(wide @ wide)
+        # Not through BLAS, whose first call takes buffers and threads.
+        mix, norm = float((wide * _weights()[: len(wide)]).sum()), math.sqrt((wide * wide).sum())
     return Sample(checksum, mix, norm * _TOLERANCES[dtype]) if math.isfinite(norm) else Sample(checksum)

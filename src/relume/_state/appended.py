@@ -85,6 +85,9 @@ class Output(ABC):
     @abstractmethod
     def _copy_in(self, side: str) -> None: ...
 
+    def remove_if_empty(self) -> None:  # noqa: B027
+        """A script may write its header only where there is no file."""
+
     def follow(self) -> None:  # noqa: B027
         """Have the job's handles go on from its present end."""
 
@@ -159,6 +162,10 @@ class _File(Output):
             handle.flush()
         with suppress(FileNotFoundError):
             _sync_with_name(self.path)
+
+    def remove_if_empty(self) -> None:
+        if not (self.length() or self._open_handles() or self._descriptors):
+            os.unlink(self.path)
 
     def follow(self) -> None:
         for handle in self._open_handles():

@@ -30,7 +30,7 @@ def fingerprint(value: Any, known: Collection[int] = ()) -> int:
 
 
 def _parts(value: Any, known: Collection[int], depth: int) -> Iterator[Any]:
-    if value is None or isinstance(value, (int, float, str, bytes, np.generic)):
+    if value is None or isinstance(value, (int, float, str, bytes, range, np.generic)):
         yield repr(value).encode()
     elif id(value) in known or depth > _DEPTH or isinstance(value, _NOT_DATA):
         return

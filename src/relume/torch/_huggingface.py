@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow
 from datasets import iterable_dataset
+from torch.utils.data import get_worker_info
 
 _Shuffle: Any = iterable_dataset.BufferShuffledExamplesIterable
 _Chunk = tuple[Any, Any]
@@ -114,7 +115,7 @@ def _is_known() -> bool:
 def _copied(stage: Any) -> Any:
     stage = copy.copy(stage)
     if type(stage) is _Shuffle and _is_known():
-        stage.__class__ = _ExactShuffle
+        stage.__class__, stage._state_dict = _ExactShuffle, None
     if hasattr(stage, "ex_iterable"):
         stage.ex_iterable = _copied(stage.ex_iterable)
     if hasattr(stage, "ex_iterables"):
@@ -124,6 +125,9 @@ def _copied(stage: Any) -> Any:
 
 def with_exact_state(dataset: Any) -> Any:
     """A copy with the same samples. Where its state is not exact after all, the reader finds that out."""
-    copied = object.__new__(type(dataset))
-    vars(copied).update(vars(dataset), _ex_iterable=_copied(dataset._ex_iterable), _starting_state_dict=None)
+    copied, stateless = object.__new__(type(dataset)), object.__new__(type(dataset))
+    for each in (copied, stateless):
+        vars(each).update(vars(dataset), _ex_iterable=_copied(dataset._ex_iterable), _starting_state_dict=None)
+    if get_worker_info() is not None:  # it would first load a worker's state into the stages of all shards
+        copied._prepare_ex_iterable_for_iteration = stateless._prepare_ex_iterable_for_iteration
     return copied

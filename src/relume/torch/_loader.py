@@ -18,6 +18,7 @@ from relume._format.notes import Cursor
 from relume._group.gloo import GlooGroup
 from relume.errors import CheckpointError, CheckpointWarning, MismatchError, _OptionError
 from relume.torch._fetch import OUT_OF_ORDER, BatchFetcher, list_tasks
+from relume.torch._likeness import Likeness
 from relume.torch._order import EpochOrder, OrderFactory, UnlistedError
 from relume.torch._position import EpochSplit, Position, Skips, fit_to_length, own_items
 from relume.torch._script_seed import ScriptSeed, has_peers
@@ -110,6 +111,9 @@ class DataLoader(data.DataLoader[_Sample]):
         if self._is_iterable or not isinstance(self._source.sampler, Sized) or self._source.splits_itself:
             self._read_in_order()
         self._script_seed = ScriptSeed()
+        self._likeness: Likeness | None = None
+        self._is_compared = is_stock or self._stream is not None
+        self._compare_samplers(may_wait=False)
         self._has_batch_seed = self._source.distributed and self.seed is None
         if self._has_batch_seed:  # as in torch, that sampler's seed decides the order alone
             self.seed = self._source.sampler.seed
@@ -122,6 +126,17 @@ class DataLoader(data.DataLoader[_Sample]):
         self._skips = Skips()
         self._warned = False
         self._deals_runs = self._has_drawn = False
+
+    def _compare_samplers(self, *, may_wait: bool = True) -> None:
+        """One that the script has given each rank its own indices must not be dealt out again."""
+        if self._is_compared or self.group == "self" or not has_peers():
+            return
+        ranks = dist.get_process_group_ranks(self.group or dist.group.WORLD)
+        self._likeness = self._likeness or Likeness(self._script_seed.site, ranks, self._source.checksum)
+        if may_wait:
+            self._source.is_per_rank, self._is_compared = not self._likeness.is_alike(), True
+            if self._source.is_per_rank and not self._position.offset:
+                self._read_in_order()
 
     def _read_in_order(self) -> Stream:
         if self._stream is None and self._readable is not None:
@@ -186,6 +201,7 @@ class DataLoader(data.DataLoader[_Sample]):
 
     def __len__(self) -> int:
         """The number of batches that each rank gets in a whole epoch."""
+        self._compare_samplers()
         if self._stream is None:
             return len(self._split(len(self._source)))
         ranks = 1 if self._source.splits_itself else self._rank_and_ranks()[1]
@@ -237,6 +253,7 @@ class DataLoader(data.DataLoader[_Sample]):
 
     def _relume_settings(self) -> dict[str, Any]:
         """Asked at a first resume, when the script has set everything up. Nothing in its state is a setting."""
+        self._compare_samplers(may_wait=False)
         if not self._has_drawn:
             self._source.note_start()
         if self.seed is None or self._has_batch_seed:
@@ -386,6 +403,7 @@ class DataLoader(data.DataLoader[_Sample]):
 
     def _open(self) -> _EpochBatches | StreamEpoch:
         """Starts loading at the position."""
+        self._compare_samplers()
         if self._stream is None:
             source = None if self._has_drawn else self._readable
             changes = source.changes() if source else {}

@@ -23,6 +23,7 @@ from relume.torch._seeding import derive_seed, forked_generators
 _SORTED_SHUFFLE_LIMIT = 1 << 16
 _FEISTEL_ROUNDS = 6
 _REPEATABLE = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_WHOLE = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler)
 _NOT_ITS_OWN = ("generator", "epoch", "sampler")
 _RANK_COUNT_NAMES = ("num_replicas", "world_size", "num_processes")
 
@@ -54,14 +55,17 @@ class OrderFactory:
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
         self.distributed = type(sampler).__iter__ is data.DistributedSampler.__iter__
-        self._proved = self.is_stock = type(sampler) in _REPEATABLE
-        self.is_stock |= self.distributed or type(sampler) is data.SequentialSampler
+        self._proved = type(sampler) in _REPEATABLE
+        self.is_stock = self.distributed or type(sampler) in _WHOLE
+        """Whether it is known to go over the whole dataset."""
+        self.is_per_rank = False
+        """Whether the ranks have been found to have different ones."""
         self.note_start()
 
     @property
     def splits_itself(self) -> bool:
         """Whether it may give each rank a share of its own. What it gives will show."""
-        return not self.distributed and any(map(_knows_ranks, _layers(self.sampler)))
+        return self.is_per_rank or (not self.distributed and any(map(_knows_ranks, _layers(self.sampler))))
 
     @property
     def kind(self) -> str:
@@ -119,6 +123,11 @@ class OrderFactory:
     def _fingerprint(self) -> int:
         tables = (getattr(each, "__dict__", {}) for each in _layers(self.sampler))
         return fingerprint([[each for name, each in table.items() if name not in _NOT_ITS_OWN] for table in tables])
+
+    @property
+    def checksum(self) -> int:
+        """Of what it was made from."""
+        return fingerprint([self._first, None if getattr(self.sampler, "__dict__", None) else self.sampler])
 
     def _weighted(self) -> Any:
         return next((each for each in _layers(self.sampler) if isinstance(each, data.WeightedRandomSampler)), None)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -65,6 +65,8 @@ class Progress:
     """The source's, at the start of the epoch."""
     number: int
     """What its `set_epoch` was given."""
+    carried: Sequence[Mapping[str, Any]] = ()
+    """What each persistent worker has changed in its copy in earlier epochs."""
 
     def dump(self) -> dict[str, Any]:
         return vars(self) | {"places": [[*each[:4], each.mark and list(each.mark)] for each in self.places]}

@@ -34,7 +34,7 @@ class ScriptSeed:
 
     def __init__(self) -> None:
         calls = traceback.walk_stack(inspect.currentframe())
-        self._site = derive_seed(*(f"{frame.f_code.co_name}:{line}" for frame, line in calls))
+        self.site = derive_seed(*(f"{frame.f_code.co_name}:{line}" for frame, line in calls))
         self._value: int | None = None
         self._keys: list[str] | None = None
         self._is_agreed = False
@@ -72,7 +72,7 @@ class ScriptSeed:
     def _new_keys(self, store: Any, description: str) -> list[str]:
         """Ranks find each other's loader by the calls that made it, or failing that by its description alone."""
         identity = store.compare_set("relume/seeds", "", os.urandom(8).hex())
-        names = [(identity, derive_seed(description)), (identity, derive_seed(description, self._site))]
+        names = [(identity, derive_seed(description)), (identity, derive_seed(description, self.site))]
         _uses.update(names)
         return [f"relume/seeds/{name[1]:x}/{_uses[name]}" for name in names]
 

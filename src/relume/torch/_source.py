@@ -7,39 +7,9 @@ from collections.abc import Iterator, Mapping
 from itertools import islice, repeat
 from typing import Any
 
-import torch
-
-from relume._state import registry
-from relume._state.fingerprints import is_generator
 from relume._state.handlers.stateful import is_stateful
-from relume._state.values import JSON_TYPES
+from relume.torch._attributes import Attributes, library_of
 from relume.torch._seeding import forked_generators
-
-_MAX_DEPTH, _MAX_PARTS, _MAX_ITEMS = 4, 64, 100_000
-
-
-def library_of(value: Any) -> set[str]:
-    """The packages that its class and those before it come from."""
-    return {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
-
-
-def parts_of(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """An iterable and those that it is made of, each with a path."""
-    if isinstance(value, (list, tuple)) and len(value) <= _MAX_PARTS:
-        inner = dict(enumerate(value))
-    elif hasattr(type(value), "__iter__") and hasattr(value, "__dict__") and not isinstance(value, torch.Tensor):
-        yield path, value
-        inner = {} if "datasets" in library_of(value) else vars(value)  # which keeps nothing from epoch to epoch
-    else:
-        return
-    for name, each in inner.items() if depth < _MAX_DEPTH else ():
-        yield from parts_of(each, f"{path}{name}.", depth + 1)
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) is list:
-        return len(value) <= _MAX_ITEMS and JSON_TYPES.issuperset(map(type, value))
-    return type(value) in JSON_TYPES
 
 
 class Source:
@@ -47,41 +17,28 @@ class Source:
 
     def __init__(self, iterable: Any) -> None:
         self.iterable = iterable
+        self.carried: list[Mapping[str, Any]] = []
+        """The `changes` of each persistent worker's copy, at the end of the last whole epoch."""
         self._iterator: Any = None
-        self._first = self._attributes()
-
-    def _places(self) -> Iterator[tuple[str, dict[str, Any], str]]:
-        for path, part in parts_of(self.iterable):
-            if "datasets" not in library_of(part):
-                yield from ((path + name, vars(part), name) for name in list(vars(part)))
-
-    def _attributes(self) -> dict[str, Any]:
-        """A generator stands as a dict, and all else as it is."""
-        found = {}
-        for path, table, name in self._places():
-            if _is_plain(value := table[name]):
-                found[path] = copy.copy(value)
-            elif is_generator(handler := registry.handler_of(value)):
-                found[path] = handler.encode(value)  # type: ignore[attr-defined]
-        return found
+        self._attributes = Attributes(iterable)
+        self._loaded: list[tuple[dict[str, Any], str, Any, Any]] = []
+        """The attributes that its `load_state_dict` has filled, with what they were and have become."""
 
     def changes(self) -> dict[str, Any]:
-        """The numbers, lists and generators in it that are no longer as the script made them."""
-        first = self._first
-        return {path: each for path, each in self._attributes().items() if repr(first.get(path, ...)) != repr(each)}
+        """Between two epochs: the data in it that is no longer as the script made it."""
+        self._unload()
+        return self._attributes.changes()
 
     def rewind(self, changes: Mapping[str, Any]) -> None:
         """Put it back to when it gave those."""
-        wanted = self._first | dict(changes)
-        for path, table, name in self._places():
-            saved, live = wanted.get(path, ...), table[name]
-            if type(saved) is dict:
-                if is_generator(handler := registry.handler_of(live)):
-                    handler.restore(live, saved)  # type: ignore[attr-defined]
-            elif type(saved) is list and type(live) is list:
-                live[:] = saved
-            elif saved is not ...:
-                table[name] = copy.copy(saved)
+        self._unload()
+        self._attributes.rewind(changes)
+
+    def _unload(self) -> None:
+        """Many a source keeps a state that it was given, and would start every later epoch there."""
+        while self._loaded:
+            table, name, before, after = self._loaded.pop()
+            table[name] = before if table[name] is after else table[name]
 
     def _layers(self) -> Iterator[Any]:
         layer = self.iterable
@@ -112,7 +69,9 @@ class Source:
 
             iterable = seeded(iterable, key)
         if state is not None and is_stateful(iterable):
+            unset = self._attributes.unset()
             iterable.load_state_dict(copy.deepcopy(state))
+            self._loaded = [(table, name, before, table[name]) for table, name, before in unset]
         iterator: Iterator[Any] = iter(iterable)
         if state is not None and not is_stateful(iterable):
             iterator.load_state_dict(copy.deepcopy(state))  # type: ignore[attr-defined]

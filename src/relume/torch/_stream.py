@@ -52,9 +52,10 @@ class Stream:
             speak(text)
 
     def state(self, position: Position) -> dict[str, Any]:
-        found = {"workers": [self._given_workers, self._workers], "is_shared": self.is_shared}
+        found: dict[str, Any] = {"workers": [self._given_workers, self._workers], "is_shared": self.is_shared}
         if position.stream is None:
-            return found | {"changes": self.source.changes(), "number": self.source.epoch, "seen": self._number}
+            found |= {"changes": self.source.changes(), "carried": self.source.carried}
+            return found | {"number": self.source.epoch, "seen": self._number}
         if not self.can_tell:
             each_s = self.read_s / len(position.stream.places) / position.offset
             self.tell(
@@ -70,7 +71,9 @@ class Stream:
         if state["ranks"] == ranks and saved["workers"][0] == self._given_workers:
             self._workers, self.is_shared = saved["workers"][1], saved["is_shared"]
         if "progress" not in saved:
-            self._set(saved["changes"] if state["ranks"] in (1, ranks) or saved["is_shared"] else {}, saved["number"])
+            is_ours = state["ranks"] in (1, ranks) or saved["is_shared"]
+            self._set(saved["changes"] if is_ours else {}, saved["number"])
+            self.source.carried = saved["carried"] if is_ours else []
             self._number = saved["seen"]
             return Position(epoch)
         progress = Progress.of(saved["progress"])
@@ -79,6 +82,7 @@ class Stream:
         if saved["workers"][0] != self._given_workers and rank == 0:
             say(f"the loader keeps its {count(progress.workers, 'worker')} until the end of epoch {epoch}")
         self._set(progress.changes, progress.number)
+        self.source.carried = list(progress.carried)
         return Position(epoch, batches, batches, stream=progress)
 
     def _set(self, changes: Mapping[str, Any], number: int | None) -> None:
@@ -116,7 +120,8 @@ class Stream:
         def fresh(changes: Mapping[str, Any], number: int) -> Progress:
             chunk_size = self.batch_size * (ranks if self.is_shared else 1)
             places = (Place(),) * max(self._workers, 1)
-            return Progress(ranks, bool(self.is_shared), chunk_size, self._workers, places, 0, changes, number)
+            carried = source.carried if len(source.carried) == self._workers else []
+            return Progress(ranks, bool(self.is_shared), chunk_size, self._workers, places, 0, changes, number, carried)
 
         if progress is None:
             own = source.epoch

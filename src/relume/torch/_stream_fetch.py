@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch._utils import ExceptionWrapper
@@ -38,6 +38,14 @@ class Item:
 
 
 @dataclass
+class _End:
+    """What a worker has changed in its copy of the source."""
+
+    worker: int
+    changes: dict[str, Any]
+
+
+@dataclass
 class _Items(data.IterableDataset[Any]):
     """A dataset of whole batches. After a resume, the workers that have had their turn let one go by."""
 
@@ -46,16 +54,22 @@ class _Items(data.IterableDataset[Any]):
     progress: Progress
     collate: Callable[[Any], Any]
     is_batched: bool
+    is_persistent: bool
     in_worker: bool = False
 
     @property
     def dataset(self) -> Any:
         return self.source.iterable
 
-    def __iter__(self) -> Iterator[Item | None]:
+    def __iter__(self) -> Iterator[Item | _End | None]:
         info = data.get_worker_info() if self.in_worker else None
         worker = info.id if info else 0
-        reader = Reader(self.source, self.reading, self.progress.places[worker], worker if info else None)
+        reading = self.reading
+        if carried := self.progress.carried:
+            reading = replace(reading, changes={**reading.changes, **carried[worker]})
+            self.source.rewind(reading.changes)
+            self.source.set_epoch(self.progress.number)
+        reader = Reader(self.source, reading, self.progress.places[worker], worker if info else None)
         yield from [None] * (worker < self.progress.turn)
         mark, start_s = None, time.monotonic()
         for place, samples in reader:
@@ -69,15 +83,25 @@ class _Items(data.IterableDataset[Any]):
                 item.error = ExceptionWrapper(where="in the loader's collate_fn")
             yield item
             mark, start_s = place.mark, time.monotonic()
+        if self.is_persistent:
+            yield _End(worker, self.source.changes())
 
 
 def of_dataset(loader: data.DataLoader[Any], source: Source, reading: Reading, progress: Progress) -> Iterator[Item]:
-    """Each epoch has workers of its own, since persistent ones would carry state that no checkpoint has."""
-    items = _Items(source, reading, progress, loader.collate_fn, loader.batch_sampler is not None)
+    """Each epoch has workers of its own. What persistent ones would have kept is handed on through `source`."""
+    is_batched, is_persistent = loader.batch_sampler is not None, loader.persistent_workers and progress.workers > 0
+    items = _Items(source, reading, progress, loader.collate_fn, is_batched, is_persistent)
     is_timed = progress.workers and not any(each.read for each in progress.places)  # reading again takes long
     stock = stock_loader(loader, items, progress.workers, timeout=loader.timeout if is_timed else 0)
     stock.generator.manual_seed(reading.key >> 65)
-    return filter(None, stock)
+    ends = {}
+    for each in filter(None, stock):
+        if isinstance(each, _End):
+            ends[each.worker] = each.changes
+        else:
+            yield each
+    if ends:
+        source.carried = [ends[worker] for worker in range(progress.workers)]
 
 
 def of_sampler(fetcher: BatchFetcher, source: Source, reading: Reading, progress: Progress) -> Iterator[Item]:

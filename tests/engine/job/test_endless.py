@@ -5,6 +5,17 @@ import contextlib
 import pytest
 
 import relume
+from tests.support.alone import heard
+
+
+def test_a_save_after_the_stop_in_its_step_has_it(tmp_path):
+    with contextlib.suppress(OverflowError), heard(), relume.Checkpointer(tmp_path) as ckpt:
+        for step in ckpt.steps(None):
+            ckpt.stop()
+            ckpt.save(step, wait=True)
+            raise OverflowError
+    with relume.Checkpointer(tmp_path) as ckpt:
+        assert next(ckpt.steps(None), "stopped") == "stopped"
 
 
 def solve(folder, fails_at=None, total=None):

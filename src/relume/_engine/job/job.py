@@ -321,7 +321,7 @@ class Job:
     def _request(self, step: int, metrics: Metrics, **more: Any) -> SaveRequest:
         more |= {"sound_step": self.guard.sound_step, "spike_limit": self.guard.limit} if self.guard else {}
         more.setdefault("milestone", self.loop.is_milestone(step))
-        return SaveRequest(step, plain_metrics(metrics), info=self._info, stops=self.loop.stops or None, **more)
+        return SaveRequest(step, plain_metrics(metrics), info=self._info, stops=self.loop.stops_by_now or None, **more)
 
     def _flags(self, metrics: Metrics) -> int:
         flags = self.loop.flags(metrics) | (0 if self._saver.failure is None else FAILED)

@@ -49,7 +49,7 @@ class Loop:
         self.total = math.inf
         self.stops = self.stops_passed = 0
         """How many loops with no total have stopped in the run, and how many of those this job has got past."""
-        self.is_stopping = self.has_unsaved_steps = False
+        self.is_stopping = self.is_endless = self.has_unsaved_steps = False
         self.metrics: Metrics = {}
         """Reported since the last `step` or `save`."""
         self.owed: SaveRequest | None = None
@@ -72,6 +72,11 @@ class Loop:
     def open_step(self) -> int | None:
         """The step in which a loop over `steps` stands, or was left."""
         return self.begun if self.begun > (self.ended or 0) else None
+
+    @property
+    def stops_by_now(self) -> int:
+        """With the loop that `stop` is ending in this step."""
+        return self.stops + (self.is_stopping and self.is_endless)
 
     @property
     def was_left_on_purpose(self) -> bool:

@@ -69,8 +69,8 @@ class Steps(Iterator[int]):
 def _steps(job: Job, total: float, has_resumed: bool) -> Iterator[int]:
     loop, done = job.loop, job.loop.ended or 0
     number = job.loops = job.loops + 1  # an earlier one may be kept from ending until much later
-    loop.is_stopping = False
-    if total == math.inf and loop.stops_passed < loop.stops:
+    loop.is_stopping, loop.is_endless = False, total == math.inf
+    if loop.is_endless and loop.stops_passed < loop.stops:
         loop.stops_passed += 1
         job.run.reporter.say(
             "this loop had stopped in an earlier job, and stays stopped. To go on, give steps() a total."
@@ -82,13 +82,14 @@ def _steps(job: Job, total: float, has_resumed: bool) -> Iterator[int]:
             restores, loop.begun, loop.way_out = job.restores, done + 1, WayOut.UNKNOWN
             yield done + 1
             if job.restores == restores:  # or else the body has rolled back
-                if total == math.inf and loop.is_stopping:
-                    loop.stops = loop.stops_passed = loop.stops + 1
                 job.step(done + 1, is_last=done + 1 == total or loop.is_stopping)
                 loop.is_stopping &= job.restores == restores  # the guard undoes a stop() too
             done = done + 1 if job.restores == restores else loop.ended or 0
+        if loop.is_endless:
+            loop.stops = loop.stops_passed = loop.stops + 1
     finally:
         if number == job.loops:
+            loop.is_endless = False
             job.end_loop()
 
 
@@ -99,5 +100,5 @@ def _note_way_out(job: Job, stack: frames.Stack) -> None:
     if loop.open_step is not None and loop.way_out != WayOut.RAN_OUT:
         job.run.reporter.warn(
             f"the loop was left during step {loop.open_step}, so a restart repeats the steps since the last whole "
-            "checkpoint. To end early for good, call ckpt.stop() instead of break."
+            "checkpoint. To end early for good, call ckpt.stop() instead of break, and let the step run to its end."
         )

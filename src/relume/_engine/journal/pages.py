@@ -38,42 +38,50 @@ def copy_pages(source: Storage, target: Storage) -> None:
             target.put(name, data)
 
 
-def _spread(topology: Topology, holder: int, wanted: Sequence[str], present: dict[str, int]) -> None:
-    """Collective. Every other volume gets that rank's pages, one at a time."""
-    group, storages = topology.group, list(topology.managed.values())
-    for name in wanted:
-        mine = read(storages[0], name).decode("latin-1") if group.rank == holder else None
-        data = group.all_gather("history", mine)[holder].encode("latin-1")
-        for storage in storages if group.rank != holder and len(data) > present.get(name, 0) else ():
-            with suppress(OSError):
-                storage.put(name, data)
+def _longest(storages: Iterable[Storage]) -> dict[str, tuple[int, Storage]]:
+    """By name, in order: the size of each page's longest copy, and where that is."""
+    copies = sorted((name, size, at, each) for at, each in enumerate(storages) for name, size in _listing(each).items())
+    return {name: (size_bytes, storage) for name, size_bytes, _, storage in copies}
+
+
+def _spread(topology: Topology, name: str, holder: int, source: Storage | None) -> None:
+    """Collective. The volumes of all other ranks get that rank's copy of a page."""
+    group = topology.group
+    mine = read(source, name).decode("latin-1") if source and group.rank == holder else None
+    data = group.all_gather("history", mine)[holder].encode("latin-1")
+    for storage in topology.managed.values() if data and group.rank != holder else ():
+        with suppress(OSError):
+            storage.put(name, data)
 
 
 def mirror(topology: Topology, changed: Sequence[str]) -> None:
     """Collective. Pass on rank 0's latest pages."""
-    if len(topology.volumes) > 1:
-        _spread(topology, 0, changed, {})
+    for name in changed if len(topology.volumes) > 1 else ():
+        _spread(topology, name, 0, next(iter(topology.managed.values()), None))
 
 
 def catch_up(topology: Topology, others: Sequence[Storage | None]) -> None:
-    """Collective. Give every volume all that any of them has, or any of the `others` of a rank that keeps one."""
+    """Collective. Give every volume all that any of them has, or any rank's `others`."""
     group, storages = topology.group, list(topology.managed.values())
-    for source, target in itertools.product([*filter(None, others), *storages], storages):
+    sources = [*filter(None, others), *storages]
+    for source, target in itertools.product(sources, storages):
         with suppress(OSError):
             if source is not target:
                 copy_pages(source, target)
             for name in filter(names.is_temporary, target.list(names.JOURNAL) if source is target else ()):
                 target.delete(name)
-    if group.size == 1 or len(topology.volumes) == 1:
+    if group.size == 1:
         return
-    mine = _listing(storages[0]) if storages else {}
-    checksums = group.all_gather("history", digest(dumps(mine).encode()) if topology.managed else None)
+    copies = _longest(sources)
+    mine = {name: size_bytes for name, (size_bytes, _) in copies.items()}
+    checksums = group.all_gather("history", digest(dumps(mine).encode()) if sources else None)
     speakers = {each: rank for rank, each in enumerate(checksums) if each}.values()
     if len(speakers) > 1:
         everyone = group.all_gather("history", mine if group.rank in speakers else None)
         for name in sorted({name for rank in speakers for name in everyone[rank]}):
             sizes = sorted((everyone[rank].get(name, 0), rank) for rank in speakers)
-            _spread(topology, sizes[-1][1], [name] * (sizes[0][0] < sizes[-1][0]), mine)
+            if sizes[0][0] < sizes[-1][0]:
+                _spread(topology, name, sizes[-1][1], copies.get(name, (0, None))[1])
 
 
 def _entries(pages: dict[str, Storage], leg: str) -> Iterator[dict[str, Any]]:
@@ -84,8 +92,7 @@ def _entries(pages: dict[str, Storage], leg: str) -> Iterator[dict[str, Any]]:
 
 def history(storages: Iterable[Storage]) -> list[dict[str, Any]]:
     """A row for each step on the line of the latest leg."""
-    listed = sorted((name, size, at, each) for at, each in enumerate(storages) for name, size in _listing(each).items())
-    pages = {name: storage for name, _, _, storage in listed}
+    pages = {name: storage for name, (_, storage) in _longest(storages).items()}
     rows: dict[int, dict[str, Any]] = {}
     leg, last = max((match[1] for match in map(names.PAGE.fullmatch, pages) if match), default=""), float("inf")
     while leg:

@@ -35,6 +35,8 @@ class Outputs:
                 length, rank = max((theirs[key], -rank) for rank, theirs in enumerate(everyone) if key in theirs)
                 if -rank == group.rank and (extra := output.length() - length) > 0:
                     side = output.cut(length)
+                    if sum(key in theirs for theirs in everyone) == 1:  # or else another rank may have it open
+                        output.remove_if_empty()
                     self._cuts.append((output, output.mark(), side))
                     say(f"cut {extra} {output.unit} off {output.name}, and put them in {side}")
             group.all_gather("outputs")
