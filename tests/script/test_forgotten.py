@@ -131,6 +131,13 @@ def test_what_is_harmless_brings_no_warning(tmp_path, name, call):
     assert second.named("verified")
 
 
+def test_a_log_that_no_step_depends_on_is_named_and_is_no_divergence(tmp_path):
+    text = script("sums, count = [], 0", "sums.append(x.sum()); count += 1")
+    first, second = launch(tmp_path, text, kill_at=12), launch(tmp_path, text)
+    assert [sorted(names_in(each)) for each in first.warnings + second.warnings] == [["count", "sums"]] * 2
+    assert second.named("verified")
+
+
 EPOCHS = """
 def run_epoch(data, step):
     for x, in data:

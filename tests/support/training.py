@@ -116,6 +116,7 @@ def attempt(make, folder, until, seed, every=None):
         warnings.simplefilter("always")
         if ckpt:
             ckpt.track(**job.objects)
+            ckpt.ignore("result")
             if not ckpt.resume() and every:
                 ckpt.save(0)
         result.start = job.live()

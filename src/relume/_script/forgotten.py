@@ -28,7 +28,7 @@ class Forgotten(NamedTuple):
     kind: str
     type: str
     leaves: list[str]
-    """The names of some values in it that tell its state."""
+    """The names of some values in it that tell its state. None for a log or a count that no step depends on."""
 
 
 def as_path(name: str) -> str:
@@ -127,6 +127,7 @@ def find(habits: Habits, now: Look, earlier: Look, ignored: Patterns, *, counts_
     keys = {key for each in changed for key in keys_of(each.name)}
     habits.loop.run_callbacks(keys - habits.loop.written - habits.loop.read_first)
     found: dict[str, Forgotten] = {}
+    used = habits.loop.behind(habits.loop.effects | now.tracked | set(filter(ignored.match, now.aliases)))
     for leaf in dict.fromkeys([*changed, *now.leaves.values()]):
         names = (alias.lstrip(".") + leaf.name[len(leaf.root) :] for alias in now.aliases[leaf.root])
         if any(ignored.match(as_path(each)) for each in (leaf.name, *names)):
@@ -136,7 +137,8 @@ def find(habits: Habits, now: Look, earlier: Look, ignored: Patterns, *, counts_
             name = owner.name if owner.kind in kinds.BY_NATURE else owner.name.partition("[")[0]
             kind = owner.kind if name == owner.name else "container"
             entry = found.setdefault(name, Forgotten(name, kind, owner.type if name == owner.name else "", []))
-            entry.leaves.extend([leaf.name][: _MAX_LEAVES - len(entry.leaves)])
+            is_log = kind in ("container", "value") and used.isdisjoint(now.keys(leaf, name)[0])
+            entry.leaves.extend([] if is_log else [leaf.name][: _MAX_LEAVES - len(entry.leaves)])
     return list(found.values())
 
 

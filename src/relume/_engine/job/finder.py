@@ -47,10 +47,15 @@ class Finder:
         self.is_done = bool(self.found) or is_last or self._steps == _LOOKS[-1]
         self._earlier = None if self.is_done else now
 
+    @property
+    def suspects(self) -> list[str]:
+        """What it has found that later steps depend on."""
+        return [each.name for each in self.found if each.leaves][:8]
+
     def fingerprint(self, more: Collection[str]) -> dict[str, Any]:
         """For the journal: the state of what it has found, and of `more` leaves."""
-        leaves = {*more, *(leaf for each in self.found[:8] for leaf in each.leaves)}
+        leaves = {*more, *(leaf for each in self.found[:16] for leaf in each.leaves)}
         if not leaves or self.habits is None:
             return {}
         texts = forgotten.texts_of(self.habits, sorted(leaves))
-        return {"forgotten": [each.name for each in self.found[:8]], "untracked": texts}
+        return {"forgotten": self.suspects, "untracked": texts}

@@ -176,7 +176,7 @@ class Recorder:
         if replay is None:
             return
         difference = replay.verdict()
-        lost = replay.forgotten or [each.name for each in self.finder.found]
+        lost = replay.forgotten or self.finder.suspects
         mine = [
             replay.agreed,
             sorted(replay.measurements),
