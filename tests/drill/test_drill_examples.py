@@ -18,8 +18,8 @@ KNOWLEDGE_GRAPH = ROOT / "examples/knowledge_graph/train.py"
 def test_heat_with_a_checkpointer():
     report = drill([*mpiexec(2), HEAT / "with_checkpointer.py", "--size", 32], "--erase-node")
     assert_exact(report, ranks=2)
-    assert (report["notes"], os.listdir()) == ([], [])
-    crash = "with_checkpointer.py:28-29, under `if step == options.crash_at`"
+    assert (report["notes"], {each.partition(".cut")[0] for each in os.listdir()}) == ([], {"series.csv"})
+    crash = "with_checkpointer.py:32-33, under `if step == options.crash_at`"
     assert unreached(report) == [("steps 9 to 500", 500), (crash, None)]
 
 

@@ -219,7 +219,8 @@ class OnDevice:
         self.detach = self.clone = lambda: self
 
 
-def test_a_device_is_not_waited_for_in_each_step(tmp_path):
+def test_a_device_is_not_waited_for_in_each_step(tmp_path, monkeypatch):
+    monkeypatch.setattr("relume._engine.job.recorder._BETWEEN_READS_S", math.inf)  # the clock has no part in it
     read_in, harms, events = set(), {70: math.nan}, []
     with relume.Checkpointer(tmp_path, every=50, guard="loss", on_event=events.append) as ckpt:
         ckpt.track(state={})

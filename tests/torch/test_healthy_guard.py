@@ -32,6 +32,7 @@ def train(folder, curve, seed, loop="steps", last=TOTAL, **options):
     batches, events, ran = loader.cycle(), [], 0
     with relume.Checkpointer(folder, every=10 + 15 * seed, on_event=events.append, **options) as ckpt:
         ckpt.track(model=model, optimizer=optimizer, data=loader, noise=noise)
+        ckpt.ignore("ran")
         for step in ckpt.steps(last) if loop == "steps" else range(ckpt.resume() + 1, last + 1):
             rows, ran = next(batches), ran + 1
             loss = torch.nn.functional.cross_entropy(model(points[rows]), labels[rows])

@@ -133,7 +133,9 @@ class Recorder:
         if not (depth := max(self._depth(), then["depth"] if then else 0)):
             return
         entry = {"step": step} | self.fingerprinter.take(tracking.objects, tracking.ignored, depth)
-        at_hand = {name: each for name, each in metrics.items() if depth == DEVICES or not is_on_device(each)}
+        at_hand = {
+            name: each for name, each in metrics.items() if self.fingerprinter.has_waited or not is_on_device(each)
+        }
         entry["metrics"] = plain_metrics(at_hand)
         if depth > POSITIONS:
             entry |= self.finder.fingerprint(then.get("untracked", ()) if then else ())

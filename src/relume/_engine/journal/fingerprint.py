@@ -33,6 +33,8 @@ class Fingerprinter:
         """Those that a framework holds."""
         self.lengths: dict[str, int | None] = {}
         """Of the loaders' datasets, under names for a message."""
+        self.has_waited = False
+        """Whether the last fingerprint has waited for a device."""
         self._generators: dict[str, tuple[Any, Any]] = {}
         self._loaders: dict[str, Any] = {}
         self._checksums: dict[str, str] = {}
@@ -42,6 +44,7 @@ class Fingerprinter:
 
     def take(self, objects: Mapping[str, Any], ignored: Patterns, depth: int) -> dict[str, Any]:
         found: dict[str, Any] = {"depth": depth}
+        self.has_waited = False
         if depth > POSITIONS or not self._checksums:
             self._generators = {f"({name})": (handler, each) for name, handler, each in global_generators()}
             self._loaders = dict(self.more_loaders)
@@ -79,7 +82,17 @@ class Fingerprinter:
                 numbers[f"{path}/lr"] = rate
             for key, each in _arrays_in(visit) if len(arrays) < most_arrays else ():
                 if not (ignored and ignored.match(key)):
-                    _add_sample(arrays, key, each, found["depth"])
+                    self._add_sample(arrays, key, each, found["depth"])
+
+    def _add_sample(self, arrays: dict[str, Any], path: str, value: Any, depth: int) -> None:
+        with suppress(UnsupportedError):
+            if (live := registry.describe(value)) and live.blocks:
+                if (memory := live.blocks[0][1]).device is not None:
+                    if depth < DEVICES:
+                        return
+                    finish_device_work([memory])
+                    self.has_waited = True
+                arrays[path] = list(sample(live, _WHOLE_BYTES))
 
 
 def _is_scripts(value: Any) -> bool:
@@ -99,13 +112,3 @@ def _arrays_in(visit: Visit) -> list[tuple[str, Any]]:
         return []
     trained = [(name, each) for name, each in visit.value.named_parameters() if each.requires_grad and each.numel()]
     return [(f"{visit.path}/{name.removeprefix('module.')}", each) for name, each in trained[:1] + trained[1:][-1:]]
-
-
-def _add_sample(arrays: dict[str, Any], path: str, value: Any, depth: int) -> None:
-    with suppress(UnsupportedError):
-        if (live := registry.describe(value)) and live.blocks:
-            if (memory := live.blocks[0][1]).device is not None:
-                if depth < DEVICES:
-                    return
-                finish_device_work([memory])
-            arrays[path] = list(sample(live, _WHOLE_BYTES))
