@@ -72,6 +72,10 @@ HARMLESS = {
         "np.multiply(np.ones(4), step, out=a); fill(b, step); c.normal_(); row['x'] = a.sum(); x = x * row['x'] + c",
     ),
     "a generator that each step seeds": ("rng = random.Random()", "rng.seed(step); x = x * rng.random()"),
+    "the global generators": (
+        "from random import gauss\nnoise = torch.default_generator",
+        "x = torch.randn(2, 4, generator=noise) * gauss(0, 1)",
+    ),
     "parts of the state": ("weight, groups = model.weight, optimizer.param_groups", "groups[0]['lr'] = 1 / step"),
     "a tracked loader's iterator": (
         "loader = relume.torch.DataLoader(samples, 2, True); ckpt.track(data=loader); batches = loader.cycle()",

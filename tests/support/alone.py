@@ -29,10 +29,13 @@ def heard():
 
 
 def run(folder, objects, total, step=lambda step: None, /, **options):
-    """A script that resumes with `options` and goes on to step `total`. Returns its warnings."""
+    """A script that resumes with `options` and goes on to step `total`. Returns its warnings.
+
+    A test's `step` keeps records of its own, so that about forgotten state is left out.
+    """
     with heard() as texts, relume.Checkpointer(folder, keep=None) as ckpt:
         ckpt.track(**objects)
         ckpt.resume(**options)
         for number in ckpt.steps(total):
             step(number)
-    return texts
+    return [each for each in texts if not each.startswith("a restart would lose")]

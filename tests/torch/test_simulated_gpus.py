@@ -22,7 +22,6 @@ from relume._engine.save.staging import Staging
 from relume._state.capture import Capture
 from relume._state.handlers.torch import devices, transfers
 from relume._state.handlers.torch.gradients import watch_optimizers
-from relume._state.registry import describe
 from tests.support.alone import heard, resume, run, save
 from tests.support.overlaps import delay_copies
 from tests.support.sizes import scaled
@@ -509,7 +508,7 @@ def test_addresses_on_mps_are_compared_only_within_a_storage(tmp_path, gpus, mon
             ckpt.resume(skip=["long"])
         checksums, later = Checksums([ckpt._job]), gpus.place(torch.zeros(4), 0, "mps")
     assert [values(each) for each in fresh] == [{1}, {1}, {2}]
-    found = [checksums.path_at(describe(each).span) for each in (untracked, later, long[5:9])]
+    found = [checksums.path_of(each) for each in (untracked, later, long[5:9])]
     assert found == [None, None, "long"]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any
 
 from relume._script import kinds
 from relume._state import classes, registry
+from relume._state.generators import global_generators
 from relume._state.origins import VARIABLES, Origins, is_plain
 from relume._state.registry import Reach
 from relume._state.walk import walk
@@ -47,6 +49,7 @@ class Coverage:
     @cached_property
     def _found(self) -> dict[int, Any]:
         found = [each.get() for origins in self._origins for each in origins.owners.values()]
+        found += [random.getstate.__self__, *(each for _, _, each in global_generators())]  # type: ignore[attr-defined]
         for visit in (each for objects in self._tracked for each in walk(objects, Reach.ARRAYS)):
             found.append(value := visit.value)
             if visit.handler.arrays:
