@@ -63,5 +63,5 @@ def launch(folder, script, kill_at=None, options=None, **given):
     assert process.exitcode == (-signal.SIGKILL if kill_at else 0)
     heard = [json.loads(line) for line in (folder / "heard").read_text().splitlines()]
     found = Launch(*([value for kind, value in heard if kind == name] for name in Launch._fields))
-    assert "no more steps are looked at" not in found.lines
+    assert "a look at the job has failed" not in found.lines
     return found

@@ -6,6 +6,7 @@ import ast
 import functools
 import linecache
 import sys
+import threading
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType, FunctionType, ModuleType
@@ -16,6 +17,7 @@ from relume._state import classes
 
 LOOPS = (ast.For, ast.While)
 _MAX_FILES = 40
+_parsing = threading.RLock()  # Python 3.11's parser fails if two threads meet in it
 
 
 class Place(NamedTuple):
@@ -81,7 +83,8 @@ def read(path: str) -> File:
     if path == "<string>" and "-c" in sys.orig_argv[:-1]:
         text = sys.orig_argv[sys.orig_argv.index("-c") + 1]
     try:
-        return _parse(text)
+        with _parsing:
+            return _parse(text)
     except (SyntaxError, ValueError):
         return _parse("")
 

@@ -233,6 +233,8 @@ class Job:
                 self.run.outputs.start_afresh(self.tracking.objects)
             is_first, job_info = not self.restores, self._info  # which every job takes at this point
             self._restart(continued)
+            if self._has_history:  # now, so that the first step does not have to find room for a thread
+                self.run.journal.start()
             self.recorder.finder.resumed(by_script=not leads)
             if continued and is_first:
                 is_altered = bool(request.told or asked.choice.text)

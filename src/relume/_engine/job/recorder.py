@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from relume._engine import events
@@ -22,11 +23,20 @@ from relume.errors import CheckpointError
 _CLOSE_STEPS = 32
 """So many steps after a save all get a fingerprint. Later ones get one if they are not too quick for that."""
 _AT_ONCE_STEPS = 4
-_BETWEEN_FINGERPRINTS_S, _BETWEEN_READS_S = 0.005, 0.5
+_BETWEEN_FINGERPRINTS_S, _BETWEEN_READS_S = 0.005, 0.3
+
+
+@contextmanager
+def _advising() -> Iterator[None]:
+    """Around what only advises, and so must not end the job."""
+    try:
+        yield
+    except Exception:
+        events.logger.debug("a look at the job has failed", exc_info=True)
 
 
 class Recorder:
-    """All of it runs on the job's thread. It only advises, so whatever goes wrong in it ends it, and not the job."""
+    """All of it runs on the job's thread."""
 
     def __init__(self, saver: Saver, tracking: Tracking, coverage: Callable[[], Coverage]) -> None:
         self._saver, self._run, self._tracking = saver, saver.run, tracking
@@ -48,7 +58,7 @@ class Recorder:
         self._unread: list[tuple[int, Metrics]] = []
         """Steps whose metrics are still on a device, and any after them."""
         self._read_s = self._taken_s = 0.0
-        self._is_broken = not saver.run.runtime.has_generators
+        self._is_off = not saver.run.runtime.has_generators  # then the process is not the job's to look at
 
     @property
     def has_difference(self) -> bool:
@@ -75,7 +85,7 @@ class Recorder:
             excuse = "the script has asked for a change"
         elif any(each.step > restored.step for each in self._run.strikes):
             excuse = "the guard had found a fault in the steps that follow the checkpoint"
-        if restored.leg is None or len(restored.ranks) != control.size or self._is_broken:
+        if restored.leg is None or len(restored.ranks) != control.size or self._is_off:
             return
         with control.collective(CheckpointError, "reading the journal", vote=False):
             replay = Replay(self._run.options.folder, control.rank, restored)
@@ -100,7 +110,7 @@ class Recorder:
             self._journal.add(step, metrics)
 
     def read_devices(self) -> None:
-        """It waits for them, so it is done only twice a second."""
+        """It waits for them, so it is done only a few times a second."""
         unread, self._unread, self._read_s = self._unread, [], self._monotonic()
         for step, metrics in unread:
             self._journal.add(step, plain_metrics(metrics))
@@ -108,41 +118,37 @@ class Recorder:
     def end_step(self, step: int, metrics: Metrics, *, is_last: bool) -> None:
         if self._saver.control.rank == 0:
             self.note(step, metrics)
-        if self._is_broken or step == self._step:  # of a step that ends twice, only the first end comes again
+        if self._is_off or step == self._step:  # of a step that ends twice, only the first end comes again
             return
         self._step, metrics = step, metrics if self.row is None else self.row
-        try:
-            if not self.finder.is_done:
-                with self._run.runtime.busy():
-                    self.finder.end_step(step, lambda: self._tracking.accounted_for, is_last=is_last)
-            if self._count < MAX_FINGERPRINTS or self._replay:
-                self._fingerprint(step, metrics)
-        except Exception:
-            self._is_broken = True
-            events.logger.debug("no more steps are looked at", exc_info=True)
+        if not self.finder.is_done:
+            with _advising(), self._run.runtime.busy():
+                self.finder.end_step(step, lambda: self._tracking.accounted_for, is_last=is_last)
+        replay = self._replay
+        then = replay.before.get(step) if replay and not replay.difference else None
+        if depth := max(self._depth(), then["depth"] if then else 0):
+            with _advising():
+                self._fingerprint(step, metrics, depth, then)
 
     def _depth(self) -> int:
         count = self._count + 1
         if count > _CLOSE_STEPS and (count > MAX_FINGERPRINTS or self._monotonic() < self._taken_s):
             return 0
-        return DEVICES if count in (1, 4, 16, 256) else HOST if count <= 8 or count % 32 == 0 else POSITIONS
+        return DEVICES if count in (1, 4, 16, 256) else HOST if count <= 4 or count % 64 == 0 else POSITIONS
 
-    def _fingerprint(self, step: int, metrics: Metrics) -> None:
+    def _fingerprint(self, step: int, metrics: Metrics, depth: int, then: dict[str, Any] | None) -> None:
+        """`then` is the journal's of that step, if it is being run again."""
         replay, tracking = self._replay, self._tracking
-        then = replay.before.get(step) if replay and not replay.difference else None
-        if not (depth := max(self._depth(), then["depth"] if then else 0)):
-            return
+        self._count, self._taken_s = self._count + 1, self._monotonic() + _BETWEEN_FINGERPRINTS_S
         entry = {"step": step} | self.fingerprinter.take(tracking.objects, tracking.ignored, depth)
-        at_hand = {
-            name: each for name, each in metrics.items() if self.fingerprinter.has_waited or not is_on_device(each)
-        }
-        entry["metrics"] = plain_metrics(at_hand)
+        if self.fingerprinter.has_waited:
+            metrics = plain_metrics(metrics)
+        entry["metrics"] = {name: each for name, each in metrics.items() if not is_on_device(each)}
         if depth > POSITIONS:
             entry |= self.finder.fingerprint(then.get("untracked", ()) if then else ())
-        if self._count == 0:
+        if self._count == 1:
             entry["setup"] = self._setup()
         self._journal.add_fingerprint(entry)
-        self._count, self._taken_s = self._count + 1, self._monotonic() + _BETWEEN_FINGERPRINTS_S
         if self._count <= _AT_ONCE_STEPS and self._saver.has_committed(0):  # a kill may come before the next flush
             self._journal.flush()
         if replay and then:

@@ -14,13 +14,13 @@ from relume._format.journal import dump_line
 from relume._format.record import Metrics, Record
 from relume._storage import Folder
 
-_FLUSH_S = 0.4
+_FLUSH_S = 0.65
 _PAGE_BYTES, _FINGERPRINTS_BYTES = 128 << 10, 4 << 20
 _MAX_WAITING = 4096
 
 
 class JournalWriter:
-    """The job's thread adds entries, and any thread may write them. One of its own does so twice a second."""
+    """The job's thread adds entries, and any thread may write them. One of its own does so every `_FLUSH_S`."""
 
     def __init__(self, runtime: Runtime, folder: Folder, rank: int) -> None:
         self.leg: str | None = None
@@ -58,13 +58,14 @@ class JournalWriter:
                 if len(self._rows) >= _MAX_WAITING and not self._is_busy:
                     self.flush()
             self._ended = step
-            self._start()
+            self.start()
 
     def add_fingerprint(self, entry: dict[str, Any]) -> None:
         self._fingerprints.append(entry)
-        self._start()
+        self.start()
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Start its thread, unless that runs."""
         if self._task is None:
             self._task = Task(self._runtime, self._work)
             if self._runtime.has_threads:

@@ -268,7 +268,8 @@ def _info() -> dict[str, Any]:
         "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
     }
     if cuda.is_initialized() and cuda.is_available():
-        found["device_kind"] = cuda.get_device_name()
+        with suppress(Exception):  # a record is not worth a failed job
+            found["device_kind"] = cuda.get_device_name()
         found |= {"cudnn_benchmark": backends.cudnn.benchmark, "cudnn_deterministic": backends.cudnn.deterministic}
     with suppress(RuntimeError):  # a program that uses torch's newer flags may not ask
         found["float32_matmul_precision"] = torch.get_float32_matmul_precision()
