@@ -28,8 +28,8 @@ demo: .venv/ready
 demo-heal: .venv/ready
 	$(BIN)/python examples/language_model/demo_heal.py
 
-# The manual's programs, a clean install, and real models. They take minutes, and so have a target of their own.
-USAGE := tests/test_manual.py tests/test_install.py tests/torch/test_real_jobs.py tests/convert/test_distilgpt2.py
+# The manual's programs, a clean install, the drill and real models. They take minutes, and so have their own target.
+USAGE := tests/drill tests/test_manual.py tests/test_install.py tests/torch/test_real_jobs.py tests/convert/test_distilgpt2.py
 # What trains under torch and its frameworks, much of it on several ranks.
 TRAINING := tests/torch tests/frameworks
 RUN_TESTS := tests/run.sh -q -rs -n 2 --dist worksteal -m "not soak" --durations=15

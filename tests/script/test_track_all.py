@@ -1,3 +1,4 @@
+import argparse
 import threading
 
 import numpy as np
@@ -118,3 +119,15 @@ def test_what_it_cannot_reach_is_warned_of(tmp_path):
     """
     iterator, variable = launch(tmp_path, script).warnings
     assert "the iterator data/batches" in iterator and "in `u` (ndarray)" in variable
+
+
+def test_the_arguments_of_the_next_job_count(tmp_path):
+    def job(args):
+        u = np.zeros(1)
+        with relume.Checkpointer(tmp_path) as ckpt:
+            ckpt.track_all()
+            for _ in ckpt.steps(args.total):
+                u += float(args.rate.strip())
+        return u[0]
+
+    assert [job(argparse.Namespace(total=total, rate=rate)) for total, rate in ((2, "1"), (3, "5"))] == [2, 7]

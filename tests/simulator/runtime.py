@@ -42,6 +42,7 @@ class Signals:
 
 class SimulatedRuntime(Runtime):
     has_generators = False  # they are the whole interpreter's, and would dwarf the rest of the state
+    flushes_journal = False  # a thread that only waits would thin out the schedules that matter
 
     cores = 2
 

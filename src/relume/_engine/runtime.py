@@ -27,6 +27,8 @@ class Runtime(Threads):
     signals = signals.watch
     has_generators = True
     """Whether the process's global generators are the job's, and so are saved."""
+    flushes_journal = True
+    """Whether a thread writes the journal between the saves too."""
     jobs: dict[Any, Any] = {}  # noqa: RUF012
     """The process's open jobs, by folder and rank."""
     threads_in_calls: set[int] = set()  # noqa: RUF012

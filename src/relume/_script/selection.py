@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -83,6 +84,8 @@ def _is_wanted(name: str, value: Any, flow: Flow) -> bool:
     if kinds.kind_of(value):
         return True
     may_change = not flow.has_loop or name in flow.altered
+    if isinstance(value, argparse.Namespace):  # the next job's arguments are meant to count
+        may_change = name in flow.altered and any(f".{each}" in flow.written for each in vars(value))
     if isinstance(value, kinds.CONTAINERS) or kinds.is_own(value) or type(value) in classes.NAMESPACES:
         return (may_change and not isinstance(value, (tuple, frozenset))) or _holds_state(value)
     return may_change

@@ -68,7 +68,7 @@ class JournalWriter:
         """Start its thread, unless that runs."""
         if self._task is None:
             self._task = Task(self._runtime, self._work)
-            if self._runtime.has_threads:
+            if self._runtime.has_threads and self._runtime.flushes_journal:
                 self._task.start("relume-journal")
 
     def _work(self) -> None:
