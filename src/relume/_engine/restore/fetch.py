@@ -106,7 +106,7 @@ class Fetcher:
     def _meet(self, reads: Sequence[BlockRead]) -> None:
         runtime = self.topology.runtime
         # More threads than cores would push each other's blocks out of the processor's cache.
-        runtime.map(partial(self._from_cache, set()), reads, runtime.cores)
+        runtime.map(self._from_cache, reads, runtime.cores)
         runtime.map(self._from_disk, [read for read in reads if not read.is_met])
         if not any(self.topology.group.all_gather("fetch", not all(read.is_met for read in reads))):
             return
@@ -140,18 +140,13 @@ class Fetcher:
         storage = self.topology.storages[self.topology.slots[slot].volume]
         return read_or_nothing(storage, name, offset, size_bytes, self.topology.runtime.scratch)
 
-    def _from_cache(self, uncached: set[DataFile], read: BlockRead) -> None:
-        """After a file's first miss the rest is left to the disk, and so is whatever goes wrong here."""
-        storages, scratch = self.topology.storages, self.topology.runtime.scratch
-        copy = next((each for each in self._catalog.copies(read.file.name) if each.volume in storages), None)
-        if copy is None or read.file in uncached:
-            return
-        data = scratch[:0]
-        with suppress(OSError):
-            data = storages[copy.volume].read_cached(copy.name, *read.file.span(read.block), scratch)
-        self._offer(read, data, "local")
-        if not read.is_met:
-            uncached.add(read.file)
+    def _from_cache(self, read: BlockRead) -> None:
+        """A block that is not in the page cache is left to the disk, and so is whatever goes wrong here."""
+        storages, data = self.topology.storages, (scratch := self.topology.runtime.scratch)[:0]
+        if copy := next((each for each in self._catalog.copies(read.file.name) if each.volume in storages), None):
+            with suppress(OSError):
+                data = storages[copy.volume].read_cached(copy.name, *read.file.span(read.block), scratch)
+            self._offer(read, data, "local")
 
     def _from_disk(self, read: BlockRead) -> None:
         for copy in self._catalog.copies(read.file.name):
