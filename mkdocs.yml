@@ -22,6 +22,8 @@ nav:
       - docs/frameworks.md
       - docs/clusters.md
       - docs/redundancy.md
+      - docs/archive.md
+      - docs/staging.md
       - docs/sharding.md
       - docs/changing-a-run.md
       - docs/healing.md
@@ -33,7 +35,6 @@ nav:
       - docs/terms.md
       - docs/api.md
       - docs/command.md
-      - docs/errors.md
       - docs/format.md
       - docs/performance.md
       - docs/footprint.md

@@ -119,7 +119,7 @@ def test_the_page_on_proof():
 
 
 def test_the_api_page_names_every_option_and_method():
-    page = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/errors.md").read_text()
+    page = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/troubleshooting.md").read_text()
     members = [name for kind in (relume.Checkpointer, relume.Checkpoint) for name in vars(kind) if name[0] != "_"]
     names = [*relume.__all__, *members, *inspect.signature(relume.Checkpointer).parameters]
     assert [name for name in names if not re.search(rf"[`.# ]{name}[`(:\n]", page)] == []

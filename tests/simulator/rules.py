@@ -1,4 +1,23 @@
-"""What every job must satisfy. Like `theory`, it shares no code with the engine."""
+"""What every job must satisfy. Like `theory`, it shares no code with the engine.
+
+1. Whole. All ranks return the same step, and hold exactly the bytes that were saved at it. Every committed
+   checkpoint has its own step's arrays, metrics and tag, under valid checksums.
+2. Newest. The restored checkpoint is no older than the newest that the sound files can yield. It is neither marked
+   bad nor left by a rollback. A resume by step or tag gets what it asked for.
+3. Durable. A save that has returned is restored for as long as no more disks are hurt than its redundancy allows,
+   and a resume renews that allowance. An archived checkpoint outlives all local disks.
+4. Never silently fresh. A job starts from step 0 only where no disk shows a commit, a logged save, or data with no
+   note. It raises only where nothing usable is left, two runs are mixed, listings are outdated, or another writer is at
+   work.
+5. Kept. While no file is damaged, no record lacks its files, and no fault costs a mark, or a tagged, best or
+   milestone checkpoint. Once `close()` has returned, the archive has all of that, and the newest checkpoint.
+6. Interruptible. After a first Ctrl-C, or any interrupt of a lone process, the program can save and close, and the
+   save under way commits. Other interrupts may end a larger job with errors.
+7. One outcome. Unless a rank has died, stalled or been broken off, all ranks return or raise alike, and none waits
+   out the timeout. Only `CheckpointError` or the interrupt is raised, and no descriptor or thread is left.
+8. Tidy. A job that has saved with no fault leaves no needless file. No file is ever replaced by other bytes, and
+   none of the user's is deleted.
+"""
 
 import copy
 from functools import cached_property

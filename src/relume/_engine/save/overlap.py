@@ -1,4 +1,9 @@
-"""Copying parameters and optimizer state while the next forward and backward pass run."""
+"""Copying parameters and optimizer state while the next forward and backward pass run.
+
+A hook holds the optimizer's step until the copy is done. So whatever may change past that hook is copied at once:
+parameters that no tracked optimizer steps, all of an optimizer that a CUDA graph may replay or whose hook has not run
+since the last save, and a parameter whose version counter has moved between steps.
+"""
 
 from __future__ import annotations
 
