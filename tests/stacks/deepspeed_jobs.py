@@ -108,6 +108,20 @@ def train(stage, kill=None, options=None, also=None, total=6, seed=0, resume=Non
     return {"contents": contents(engine), "samples": engine.global_samples, "scale": scale, "warnings": texts, **stats}
 
 
+def loaded(stage, resume=None, **config):
+    """Why the run is refused; or its weights, and whether the fp32 ones are those. It saves the run anew."""
+    engine, _ = engine_of(stage, 9, **config)
+    with heard() as texts, relume.Checkpointer("run") as ckpt:
+        ckpt.track(model=engine, stats={"losses": []})
+        if (error := error_of(lambda: ckpt.resume(reduce={"stats": "first"}, **resume or {}))) != "no error":
+            return error
+        ckpt.save(engine.global_steps)
+    zero, at = engine.optimizer, rank()
+    pairs = zip(zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups, strict=True)
+    fits = all(torch.equal(master.to(parts[at].dtype), parts[at]) for master, parts in pairs)
+    return {"weights": digest(dict(engine.module.named_parameters())), "fits": fits, "warnings": texts}
+
+
 def for_inference():
     model = Network().bfloat16()
     relume.open("run").load_into(model=model)

@@ -43,8 +43,7 @@ def go_on(**objects):
     return step
 
 
-def zero(stage, is_old, total=6, is_scaled=False, old_options=None, **config):
-    config |= {"zero_options": old_options} if is_old else {}
+def zero(stage, is_old, total=6, is_scaled=False, **config):
     engine, _ = deepspeed_jobs.engine_of(stage, seed=0 if is_old else 9, **config)
     if is_scaled:  # as under fp16, which needs a GPU
         engine.optimizer.loss_scaler = DynamicLossScaler(4.0, 2, 1, 1, False)

@@ -6,6 +6,7 @@ from tests.stacks.released import unpack
 TRAIN = "deepspeed_jobs.train"
 BF16 = {"bf16": {"enabled": True}}
 OFFLOAD = {"zero_options": {"offload_optimizer": {"device": "cpu"}}, "zero_force_ds_cpu_optimizer": False}
+DEALT = {"zero_options": {"round_robin_gradients": True}, **BF16}
 CASES = {
     "stage 0": (2, {"stage": 0}),
     "stage 0, its optimizer tracked": (1, {"stage": 0, "also": "client"}),
@@ -86,3 +87,22 @@ def test_a_run_of_format_1_gives_its_weights_and_says_what_it_lacks(launch, tmp_
 def test_a_run_of_format_2_is_loaded_whole(launch, tmp_path):
     expected = unpack("deepspeed", tmp_path, 2)
     assert launch(TRAIN, tmp_path, 2, stage=3, also="client", **BF16).finished == expected
+
+
+def test_a_run_of_format_2_with_round_robin_goes_on_as_it_was_and_then_on_any_layout(launch, tmp_path):
+    expected = unpack("round-robin", tmp_path, 2)
+    for ranks, config in [(3, DEALT), (2, BF16)]:
+        error = launch("deepspeed_jobs.loaded", tmp_path, ranks, stage=2, **config).finished[0]
+        assert "on 2 ranks with round_robin_gradients" in error
+    assert launch(TRAIN, tmp_path, 2, stage=2, **DEALT).finished == expected
+    for ranks, config in [(3, DEALT), (2, BF16)]:
+        for found in launch("deepspeed_jobs.loaded", tmp_path, ranks, stage=2, **config).finished:
+            assert found == {"weights": expected[0]["contents"]["weights"], "fits": True, "warnings": []}
+
+
+def test_a_run_of_format_2_without_round_robin_goes_on_with_it(launch, tmp_path):
+    unpack("deepspeed", tmp_path, 2)
+    for found in launch(
+        "deepspeed_jobs.loaded", tmp_path, 2, stage=2, resume={"skip": ["optimizer"]}, **DEALT
+    ).finished:
+        assert found["fits"] and found["warnings"] == []

@@ -39,6 +39,7 @@ def goes_on(launch, imported, tmp_path):
         (2, {"stage": 1, "data_types": {"grad_accum_dtype": "fp32"}, **BF16}),
         (1, {"stage": 1, "is_scaled": True}),
         (3, {"stage": 2, **BF16}),
+        (2, {"stage": 2, "zero_options": {"round_robin_gradients": True}}),
         (2, {"stage": 3}),
     ],
 )
@@ -60,14 +61,6 @@ def test_zero_3_goes_on_at_another_stage_and_needs_every_rank(launch, imported, 
     assert "rank_2_mp_rank_00_optim_states.pt is missing" in imported("old", code=2, to="refused")
     (folder / "mp_rank_01_model_states.pt").touch()
     assert "tensor, pipeline or expert parallelism" in imported("old", code=2, to="refused")
-
-
-def test_zero_2_with_its_parameters_dealt_out(launch, imported, tmp_path):
-    dealt = {"round_robin_gradients": True}
-    old = launch("import_jobs.zero", tmp_path, 2, stage=2, is_old=True, total=3, old_options=dealt).finished
-    assert "round_robin_gradients off" in imported("old")
-    [new] = launch("import_jobs.zero", tmp_path, stage=2, is_old=False, total=3).finished
-    assert new["weights"] == old[0]["weights"] and new["fp32"] == new["trained"]
 
 
 def test_a_trainer_under_zero_3(goes_on):

@@ -122,8 +122,6 @@ def _source(reader: _Reader) -> Source:
         scheduler = without_unread(saved["lr_scheduler"], notes, "scheduler")
         model.engine["scheduler"] = ImportedObject(STATEFUL, "", scheduler)
     settings = saved.get("ds_config", {}).get("zero_optimization", {})
-    if settings.get("round_robin_gradients"):
-        notes.append("Go on with round_robin_gradients off: with it, the engine misreports where its parameters lie.")
     if settings.get("stage") in (2, 3) and saved.get("frozen_param_shapes", {}) is None:
         model.is_partial = True
         notes.append("It was saved without frozen parameters, so those stay as the script has them.")

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
+from math import prod
 from typing import Any
 
 import torch
 
 from relume._state.capture import Capture
 from relume._state.given import Given
-from relume._state.handlers.torch import settings
+from relume._state.handlers.torch import round_robin, settings
 from relume._state.handlers.torch.optimizers import counts_on_device, settings_of
 from relume._state.handlers.torch.partitions import FlatShard, is_partitioned, partition_of
 from relume._state.handlers.torch.tensors import DTYPES
@@ -23,6 +25,8 @@ from relume._state.tree import children, describe
 
 _TESTED = "0.20.3"
 _MASTER = "fp32"
+_PLACED = "placed"
+"""The mark of an engine whose arrays are known to be under the right names. Format 2 lacks it."""
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 # For each of DeepSpeed's optimizers: its lists of parameters, and the flat fp32 partition of each list.
@@ -67,6 +71,8 @@ class Engine:
     def __init__(self, engine: Any) -> None:
         self.engine, self.zero = engine, engine.optimizer
         self.partitions: list[_Partition] = []
+        self.starts: dict[int, int] = {}
+        """By `id`: where a parameter begins, from the start of this rank's partition, if its group is reordered."""
         try:
             if mode := _unsupported_mode(engine):
                 raise UnsupportedError(
@@ -90,13 +96,25 @@ class Engine:
             for at, (parameters, flat) in enumerate(zip(*(getattr(zero, each) for each in lists), strict=True)):
                 group = zero.sub_group_to_group_id[at] if self.engine.zero_optimization_stage() == 3 else at
                 self.partitions.append(_Partition(flat, group, parameters))
+                if getattr(zero, "round_robin_gradients", False):  # which DeepSpeed's own mapping may ignore
+                    self.place(at, zero.round_robin_bit16_groups[at], getattr(zero, "round_robin_bit16_padding", None))
                 for each in parameters[:1]:
                     self.shard(each, flat)
+
+    def place(self, at: int, parameters: list[Any], paddings: list[list[int]] | None = None) -> None:
+        """Take the parameters of partition `at` to lie in that order."""
+        rank = torch.distributed.get_rank(self.zero.real_dp_process_group[at])
+        sizes = (each.numel() + (paddings[at][index] if paddings else 0) for index, each in enumerate(parameters))
+        starts = accumulate(sizes, initial=-rank * len(self.partitions[at].flat))
+        self.starts.update(zip(map(id, parameters), starts, strict=False))
 
     def shard(self, parameter: Any, flat: torch.Tensor) -> FlatShard:
         """A parameter's part in its partition, or in a moment that is laid out like that."""
         if is_partitioned(parameter):
             return partition_of(parameter, flat, self.zero.grad_position[self.zero.get_param_id(parameter)][1])
+        if (start := self.starts.get(id(parameter))) is not None:
+            first, last = (min(max(each, 0), len(flat)) for each in (start, start + parameter.numel()))
+            return FlatShard(flat, first, first - start if last > first else 0, last - first, parameter.shape)
         if (mapping := parameter._hp_mapping) is None:
             return FlatShard(flat, 0, 0, 0, parameter.shape)
         there, own = mapping.hp_fragment_address, mapping.lp_fragment_address
@@ -181,6 +199,7 @@ def capture_engine(capture: Capture, view: ModuleView, path: str) -> Node:
     """A dict's node, with the same entries on every rank."""
     found = Engine(view.engine)
     state: dict[str, Any] = {"counters": found.counters, "loss scale": found.loss_scale(), "parameters": {}}
+    state[_PLACED] = True
     for name, parameter, partition in _members(found, view):
         moments, counts = found.split_state(partition)
         arrays = {_MASTER: partition.flat} | moments
@@ -204,7 +223,7 @@ class EnginePlan:
         self._found = Engine(view.engine)
         self._moments: dict[int, dict[str, torch.Tensor]] = {id(each): {} for each in self._found.partitions}
 
-    def make(self, node: Node | None) -> None:
+    def make(self, node: Node | None, weights: Mapping[str, Node]) -> None:
         plan, found, path = self._plan, self._found, self._path
         if plan.is_rehearsal:
             if getattr(found.engine, "training_dataloader", None) is not None:
@@ -227,7 +246,10 @@ class EnginePlan:
                 f"pass skip=[{path!r}]."
             )
         plan.actions.append(found.drop_gradients)
-        self._bind_parameters(_table(saved.pop("parameters")))
+        parameters = _table(saved.pop("parameters"))
+        if not saved.pop(_PLACED, False) and plan.layout.saved_size > 1:
+            self._follow_old_order({name: _table(each) for name, each in parameters.items()}, weights)
+        self._bind_parameters(parameters)
         for name, live in _others(found, plan.tracked.index(TorchIndex)).items():
             if name in saved:
                 plan.bind(saved.pop(name), live, f"{path}/{name}", CONTAINER)
@@ -239,6 +261,38 @@ class EnginePlan:
             del saved[name]
         rest = {key: plan.bind(child, ABSENT, f"{path}/{key}", COPY) for key, child in saved.items()}
         plan.last_actions.append(partial(self._apply, rest))
+
+    def _follow_old_order(self, saved: dict[str, dict[str, Node]], weights: Mapping[str, Node]) -> None:
+        """Arrays that were stored under the wrong names are right again only if they go back the same way."""
+        plan, found, ranks = self._plan, self._found, self._plan.layout.saved_size
+        groups: dict[int, dict[str, int]] = {}
+        for name, entry in saved.items() if saved.keys() <= weights.keys() else ():
+            groups.setdefault(entry["group"], {})[name] = prod(describe(entry[_MASTER])["shape"])
+        is_misplaced = round_robin.is_misplaced(
+            list(groups.values()),
+            ranks,
+            lambda name: plan.detach(saved[name][_MASTER], f"{self._path}/parameters/{name}/{_MASTER}"),
+            lambda name: plan.detach(weights[name], f"{self._module_path}/{name}"),
+        )
+        names = [name for name, _, _ in _members(found, self._view)]
+        paths = (f"{each}/{name}" for each in (self._module_path, f"{self._path}/parameters") for name in names)
+        is_alike = plan.layout.size == ranks and names == list(saved) and not any(map(plan.surgery.leaves, paths))
+        way_out = f"Resume it once as it was, on {ranks} ranks with round_robin_gradients, and save"
+        is_padded = any(map(any, getattr(found.zero, "round_robin_bit16_padding", ())))  # then the mapping was right
+        if is_misplaced is not False and is_alike and found.starts and not is_padded:
+            for at, partition in enumerate(found.partitions):
+                found.place(at, partition.parameters)
+        elif is_misplaced:
+            plan.refuse(
+                self._path,
+                f"was saved under round_robin_gradients by an earlier release, in a form that fits only that layout. "
+                f"{way_out}; or go on from the weights alone, with skip=[{self._path!r}]",
+            )
+        elif is_misplaced is None and not is_alike:
+            plan.warnings.append(
+                f"the fp32 weights of {self._module_path} differ from its own, so it can't be told whether an earlier "
+                f"release saved them under round_robin_gradients. If it did, they are wrong now. {way_out}."
+            )
 
     def _bind_parameters(self, saved: dict[str, Node]) -> None:
         plan, found = self._plan, self._found

@@ -239,7 +239,7 @@ class _ModulePlan:
             plan.actions.append(partial(adapters.note_restored, node, view))
         metrics.plan_restore(plan, view, node, path)
         if view.engine is not None:
-            deepspeed.EnginePlan(plan, view, path).make(node.get("engine"))
+            deepspeed.EnginePlan(plan, view, path).make(node.get("engine"), node["state"])
         elif "engine" in node and plan.is_training and not plan.leaves(join(path, ENGINE), ABSENT, is_saved=True):
             plan.unclaimed.append(join(path, ENGINE))
         if plan.is_rehearsal:
