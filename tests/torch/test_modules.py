@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -85,10 +84,7 @@ def test_a_real_mismatch_is_an_error_that_changes_nothing(tmp_path, other, messa
     assert (frozen(model), frozen(torch.get_rng_state())) == before
 
 
-@pytest.mark.filterwarnings("ignore:FSDP is switching")
-def test_fsdp1_and_an_overlapped_zero_are_refused_by_name(tmp_path, lone_group):
-    with pytest.raises(relume.CheckpointError, match=r"model: it uses FSDP1.*fully_shard"):
-        save(tmp_path, model=FullyShardedDataParallel(network(), device_id=torch.device("cpu")))
+def test_an_overlapped_zero_is_refused_by_name(tmp_path, lone_group):
     model = network()
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, overlap_with_ddp=True)
     with pytest.raises(relume.CheckpointError, match="overlap_with_ddp=True"):

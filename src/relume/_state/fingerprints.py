@@ -98,6 +98,11 @@ def members(value: Any) -> dict[str, Any]:
     return found | found["_modules"] if type(found.get("_modules")) is dict else found
 
 
+def _is_view_of_flat(value: Any) -> bool:
+    """Whether it is what FSDP1 leaves in the place of a parameter. Its memory is gone between two passes."""
+    return hasattr(type(value), "_base") and hasattr(value._base, "_is_flat_param")
+
+
 def _is_replacement(old: Any, new: Any) -> bool:
     """False for a submodule that has been removed or wrapped, as set-up code may do again at each start.
 
@@ -149,6 +154,7 @@ class OfAttributes(Fingerprint):
             name: each
             for name, each in found.items()
             if name not in covered
+            and not _is_view_of_flat(each)
             and (is_all_ours or (name != "training" and (name in ours or not name.startswith("_"))))
             and not (is_library and getattr(each, "grad_fn", None) is not None)  # as weight_norm derives in each pass
         }

@@ -75,6 +75,7 @@ def _merge(variants: list[Variant], prefer: int | None) -> Any:
 
 
 def _merge_bare(variants: list[Variant], prefer: int | None) -> Any:
+    variants = _with_idle_following(variants)
     first = variants[0][1]
     if all(type_of(node) == "each" for _, node in variants):
         return first | {part: [each for _, node in variants for each in node[part]] for part in ("ranks", "values")}
@@ -90,6 +91,17 @@ def _merge_bare(variants: list[Variant], prefer: int | None) -> Any:
         "ranks": [ranks for ranks, _ in variants],
         "values": [node for _, node in variants],
     }
+
+
+def _with_idle_following(variants: list[Variant]) -> list[Variant]:
+    """A rank that holds nothing of an array can't tell whether that has a gradient, so the others' word counts."""
+    if not any(type(node) is dict and "idle" in node for _, node in variants):
+        return variants
+    graded = {_outline(node["value"]): node for _, node in variants if type_of(node) == "graded"}
+    return [
+        (ranks, graded.get(_outline(node), node) if type(node) is dict and "idle" in node else node)
+        for ranks, node in variants
+    ]
 
 
 def _without_used_gradients(variants: list[Variant]) -> list[Variant]:

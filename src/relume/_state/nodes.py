@@ -75,6 +75,7 @@ class ArrayNode(TypedDict, total=False):
     device: str
     trains: str
     spent: bool
+    idle: bool
     sharded: str
     axes: list[int | None]
     weak: bool

@@ -19,7 +19,7 @@ DUE, BEST, FAILED, FAULT, SIGNAL, DEADLINE, STOP_FILE, DIVERGED = (1 << bit for 
 """What a rank can see for itself at a boundary. The ranks' votes are joined by `|`."""
 _REASONS = {STOP_FILE: "the stop file", SIGNAL: "a signal", DEADLINE: "the deadline"}
 _MAX_STEPS_PUT_OFF = 64
-HIDDEN = "DeepSpeed or FSDP2 holds unsynced gradients, which can't be saved"
+HIDDEN = "DeepSpeed or FSDP holds unsynced gradients, which can't be saved"
 
 
 class Decision(NamedTuple):

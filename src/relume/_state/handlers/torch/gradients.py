@@ -11,13 +11,17 @@ from typing import Any
 import torch
 
 from relume._state.capture import Capture, Refusal
-from relume._state.handlers.torch import spent, steps
+from relume._state.handlers.torch import fsdp1, spent, steps
 from relume._state.handlers.torch.tensors import allocate_like, is_dtensor, is_wrapper, local_of
 from relume._state.handlers.torch.views import TorchIndex
 from relume._state.nodes import ABSENT, DIRECT, STATE, ArrayNode, Node, UnsupportedError, type_of
 from relume._state.restore_plan import RestorePlan, resolved
 
-_ZEROS = "zeros"
+ZEROS = "zeros"
+UNSPLITTABLE = (
+    "was saved in the middle of gradient accumulation, and can't be split anew. "
+    "Resume on the same layout, and save after an optimizer step"
+)
 
 
 def _after_step(optimizer: Any) -> None:
@@ -62,27 +66,36 @@ def mark_trained(node: Node, tensor: Any) -> None:
         node["trains"] = "parameter" if isinstance(tensor, torch.nn.Parameter) else "tensor"
 
 
-def capture_tensor(capture: Capture, tensor: Any, path: str, node: Node | None = None) -> Node:
-    """The node of a tensor, with its gradient if that is part of the state."""
+def capture_tensor(
+    capture: Capture, tensor: Any, path: str, node: Node | None = None, part: fsdp1.Part | None = None
+) -> Node:
+    """The node of a tensor, with its gradient if that is part of the state. Under FSDP1, that of a `part`."""
     if node is None:
         node = _capture_sparse(capture, tensor, path) if tensor.is_sparse else capture.array(tensor, path)[0]
         mark_trained(node, tensor)
-    gradient = tensor.grad if tensor.is_leaf else None
-    if gradient is None:
+    gradient: Any = tensor.grad if tensor.is_leaf else None
+    if part is not None and part.is_apart and not part.count:
+        node["idle"] = True  # only the other ranks can tell whether it has a gradient
+        return node
+    if gradient is None or (part is not None and part.unit.has_unsynced_gradients()):
         return node
     is_spent, mark = spent.is_spent(gradient), spent.mark_of(gradient)
     # Where the loop's body goes on after the save, it clears what the step has used.
     is_cleared = is_spent and (mark.is_disposable or not capture.is_last_in_loop())
-    is_plain = not is_dtensor(gradient) and not gradient.is_sparse
+    is_cleared |= gradient.dtype != tensor.dtype and fsdp1.is_flattened(tensor)
+    is_plain = not is_dtensor(gradient) and not gradient.is_sparse and part is None
+    if part is not None and part.is_apart and not is_cleared and capture.name not in capture.snapshot.spread:
+        capture.snapshot.spread.append(capture.name)
     if not is_cleared or (mark.is_kept and is_plain):
         # An optimizer steps a parameter whose gradient is zero, and skips one that has none.
         if is_plain and (is_cleared or _is_zero(gradient)):
-            return {"type": "graded", "value": node, "gradient": _ZEROS}
+            return {"type": "graded", "value": node, "gradient": ZEROS}
         name, capture.name = capture.name, f"{capture.name}/(grad)"
         try:
             # A used one matters only to a loop that adds to it, which is no reason to refuse a save.
             with suppress(*[Refusal] * is_spent):
-                saved = capture.encode(gradient.detach() if gradient.requires_grad else gradient, f"{path}/(grad)")
+                value = gradient.detach() if gradient.requires_grad else gradient
+                saved = capture.encode(part.of(value, "gradient") if part else value, f"{path}/(grad)")
                 return {"type": "graded", "value": node, "gradient": saved} | ({"spent": True} if is_spent else {})
         finally:
             capture.name = name
@@ -96,7 +109,7 @@ class Gradients:
 
     def __init__(self, plan: RestorePlan) -> None:
         self._wanted: dict[int, tuple[Any, Any, bool]] = {}
-        """By `id`: a tensor; its gradient, which may be `_ZEROS` or None; and whether a step had used that."""
+        """By `id`: a tensor; its gradient, which may be `ZEROS` or None; and whether a step had used that."""
         self._targets, self._index = plan.targets, plan.tracked.index(TorchIndex)
         plan.last_actions.append(self._apply)
 
@@ -121,7 +134,7 @@ class Gradients:
                     tensor.grad = made
         for tensor, gradient, is_spent in self._wanted.values():  # only now, as views share a version counter
             if tensor.grad is not None:
-                spent.set_spent(tensor.grad, is_spent or gradient is None or isinstance(gradient, str))
+                spent.set_spent(tensor.grad, is_spent or gradient is None or isinstance(gradient, str), tensor)
         spent.start_over(self._wanted)
 
     def _make(self, tensor: Any, gradient: Any, is_spent: bool) -> Any:
@@ -130,9 +143,9 @@ class Gradients:
             if live is None or live is gradient or gradient.is_sparse or gradient.dtype != live.dtype:
                 return gradient.to(tensor.device)
             return live.copy_(gradient)
-        if live is not None and (gradient == _ZEROS or is_spent or self._is_held(live)):
+        if live is not None and (gradient == ZEROS or is_spent or self._is_held(live)):
             return live if self._targets.claimant(live) else live.zero_()
-        return torch.zeros_like(tensor) if gradient == _ZEROS else None
+        return torch.zeros_like(tensor) if gradient == ZEROS else None
 
     def _is_held(self, gradient: Any) -> bool:
         """Whether the loop has come to rely on its memory since the checkpoint. DDP ties its own views anew."""
@@ -169,10 +182,7 @@ def bind_graded(plan: RestorePlan, node: Node, live: Any, path: str, place: int)
 
     def beside(saved: ArrayNode) -> Any:
         if list(tensor.shape) != saved["shape"]:
-            raise UnsupportedError(
-                "was saved in the middle of gradient accumulation, and can't be split anew. "
-                "Resume on the same layout, and save after an optimizer step"
-            )
+            raise UnsupportedError(UNSPLITTABLE)
         return allocate_like(tensor, saved)
 
     gradient, is_spent = node["gradient"], node.get("spent") is True
@@ -181,7 +191,7 @@ def bind_graded(plan: RestorePlan, node: Node, live: Any, path: str, place: int)
         gradient = gradient | {"shape": list(value.shape), "within": gradient["shape"]}  # its tensor has been grown
     if is_spent and type(gradient) is dict and list(tensor.shape) != gradient.get("shape"):
         gradient = None  # it can't be split anew, and on another layout no later step is exact anyway
-    elif gradient != _ZEROS:
+    elif gradient != ZEROS:
         present = _fillable_gradient(tensor) if is_dense and "within" not in gradient else None
         is_filled = (
             present is not None
@@ -220,11 +230,17 @@ def is_accumulating(optimizers: Iterable[Any]) -> bool:
 
 
 def has_hidden_gradients(roots: Iterable[Any]) -> bool:
-    """Whether FSDP2 holds unsynced gradients, which live outside `.grad` and can't be saved."""
+    """Whether FSDP holds gradients that can't be saved: unsynced ones, or FSDP1's in a lower precision."""
+    modules = [each for root in roots for each in root.modules()] if "torch.distributed.fsdp" in sys.modules else []
+    with suppress(UnsupportedError):  # the save will tell
+        for unit in fsdp1.units_of(modules):
+            narrow = (each.grad for each in unit.stepped if each.grad is not None and each.grad.dtype != each.dtype)
+            if unit.has_unsynced_gradients() or not all(spent.is_spent(each) or _is_zero(each) for each in narrow):
+                return True
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     if kind is None:
         return False
-    for module in (each for root in roots for each in root.modules() if isinstance(each, kind)):
+    for module in (each for each in modules if isinstance(each, kind)):
         state = module._get_fsdp_state()
         groups = getattr(state, "_fsdp_param_groups", None)
         for group in filter(None, [state._fsdp_param_group] if groups is None else groups):

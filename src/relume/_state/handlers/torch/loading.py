@@ -37,7 +37,7 @@ class Loading:
         values = {name: resolved(each) for name, each in self.values.items()}
         state = self._state(values)
         try:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), view.unflattened():
                 result = view.module.load_state_dict(state)
         except Exception as error:
             raise MismatchError(
@@ -82,7 +82,7 @@ class Loading:
             value, own = view.entry(name)
             if name in view.buffers and name not in values:  # it may have been replaced
                 value = view.buffers[name][0]._buffers[view.buffers[name][1]]
-            value = own if is_partitioned(own) else values.get(name, value)
+            value = own if is_partitioned(own) else value.local if name in view.parts else values.get(name, value)
             if (
                 type(value) is Shard
                 and own is not None

@@ -16,12 +16,35 @@ from relume._state import classes, registry
 from relume._state.capture import Capture
 from relume._state.decode import Decoder
 from relume._state.given import Given
-from relume._state.handlers.torch import adapters, ddp, deepspeed, gaps, metrics, partitions, quantized, tensors
+from relume._state.handlers.torch import (
+    adapters,
+    ddp,
+    deepspeed,
+    fsdp1,
+    fsdp1_state,
+    gaps,
+    metrics,
+    partitions,
+    quantized,
+    tensors,
+)
 from relume._state.handlers.torch.gradients import capture_tensor
 from relume._state.handlers.torch.loading import Loading
 from relume._state.handlers.torch.steps import Stepped, parameters_of
 from relume._state.handlers.torch.views import ModuleTree, ModuleView, TorchIndex
-from relume._state.nodes import ABSENT, COPY, DIRECT, ENGINE, STATE, ArrayNode, ModuleNode, Node, join, type_of
+from relume._state.nodes import (
+    ABSENT,
+    COPY,
+    DIRECT,
+    ENGINE,
+    STATE,
+    ArrayNode,
+    ModuleNode,
+    Node,
+    UnsupportedError,
+    join,
+    type_of,
+)
 from relume._state.registry import Reach
 from relume._state.restore_plan import MISSING, RestorePlan, misfit, resolved
 from relume._state.tracked import Tracked
@@ -85,6 +108,12 @@ class ModuleHandler(registry.TypeHandler):
     def is_essential(self, value: Any) -> bool:
         return True
 
+    def is_doubtful(self, value: Any) -> bool:
+        try:
+            return bool(fsdp1.units_of(value.modules()))
+        except UnsupportedError:
+            return True
+
     def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
         if reach == Reach.CONTAINERS:
             return None
@@ -92,11 +121,10 @@ class ModuleHandler(registry.TypeHandler):
         if reach == Reach.BESIDE:
             owners = tree.owners.items()
             return [(prefix[:-1] or None, each) for prefix, each in owners if not _sees_to_itself(type(each))]
-        buffers = {
-            prefix + name: each for prefix, owner in tree.owners.items() for name, each in owner._buffers.items()
-        }
+        buffers = {prefix + name: each for prefix, owner in tree.holders for name, each in owner._buffers.items()}
         if reach == Reach.PATHS:
-            return dict.fromkeys([*map(tree.our_name, value.state_dict()), *buffers]).items()
+            with tree.unflattened():
+                return dict.fromkeys([*map(tree.our_name, value.state_dict()), *buffers]).items()
         return (tree.parameters | buffers).items()
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
@@ -110,7 +138,7 @@ class ModuleHandler(registry.TypeHandler):
         held = weakref.ref(value)  # the run may drop it
         given.switches[path] = lambda tracked: {} if held() is None else _switches(_tree(held(), tracked), path)
         for name, each in tree.parameters.items():
-            given.note_array(each, f"{path}/{name}")
+            given.note_array(tree.parts[name].weights if name in tree.parts else each, f"{path}/{name}")
         if tree.engine is not None:
             deepspeed.note_start(given, tree.engine, path)
 
@@ -166,7 +194,7 @@ def _capture(capture: Capture, view: ModuleView, path: str) -> ModuleNode:
             array.steady = Stepped(own, trained.get(id(own)), own) if id(own) not in renormed else None
         elif id(own) in followers:
             node["lead"] = True
-        return capture_tensor(capture, own, where, node)
+        return capture_tensor(capture, own, where, node, view.parts.get(name))
 
     names = view.names_by_id() if view.wrappers else {}
     gathered = {name: capture.encode(each, f"{path}/{name}") for name, each in metrics.gather(view).items()}
@@ -207,12 +235,15 @@ class _ModulePlan:
         self._scales = quantized.scales(view)
         self._loading.withheld.update(self._scales)
         self._saved_scales: dict[str, dict[str, Any]] = {}
+        self._flat_gradients = fsdp1_state.PartGradients(plan, view.units)
         self._after: list[Any] = []
         """Changes to make once the module's own code has run."""
         # A tied weight grows under all of its names.
         grows = plan.surgery.grow
         self._growing = {
-            id(each) for name, each in view.parameters.items() if plan.is_growing and grows.match(f"{path}/{name}")
+            id(view.parts.get(name, each))
+            for name, each in view.parameters.items()
+            if plan.is_growing and grows.match(f"{path}/{name}")
         }
 
     def make(self) -> None:
@@ -297,8 +328,12 @@ class _ModulePlan:
         is_buffer = name in view.buffers and (own is not None or live is None)
         if is_buffer and name in node["buffers"] and not plan.is_training and type_of(child) == "each":
             return
-        if id(own) in self._growing:
+        if id(view.parts.get(name, own)) in self._growing:
             child = _grown(plan, child, live, where)
+        if name in view.parts:
+            bind(child["value"] if type_of(child) == "graded" else child, live, where, DIRECT)
+            self._flat_gradients.bind(view.parts[name], child, where)
+            return
         is_persistent = name in node["state"] or name in view.raw_names
         is_grown = id(own) in self._growing or (plan.is_growing and plan.surgery.grow.match(where))
         if name.startswith(view.self_loading) and is_persistent and not (is_grown or partitions.is_partitioned(own)):
@@ -307,7 +342,9 @@ class _ModulePlan:
         is_strict = own is not None and (name in view.parameters or (name in node["state"] and not plan.is_training))
         value = bind(child, live, where, DIRECT if is_strict else STATE if is_buffer else COPY)
         if is_buffer:
-            if value is not live or name.startswith(view.self_loading):
+            if id(own) in view.cast_buffers:
+                plan.actions.append(partial(_cast_into, own, value))
+            elif value is not live or name.startswith(view.self_loading):
                 replace = partial(_replace_buffer, view.buffers[name], value)
                 (plan.actions if is_persistent else self._after).append(replace)
         elif own is None:
@@ -351,6 +388,10 @@ def _template(live: Any) -> Any:
     if not isinstance(live, torch.Tensor):
         return live
     return ABSENT if torch.nn.parameter.is_lazy(live) or live.is_meta else live.detach()
+
+
+def _cast_into(buffer: Any, value: Any) -> None:
+    buffer.data = resolved(value).to(buffer)
 
 
 def _replace_buffer(place: tuple[Any, str], value: Any) -> None:

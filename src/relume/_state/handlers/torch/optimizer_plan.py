@@ -13,6 +13,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim import ASGD, Optimizer
 
 from relume._state.decode import Problem
+from relume._state.handlers.torch.fsdp1 import Part
+from relume._state.handlers.torch.fsdp1_state import COUNTERS, NOT_BY_ELEMENT, StatePlan, is_uncut
 from relume._state.handlers.torch.optimizers import (
     as_shard,
     counts_on_device,
@@ -28,15 +30,13 @@ from relume._state.handlers.torch.steps import parameters_of
 from relume._state.handlers.torch.tensors import allocate, allocate_like, is_dtensor
 from relume._state.handlers.torch.views import ModuleTree, TorchIndex
 from relume._state.handlers.torch.wrappers import unwrapped
-from relume._state.nodes import ABSENT, STATE, ArrayNode, Node, type_of
+from relume._state.nodes import ABSENT, STATE, ArrayNode, Node, UnsupportedError, type_of
 from relume._state.paths import dotted
 from relume._state.restore_plan import RestorePlan, resolved
 from relume._state.shard import Shard
 from relume._state.tree import arrays_in, children
 from relume._text import some
 from relume.errors import MismatchError
-
-_COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
 def _respelt(node: Node, name_for: Callable[[str], str]) -> Node:
@@ -80,14 +80,16 @@ class OptimizerPlan:
         self._index = plan.tracked.index(TorchIndex)
         self._self_loading = self._index.self_loading()
         self._names = names = names_of(plan.tracked, optimizer)
-        if node.get("by_position"):  # imported from torch's own format, which has no names
+        self._is_by_position = bool(node.get("by_position"))
+        if self._is_by_position:  # imported from torch's own format, which has no names
             self._names = {id(each): f"#{at}" for at, each in enumerate(parameters_of(optimizer))}
         if not plan.layout.may_reshard:  # ZeRO's node comes merged with those of the other pipeline stages
             node = node | {"parameters": node.get("own parameters", node["parameters"])}
         if former := self._index.former_paths():
             node = _respelt(node, lambda name: former.get(name, name))
         if plan.surgery.rename:  # which can't know where a module's own names begin
-            spelt = {dotted(each): each for each in (*self._index.parameter_names().values(), *names.values())}
+            flat = (name for each in parameters_of(optimizer) for name in self._index.parts_of(each))
+            spelt = {dotted(each): each for each in (*self._index.parameter_names().values(), *names.values(), *flat)}
             node = _respelt(node, lambda name: spelt.get(dotted(name), name))
         self._node = node
         self._shapes: dict[str, list[int]] = {}
@@ -105,7 +107,8 @@ class OptimizerPlan:
         added = self._added_groups()
         for at, group in enumerate(groups):
             self._check_group(at, group)
-        mine = {*self._names.values(), *(name for names in added for name in names)}
+        mine = {name for each in parameters_of(optimizer) for name in self._members(self._names[id(each)], each)}
+        mine |= {member for new in added for name, each in new.items() for member in self._members(name, each)}
         for name in node["parameters"]:
             if name not in mine and not self._leaves(name, ABSENT):
                 plan.unclaimed.append(f"{path}/{name}")
@@ -130,6 +133,18 @@ class OptimizerPlan:
         ]
         extra = plan.bind(node["extra"], ABSENT, path, STATE)
         plan.last_actions.append(partial(self._apply, len(groups), added, settings, state, extra))
+
+    def _members(self, name: str, parameter: Any) -> dict[str, Any]:
+        """What a parameter is saved as, by name: itself, or its parts under FSDP1."""
+        parts = self._index.parts_of(parameter)
+        if parts and self._is_by_position:
+            if not (first := next(iter(parts.values()))).is_apart:
+                raise UnsupportedError(
+                    "has no names in the checkpoint, and FSDP1 has put its parameters in another order; wrap with "
+                    "use_orig_params=True"
+                )
+            return {name: first}
+        return parts or {name: parameter}
 
     def _leaves(self, name: str, live: Any) -> bool:
         plan = self._plan
@@ -157,23 +172,28 @@ class OptimizerPlan:
             can_be_had = all(name in known or name.startswith(self._self_loading) for name in names)
             if is_scripts or not names or not can_be_had or not set(names).isdisjoint(self._names.values()):
                 break
-            added.append({name: known.get(name) for name in names})
+            is_first = {name: next(iter(self._members(name, known.get(name)))) == name for name in names}
+            added.append({name: known.get(name) for name in names if is_first[name]})
         return added
 
     def _check_group(self, at: int, group: dict[str, Any]) -> None:
         plan, node = self._plan, self._node
-        for each in group["params"]:
-            name = self._names[id(each)]
+        members = (self._members(self._names[id(each)], each) for each in group["params"])
+        for name, each in (member for table in members for member in table.items()):
             if self._leaves(name, each):
                 continue
             saved, text = node["parameters"].get(name), None
             if saved is None:
-                is_nameless = name[0] == "#" and not node.get("by_position")
+                is_nameless = name[0] == "#" and not self._is_by_position
                 hint = " (track its module too, so that it has a name)" if is_nameless else ""
                 text = f"has parameter {name}{hint}, which it did not have in the checkpoint"
             elif type(saved) is not list:
                 text = f"had parameter {name} in different groups on different ranks"
-            elif name.startswith(self._self_loading) and saved[0] == at and not self._grows(name, each):
+            elif (
+                name.startswith(self._self_loading)
+                and saved[0] == at
+                and not (type(each) is Part or self._grows(name, each))
+            ):
                 self._shapes[name] = saved[1]
             elif saved[0] != at or (saved[1] not in (self._shape(each), None) and not self._grows(name, each)):
                 here = f"in group {at} with shape {self._shape(each)}"
@@ -182,13 +202,15 @@ class OptimizerPlan:
                 plan.problems.append(Problem(self._path, text, parameter=name))
 
     def _shape(self, parameter: Any) -> list[int] | None:
+        if type(parameter) is Part:
+            return list(parameter.shape)
         return None if is_lazy(parameter) else list((self._plan.tracked.shard_of(parameter) or parameter).shape)
 
     def _grows(self, name: str, parameter: Any) -> bool:
         grow, saved, shape = self._plan.surgery.grow, self._node["parameters"][name][1], self._shape(parameter)
         if not grow or shape is None or saved in (None, shape) or len(saved) != len(shape):
             return False
-        is_named = any(grow.match(path) for each, path in self._index.named_parameters() if each is parameter)
+        is_named = any(map(grow.match, self._index.paths_of(parameter)))
         return is_named and all(here >= there for here, there in zip(shape, saved, strict=True))
 
     def _check_growth(self) -> None:
@@ -217,17 +239,33 @@ class OptimizerPlan:
     def _bind_state(self, name: str, parameter: Any, group: Any, saved_group: list[Any]) -> Any:
         plan, where = self._plan, f"{self._path}/{name}"
         present = self._inner.state.get(parameter, ABSENT)
+        if self._index.parts_of(parameter):
+            new_counter = partial(_new_state, self._inner, group, saved_group[0], parameter, None)
+            return self._bind_parts(self._members(name, parameter), present, new_counter)
         if self._leaves(name, ABSENT) or name not in self._node["state"]:
             return present if self._leaves(name, ABSENT) else ABSENT
         if plan.is_rehearsal and plan.changes and plan.changes.given.paths.get(self._path):  # it began with no state
             present = ABSENT
         node, shard = self._node["state"][name], plan.tracked.shard_of(parameter)
+        if is_uncut(node):
+            plan.refuse(where, NOT_BY_ELEMENT)
+            return ABSENT
         if parameter is not None and self._grows(name, parameter):
             node, present = _grown(node, self._node["parameters"][name][1], self._shape(parameter), plan, where), ABSENT
         if parameter is None:
             return plan.bind(node, declared(shard, present), where, STATE)
         new_state = partial(_new_state, self._inner, group, saved_group[0], parameter, shard)
         return plan.bind_beside(new_state, node, declared(shard, present), where, STATE, parameter)
+
+    def _bind_parts(self, parts: dict[str, Part], present: Any, new_counter: Callable[[ArrayNode], Any]) -> Any:
+        plan, node = self._plan, self._node
+        left = [name for name in parts if self._leaves(name, ABSENT)]
+        saved = {name: node["state"][name] for name in parts if name in node["state"] and name not in left}
+        for name in saved:
+            if self._grows(name, parts[name]):
+                shapes = node["parameters"][name][1], list(parts[name].shape)
+                saved[name] = _grown(saved[name], *shapes, plan, f"{self._path}/{name}")
+        return StatePlan(plan, parts, self._path, new_counter).make(saved, left, present)
 
     def _apply(self, kept: int, added: list[dict[str, Any]], settings: list[Any], state: list[Any], extra: Any) -> None:
         optimizer, inner = self._optimizer, self._inner
@@ -285,7 +323,7 @@ def _adopt(optimizer: Any) -> None:
     if type(optimizer).__module__.startswith("torch.optim."):  # others may keep a wider dtype on purpose
         for parameter, entry in optimizer.state.items():
             for key, value in entry.items():
-                if torch.is_tensor(value) and value.is_floating_point() and key not in _COUNTERS:
+                if torch.is_tensor(value) and value.is_floating_point() and key not in COUNTERS:
                     entry[key] = value.to(parameter.dtype) if parameter.is_floating_point() else value
 
 

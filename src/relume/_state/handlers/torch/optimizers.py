@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from relume._state.capture import Capture
 from relume._state.decode import Decoder
 from relume._state.handlers.stateful import capture_state
+from relume._state.handlers.torch import fsdp1_state
 from relume._state.handlers.torch.settings import NOT_SETTINGS
 from relume._state.handlers.torch.steps import Stepped, parameters_of, watch_too
 from relume._state.handlers.torch.views import TorchIndex
@@ -91,11 +92,20 @@ def capture_optimizer(capture: Capture, optimizer: Any, path: str) -> Node:
         return capture_state(capture, optimizer, path)
     names = names_of(capture.tracked, optimizer)
     indexes = (index for group in whole["param_groups"] for index in group["params"])
-    state = {}
-    for index, parameter in zip(indexes, parameters_of(inner), strict=True):
-        if entry := whole["state"].get(index):
-            name, start = names[id(parameter)], len(capture.snapshot.arrays)
-            state[name] = capture.encode(declared(capture.tracked.shard_of(parameter), entry), f"{path}/{name}")
+    entries = [(each, whole["state"].get(index)) for index, each in zip(indexes, parameters_of(inner), strict=True)]
+    parts = {id(each): capture.tracked.index(TorchIndex).parts_of(each) for each in parameters_of(optimizer)}
+    may_split = all(
+        fsdp1_state.can_split(parts[id(each)], entry) for each, entry in entries if entry and parts[id(each)]
+    )
+    state: dict[str, Node] = {}
+    for parameter, entry in (each for each in entries if each[1]):
+        if parts[id(parameter)]:
+            named = fsdp1_state.split_state(parts[id(parameter)], entry, optimizer, may_split)
+        else:
+            named = {names[id(parameter)]: declared(capture.tracked.shard_of(parameter), entry)}
+        for name, value in named.items():
+            start = len(capture.snapshot.arrays)
+            state[name] = capture.encode(value, f"{path}/{name}")
             watched = None if id(parameter) in capture.tracked.index(TorchIndex).renormed else parameter
             for array in capture.snapshot.arrays[start:]:
                 key = array.key.rpartition("/")[2]
@@ -105,7 +115,8 @@ def capture_optimizer(capture: Capture, optimizer: Any, path: str) -> Node:
                     and array.key == f"{path}/{name}/{key}"
                 ):
                     array.steady = Stepped(entry[key], optimizer, watched)
-    if inner is not optimizer:
+    # FSDP1 too may leave a rank with no state for a parameter.
+    if inner is not optimizer or any(part.is_apart for each in parts.values() for part in each.values()):
         capture.snapshot.spread.append(capture.name)
     groups = optimizer.param_groups if inner is not optimizer else whole["param_groups"]
     extra = {key: value for key, value in whole.items() if key not in ("state", "param_groups")}
@@ -120,9 +131,11 @@ def capture_optimizer(capture: Capture, optimizer: Any, path: str) -> Node:
         "class": type(inner).__name__,
         "groups": [capture.encode(settings_of(group), f"{path}/(group {at})") for at, group in enumerate(groups)],
         "parameters": {
-            names[id(each)]: [at, list((capture.tracked.shard_of(each) or each).shape)]
+            name: [at, list(shape)]
             for at, group in enumerate(optimizer.param_groups)
             for each in group["params"]
+            for name, shape in [(name, part.shape) for name, part in parts[id(each)].items()]
+            or [(names[id(each)], (capture.tracked.shard_of(each) or each).shape)]
         },
         "state": state,
         "extra": capture.encode(extra, path),

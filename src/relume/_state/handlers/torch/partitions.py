@@ -22,6 +22,9 @@ from relume._state.shard import Shard
 class FlatShard(Shard):
     """A run of an array's elements in C order, from `start` on, which `flat` holds from `position` on."""
 
+    order: Sequence[int] | None = None
+    """The axes from the slowest to the fastest, where the array lies otherwise than in C order."""
+
     def __init__(self, flat: torch.Tensor, position: int, start: int, count: int, shape: Sequence[int]) -> None:
         self.local = flat.detach()[position : position + count]
         self.start, self.shape, self.dtype = start, tuple(shape), flat.dtype
@@ -35,9 +38,11 @@ class _FlatShards(registry.Arrays):
     def describe(self, value: Any) -> ArrayInfo:
         info, done = tensors.describe(value.local), 0
         info.shape, info.identity, info.blocks = list(value.shape), value.identity, []
-        for offset, shape in boxes_of_range(value.shape, value.start, value.start + len(value.local)):
-            box = value.local[done : done + prod(shape)].view(tuple(shape))
-            info.blocks.append((list(offset), tensors.describe(box).blocks[0][1]))
+        order = value.order or range(len(value.shape))
+        back, stop = [*map(order.index, range(len(order)))], value.start + len(value.local)
+        for offset, shape in boxes_of_range([value.shape[axis] for axis in order], value.start, stop):
+            box = value.local[done : done + prod(shape)].view(tuple(shape)).permute(back)
+            info.blocks.append(([offset[at] for at in back], tensors.describe(box).blocks[0][1]))
             done += box.numel()
         info.facts = {"sharded": "shard", "device": info.facts.get("device", "cpu")}
         info.is_job_wide = True

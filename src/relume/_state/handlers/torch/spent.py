@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from relume._state.handlers.torch import steps
+from relume._state.handlers.torch import fsdp1, steps
 from relume._state.handlers.torch.tensors import local_of, version_of
 
 _KEPT = -1
@@ -27,6 +27,8 @@ class Mark:
 
     version: int | None = None
     """As the last step left it."""
+    counter: weakref.ref[Any] | None = None
+    """Whose version that is. FSDP1 adds to the same memory through a new tensor, which counts from 0 again."""
     is_kept: bool = False
     """Whether two steps have used it."""
     is_replayed: bool = False
@@ -60,14 +62,29 @@ def mark_of(gradient: Any) -> Mark:
 
 def is_spent(gradient: Any) -> bool:
     """Whether it is as a step has left it."""
-    version = mark_of(gradient).version
-    return version is not None and version == version_of(gradient)
+    return _is_as_marked(gradient, mark_of(gradient))
 
 
-def set_spent(gradient: Any, is_so: bool) -> None:
+def _counter_of(gradient: Any) -> Any:
+    return gradient if gradient._base is None else gradient._base
+
+
+def _is_as_marked(gradient: Any, mark: Mark) -> bool:
+    is_same = mark.counter is None or mark.counter() is _counter_of(gradient)
+    return is_same and mark.version is not None and mark.version == version_of(gradient)
+
+
+def _note_counter(parameter: Any, gradient: Any, mark: Mark) -> None:
+    if fsdp1.is_flattened(parameter):
+        mark.counter = weakref.ref(_counter_of(gradient))
+
+
+def set_spent(gradient: Any, is_so: bool, parameter: Any = None) -> None:
     """For a gradient that a restore has written."""
     mark = mark_of(gradient)
     mark.version, mark.is_disposable = version_of(gradient) if is_so and not gradient.is_inference() else None, False
+    if parameter is not None:
+        _note_counter(parameter, gradient, mark)
 
 
 def note_step(optimizer: Any) -> None:
@@ -76,20 +93,21 @@ def note_step(optimizer: Any) -> None:
     # A subclass's step may call its base's, which runs the hooks again.
     is_again, habits.step_tick = habits.step_tick == (tick := steps.last_step_tick(optimizer)), tick
     found = [
-        (id(each), gradient, mark_of(gradient), version_of(gradient))
+        (each, gradient, mark_of(gradient), version_of(gradient))
         for each in steps.parameters_of(optimizer)
         if (gradient := each.grad) is not None and not gradient.is_inference()
     ]
-    is_replayed = not is_again and all(mark.version == version for _, _, mark, version in found)
-    for key, gradient, mark, version in found:
+    is_replayed = not is_again and all(_is_as_marked(gradient, mark) for _, gradient, mark, _ in found)
+    for parameter, gradient, mark, version in found:
         if not is_again:
             mark.is_kept |= mark.version is not None
             mark.is_replayed |= is_replayed
-            count = habits.new_in_a_row.get(key, 0)
+            count = habits.new_in_a_row.get(key := id(parameter), 0)
             count = habits.new_in_a_row[key] = _KEPT if mark.is_kept or count == _KEPT else count + 1
             # These get new memory even as they are added to.
             mark.is_disposable = count >= _NEW_IN_A_ROW and not (gradient.is_sparse or gradient.requires_grad)
         mark.version = version
+        _note_counter(parameter, gradient, mark)
 
 
 def start_over(parameters: Container[int]) -> None:

@@ -1,10 +1,11 @@
-"""A module's parts, under names that no wrapper changes, be it DDP, `torch.compile`, Fabric or DeepSpeed."""
+"""A module's parts, under names that no wrapper changes, be it DDP, FSDP1, `torch.compile`, Fabric or DeepSpeed."""
 
 from __future__ import annotations
 
 import sys
 import weakref
 from collections.abc import Container, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from relume._state.handlers.torch import fsdp1
 from relume._state.handlers.torch.devices import available
 from relume._state.handlers.torch.partitions import is_partitioned, partition_of
 from relume._state.handlers.torch.steps import parameters_of
@@ -51,16 +53,43 @@ class ModuleTree:
         """From a prefix as `state_dict` spells it to ours."""
         self._former: dict[str, str] = {}
         """The same from format 1's, which knew neither Fabric nor DeepSpeed."""
+        self.flat_wrappers: list[tuple[str, Any]] = []
+        """FSDP1's. Whatever is attached to one after wrapping lies beside the entries of the module inside."""
         self._walk(module, "", "", "")
 
     @cached_property
+    def units(self) -> list[fsdp1.Unit]:
+        """FSDP1's flat parameters."""
+        return fsdp1.units_of(each for _, each in self.all)
+
+    @cached_property
+    def parts(self) -> dict[str, fsdp1.Part]:
+        """The parameters that lie in those."""
+        by_owner: dict[int, dict[str, fsdp1.Part]] = {}
+        for (owner, name), part in (each for unit in self.units for each in unit.places.items()):
+            by_owner.setdefault(id(owner), {})[name] = part
+        owners = self.all if by_owner else ()
+        return {prefix + name: part for prefix, each in owners for name, part in by_owner.get(id(each), {}).items()}
+
+    @property
+    def holders(self) -> list[tuple[str, Any]]:
+        """The modules that may have parameters and buffers, with their prefixes."""
+        return [*self.owners.items(), *self.flat_wrappers]
+
+    def unflattened(self) -> AbstractContextManager[None]:
+        """What `state_dict` and `load_state_dict` are to be called in."""
+        is_flat = self.flat_wrappers or self.units
+        return fsdp1.unflattened((each for _, each in self.flat_wrappers), self.units) if is_flat else nullcontext()
+
+    @cached_property
     def parameters(self) -> dict[str, Any]:
+        """Under FSDP1, several names may lead to one flat parameter."""
         return {
             prefix + name: each
-            for prefix, owner in self.owners.items()
+            for prefix, owner in self.holders
             for name, each in owner._parameters.items()
-            if each is not None
-        }
+            if each is not None and name != fsdp1.FLAT
+        } | {name: part.parameter for name, part in self.parts.items()}
 
     def names_by_id(self) -> dict[int, str]:
         """The name of each parameter. A tied one goes by its first."""
@@ -68,14 +97,12 @@ class ModuleTree:
 
     def _walk(self, module: Any, raw: str, ours: str, former: str, is_hidden: bool = False) -> None:
         """`is_hidden` says that wrappers add nothing to the names in `state_dict`."""
-        if (kinds := type(module).__mro__)[0].__name__ == "FullyShardedDataParallel":
-            raise UnsupportedError("uses FSDP1, whose flat parameters have no layout to save; use fully_shard")
         self.all.append((ours, module))
         self._prefixes[raw] = ours
         self.owners[ours] = module
         if former != ours:
             self._former[former] = ours
-        if DistributedDataParallel in kinds:  # isinstance is slow for an abstract class
+        if DistributedDataParallel in type(module).__mro__:  # isinstance is slow for an abstract class
             self.wrappers[ours] = module
         if "_forward_module" in module._modules and is_fabric_module(module):
             self._walk(module._forward_module, raw, ours, f"{former}_forward_module.", is_hidden=True)
@@ -86,6 +113,9 @@ class ModuleTree:
             inner = raw if is_hidden else f"{raw}{name}."
             if name == _CHECKPOINT_WRAPPED:  # its wrapper already leaves this out of state_dict
                 self._walk(child, raw, ours, former)
+            elif name == fsdp1.WRAPPED:
+                self.flat_wrappers.append((ours, module))
+                self._walk(child, inner, ours, former, is_hidden)
             elif name == "_orig_mod" or (
                 name == "module" and isinstance(module, (DistributedDataParallel, DataParallel))
             ):
@@ -151,13 +181,15 @@ class ModuleView(ModuleTree):
         super().__init__(module)
         is_stock = all(type(each).state_dict is Module.state_dict for _, each in self.all)
         # Before the parameters are looked at, since it is what makes FSDP2 put its sharded ones back.
-        self.raw = module.state_dict(keep_vars=True) if is_stock else module.state_dict()
+        with self.unflattened():
+            self.raw = module.state_dict(keep_vars=True) if is_stock else module.state_dict()
+        self.cast_buffers = fsdp1.widened_buffers(each for _, each in self.flat_wrappers)
         self._tracked = tracked
         is_wrapped = any(raw != ours for raw, ours in self._prefixes.items())
         self.raw_names = {self.our_name(raw) if is_wrapped else raw: raw for raw in self.raw}
         self.buffers: dict[str, tuple[Any, str]] = {}
         self._shards: dict[str, Shard] = {}
-        for prefix, owner in self.owners.items():
+        for prefix, owner in self.holders:
             for name in owner._buffers.keys():  # noqa: SIM118 - a scripted module's table can't be iterated
                 self.buffers[prefix + name] = owner, name
             if Shard in map(type, vars(owner).values()):
@@ -174,13 +206,15 @@ class ModuleView(ModuleTree):
             own = owner._buffers[attribute]
         if self.may_be_partitioned and is_partitioned(own):
             return partition_of(own), own
+        if name in self.parts:
+            return self.parts[name].weights, own
         value = self.raw[self.raw_names[name]] if name in self.raw_names else own
         if value is not own:
             if not _is_same_memory(value.local if type(value) is Shard else value, own):
                 return value, None
             if type(value) is Shard:
                 return value, own
-        return self._tracked.shard_of(own) or own, own
+        return self._tracked.shard_of(own) or self.cast_buffers.get(id(own), own), own
 
     def loose_shards(self) -> dict[str, Shard]:
         """`Shard` attributes that do more than declare the layout of a parameter or buffer."""
@@ -243,9 +277,39 @@ class TorchIndex:
             yield from ((each, f"{path}/{name}") for name, each in self.view(module).parameters.items())
         yield from self._named
 
+    def paths_of(self, parameter: Any) -> list[str]:
+        """All those of a parameter, or of a part of FSDP1's."""
+        if type(parameter) is not fsdp1.Part:
+            return [path for each, path in self.named_parameters() if each is parameter]
+        named = (
+            (f"{path}/{name}", part)
+            for path, each in self.modules.items()
+            for name, part in self.view(each).parts.items()
+        )
+        return [path for path, part in named if part.weights.identity == parameter.weights.identity]
+
     def parameter_names(self) -> dict[int, str]:
         """The path of each parameter, by `id`."""
         return {id(each): path for each, path in reversed(list(self.named_parameters()))}
+
+    @cached_property
+    def _parts(self) -> dict[int, dict[int, tuple[str, fsdp1.Part]]]:
+        found: dict[int, dict[int, tuple[str, fsdp1.Part]]] = {}
+        for path, module in sorted(self.modules.items()):
+            for name, part in self.view(module).parts.items():
+                found.setdefault(id(part.parameter), {}).setdefault(part.at, (f"{path}/{name}", part))
+        return found
+
+    def parts_of(self, parameter: Any) -> dict[str, fsdp1.Part]:
+        """By their paths, the parameters that one of FSDP1's stands for. Any other has none."""
+        if id(parameter) not in self._parts:
+            return {}
+        parts = dict(self._parts[id(parameter)].values())
+        if not (first := next(iter(parts.values()))).is_apart and len(parts) < len(first.unit.parts):
+            raise UnsupportedError(
+                f"steps a flat parameter of FSDP1 that holds more than {', '.join(parts)}; track the whole wrapper"
+            )
+        return parts
 
     def former_paths(self) -> dict[str, str]:
         """From the paths that format 1 gave parameters to ours, where the two differ."""
