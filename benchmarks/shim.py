@@ -34,25 +34,36 @@ assert not comb.COMB_Finalize(True)
 """
 
 
-def _run(*command: object) -> str:
+def run(*command: object) -> str:
     done = subprocess.run([*map(str, command)], capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(done.stdout + done.stderr)
     return done.stdout
 
 
+def install(mpicc: Path, prefix: Path) -> None:
+    run(sys.executable, "-m", "relume", "comb-install", "--prefix", prefix, "--mpicc", mpicc, "--mpifort", "none")
+
+
+def build(mpicc: Path, source: Path, prefix: Path, program: Path) -> None:
+    """Link a C program with the libcombined.so under `prefix`."""
+    flags = f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lcombined"
+    run(mpicc, "-O2", source, "-o", program, *flags)
+
+
 def _launch(*command: object) -> dict[str, float]:
     """The median of each figure that the program prints."""
     samples = defaultdict(list)
-    for line in _run(*command).splitlines():
+    for line in run(*command).splitlines():
         name, _, value = line.rpartition(": ")
         samples[name].append(float(value))
     del samples["checkpoint, ms"][:_WARM_UP]
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
-def _spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+def spread(values: list[float]) -> str:
+    figures = statistics.median(values), min(values), max(values)
+    return "{} ({} to {})".format(*(f"{each:.0f}" if each >= 100 else f"{each:.3g}" for each in figures))
 
 
 def main() -> None:
@@ -63,9 +74,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as prefix, tempfile.TemporaryDirectory(dir=options.folder) as folder:
         mpicc, config = options.mpi / "mpicc", Path(prefix, "config.ini")
-        _run(sys.executable, "-m", "relume", "comb-install", "--prefix", prefix, "--mpicc", mpicc, "--mpifort", "none")
-        flags = f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lcombined"
-        _run(mpicc, "-O2", Path(__file__).with_suffix(".c"), "-o", f"{prefix}/shim", *flags)
+        install(mpicc, Path(prefix))
+        build(mpicc, Path(__file__).with_suffix(".c"), Path(prefix), Path(prefix, "shim"))
         config.write_text(f"cp_path = {folder}\nredundancy = partner:2\nconsider_ranks_per_node = 0\n")
         # mpi4py asks for MPI_THREAD_MULTIPLE, and the level changes how fast MPI itself is.
         python = sys.executable, "-c", _PYTHON
@@ -83,7 +93,7 @@ def main() -> None:
                     figures[f"checkpoint, C over {peer}"].append(ratio)
             print(f"2 ranks of {label}, partner:2; the median and range of {options.rounds} launches")
             for name, values in figures.items():
-                print(f"  {name:<48}{_spread(values)}")
+                print(f"  {name:<48}{spread(values)}")
 
 
 if __name__ == "__main__":
