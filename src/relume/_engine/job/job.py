@@ -98,6 +98,7 @@ class Job:
             self._companion.is_joined_by(each._companion) for each in self._others()
         )
         self._last_error = 0
+        self._held: SaveRequest | None = None
         runtime.jobs[self._key] = self
         # Registered last, so that it runs before the libraries that it needs clean up.
         atexit.unregister(_end_all)
@@ -363,8 +364,8 @@ class Job:
                 saver.staging.prepare(self.tracking.objects)
         return metrics
 
-    def step(self, step: int, *, is_last: bool = False) -> bool:
-        """End a step. Returns whether it has been saved."""
+    def step(self, step: int, *, is_last: bool = False, holds_save: bool = False) -> bool:
+        """End a step. Returns whether it has been saved. With `holds_save`, one that can wait does so."""
         self._hooks.on_step(step, is_last)
         if type(step) is not int or step < 0:
             step = amounts.count(step, "step", 0)
@@ -387,7 +388,18 @@ class Job:
         if not decision.is_wanted and not flags & (BEST | FAILED):
             return False
         request = self._request(step, metrics, is_final=is_last)
+        if holds_save and not decision.must_wait and not flags & (BEST | FAILED):
+            loop.owed = self._held = loop.with_debts(request)
+            return False
         return self.call(partial(self._carry_out, decision, request, self.runtime.monotonic()))
+
+    def make_held_save(self) -> None:
+        """Make the save that the last step has held back, unless another has taken its place."""
+        if (held := self._held) is not None and held is self.loop.owed and not self.is_closed:
+            self.save(held.step, held.metrics, wait=False)
+
+    def on_close(self, undo: Callable[[], object]) -> None:
+        self._closers.append(undo)
 
     def _review(self, guard: Guard, **urgency: bool) -> bool | None:
         """True if the state may be saved, False if it has been rolled back, and None if the verdict has to wait."""
@@ -625,6 +637,8 @@ class Job:
         if not is_collective and not (saves_rest and is_safe and not self.control.broken):
             self._saver.wait()
             return
+        if saves_rest and not self.tracking.refusal:
+            self.make_held_save()
         step = loop.unsaved_step if saves_rest and not self.tracking.refusal else None
         with self.calling(SaveError, "closing"):
             steps = set(self.control.all_gather("close", step))

@@ -71,6 +71,13 @@ class Recorder:
         self.fingerprinter.forget()
         self._count = 0 if restored else MAX_FINGERPRINTS
 
+    @contextmanager
+    def keeping_comparison(self) -> Iterator[None]:
+        """Around a second restore of the same checkpoint, with no step in between."""
+        kept = self._replay, self.last_repeated
+        yield
+        self._replay, self.last_repeated = kept
+
     def compare_with(self, restored: Record, info: Mapping[str, Any], *, is_altered: bool) -> None:
         """Collective. Name what has changed since that checkpoint, and compare the steps that the journal has after it.
 
