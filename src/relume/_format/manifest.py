@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, chain, repeat
 from math import prod
 from operator import mod, mul
@@ -45,6 +46,9 @@ class Piece(NamedTuple):
     item_bytes: int
     file: str
     position: int
+
+
+_as_piece = partial(tuple.__new__, Piece)  # `Piece._make`, with no call into Python
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,7 @@ def parse_manifest(data: bytes, files: Sequence[DataFile]) -> Manifest:
         words = {width: min(width & -width, 8) for width in set(widths)}
         if any(map(mod, positions, map(words.__getitem__, widths))):
             raise FormatError("a piece is misaligned")
-        pieces += map(Piece._make, zip(keys, owners, offsets, shapes, widths, repeat(file.name), positions))
+        pieces += map(_as_piece, zip(keys, owners, offsets, shapes, widths, repeat(file.name), positions))
         if position != file.body_bytes - file.manifest_bytes:
             raise FormatError(f"its pieces do not fill {file.name}")
     held = typed(fields.get("held"), dict, "held")

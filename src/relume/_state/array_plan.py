@@ -125,7 +125,7 @@ class ArrayPlan:
         here, there = f"{info.dtype}{info.shape}", f"{node['dtype']}{node['shape']}"
         remedy = f"pass skip=[{path!r}]" + (f" or grow=[{path!r}]" if info.is_fillable else "")
         if changes is not None:
-            first, _ = changes.given.shapes.get(path, (None, None))
+            first = changes.given.shapes.get(path)
             if own and changes.resized.get(path) != spelt(signature(live)) and any(changes.given.origins.holders(own)):
                 raise UnsupportedError(
                     f"is {here} here, and {there} in the checkpoint, and the program holds it outside the tracked "

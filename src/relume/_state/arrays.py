@@ -82,10 +82,11 @@ class Form:
     A plain array is contiguous, not empty, no view of another, and whole on this rank.
     """
 
-    __slots__ = ("device", "facts", "name", "node", "origin", "shape", "size_bytes")
+    __slots__ = ("device", "facts", "item_bytes", "name", "node", "origin", "shape", "size_bytes")
 
     def __init__(self, library: str, dtype: str, item_bytes: int, shape: tuple[int, ...], device: str) -> None:
         self.shape, self.size_bytes, self.device = shape, prod(shape) * item_bytes, device
+        self.item_bytes = item_bytes
         self.name = f"{dtype}{shape}{device}"
         """With an address, the `identity` of a contiguous array."""
         self.origin = [0] * len(shape)

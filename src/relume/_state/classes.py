@@ -125,8 +125,8 @@ def attributes(value: Any) -> dict[str, Any]:
     """What an object holds, in declared fields, slots and its `__dict__`."""
     kind: type = type(value)
     slots, declared, _, _, _, is_simple, _ = layout(kind)
-    if is_simple and len(own := value.__dict__) >= len(declared) and all(map(own.__contains__, declared)):
-        return dict(own)
+    if is_simple and (not declared or all(map(value.__dict__.__contains__, declared))):
+        return dict(value.__dict__)
     found = {name: getattr(value, name) for name in declared if hasattr(value, name)}
     for name, slot in slots.items():
         with suppress(AttributeError, ValueError):  # it has no value
@@ -144,6 +144,9 @@ def set_attributes(value: Any, items: Mapping[str, Any], drop: Iterable[str] = (
     for name in drop:
         with suppress(AttributeError):  # a declared field may be the class's own
             slots[name].__delete__(value) if name in slots else vars(value).pop(name, None)
+    if items and not (slots or declared) and type(own := value.__dict__) is dict:
+        own.update(items)
+        return value
     for name, item in items.items():
         if name in slots:
             slots[name].__set__(value, item)

@@ -88,8 +88,10 @@ class Given:
         self.switches: dict[str, Switches] = {}
         self.used: set[str] = set()
         """The paths in `switches` whose objects an earlier Checkpointer of this process has had."""
-        self.shapes: dict[str, tuple[tuple[Any, Any], Any]] = {}
-        """Each array's signature, and perhaps a weak reference to it."""
+        self.shapes: dict[str, tuple[Any, Any]] = {}
+        """Each array's signature."""
+        self._memories: dict[str, weakref.ref[Any] | None] = {}
+        self._last_signature: tuple[Any, Any] = (None, None)
         self.paths: dict[str, bool] = {}
         """All that was there, and whether that is known of its entries too."""
         self.kept: dict[str, Any] = {}
@@ -115,7 +117,7 @@ class Given:
                 visit.goes_in = False
                 continue
             entry = self.origins.note(visit)
-            if self._note_one(visit, entry, is_of_schedule=False) and visit.path not in self.settings:
+            if self._note_one(visit, entry, False) and visit.path not in self.settings:
                 self.listed[visit.path] = visit.shows_plain
 
     def note(self, value: Any, path: str, *, is_of_schedule: bool = False) -> None:
@@ -149,16 +151,19 @@ class Given:
     def note_array(self, array: Any, path: str, memory: weakref.ref[Any] | None = None) -> None:
         """With the owner of its `memory`, a later save can tell whether it was resized or replaced."""
         try:
-            self.shapes[path] = signature(array), memory
+            found, last = signature(array), self._last_signature
         except (TypeError, RuntimeError):  # it has no length, or is lazy
             return
+        # Neighbours that are alike share one, which spares the garbage collector most of its work here.
+        self.shapes[path] = self._last_signature = last if found[1] is last[1] and found == last else found
+        self._memories[path] = memory
 
     def record(self, capture: Capture) -> Node:
         """What the checkpoint of that capture keeps."""
         rebound, resized = dict[str, Node](), dict[str, Node]()
         for array, value in capture.arrays.values() if self.shapes else ():
-            first, reference = self.shapes.get(array.key, (None, None))
-            if first and first != signature(value):
+            if (first := self.shapes.get(array.key)) and first != signature(value):
+                reference = self._memories[array.key]
                 is_same = reference is not None and reference() is registry.anchor(value)
                 (resized if is_same else rebound)[array.key] = spelt(first)
         flags = {

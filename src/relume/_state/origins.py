@@ -46,11 +46,12 @@ class Origin:
 
     __slots__ = (
         *("_held", "_is_kept", "_weak", "first", "handler", "holders"),
-        *("is_beside", "is_gone", "is_watched", "label", "memory", "paths"),
+        *("is_beside", "is_gone", "is_watched", "label", "memory", "other_paths"),
     )
 
     def __init__(self, value: Any, label: str, handler: TypeHandler, is_kept: bool) -> None:
-        self.label, self.handler, self.paths = label, handler, [label]
+        self.label, self.handler = label, handler
+        self.other_paths: list[str] | None = None
         self._held, self._is_kept = value, is_kept
         self._weak: weakref.ref[Any] | None = None
         # `Module.to` can't swap a tensor that has a weak reference.
@@ -138,9 +139,9 @@ class Origins:
 
     def of(self, value: Any) -> Origin | None:
         found = self.by_id.get(id(value))
-        return found if found is not None and value is not ABSENT and found.get() is value else None
+        return found if found is not None and found.get() is value and value is not ABSENT else None
 
-    def _add(self, value: Any, label: str, handler: TypeHandler, *, is_kept: bool = False) -> Origin:
+    def _add(self, value: Any, label: str, handler: TypeHandler, is_kept: bool = False) -> Origin:
         entry = self.by_id[id(value)] = Origin(value, label, handler, is_kept)
         self.by_path.setdefault(label, entry)
         self.all.append(entry)
@@ -160,16 +161,17 @@ class Origins:
         value, handler, path = visit.value, visit.handler, visit.path
         if handler.is_immutable and is_plain(value):
             return None
-        entry = self.of(value)
+        entry = self.of(value) if id(value) in self.by_id else None
         if entry is not None and entry.label.startswith(VARIABLES):  # of an earlier `track`
             entry.forget()
         elif entry is not None:
             entry.holders -= 1
             is_steady = not (type(visit.key) is str and visit.key.startswith("(member "))
             if is_steady and self.by_path.setdefault(path, entry) is entry and path != entry.label:
-                entry.paths.append(path)
+                entry.other_paths = entry.other_paths or []
+                entry.other_paths.append(path)
             return entry
-        entry = self._add(value, path, handler, is_kept=handler.is_code)
+        entry = self._add(value, path, handler, handler.is_code)
         entry.is_watched, entry.holders = not handler.is_immutable, -1
         self._new.append(entry)
         self.classes.add(type(value))
@@ -180,20 +182,28 @@ class Origins:
     def finish(self) -> None:
         """Note what the new objects hold, what lies beside them, and which variables refer to them."""
         self.sweep()  # of the containers that handlers have made on the way
-        new, self._new = [each for each in self._new if each.get() is not ABSENT], []
-        for entry in new:
-            if entry.handler.arrays:
-                entry.holders += sys.getrefcount(entry.get()) - 1 - entry.is_held
-        for entry in new[:_MAX_NOTED]:
-            if entry.is_watched and not entry.handler.is_given:
+        count, watched, scripts = 0, [], []
+        for entry in self._new:
+            if entry.get() is ABSENT:
+                continue
+            count, handler = count + 1, entry.handler
+            if handler.arrays:
+                entry.holders += sys.getrefcount(entry.get()) - 1 - (entry._weak is None)
+            if handler.is_given or handler.is_code:
+                scripts.append(entry)
+            if count <= _MAX_NOTED and entry.is_watched and not handler.is_given:
+                watched.append(entry)
+        self._new = []
+        for entry in watched:
+            if self._arrays < _MAX_ARRAYS or not entry.handler.arrays:
                 self._take_first(entry, entry.get())
-        for entry in new:
+        for entry in scripts:
             if entry.handler.is_given:
                 with suppress(UnsupportedError):  # a save will tell
                     self._note_beside(entry)
-            elif entry.handler.is_code:
+            else:
                 self._note_all(deque((join(entry.label, key), each, True) for key, each in _bound(entry.get())))
-        self._note_classes([*self.classes, *(each.get() for each in new if each.handler.is_code)])
+        self._note_classes([*self.classes, *(each.get() for each in scripts if each.handler.is_code)])
         self._room = _MANY
         for name, value in variables.read().items():
             if self.of(value) is None and not is_plain(value):
@@ -214,7 +224,9 @@ class Origins:
         if type(entry.first) is OfArray:
             self._checked_bytes += min(entry.first.size_bytes, fingerprints.WHOLE_BYTES)
         elif items := entry.first and entry.first.items:
-            items[:] = [each if type(each) in values.JSON_TYPES else self.of(each) or each for each in items]
+            plain, of = values.JSON_TYPES, self.of
+            if not plain.issuperset(map(type, items)):
+                items[:] = [each if type(each) in plain else of(each) or each for each in items]
 
     def _note_beside(self, root: Origin) -> None:
         """Walk what a `state_dict()` may leave out."""

@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from relume._format.document import FormatError
 from relume._state import classes
@@ -243,7 +244,7 @@ def libraries() -> list[Library]:
 def handler_of(value: Any) -> TypeHandler:
     """The handler of a live value. The last one takes anything, if only to refuse it."""
     handler = _by_type.get(kind := type(value)) or _answers.get(kind)
-    if handler and (kind is not np.ndarray or not value.dtype.hasobject):
+    if handler and (kind is not ndarray or not value.dtype.hasobject):
         return handler
     loaded = handlers()  # which may add to `_by_type`
     handler = (None if handler else _by_type.get(kind)) or next(each for each in loaded if each.matches(value))

@@ -8,7 +8,7 @@ from relume._state import registry
 from relume._state.changes import Changes
 from relume._state.decode import ReadAhead
 from relume._state.given import Given, signature
-from relume._state.nodes import ABSENT, CHANGED, DIRECT, GIVEN, ArrayNode, Node, UnsupportedError, type_of
+from relume._state.nodes import ABSENT, CHANGED, CONTAINER, DIRECT, GIVEN, ArrayNode, Node, UnsupportedError, type_of
 from relume._state.paths import Patterns
 from relume._state.restore_plan import Memo, RestorePlan, Terms
 from relume._state.shard import Shard
@@ -34,7 +34,10 @@ class _Rehearsal(RestorePlan):
     def bind(self, node: Any, live: Any, path: str, place: int) -> Any:
         paths = self._given.paths
         is_new = self._given.is_settled and path not in paths and paths.get(path.rpartition("/")[0])
-        if type_of(node) == "list" and len(items := node if type(node) is list else node["items"]) > _MAX_ITEMS:
+        kind = type_of(node)
+        if kind == "array" and place == CONTAINER and live is not ABSENT and not is_new:
+            return live  # one that could not be filled would be replaced
+        if kind == "list" and len(items := node if type(node) is list else node["items"]) > _MAX_ITEMS:
             node, live = items[:_MAX_ITEMS], live[:_MAX_ITEMS] if type(live) is list else live  # the rest are alike
         return super().bind(node, ABSENT if is_new else live, path, place)
 
@@ -43,7 +46,7 @@ class _Rehearsal(RestorePlan):
 
     def _array(self, node: ArrayNode, live: Any, path: str, place: int, own: Any, may_fill: bool) -> Any:
         if place == DIRECT and self._given.is_settled and not isinstance(live, Shard):
-            first, _ = self._given.shapes.get(path, (None, None))
+            first = self._given.shapes.get(path)
             if first is not None and first != signature(live):
                 then, now = (f"{dtype}{list(shape)}" for shape, dtype in (first, signature(live)))
                 raise UnsupportedError(f"is {then} at the start, and has become {now}")

@@ -160,7 +160,7 @@ class RestorePlan(ArrayPlan):
         self._begun: set[str] = set()
         self._shared: dict[str, Any] = {}
         """The value of each label, as soon as there is one."""
-        self._aliases: dict[str | None, Any] = {}
+        self._aliases: dict[str, Any] = {}
         """The same for a second array over the very memory of another."""
         self._put_aside: deque[tuple[str, Any, str, int]] = deque()
         self._depth = 0
@@ -203,9 +203,10 @@ class RestorePlan(ArrayPlan):
             self._depth, self._moved = self._depth - 1, moved
 
     def _bind_array(self, node: Any, live: Any, path: str, place: int, own: Any, may_fill: bool) -> Any:
-        if (value := self._aliases.get(node.get("alias"), ABSENT)) is ABSENT or place == DIRECT:
+        if "alias" not in node:
             value = self._array(node, live, path, place, own, may_fill)
-            self._aliases.update({node["alias"]: value} if "alias" in node else {})
+        elif (value := self._aliases.get(node["alias"], ABSENT)) is ABSENT or place == DIRECT:
+            value = self._aliases[node["alias"]] = self._array(node, live, path, place, own, may_fill)
         if "int" in node["dtype"]:
             self.vectors.append((path, live, value))
         local = value.local if type(value) is Shard else value
@@ -239,7 +240,8 @@ class RestorePlan(ArrayPlan):
                 value = registry.handler_for(node).plan_restore(self, node, live, path, place)
         if place < STATE:
             self.values[path] = value
-            self.values.setdefault(node.get("tie", path), value)
+            if "tie" in node:
+                self.values.setdefault(node["tie"], value)
         return self.claim(node, value)
 
     def bind_inside(self, node: Node, live: Any, path: str, place: int) -> Any:
@@ -427,9 +429,9 @@ class RestorePlan(ArrayPlan):
         """Claim a live object that can change, unless it belongs to another path."""
         if place >= STATE:
             return True
-        if id(live) in self.taken or self.is_barred(live) or (place == CONTAINER and id(live) in self._named):
+        if (key := id(live)) in self.taken or key == self._barred or (place == CONTAINER and key in self._named):
             return False
-        self.taken.add(id(live))
+        self.taken.add(key)
         return True
 
     def check_droppable(self, live: Any, path: str) -> None:

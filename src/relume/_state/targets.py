@@ -53,12 +53,20 @@ class ArrayRead(NamedTuple):
 class Filled(NamedTuple):
     """A live array that is to be filled in place."""
 
-    path: str
-    identity: Hashable
-    span: tuple[str, int, int]
-    is_broadcast: bool
+    device: str
+    low: int
+    high: int
+    """The addresses that it lies between."""
     first_read: int
     end_read: int
+    is_broadcast: bool
+    identity: Hashable
+    source: _Source
+    path: str
+    is_strict: bool
+
+
+_make: Any = tuple.__new__  # half the cost of calling a named tuple's class
 
 
 @dataclass
@@ -86,7 +94,7 @@ class Targets:
         self._layout = layout
         self._reserved = reserved
         self._tracked = tracked
-        self._claims: dict[Hashable, tuple[Hashable, str, bool]] = {}
+        self._claims: dict[Hashable, Filled] = {}
         self._bound: dict[_Source, Any] = {}
         self._copies: dict[_Source, Any] = {}
         self._strict: set[_Source] = set()
@@ -122,30 +130,33 @@ class Targets:
 
     def take_plain(self, node: ArrayNode, live: Any, path: str, is_strict: bool) -> bool:
         """A short way through `bind`, for a plain array that is saved as one of its form, and has no other claim."""
-        if (plain := registry.plain(live)) is None or not self._layout.may_reshard:
+        handler = registry.handler_of(live)
+        if not (handler.arrays and (plain := handler.arrays.plain(live)) and self._layout.may_reshard):
             return False
         form, address, memory = plain
         like, identity = form.node, (address, form.name)
+        key, owner = source = node["key"], node.get("domain", self._layout.rank)
         if (
-            (node["shape"], node["dtype"], node["item_bytes"], node["library"])
-            != (like["shape"], like["dtype"], like["item_bytes"], like["library"])
-            or identity in self._claims
-            or identity in self._reserved
+            node["shape"] != like["shape"]
+            or node["dtype"] != like["dtype"]
+            or node["item_bytes"] != like["item_bytes"]
+            or node["library"] != like["library"]
             or "same" in node
-            or (source := (node["key"], node.get("domain", self._layout.rank))) in self._reserved
-            or source in self._tied
             or "within" in node
+            or identity in self._claims
+            or (self._reserved and (identity in self._reserved or source in self._reserved))
+            or (self._tied and source in self._tied)
         ):
             return False
-        count = len(self.reads)
-        self._claims[identity] = source, path, is_strict or registry.is_essential(live)
-        self._bound.setdefault(source, live)
-        if self._claims[identity][2]:
+        if is_strict := is_strict or handler.is_essential(live):
             self._strict.add(source)
-        self.reads.append(ArrayRead(*source, form.origin, memory))
-        self.filled.append(
-            Filled(path, identity, (form.device, address, address + form.size_bytes), False, count, count + 1)
+        count, high = len(self.reads), address + form.size_bytes
+        filled = self._claims[identity] = _make(
+            Filled, (form.device, address, high, count, count + 1, False, identity, source, path, is_strict)
         )
+        self.filled.append(filled)
+        self._bound.setdefault(source, live)
+        self.reads.append(_make(ArrayRead, (key, owner, form.origin, memory, None)))
         return True
 
     def copy(self, node: ArrayNode, new: Callable[[], Any], *, is_private: bool = False) -> Any:
@@ -193,28 +204,28 @@ class Targets:
         """Take live memory for one saved value. Two names for it may have held different values."""
         claim = self._claims.get(target.identity)
         if claim is not None:
-            if claim[0] == source:
+            if claim.source == source:
                 return True
-            if is_strict and claim[2]:
-                raise UnsupportedError(f"shares its memory with {claim[1]} here, but did not in the checkpoint")
+            if is_strict and claim.is_strict:
+                raise UnsupportedError(f"shares its memory with {claim.path} here, but did not in the checkpoint")
             if is_strict:
                 self._reserved[target.identity] = source
                 self.must_redo = True
             return is_strict
         if not is_strict and self._reserved.get(target.identity, source) != source:
             return False
-        self._claims[target.identity] = source, path, is_strict
-        start = len(self.reads)
+        start, span, is_broadcast = len(self.reads), target.span or ("", 0, 0), "broadcast" in target.facts
+        filled = Filled(*span, start, start, is_broadcast, target.identity, source, path, is_strict)
+        self._claims[target.identity] = filled
         self._add_reads(target, node, source)
-        span, is_broadcast = target.span or ("", 0, 0), "broadcast" in target.facts
-        self.filled.append(Filled(path, target.identity, span, is_broadcast, start, len(self.reads)))
+        self.filled.append(filled._replace(end_read=len(self.reads)))
         return True
 
     def claimant(self, live: Any) -> str | None:
         """The path under which a live array is being filled, if it is."""
         with suppress(UnsupportedError):
             if (target := registry.describe(live)) and target.identity in self._claims:
-                return self._claims[target.identity][1]
+                return self._claims[target.identity].path
         return None
 
     def read(self, node: ArrayNode, value: Any, path: str) -> None:
@@ -272,7 +283,7 @@ class Targets:
 
     def overlapping(self) -> list[tuple[str, ArrayRead]]:
         """Reads whose live memory may overlap: filling one could overwrite another."""
-        spans = [each.span for each in self.filled]
+        spans = [each[:3] for each in self.filled]
         suspects = {at for at, each in enumerate(self.filled) if each.is_broadcast}
         place, reach, farthest = "", 0, 0
         for at in sorted(range(len(spans)), key=spans.__getitem__):

@@ -49,7 +49,7 @@ class Tracked:
     def start_paths(self, visit: Visit) -> list[str]:
         """Where a fresh start of the script has that object."""
         entry = self._origins and self._origins.of(visit.value)
-        return entry.paths if entry and entry.label[0] != "(" else [visit.path]
+        return [entry.label, *(entry.other_paths or ())] if entry and entry.label[0] != "(" else [visit.path]
 
     @cached_property
     def classes(self) -> set[type]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -35,6 +36,9 @@ class Segment(NamedTuple):
     memory: Memory
     boxes: tuple[Box, Box] | None = None
     """If only some of them do: the box of their piece, and the box of the memory."""
+
+
+_segment = partial(tuple.__new__, Segment)  # half the cost of calling the class
 
 
 class CheckpointReader:
@@ -108,7 +112,9 @@ class CheckpointReader:
         """Give each read's memory its values."""
         if self._rows is None:
             is_same_size = len(self.record.ranks) == self._group.size
-            self._rows = RowReader(self._group, self.manifests, is_same_size, self._fill_boxes)
+            # A cycle would leave the manifests to the garbage collector, which is slow to free large ones.
+            fill_boxes = partial(CheckpointReader._fill_boxes, weakref.proxy(self))
+            self._rows = RowReader(self._group, self.manifests, is_same_size, fill_boxes)
         by_ids = [*filter(self._rows.concerns, reads)]
         for key in {read.key for read in by_ids} & self._rows.shapes.keys():
             self.check_size({"key": key, "shape": self._rows.shapes[key], "item_bytes": 1})
@@ -123,7 +129,9 @@ class CheckpointReader:
             memory = read.memory
             piece = self._pieces.exactly(read.key, read.owner, read.offset, memory.shape)
             if piece is not None and piece.item_bytes == memory.item_bytes:  # nearly all, on the same layout
-                segments[piece.file].append(Segment(piece.position, piece.position + memory.size_bytes, memory))
+                segments[piece.file].append(
+                    _segment((piece.position, piece.position + memory.size_bytes, memory, None))
+                )
             else:
                 others.append(read)
         for read, pieces in zip(others, self._locate(others), strict=True):

@@ -38,7 +38,7 @@ def state_of(value: Any) -> dict[str, Any]:
     """Its attributes, or what its class gives in their place."""
     layout = classes.layout(type(value))
     if layout.getstate is None:
-        return attributes(value)
+        return dict(value.__dict__) if layout.is_simple and not layout.declared else attributes(value)
     try:
         state = layout.getstate(value)
     except Exception:  # it forbids pickling, which says nothing of what its state is
@@ -234,7 +234,7 @@ def _check(kind: type, node: Node, names: Collection[str]) -> None:
         return
     slots = classes.layout(kind).slots
     for name in names:
-        if name[-2:] == "__" == name[:2] and name not in slots and hasattr(kind, name):
+        if "__" in name and name[-2:] == "__" == name[:2] and name not in slots and hasattr(kind, name):
             raise FormatError("an object has a field with a reserved name")
     if not kind.__dictoffset__ and (gone := set(names) - slots.keys()):
         raise UnsupportedError(f"had fields that it no longer has: {', '.join(sorted(gone))}")

@@ -169,7 +169,8 @@ def _fillable_gradient(tensor: Any) -> Any:
 def plan_no_gradient(plan: RestorePlan, node: Node, tensor: Any) -> None:
     """For a tensor whose own node has been bound. A "graded" node around that has the last word."""
     is_spent = node.get("spent") is True
-    if tensor.is_leaf and (is_spent or tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
+    is_trained = is_spent or tensor.requires_grad
+    if (is_trained or (type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter))) and tensor.is_leaf:
         Gradients.of(plan).want(tensor, None, is_spent)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import xxhash
+from torch import Tensor, strided
 
 from relume._format.document import FormatError, dumps
 from relume._state import classes, registry
@@ -61,7 +62,8 @@ class _Tensors(registry.Arrays):
 
     def anchor(self, value: Any) -> Any:
         try:  # not the tensor itself, since `Module.to` can't swap one that has a weak reference
-            return tensors.local_of(value).untyped_storage() if value.layout is torch.strided else None
+            local = value if type(value) is Tensor else tensors.local_of(value)
+            return local.untyped_storage() if value.layout is strided else None
         except (TypeError, RuntimeError, AttributeError, ValueError):
             return None
 
@@ -95,7 +97,7 @@ class TensorHandler(registry.TypeHandler):
     has_identity = False
 
     def is_essential(self, value: Any) -> bool:
-        return issubclass(type(value), torch.nn.Parameter)
+        return type(value) is not Tensor and issubclass(type(value), torch.nn.Parameter)
 
     def capture(self, capture: Capture, value: Any, path: str) -> Node:
         if value.requires_grad or ((plain := tensors.plain(value)) is None and value.is_sparse):

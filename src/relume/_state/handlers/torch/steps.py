@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from relume._state.steady import Steady, holds, ticks
 from relume._state.walk import walk
 
 _UNCOUNTED = -1
+_FLAT = {str, torch.Tensor, torch.nn.Parameter}
 
 
 def _version(tensor: Any) -> int:
@@ -108,6 +110,9 @@ def watch(objects: Iterable[Any], end: ExitStack) -> None:
     for visit in walk({str(at): each for at, each in enumerate(objects)}):
         if isinstance(value := visit.value, torch.Tensor):
             known.add(id(value))
+        elif type(value) is dict and _FLAT.issuperset(map(type, chain(value, value.values()))):
+            known.update(id(each) for each in chain(value, value.values()) if type(each) is not str)
+            visit.goes_in = False  # a visit to each would take far longer
         elif isinstance(value, torch.nn.Module):
             known.update(map(id, value.parameters()))
         elif isinstance(value, torch.optim.Optimizer):

@@ -65,7 +65,7 @@ def plain(tensor: torch.Tensor) -> Plain | None:
     if device is not None:
         return None if device.type == "mps" else (form, address, devices.DeviceMemory.of_tensor(tensor))
     # Not by `Tensor.numpy()`, which would forbid resizing the tensor ever after.
-    return form, address, Addressed(form.shape, dtype.itemsize, form.size_bytes, address, tensor.untyped_storage())
+    return form, address, Addressed(form.shape, form.item_bytes, form.size_bytes, address, tensor.untyped_storage())
 
 
 def describe(tensor: torch.Tensor) -> ArrayInfo:
