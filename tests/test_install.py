@@ -25,7 +25,7 @@ def test_a_clean_install_runs_the_readme_and_the_command(tmp_path, source):
     python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/relume"
     run([sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", requirement])
     assert relume.__version__ in run([command, "--version"])[1]
-    lacking = {extra: f"import relume.{extra}" for extra in ("torch", "lightning", "transformers")}
+    lacking = {extra: f"import relume.{extra}" for extra in ("torch", "lightning", "transformers", "accelerate")}
     lacking["rs"] = "import relume; relume.Checkpointer('r', redundancy='rs:5+3')"
     lacking["cloud"] = "import relume; relume.open('s3://bucket/run')"
     for extra, statement in lacking.items():

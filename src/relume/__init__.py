@@ -57,7 +57,7 @@ _HOMES = {
     "register": "_state.handlers.registered",
     **dict.fromkeys(("Checkpoint", "checkpoints", "history", "open"), "_checkpoint"),
 }
-_WAYS_IN = ("torch", "comb", "lightning", "transformers")
+_WAYS_IN = ("torch", "comb", "lightning", "transformers", "accelerate")
 
 if not _typing.TYPE_CHECKING:
 

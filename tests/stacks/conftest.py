@@ -3,7 +3,7 @@ import pytest
 from tests.frameworks.conftest import check_exact  # noqa: F401
 from tests.frameworks.warm import Warm
 
-JOBS = ("deepspeed_jobs", "fabric_jobs", "import_jobs", "jax_jobs", "trainer_jobs")
+JOBS = ("accelerate_jobs", "deepspeed_jobs", "fabric_jobs", "import_jobs", "jax_jobs", "trainer_jobs")
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ from relume.torch._loader import STREAM
 from relume.torch._order import OrderFactory, UnlistedError
 from relume.torch._position import Position
 
-_CARRIED_OVER = (*WORKER_OPTIONS, "collate_fn", "worker_init_fn", "prefetch_factor", "persistent_workers", "in_order")
+CARRIED_OVER = (*WORKER_OPTIONS, "collate_fn", "worker_init_fn", "prefetch_factor", "persistent_workers", "in_order")
 START_OVER = 'To start the epoch\'s data over, pass resume={"skip": ["data"]}.'
 OWN_TO_RANK = [f"data/{loaders}{name}" for loaders in ("", "loaders/*/") for name in ("stream", "first_batch")]
 """The paths in a position that differ between ranks. On another number of them, the first rank's will do."""
@@ -251,7 +251,7 @@ def make_resumable(loader: Any, seed: int, group: Any, sampler: Any = None) -> R
         order = {"batch_sampler": loader.batch_sampler}
     elif is_map_style(loader):
         order["sampler"] = loader.sampler if sampler is None else sampler
-    options = {name: getattr(loader, name) for name in _CARRIED_OVER}
+    options = {name: getattr(loader, name) for name in CARRIED_OVER}
     if has_distributed_sampler(loader):  # which has an order and a rank of its own, so `seed` is for augmentation
         generator = torch.Generator().manual_seed(seed)
         return ResumableLoader(DataLoader(loader.dataset, **order, **options, generator=generator))

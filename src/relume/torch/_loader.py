@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
+from types import FrameType
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -17,10 +19,12 @@ from torch.utils import data
 from relume._format.notes import Cursor
 from relume._group.gloo import GlooGroup
 from relume.errors import CheckpointError, CheckpointWarning, MismatchError, _OptionError
+from relume.torch import _schedule
 from relume.torch._fetch import OUT_OF_ORDER, BatchFetcher, list_tasks
 from relume.torch._likeness import Likeness
 from relume.torch._order import EpochOrder, OrderFactory, UnlistedError
 from relume.torch._position import EpochSplit, Position, Skips, fit_to_length, own_items
+from relume.torch._prepared import Prepared
 from relume.torch._script_seed import ScriptSeed, has_peers
 from relume.torch._seeding import derive_seed
 from relume.torch._source import Source
@@ -125,7 +129,32 @@ class DataLoader(data.DataLoader[_Sample]):
         self._fetcher: BatchFetcher | None = None  # kept only for its persistent workers
         self._skips = Skips()
         self._warned = False
-        self._deals_runs = self._has_drawn = False
+        self._deals_runs = self._fills_steps = self._has_drawn = False
+        self._prepared: Prepared | None = None
+        self._askers: list[tuple[FrameType, int]] | None = []  # for its length, until it is prepared or read
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """`Accelerator.prepare_data_loader` asks this first, and that is the only sign that it has been called."""
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "prepare_data_loader" and self._prepared is None:
+            accelerator = caller.f_locals["self"]
+            self._prepared = Prepared(accelerator, caller.f_locals.get("device_placement"))
+            self._fills_steps = accelerator.even_batches
+            if accelerator.split_batches:
+                self._split_batches(accelerator.num_processes)
+        return self._prepared is not None
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, value: bool) -> None:
+        pass
+
+    def _split_batches(self, ranks: int) -> None:
+        if self._batch_size % ranks:
+            raise _OptionError(f"With split_batches=True, the loader's batch_size must be a multiple of {ranks}.")
+        self._batch_size //= ranks
+        if self._stream is not None:
+            self._stream.batch_size = self._batch_size
 
     def _compare_samplers(self, *, may_wait: bool = True) -> None:
         """One that the script has given each rank its own indices must not be dealt out again."""
@@ -193,14 +222,24 @@ class DataLoader(data.DataLoader[_Sample]):
 
         It may be made before or after a resume.
         """
-        return _Iterator(self, endless=True)
+        return self._iterate(endless=True)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """The batches that are left of the epoch under way."""
-        return _Iterator(self, endless=False)
+        return self._iterate(endless=False)
+
+    def _iterate(self, *, endless: bool) -> Iterator[Any]:
+        batches = _Iterator(self, endless)
+        if self._prepared is None:
+            return batches
+        is_filled = self._fills_steps and self._stream is None and not (self._drop_last or self._whole_batches)
+        remainder = len(self._source) % (self._batch_size * self._rank_and_ranks()[1]) if is_filled else -1
+        return self._prepared.batches(batches, batches.is_spent, remainder)
 
     def __len__(self) -> int:
         """The number of batches that each rank gets in a whole epoch."""
+        if self._askers is not None and self._prepared is None and (asker := _schedule.asker()):
+            self._askers += [asker] * (asker not in self._askers)
         self._compare_samplers()
         if self._stream is None:
             return len(self._split(len(self._source)))
@@ -369,7 +408,7 @@ class DataLoader(data.DataLoader[_Sample]):
             drop_multiple = ranks * self._batch_size
         elif self._source.distributed and self._source.sampler.drop_last:
             drop_multiple = ranks
-        return EpochSplit(size, rank, ranks, self._batch_size, drop_multiple, self._deals_runs)
+        return EpochSplit(size, rank, ranks, self._batch_size, drop_multiple, self._deals_runs, self._fills_steps)
 
     def _move(self, position: Position) -> None:
         self._position, self._loop, self._order = position, None, None
@@ -403,6 +442,9 @@ class DataLoader(data.DataLoader[_Sample]):
 
     def _open(self) -> _EpochBatches | StreamEpoch:
         """Starts loading at the position."""
+        askers, self._askers = self._askers, None
+        for frame, line in askers if askers and self._rank_and_ranks()[1] > 1 else ():
+            _schedule.keep_pace(frame, line, is_prepared=self._prepared is not None)
         self._compare_samplers()
         if self._stream is None:
             source = None if self._has_drawn else self._readable
@@ -517,6 +559,10 @@ class _Iterator:
             offset, batch = self._next()
             if not self._loader._skips.drop(self._loader.epoch, offset, self._loader._position.offset):
                 return batch
+
+    def is_spent(self) -> bool:
+        """Whether the batch that it has just given is its epoch's last. In a stream that is collective."""
+        return self._batches is not None and not self._batches.has_next(self._loader._position)
 
     def _next(self) -> tuple[int, Any]:
         """A batch, with the offset at which it starts."""

@@ -25,6 +25,7 @@ class EpochSplit:
     batch_size: int
     drop_multiple: int  # the end of the epoch is cut so that what is left is a multiple of this
     deals_runs: bool = False  # each rank gets neighbouring items, so that the gathered batches are in order
+    fills_steps: bool = False  # the epoch's first items fill its last step, so that all batches have one size
 
     def __len__(self) -> int:
         return self.steps_left(0)
@@ -36,12 +37,14 @@ class EpochSplit:
     def step_size(self, offset: int) -> int:
         """How many items all ranks together take at `offset`; 0 at the end of the epoch."""
         left, full = self._left(offset), self.ranks * self.batch_size
-        if self.batch_size > 1 and full < left < full + self.ranks:
+        if self.batch_size > 1 and not self.fills_steps and full < left < full + self.ranks:
             return left - self.ranks  # leave an item for each rank, so that none is repeated
         return min(left, full)
 
-    def own_offsets(self, offset: int) -> range:
+    def own_offsets(self, offset: int) -> Sequence[int]:
         """This rank's offsets in the order, for the step at `offset`."""
+        if self.fills_steps and self.ranks > 1:
+            return [(offset + self.rank * self.batch_size + at) % self.size for at in range(self.batch_size)]
         if self.deals_runs and self.step_size(offset) == self.ranks * self.batch_size:
             return range(offset + self.rank * self.batch_size, offset + (self.rank + 1) * self.batch_size)
         own = range(offset + self.rank, offset + self.step_size(offset), self.ranks)

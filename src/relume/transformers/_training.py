@@ -66,7 +66,8 @@ class Training(Patches):
         args, to_split, split = self._trainer.args, [], []
 
         def prepare(original: Original, loader: Any, *others: Any, **named: Any) -> Any:
-            if loaders.is_map_style(loader) or self._trainer.accelerator.dispatch_batches is not False:
+            is_dealt = loaders.is_map_style(loader) or isinstance(loader, DataLoader)
+            if is_dealt or self._trainer.accelerator.dispatch_batches is not False:
                 to_split.append(loader)
                 return loader
             split.append(original(loader, *others, **named).base_dataloader)  # whose dataset is this rank's share

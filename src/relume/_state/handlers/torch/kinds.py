@@ -21,6 +21,7 @@ from relume._state.decode import Decoder
 from relume._state.generators import GeneratorHandler
 from relume._state.given import Given
 from relume._state.handlers.torch import (
+    accelerators,
     deepspeed,
     device_generators,
     devices,
@@ -153,7 +154,9 @@ class OptimizerHandler(registry.TypeHandler):
             return {"type": "torch.engine", "text": "a part of the DeepSpeed engine"}
         if wrappers.is_engine_optimizer(wrappers.unwrapped(value)):
             raise UnsupportedError("is a part of a DeepSpeed engine. Track the engine, which holds all of its state")
-        return capture.apart(optimizers.capture_optimizer, capture, value, path)
+        node = capture.apart(optimizers.capture_optimizer, capture, value, path)
+        node.update(accelerators.count_of(value))
+        return node
 
     def decode(self, decoder: Decoder, node: Node, path: str) -> Any:
         return None if node["type"] == "torch.engine" else optimizers.decode_optimizer(decoder, node, path)
@@ -170,6 +173,7 @@ class OptimizerHandler(registry.TypeHandler):
         for text in gaps.in_optimizer(plan.tracked, live, node) if plan.is_rehearsal else ():
             plan.refuse(path, text)
         optimizer_plan.OptimizerPlan(plan, node, live, path).make()
+        accelerators.plan_count(plan, node, live)
         return live
 
 

@@ -1,0 +1,230 @@
+"""The Checkpointer that `attach` gives."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from relume._engine.events import say
+from relume._frameworks.patches import Original, Patches, StandIn
+from relume._state import generators
+from relume._state.handlers.torch.accelerators import find
+from relume._state.handlers.torch.wrappers import is_engine, is_engine_optimizer, unwrapped
+from relume._state.paths import Patterns
+from relume.accelerate._loader import PreparedLoader
+from relume.accelerate._script_loops import Site, running_loops
+from relume.accelerate._sources import seed_of
+from relume.checkpointer import Checkpointer, _adopt
+from relume.errors import _OptionError
+
+TESTED = "1.16.0"
+_DEFAULTS = {name: each.default for name, each in inspect.signature(Checkpointer.resume).parameters.items()}
+
+
+def _numbered(name: str, objects: Iterable[Any]) -> dict[str, Any]:
+    """Named as the files of `save_state` are, so that an import of those fits."""
+    distinct = {id(each): each for each in objects}.values()
+    return {f"{name}_{at}" if at or name == "custom" else name: each for at, each in enumerate(distinct)}
+
+
+def _with_wrapper(model: Any) -> Any:
+    """The accelerator keeps the module inside DDP, whose order of buckets is state too."""
+    return find(DistributedDataParallel, lambda each: each.module is model) or model
+
+
+class AcceleratorCheckpointer(Checkpointer):
+    """It tracks an accelerator's objects, and brings the script's loops back to where a checkpoint was saved."""
+
+    def __init__(
+        self,
+        accelerator: Any,
+        directory: str | os.PathLike[str],
+        resume: Mapping[str, Any],
+        track: Mapping[str, Any],
+        options: Mapping[str, Any],
+    ) -> None:
+        super().__init__(directory, **options)
+        self._accelerator, self._arguments = accelerator, resume
+        self._last_arguments: dict[str, Any] = {}
+        self._own: dict[str, Any] = {}
+        self._loaders: dict[int, PreparedLoader] = {}
+        self._generators: Any = None
+        self._known = 0
+        """How many optimizers the accelerator had when its objects were last collected."""
+        self._told: set[str] = set()
+        self._holder: Site | None = None
+        """The loop on whose last batch a save was held back."""
+        self._is_passing = self._has_passed_all = False
+        """Whether the script goes through epochs that the checkpoint has behind it, and is in the last of them."""
+        self.outer_loops = running_loops()
+        """Those that lie around the whole run, and so count no epochs."""
+        self._patches = patches = Patches()
+        self._job.on_close(patches.close)
+        try:
+            if isinstance(vars(accelerator).get("backward"), StandIn):
+                raise _OptionError("This Accelerator is attached already. Close that Checkpointer first.")
+            self._collect()
+            self.track(**track)
+        except BaseException as error:
+            self._job.close(error)
+            raise
+        patches.wrap(accelerator, "backward", self._backward)
+        patches.wrap(accelerator, "end_training", self._end_training)
+
+    def _collect(self) -> None:
+        """Collective. Track what has been prepared or registered since the last time."""
+        accelerator, job = self._accelerator, self._job
+        new = [each for each in accelerator._dataloaders if hasattr(each, "base_dataloader")]
+        seeds = job.call(lambda: job.control.all_gather("seeds", [*map(seed_of, new)]))[0]
+        for at, each in enumerate(new):
+            if id(each) not in self._loaders:
+                seed = seeds[at] if at < len(seeds) else seed_of(each)
+                self._loaders[id(each)] = PreparedLoader(each, seed + at, accelerator, self, self._patches)
+        models = accelerator._models
+        in_engines = [each.lr_scheduler for each in models if is_engine(each)]
+        is_wrapped = accelerator.distributed_type.name.startswith("MULTI_")
+        objects = _numbered("model", map(_with_wrapper, models) if is_wrapped else models)
+        # An engine has its optimizer, and perhaps its scheduler.
+        inner = [each.optimizer for each in models if is_engine(each)]
+        objects |= {
+            name: each
+            for name, each in _numbered("optimizer", accelerator._optimizers).items()
+            if unwrapped(each) not in inner and not is_engine_optimizer(unwrapped(each))
+        }
+        schedulers = _numbered("scheduler", accelerator._schedulers)
+        objects |= {name: each for name, each in schedulers.items() if each.scheduler not in in_engines}
+        objects |= _numbered("scaler", filter(None, [accelerator.scaler]))
+        objects |= _numbered("custom", accelerator._custom_objects)
+        data = _numbered("data", (self._loaders.get(id(each), each) for each in accelerator._dataloaders))
+        objects, data = ({name: each[name] for name in each if name not in self._own} for each in (objects, data))
+        self._own |= objects | data
+        self._check_names(job.tracking.objects)
+        job.track(objects)
+        job.track(data, is_optional=True)  # an import has none
+        self._known = len(accelerator._optimizers)
+
+    def _check_names(self, objects: Mapping[str, Any]) -> None:
+        for name in objects.keys() & self._own.keys():
+            if objects[name] is not self._own[name]:
+                raise _OptionError(f"The name {name!r} is that of an object of the accelerator's. Choose another.")
+
+    def track(self, **objects: Any) -> None:
+        _adopt(sys._getframe(1))
+        known = {id(each) for each in self._own.values()} | self._loaders.keys()
+        objects = {name: each for name, each in objects.items() if id(each) not in known}
+        self._check_names(objects)
+        super().track(**objects)
+
+    def _resume(self, **arguments: Any) -> int:
+        if not self._job.restores:
+            self._collect()
+            self.outer_loops = running_loops()
+            given = {name: each for name, each in arguments.items() if each != _DEFAULTS.get(name, False)}
+            arguments = arguments | dict(self._arguments) | given
+        else:  # a rollback names its own checkpoint
+            arguments |= {"reduce": arguments.get("reduce") or self._arguments.get("reduce")}
+        names = [name for name, each in self._own.items() if isinstance(each, PreparedLoader)]
+        arguments["reduce"] = dict.fromkeys(names, "first") | dict(arguments.get("reduce") or {})
+        step = self._restore(arguments)
+        is_left_out = Patterns(arguments.get("skip", ())).match("data")
+        if step and "data" in names and not is_left_out and self.restored is not None and "data" not in self.restored:
+            self._own["data"].go_on_after(step, self._accelerator.gradient_accumulation_steps)
+        return step
+
+    def _restore(self, arguments: dict[str, Any]) -> int:
+        step = super()._resume(**arguments)
+        self._last_arguments, self._holder = arguments, None
+        self._generators = generators.encode_globals() if self.restored is not None else None
+        self._is_passing = self._has_passed_all = False
+        return step
+
+    def warn(self, text: str) -> None:
+        """Once for each text."""
+        if text not in self._told:
+            self._told.add(text)
+            self._job.run.reporter.warn(text)
+
+    def pass_over(self, epoch: int, *, is_last: bool) -> None:
+        """A loop that the checkpoint has behind it is given no batches."""
+        if not self._is_passing and not self._job.control.rank:
+            say(
+                f"the script's loop over epochs begins before epoch {epoch}, so its finished epochs get no batches. "
+                "The code between them runs again, and then the checkpoint is loaded once more. To spare that, begin "
+                "the loop at the prepared loader's `epoch`."
+            )
+        self._is_passing, self._has_passed_all = True, is_last
+
+    def arrive(self) -> None:
+        """The script has passed over all finished epochs. Undo what it has done between them."""
+        if self._is_passing:
+            with self._job.recorder.keeping_comparison():
+                self._restore(self._last_arguments)
+
+    def rewind(self) -> None:
+        """The script is back inside the loop that saved. What it has drawn on its way there, it had drawn before."""
+        if self._generators is not None:
+            generators.restore_globals(self._generators)
+        for each in self._loaders.values():
+            each.rewind()
+
+    def begin_loop(self, site: Site) -> None:
+        if self._holder is not None and self._holder.statement == site.statement:
+            self._holder = None
+            self._job.make_held_save()
+
+    def _is_repeated(self, step: int) -> bool:
+        """Whether the call comes from between two finished epochs, where the state is that of no step."""
+        if not self._is_passing:
+            return False
+        saved = self.restored.step if self.restored is not None else 0
+        if step == saved and self._has_passed_all:  # this very call has made the checkpoint
+            self.arrive()
+        self._is_passing &= step <= saved
+        return step <= saved
+
+    def _note_training(self, *, is_backward: bool) -> None:
+        for each in self._loaders.values():
+            each.note_training(is_backward=is_backward)
+        if len(self._accelerator._optimizers) > self._known:
+            if self._job.restores:
+                self.warn("an optimizer was prepared after resume(), and is in no checkpoint. Prepare it before.")
+            elif not is_backward:
+                self._collect()
+
+    def _backward(self, backward: Original, *others: Any, **named: Any) -> Any:
+        self._note_training(is_backward=True)
+        for each in self._accelerator.gradient_state.dataloader_references:
+            if hasattr(each, "base_dataloader") and not (
+                id(each) in self._loaders and self._loaders[id(each)].is_in_loop
+            ):
+                self.warn(
+                    "the script trains with an iterator from before attach(), or with a loader from after resume(), "
+                    "whose position is in no checkpoint. Prepare first, then attach, and then call iter(). A resume "
+                    "goes on at the next batch with no skip_first_batches."
+                )
+        return backward(*others, **named)
+
+    def _end_training(self, end: Original) -> None:
+        """It destroys the process group."""
+        self._job.make_held_save()
+        end()
+
+    def step(self, step: int) -> bool:
+        if self._is_repeated(step):
+            return False
+        self._note_training(is_backward=False)
+        # A script that works its first epoch out from the step would leave out all that follows the epoch's last batch.
+        self._holder = next(filter(None, (each.ending_loop for each in self._loaders.values())), None)
+        return self._job.step(step, holds_save=self._holder is not None)
+
+    def save(
+        self, step: int, *, metrics: Mapping[str, Any] | None = None, tag: str | None = None, wait: bool = False
+    ) -> None:
+        if not self._is_repeated(step):
+            self._note_training(is_backward=False)
+            super().save(step, metrics=metrics, tag=tag, wait=wait)

@@ -1,0 +1,345 @@
+"""A loader that Accelerate has prepared, in a form that can go on from any batch.
+
+Accelerate's own `__iter__` still runs. It moves the batches to the device, dispatches them, and reads one step ahead to
+tell the last. Only what it reads from is replaced. Nothing says which loader is for training, so all are treated alike.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+from accelerate.data_loader import DataLoaderDispatcher
+from accelerate.utils import recursively_apply
+
+from relume._format.notes import Cursor
+from relume._frameworks.loaders import ResumableLoader
+from relume._frameworks.patches import Original, Patches
+from relume.accelerate._script_loops import Site, Statement, count_on, running_loops
+from relume.accelerate._sources import source_of
+from relume.errors import MismatchError
+from relume.torch._loader import START_OVER
+from relume.torch._position import Position
+
+_set_class = vars(object)["__class__"].__set__  # Accelerate's loaders hide it behind a property
+
+
+class Run(Protocol):
+    """What a loader needs of its Checkpointer."""
+
+    outer_loops: list[Statement]
+
+    def warn(self, text: str) -> None: ...
+    def pass_over(self, epoch: int, *, is_last: bool) -> None: ...
+    def arrive(self) -> None: ...
+    def rewind(self) -> None: ...
+    def begin_loop(self, site: Site) -> None: ...
+
+
+@dataclass(eq=False)
+class _Loop:
+    """One pass over the loader."""
+
+    site: Site
+    number: int
+    positions: deque[Position]
+    """After the last batch that the script has been given, and after each that has been read ahead."""
+    batches: int = 0
+    is_spent: bool = False
+    has_trained: bool = False
+    is_resumed: bool = False
+    padding: list[Any] = field(default_factory=list)
+    """The tensors of its first samples, with which a dispatcher fills its last batch."""
+
+
+class PreparedLoader:
+    """The tracked state of one prepared loader, and its `__iter__`."""
+
+    def __init__(self, prepared: Any, seed: int, accelerator: Any, run: Run, patches: Patches) -> None:
+        self._prepared, self._run, self._ranks = prepared, run, accelerator.num_processes
+        self._loader, self._is_own_share = source_of(prepared, seed, self._ranks)
+        self._is_dispatched = issubclass(type(prepared), DataLoaderDispatcher)
+        self._reads_per_step = self._ranks if self._is_dispatched and not prepared.split_batches else 1
+        self._loops: list[_Loop] = []
+        """Those under way. The last counts."""
+        self._reader: _Loop | None = None
+        """The one at whose position Relume's loader stands."""
+        self._epochs = self._peeks = self._restores = 0
+        """The passes in which the script has trained, and those that it has left since it last did."""
+        self._last: dict[str, Any] | None = None
+        """The `form` and `counters` of the last loop in which it has."""
+        self._has_backward = False
+        self._saved: Mapping[str, Any] = {}
+        """What was restored, until training has gone on."""
+        self._awaited: Mapping[str, Any] | None = None
+        """Its `loop`, while no loop has taken that up."""
+        self._passed: set[Any] = set()
+        members = {
+            "__iter__": lambda _: self._iterate(running_loops()),
+            "epoch": property(lambda _: self.epoch),
+            "_update_state_dict": lambda _: None,  # a StatefulDataLoader would start workers of its own
+        }
+        kind = type(prepared)
+        patches.callback(_set_class, prepared, kind)
+        _set_class(prepared, type(kind.__name__, (kind,), members | {"__module__": kind.__module__}))
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way, or the next. A pass that only evaluates is none."""
+        return self._epochs if self._last else int(self._prepared.iteration)
+
+    @property
+    def is_in_loop(self) -> bool:
+        return bool(self._loops)
+
+    @property
+    def ending_loop(self) -> Site | None:
+        """The `for` statement that is on its last batch, if there is one."""
+        loop = self._loops[-1] if self._loops else None
+        return loop.site if loop and loop.is_spent and loop.site.statement and not loop.site.is_generator else None
+
+    def note_training(self, *, is_backward: bool) -> None:
+        if not self._loops:
+            self._prepared.iteration, self._peeks = self._prepared.iteration + self._peeks, 0
+            return
+        loop = self._loops[-1]
+        if self._awaited and self._awaited["batches"] and not self._awaited["is_spent"]:
+            self._run.warn(
+                f"the script trains in another kind of loop than the one that saved, so epoch {self.epoch} starts over."
+            )
+        self._loops, self._peeks, self._saved, self._awaited, loop.has_trained = [loop], 0, {}, None, True
+        self._last = {"form": loop.site.form, "counters": loop.site.counters}
+        self._has_backward |= is_backward
+
+    def _position(self) -> Position:
+        return self._loops[-1].positions[0] if self._loops else Position(self._prepared.iteration)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._awaited and not self._loops:
+            return dict(self._saved)
+        loader, loop = self._loader, self._loops[-1] if self._loops else None
+        ahead, loader._position = loader._position, self._position()
+        try:
+            position = loader.state_dict()
+        finally:
+            loader._position = ahead
+        return {
+            "passes": loop.number if loop else self._prepared.iteration + self._peeks,
+            "epochs": self._epochs,
+            "has_backward": self._has_backward,
+            "layout": self._layout(),
+            "site": {"form": loop.site.form, "counters": loop.site.counters} if loop else self._last,
+            "loop": loop and {"batches": loop.batches, "is_spent": loop.is_spent, "padding": loop.padding},
+            "position": position,
+        }
+
+    def _layout(self) -> list[int] | None:
+        return [self._ranks, self._loader._batch_size] if self._is_own_share else None
+
+    def _relume_settings(self) -> dict[str, Any]:
+        return self._loader._relume_settings()
+
+    def _relume_check(self, state: Any) -> None:
+        if not isinstance(state, Mapping) or not state.keys() >= {"passes", "site", "loop", "position"}:
+            raise MismatchError(f"The saved state is not that of a loader that Accelerate has prepared. {START_OVER}")
+        if state["site"] and state["layout"] == self._layout():
+            self._loader._relume_check(state["position"])
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["layout"] != self._layout():
+            loop = state["loop"]
+            if loop and loop["batches"] and not loop["is_spent"]:
+                self._run.warn(
+                    "each rank had its own share of the data, and what is left of those can't be dealt out anew, so "
+                    f"epoch {state['epochs']} starts over."
+                )
+                loop = {"batches": 0, "is_spent": False, "padding": []}
+            state = {**state, "position": None, "loop": loop, "layout": self._layout()}
+        self._saved, self._awaited, self._last = state, state["loop"], state["site"]
+        self._epochs, self._has_backward = state["epochs"], state["has_backward"]
+        self._loops, self._passed, self._restores = [], set(), self._restores + 1
+        self.rewind()
+        with suppress(*[MismatchError] * (not state["site"])):  # the data for evaluation may change
+            self._seek()
+
+    def go_on_after(self, steps: int, batches_per_step: int) -> None:
+        """For a checkpoint that has only the number of steps, as an import does."""
+        loader = ResumableLoader(self._loader)
+        with suppress(TypeError):  # a stream with no length starts over
+            epoch, steps = divmod(steps, max(-(-len(self._prepared) // batches_per_step), 1))
+            loader.begin(epoch)
+            batches = steps * batches_per_step
+            position = loader.position_after(batches * self._reads_per_step)
+            loop = {"batches": batches * ("offset" in position), "is_spent": False, "padding": []}
+            state = {"passes": epoch, "epochs": epoch, "has_backward": False, "layout": self._layout(), "loop": loop}
+            site = {"form": None, "counters": [epoch]}
+            self.load_state_dict(state | {"site": site, "position": position if "offset" in position else None})
+            self._run.warn(
+                f"going by its step, the first prepared loader goes on at batch {loop['batches']} of epoch {epoch}."
+                + " That epoch may repeat some samples and miss others." * bool(batches)
+            )
+
+    def rewind(self) -> None:
+        """Forget the passes since the restore."""
+        if self._saved and not self._loops:
+            self._prepared.iteration, self._peeks = self._saved["passes"], 0
+
+    def _seek(self) -> None:
+        self._reader = None
+        self._loader._move(Position(self._saved["passes"]))
+        if self._saved["position"] is not None:
+            self._loader.load_state_dict(self._saved["position"])
+
+    def _begin(self, site: Site) -> _Loop | None:
+        """None for a loop that the checkpoint has behind it."""
+        saved = self._saved.get("site")
+        if self._loops or not saved or (saved["form"] or [1, min(len(site.counters), 1)]) != site.form:
+            return self._new_loop(site)
+        now, then = site.counters, saved["counters"][: len(site.counters)]
+        place = site.statement, *now
+        if now and (now < then or (now == then and not self._awaited)) and place not in self._passed:
+            self._passed.add(place)  # a `while` around it must not spin
+            if not site.is_generator:  # which runs inside a step, where nothing may be restored
+                self._run.pass_over(self.epoch, is_last=now == then)
+            return None
+        self._run.arrive()
+        if (awaited := self._awaited) is None:
+            self._prepared.iteration, self._peeks = max(self._prepared.iteration, self._saved["passes"]), 0
+            return self._new_loop(site)
+        if now > then:
+            outcome = "what follows its last batch is left out" if awaited["is_spent"] else "the rest of it comes first"
+            self._run.warn(
+                f"the script's loop begins after the epoch in which the checkpoint was saved, so {outcome}. Begin the "
+                "loop at the prepared loader's `epoch`."
+            )
+            if awaited["is_spent"]:
+                self._prepared.iteration, self._epochs = self._saved["passes"] + 1, self._epochs + 1
+                self._saved, self._awaited = {}, None
+                return self._new_loop(site)
+        self._seek()
+        self._awaited, self._prepared.iteration = None, self._saved["passes"]
+        self._reader = _Loop(site, self._saved["passes"], deque([self._loader._position]), **awaited, is_resumed=True)
+        return self._reader
+
+    def _new_loop(self, site: Site) -> _Loop:
+        # A look at the first batch leaves the epoch's number as it is, and yet the next look must see another batch.
+        number = self._prepared.iteration + (0 if site.statement else self._peeks)
+        return _Loop(site, number, deque([Position(number)]))
+
+    def _end(self, loop: _Loop, batches_before: int, *, has_run_out: bool) -> None:
+        if loop in self._loops:
+            self._loops.remove(loop)
+        if self._reader is loop:
+            self._reader = None
+        if self._loops:  # it lay inside another
+            self._prepared.iteration = self._loops[-1].number
+            return
+        has_read = loop.batches > batches_before
+        if loop.is_resumed and not loop.has_trained and self._saved:
+            if has_read and (self._has_backward or not has_run_out):  # the training loop is yet to come
+                self._awaited, self._prepared.iteration = self._saved["loop"], loop.number
+                return
+            self._saved, loop.has_trained = {}, True
+        self._epochs += loop.has_trained
+        if has_run_out or loop.has_trained:
+            self._prepared.iteration, self._peeks = loop.number + 1, 0
+        else:
+            self._peeks += 1
+
+    def _iterate(self, made_in: list[Statement]) -> Iterator[Any]:
+        site = Site.here(made_in, self._run.outer_loops)
+        while (loop := self._begin(site)) is not None:
+            restores, before, has_run_out = self._restores, loop.batches, False
+            self._loops.append(loop)
+            try:
+                self._run.begin_loop(site)
+                with closing(self._batches(loop)) as batches:
+                    for batch in batches:
+                        yield batch
+                        if restores != self._restores:
+                            break
+                        if loop not in self._loops:
+                            self._loops.append(loop)
+                    else:
+                        has_run_out = True
+                        return
+            finally:
+                if restores == self._restores:
+                    self._end(loop, before, has_run_out=has_run_out)
+            site = site._replace(counters=(self._last or {}).get("counters", []))  # it follows a rollback
+
+    def _batches(self, loop: _Loop) -> Generator[Any, None, None]:
+        prepared, done = self._prepared, loop.batches
+        is_reentered = loop.is_resumed and loop.site.statement and not loop.site.is_generator
+        if is_reentered:
+            self._run.rewind()
+        if loop.is_spent:
+            return
+        iterator: Any = super(type(prepared), prepared).__iter__()
+        with closing(iterator), Patches() as patches:
+            patches.wrap(prepared.base_dataloader, "__iter__", lambda _: self._read(loop))
+            if self._is_dispatched and not prepared._drop_last:
+                patches.wrap(prepared, "slice_fn", partial(_with_padding, loop, []))
+            try:
+                for batch in iterator:
+                    patches.close()
+                    if done and loop.batches == done and is_reentered:
+                        self._run.rewind()  # Accelerate may have given all ranks the first one's generators
+                        count_on(done)
+                    loop.batches, loop.is_spent = loop.batches + 1, prepared.end_of_dataloader
+                    for _ in range(min(self._reads_per_step, len(loop.positions) - 1)):
+                        loop.positions.popleft()
+                    yield batch
+                    if prepared not in prepared.gradient_state.dataloader_references:  # a loop inside this has ended
+                        prepared.begin()
+            finally:
+                prepared.end()
+
+    def _read(self, loop: _Loop) -> Iterator[Any]:
+        loader, batches = self._loader, None
+        while True:
+            if self._reader is not loop:
+                loader._move(loop.positions[-1])
+                self._reader, batches = loop, None
+            try:
+                batch = next(batches := batches or iter(loader))
+            except StopIteration:
+                return
+            loop.positions.append(loader._position)
+            yield batch
+
+    # For the journal and the guard.
+
+    def _length(self) -> int | None:
+        return self._loader._length()
+
+    def _relume_place(self) -> Cursor:
+        position = self._position() if self._last else Position()
+        return position.epoch, position.offset
+
+    def _relume_skip(self, stretches: Sequence[tuple[Cursor, Cursor]], substitutes: bool) -> None:
+        self._loader._relume_skip(stretches, self._loader._stream is None)  # the script counts on its length
+
+    def _relume_samples(self, start: Cursor, end: Cursor) -> list[Any]:
+        return self._loader._relume_samples(start, end)
+
+
+def _with_padding(loop: _Loop, calls: list[None], cut: Original, *others: Any, **named: Any) -> Any:
+    """A dispatcher's first cut is of the samples to fill its last batch with. A resumed loop has those it had."""
+    samples = cut(*others, **named)
+    calls.append(None)
+    if len(calls) > 1:
+        return samples
+    if not loop.padding:
+        recursively_apply(lambda each: loop.padding.append(each.to("cpu", copy=True)), samples)
+    kept = iter(loop.padding)
+
+    def as_saved(tensor: Any) -> Any:
+        saved = next(kept, tensor)
+        return saved.to(tensor.device) if saved.shape == tensor.shape else tensor
+
+    return recursively_apply(as_saved, samples)

@@ -1,0 +1,119 @@
+"""The script's own loops around a loader. A resume begins them anew, and must find its way back into them."""
+
+from __future__ import annotations
+
+import ctypes
+import dis
+import functools
+import gc
+import inspect
+import itertools
+import sys
+import traceback
+from collections.abc import Collection
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from relume._script.source import script_frames
+from relume._state import variables
+
+Statement = tuple[CodeType, int]
+"""A `for` statement: its function's code, and the offset at which it asks for an item."""
+
+
+class _For(NamedTuple):
+    """A `for` statement's stretch of bytecode, and the variable in which it may count epochs."""
+
+    offsets: range
+    variable: str | None
+    is_local: bool
+
+
+@functools.lru_cache(maxsize=64)
+def _statements(code: CodeType) -> list[_For]:
+    listed, found = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"], []
+    lines = [0, *(start for start, _ in dis.findlinestarts(code))]
+    for at, each in enumerate(listed):
+        if each.opname == "FOR_ITER":
+            store = next((part for part in listed[at:] if part.opname.startswith("STORE_")), each)
+            name = store.argval[0] if isinstance(store.argval, tuple) else store.argval
+            line = max(start for start in lines if start < each.offset)
+            # `range(epochs - done)` counts what is left, and so begins at 0 with good reason.
+            is_relative = any(
+                (part.opname == "BINARY_SUBTRACT" or part.argrepr == "-") and type(before.argval) is not int
+                for before, part in itertools.pairwise(part for part in listed[:at] if part.offset >= line)
+            )
+            is_local = bool(code.co_flags & inspect.CO_OPTIMIZED) and store.opname != "STORE_GLOBAL"
+            found.append(_For(range(each.offset, each.argval), None if is_relative else name, is_local))
+    return found
+
+
+def _offset(frame: FrameType) -> int:
+    code, offset = frame.f_code.co_code, frame.f_lasti
+    while code[offset] == dis.EXTENDED_ARG:
+        offset += 2
+    return offset
+
+
+def _around() -> list[tuple[FrameType, _For]]:
+    """The innermost first. A generator is not inside the loops of its caller, who may leave them between two items."""
+    found = []
+    for frame in script_frames():
+        found += [(frame, each) for each in reversed(_statements(frame.f_code)) if _offset(frame) in each.offsets[1:]]
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:
+            break
+    return found
+
+
+def running_loops() -> list[Statement]:
+    """The `for` statements whose bodies the script is in."""
+    return [(frame.f_code, each.offsets.start) for frame, each in _around()]
+
+
+class Site(NamedTuple):
+    """Where the script asks a loader for a first batch."""
+
+    statement: Statement | None
+    """What goes through all the batches, unless the script takes them one by one."""
+    is_generator: bool
+    """Whether that hands them on, perhaps in the middle of a step."""
+    counters: list[int]
+    """The numbers at which the loops around it stand, the outermost first."""
+
+    @classmethod
+    def here(cls, made_in: list[Statement], outer: Collection[Statement]) -> Site:
+        """`made_in` are the loops that ran when the iterator was made. Those in `outer` count no epochs."""
+        frames = script_frames()
+        if not frames or running_loops() != made_in:
+            return cls(None, False, [])
+        code, offset = frames[0].f_code, _offset(frames[0])
+        if dis.opname[code.co_code[offset]] not in ("FOR_ITER", "SEND", "YIELD_FROM"):
+            return cls(None, False, [])
+        counters = []
+        for frame, each in reversed(_around()):
+            if each.variable and (frame.f_code, each.offsets.start) not in outer:
+                found = variables.pick({variables.scope_of(frame, is_local=each.is_local): [each.variable]})
+                counters += [value for value in found.values() if type(value) is int]
+        return cls((code, offset), bool(code.co_flags & inspect.CO_GENERATOR), counters)
+
+    @property
+    def form(self) -> list[int]:
+        """What tells the training loop from a look at the data, also once the script has been edited."""
+        return [int(self.statement is not None), len(self.counters)]
+
+
+def count_on(batches: int) -> None:
+    """Have an `enumerate` that is now asking a loader for its first batch count on from `batches`.
+
+    Scripts end an accumulation, or an epoch, by that index. Python has no call that would set it.
+    """
+    caller = script_frames()[0]
+    between = [*itertools.takewhile(lambda frame: frame is not caller, dict(traceback.walk_stack(sys._getframe())))]
+    for each in gc.get_objects() if sys.implementation.name == "cpython" else ():
+        if type(each) is enumerate:
+            reduced: Any = each.__reduce__()
+            iterator, index = reduced[1]
+            # From any other start, the script has chosen where to go on.
+            if index in (0, 1) and getattr(iterator, "gi_frame", None) in between:
+                field = ctypes.c_ssize_t.from_address(id(each) + object.__basicsize__)
+                field.value += batches * (field.value == index)

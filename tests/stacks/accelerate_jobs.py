@@ -1,0 +1,267 @@
+"""Scripts under Accelerate, written as their users would write them."""
+
+import itertools
+import math
+import os
+
+import accelerate
+import torch
+from torch import nn
+from torch.utils import data
+from tqdm import tqdm
+
+import relume
+import relume.accelerate
+from tests.frameworks.jobs import Fate, SizedStream, digest, error_of, noise, ranks
+from tests.stacks import deepspeed_jobs, trainer_jobs
+from tests.support.alone import heard
+
+
+class Samples(data.Dataset):
+    """Each has its number, and a random augmentation."""
+
+    def __init__(self, length, is_random=True):
+        self.length, self.is_random = length, is_random
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return torch.tensor([index, 1, index % 3, noise() if self.is_random else 0.5])
+
+
+class Buckets:
+    def __init__(self, length):
+        self.length, self.batch_size, self.drop_last = length, 2, False
+
+    def __len__(self):
+        return -(-self.length // 2)
+
+    def __iter__(self):
+        return (each.tolist() for each in torch.randperm(self.length).split(2))
+
+
+class Average:
+    def __init__(self):
+        self.value = 0.0
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+def accelerator_of(way=None, accumulation=1, **config):
+    os.environ["ACCELERATE_USE_CPU"] = "1"
+    options = {"dataloader_config": accelerate.DataLoaderConfiguration(**config)}
+    if way == "zero":
+        deepspeed_jobs.join()
+        accelerate.PartialState(cpu=True)._cpu = False  # or it would see no other rank
+        options["deepspeed_plugin"] = accelerate.DeepSpeedPlugin(
+            {
+                "zero_optimization": deepspeed_jobs.zero(2),
+                "train_micro_batch_size_per_gpu": 2,
+                "gradient_accumulation_steps": accumulation,
+            }
+        )
+        del os.environ["ACCELERATE_USE_CPU"]  # with which it would fall back to DDP
+    elif way == "fsdp2":
+        trainer_jobs.with_fsdp2()
+    accelerator = accelerate.Accelerator(gradient_accumulation_steps=accumulation, **options)
+    accelerate.utils.set_seed(1, device_specific=way is None)
+    return accelerator
+
+
+def loader_of(kind, length, is_random=True, **options):
+    samples = Samples(length, is_random)
+    if kind == "stream":
+        return data.DataLoader(SizedStream(samples), 2, **options)
+    if kind == "buckets":
+        return data.DataLoader(samples, batch_sampler=Buckets(length), **options)
+    if kind == "lists":
+        lists = data.BatchSampler(data.RandomSampler(samples), 2, False)
+        return data.DataLoader(
+            data.TensorDataset(torch.ones(length, 4)), None, sampler=lists, collate_fn=lambda x: x[0]
+        )
+    return (relume.torch if kind == "ours" else data).DataLoader(samples, 2, shuffle=kind != "plain", **options)
+
+
+class Network(nn.Sequential):
+    _no_split_modules = ("Linear",)
+
+    def __init__(self):
+        super().__init__(nn.Linear(4, 6), nn.Dropout(0.2), nn.Linear(6, 2))
+
+
+def script(kill=None, options=None, start="epoch", kind="shuffled", saves="batches", workers=0, **config):
+    """Three epochs of 5 batches. Its index, and all that follows an epoch, have their part in the result."""
+    accelerator, fate = accelerator_of(accumulation=2, **config), Fate(kill)
+    model, average, seen = Network(), Average(), {"samples": [], "scores": []}
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.98)
+    loader = loader_of(kind, 9 if config.get("split_batches") else 10 * ranks() - 1, num_workers=workers)
+    model, optimizer, scheduler, loader, held_out = accelerator.prepare(
+        model, optimizer, scheduler, loader, loader_of("plain", 7)
+    )
+    accelerator.register_for_checkpointing(average)
+    options = {"every": 1} | (options or {}) | {"on_event": fate.on_event}
+    with heard() as texts, relume.accelerate.attach(accelerator, "run", track={"seen": seen}, **options) as ckpt:
+        step = ckpt.resume()
+        if kind != "ours":
+            next(iter(loader))
+        first = {"epoch": loader.epoch, "zero": 0, "worked out": step // len(loader)}[start]
+        for epoch in range(first, 3):
+            if kind != "ours":
+                noise()
+            for index, batch in enumerate(tqdm(loader, disable=workers > 0)):
+                fate.during(step + 1)
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(batch).square().mean() * (1 + epoch + index * (kind != "ours")))
+                    optimizer.step()
+                    scheduler.step()
+                    optimizer.zero_grad()
+                average.value += accelerator.sync_gradients * noise()
+                seen["samples"] += batch[:, 0].tolist()
+                step += 1
+                if saves == "batches":
+                    ckpt.step(step)
+            with torch.no_grad():
+                scores = [accelerator.gather_for_metrics(model(batch) + batch[:, 2:]) for batch in held_out]
+            seen["scores"].append([len(torch.cat(scores)), torch.cat(scores).sum().item()])
+            if saves == "epochs":
+                ckpt.save(step)
+    is_engine = config.get("way") == "zero"
+    weights = deepspeed_jobs.contents(model) if is_engine else digest(model.state_dict(), optimizer.state_dict())
+    return {"weights": weights, "average": average.value, "step": step, "warnings": texts, **seen}
+
+
+def cycling(kill=None, options=None):
+    """It takes its batches one by one, from a generator of its own and from an iterator that it keeps."""
+
+    def cycle(loader):
+        for _ in itertools.count():
+            yield from loader
+
+    accelerator, fate, model = accelerator_of(), Fate(kill), Network()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    loaders = loader_of("shuffled", 7), loader_of("shuffled", 40), loader_of("shuffled", 30)
+    model, optimizer, first, second, third = accelerator.prepare(model, optimizer, *loaders)
+    options = {"every": 2} | (options or {})
+    with heard() as texts, relume.accelerate.attach(accelerator, "run", **options, on_event=fate.on_event) as ckpt:
+        batches, others = cycle(first), iter(second)
+        for step in ckpt.steps(10):
+            fate.during(step)
+            inputs = torch.cat([torch.randn(1, 4), next(batches), next(others), next(iter(third))])
+            accelerator.backward(model(inputs).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+    return {"weights": digest(model.state_dict()), "warnings": texts}
+
+
+def shapes():
+    """For each set-up: what Accelerate's loader gives by itself, and what it gives once attached."""
+
+    def look(loader):
+        found = [len(loader)]
+        for batch in loader:
+            gathered = accelerator.gather_for_metrics(batch[:, 0]).tolist() if accelerator.even_batches else []
+            found.append([len(batch), loader.end_of_dataloader, gathered if kind == "plain" else len(gathered)])
+        return found
+
+    accelerator, found = accelerator_of(), {}
+    settings = [{}, {"split_batches": True}, {"dispatch_batches": True}, {"dispatch_batches": False}]
+    settings += [{"even_batches": False}, {"use_seedable_sampler": True}, {"use_stateful_dataloader": True}]
+    kinds = [("plain", {}), ("shuffled", {"drop_last": True}), ("buckets", {}), ("stream", {}), ("lists", {})]
+    for at, (config, (kind, more)) in enumerate(itertools.product(settings, kinds)):
+        if kind == "lists" and config.get("split_batches"):  # which Accelerate refuses
+            continue
+        accelerator.free_memory()
+        accelerator.dataloader_config = accelerate.DataLoaderConfiguration(**config)
+        loaders = [accelerator.prepare(loader_of(kind, length, False, **more)) for length in (5, 8, 11)]
+        before = [look(each) for each in loaders]
+        with relume.accelerate.attach(accelerator, f"run{at}"):
+            found[f"{kind} {config}"] = [before, [look(each) for each in loaders]]
+        assert not any(hasattr(each, "epoch") for each in loaders)
+    return found
+
+
+def one_epoch(stop, **config):
+    """The samples that it is given, from where the last job has stopped."""
+    accelerator, model, seen = accelerator_of(**config), Network(), []
+    model, loader = accelerator.prepare(model, loader_of("shuffled", 24))
+    with relume.accelerate.attach(accelerator, "run") as ckpt:
+        step = ckpt.resume()
+        for _ in range(loader.epoch, 1):
+            for batch in loader:
+                seen, step = seen + batch[:, 0].tolist(), step + 1
+                if step == stop:
+                    ckpt.save(step)
+                    break
+    return seen
+
+
+def by_hand(kill=None, options=None, is_prepared=False):
+    """With a plain Checkpointer and Relume's loader. Returns its rates too, from a schedule sized by that loader."""
+    accelerator, fate, model, stats = accelerator_of(accumulation=2), Fate(kill), Network(), {"rates": []}
+    optimizer = torch.optim.AdamW(model.parameters(), 1.0)
+    loader = loader_of("ours", 10 * ranks())
+    total = math.ceil(len(loader) / 2) * 2
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: max(0, 1 - done / total))
+    model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+    batches, options = accelerator.prepare(loader) if is_prepared else loader, {"every": 1} | (options or {})
+    with heard() as texts, relume.Checkpointer("run", **options, on_event=fate.on_event) as ckpt:
+        ckpt.track(model=model, optimizer=optimizer, scheduler=scheduler, data=loader, stats=stats)
+        step = ckpt.resume()
+        for _ in range(loader.epoch, 2):
+            for batch in batches:
+                fate.during(step + 1)
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(batch).square().mean())
+                    stats["rates"] += scheduler.get_last_lr() * accelerator.sync_gradients
+                    optimizer.step()
+                    scheduler.step()
+                    optimizer.zero_grad()
+                step += 1
+                ckpt.step(step)
+    return {"weights": digest(model.state_dict()), "warnings": texts, **stats}
+
+
+def imported(is_old):
+    """The old job saves with `save_state`, inside its second epoch."""
+    accelerator, model = accelerator_of(), Network()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader_of("plain", 8, False))
+    ckpt = None if is_old else relume.accelerate.attach(accelerator, "run", resume={"init_from": "imported"})
+    step = 0 if is_old else ckpt.resume()
+    for _ in range(step // len(loader), 2):
+        for batch in loader:
+            accelerator.backward(model(batch).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+            step += 1
+            if is_old and step == 6:
+                accelerator.save_state("old")
+    return [step, digest(model.state_dict())]
+
+
+def misuses():
+    accelerator, model = accelerator_of(), Network()
+    attach = relume.accelerate.attach
+    found = {
+        "no accelerator": error_of(lambda: attach(model, "a")),
+        "option": error_of(lambda: attach(accelerator, "a", evry=2)),
+    }
+    with heard() as texts, attach(accelerator, "run") as ckpt:
+        model, loader = accelerator.prepare(model, loader_of("plain", 8))
+        ckpt.resume()
+        for batch in accelerator.skip_first_batches(loader, 3):
+            accelerator.backward(model(batch).sum())
+        accelerator.prepare(torch.optim.SGD(model.parameters()))
+        ckpt.save(1)
+    found["name"] = error_of(lambda: attach(accelerator, "a", track={"model": Network()}))
+    return found | {
+        "warnings": texts,
+        "saved": sorted(relume.open("run")),
+        "is_patched": "backward" in vars(accelerator),
+    }

@@ -1,0 +1,64 @@
+import pytest
+
+SCRIPT = "accelerate_jobs.script"
+EVERY_3 = {"options": {"every": 3}}
+CASES = {
+    "one process, with workers": (1, [(4, 3), (8, 6)], {"workers": 1, **EVERY_3}),
+    "every epoch gone through again": (1, [(14, 12)], {"start": "zero", **EVERY_3}),
+    "the same, saved after each": (1, [(13, 10)], {"start": "zero", "saves": "epochs"}),
+    "the epoch worked out from the step": (1, [(7, 5)], {"start": "worked out", "options": {"every": 5}}),
+    "DDP": (2, [(8, 6)], {"use_seedable_sampler": True, "use_stateful_dataloader": True, **EVERY_3}),
+    "split batches from buckets": (2, [(8, 6)], {"kind": "buckets", "split_batches": True, **EVERY_3}),
+    "a dispatched stream": (2, [(8, 6)], {"kind": "stream", **EVERY_3}),
+    "a stream on each rank": (2, [(8, 6)], {"kind": "stream", "dispatch_batches": False, **EVERY_3}),
+    "Relume's loader": (2, [(8, 6)], {"kind": "ours", **EVERY_3}),
+    "FSDP2": (2, [(9, 7)], {"way": "fsdp2", "options": {"every": 6}}),
+    "DeepSpeed": (2, [(9, 7)], {"way": "zero", "options": {"every": 6}}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_killed_runs_are_exact(check_exact, case):
+    ranks, kills, arguments = CASES[case]
+    whole = check_exact(SCRIPT, kills, ranks, **arguments)
+    assert whole[0]["warnings"] == [] and whole[0]["step"] == 15
+    assert [count for count, _ in whole[0]["scores"]] == [7] * 3
+    samples = [each for found in whole for each in found["samples"]]
+    assert set(samples) == set(range(int(max(samples)) + 1))
+
+
+def test_batches_that_are_taken_one_by_one_are_exact(check_exact):
+    assert check_exact("accelerate_jobs.cycling", [(5, 4), (8, 6)])[0]["warnings"] == []
+
+
+def test_loaders_keep_their_lengths_and_batches(launch, tmp_path):
+    for found in launch("accelerate_jobs.shapes", tmp_path, 2).finished:
+        assert {name: each for name, each in found.items() if each[0] != each[1]} == {}
+
+
+@pytest.mark.parametrize("config", [{}, {"dispatch_batches": True}])
+def test_other_ranks_get_the_samples_that_the_epoch_had_left(launch, tmp_path, config):
+    seen = launch("accelerate_jobs.one_epoch", tmp_path, 2, stop=3, **config).finished
+    seen += launch("accelerate_jobs.one_epoch", tmp_path, 3, stop=None, **config).finished
+    assert sorted(each for part in seen for each in part) == list(range(24))
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_a_plain_checkpointer_keeps_the_position_the_accumulation_and_the_schedule(check_exact, is_prepared):
+    found = check_exact("accelerate_jobs.by_hand", [(4, 3)], 2, is_prepared=is_prepared, **EVERY_3)[0]
+    assert found["rates"] == pytest.approx([1 - step / 6 for step in range(5 + is_prepared)])
+    assert found["warnings"] == []
+
+
+def test_an_import_goes_on_at_its_batch(launch, tmp_path):
+    old = launch("accelerate_jobs.imported", tmp_path, is_old=True).finished
+    assert launch("import_jobs.command", tmp_path, words=["import", "old", "imported"]).finished[0][0] == 0
+    assert launch("accelerate_jobs.imported", tmp_path, is_old=False).finished == old
+
+
+def test_what_would_not_resume_is_refused_or_named(launch, tmp_path):
+    [found] = launch("accelerate_jobs.misuses", tmp_path).finished
+    assert "not a Network" in found["no accelerator"] and "Did you mean 'every'" in found["option"]
+    assert "Choose another" in found["name"]
+    assert "no skip_first_batches" in found["warnings"][0] and "prepared after resume()" in found["warnings"][1]
+    assert found["saved"] == ["data", "model"] and not found["is_patched"]
