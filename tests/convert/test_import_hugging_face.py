@@ -113,6 +113,7 @@ def test_a_trainers_folder(tmp_path):
         "scaler.pt": torch.amp.GradScaler("cpu", init_scale=8.0).state_dict(),
         "rng_state_0.pth": generators,
         "rng_state_1.pth": {},
+        "rng_state_3.pth": {},
         "pytorch_model.bin": model.state_dict(),
     }
     (folder := tmp_path / "checkpoint-4").mkdir()
@@ -120,11 +121,12 @@ def test_a_trainers_folder(tmp_path):
         torch.save(value, folder / name)
     state = {"global_step": 4, "log_history": [{"grad_norm": float("inf")}]}
     (folder / "trainer_state.json").write_text(json.dumps(state))
-    assert "not imported: rng_state_1.pth." in relume_("import", folder, tmp_path / "run").out
+    assert "not imported: rng_state_3.pth." in relume_("import", folder, tmp_path / "run").out
     found = relume.open(tmp_path / "run")
     assert (found.step, list(found)) == (4, ["data", "model", "optimizer", "scaler", "scheduler", "trainer"])
     assert (found["trainer"]["imported"], found["scaler"]["scale"], found["data"]) == (state, 8.0, None)
-    np.testing.assert_equal(found["trainer"]["generators"] | {"cpu": None}, generators | {"cpu": None})
+    first, second = found["trainer"]["generators"]
+    np.testing.assert_equal([first | {"cpu": None}, second], [generators | {"cpu": None}, {}])
     assert torch.equal(found["optimizer"]["state"]["#0"]["exp_avg"], optimizer.state[model.weight]["exp_avg"])
     assert "Not taken: optimizer" in relume_("import", folder, tmp_path / "some", "--take", "net=").out
     (folder / "optimizer.pt").unlink()

@@ -23,8 +23,8 @@ from torch import nn
 
 import relume
 import relume.transformers
-from tests.frameworks.jobs import digest, rank, ranks
-from tests.frameworks.transformers_jobs import arguments
+from tests.frameworks.jobs import Fate, digest, rank, ranks
+from tests.frameworks.transformers_jobs import Crops, Watcher, arguments, tiny
 from tests.stacks import deepspeed_jobs, jax_jobs, trainer_jobs
 from tests.support.alone import heard
 from tests.support.command import relume_
@@ -61,13 +61,24 @@ def zero(stage, is_old, total=6, is_scaled=False, **config):
 def trainer(is_old):
     settings = arguments(max_steps=6, save_steps=3, **trainer_jobs.under_deepspeed(3))
     model = trainer_jobs.llama(0 if is_old else 9)
-    model.model.layers[0].self_attn.attention_dropout = 0
-    tokens = torch.arange(2, 10)
-    made = transformers.Trainer(model, settings, train_dataset=[{"input_ids": tokens, "labels": tokens}] * 24)
+    made = transformers.Trainer(model, settings, train_dataset=Crops(24, is_random=False))
     if not is_old:
         relume.transformers.attach(made, "new", resume={"init_from": "imported"})
     made.train()
     return trainer_jobs.engine_contents(made)
+
+
+def with_dropout(is_old, size, stop=None):
+    """Three shuffled epochs."""
+    transformers.set_seed(0 if is_old else 9)
+    settings = arguments(num_train_epochs=3, save_steps=3, per_device_train_batch_size=2, gradient_accumulation_steps=2)
+    made = transformers.Trainer(tiny(), settings, train_dataset=Crops(size, is_random=False))
+    made.add_callback(Watcher(fate := Fate(stop), None))
+    if not is_old:
+        relume.transformers.attach(made, "new", resume={"init_from": "imported"}, on_event=fate.on_event)
+    with heard() as texts:
+        made.train()
+    return [digest(made.model.state_dict()), texts]
 
 
 class Tally:

@@ -1,6 +1,7 @@
 """import, from what Accelerate, DeepSpeed, Orbax and Flax have written, into jobs that train on."""
 
 import shutil
+from functools import partial
 
 import pytest
 
@@ -65,6 +66,15 @@ def test_zero_3_goes_on_at_another_stage_and_needs_every_rank(launch, imported, 
 
 def test_a_trainer_under_zero_3(goes_on):
     goes_on("trainer", 2, "out/checkpoint-3")
+
+
+@pytest.mark.parametrize(("ranks", "size"), [(1, 12), (2, 27)])
+def test_a_trainer_keeps_its_dropout_and_its_order(launch, imported, tmp_path, ranks, size):
+    job = partial(launch, "import_jobs.with_dropout", tmp_path, ranks, size=size)
+    old = job(is_old=True).finished
+    imported("out/checkpoint-3")
+    assert any(job(is_old=False, stop=(7, 6)).codes)
+    assert job(is_old=False).finished == old
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import copy
 import os
-import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-import torch
 from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 
 from relume._state.handlers.stateful import is_stateful
@@ -85,13 +82,3 @@ def from_imported(trainer: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
         "state": {name: saved[name] for name in _COUNTERS if name in saved},
         "callbacks": {name: each for name, each in callbacks.items() if name in exportable},
     }
-
-
-def restore_imported_generators(saved: Mapping[str, Any]) -> None:
-    """From such a folder's rng_state.pth."""
-    version, words, spare = saved["python"]
-    random.setstate((version, tuple(words), spare))
-    np.random.set_state(tuple(saved["numpy"]))
-    torch.set_rng_state(saved["cpu"])
-    if torch.cuda.is_available() and isinstance(saved.get("cuda"), torch.Tensor):
-        torch.cuda.set_rng_state(saved["cuda"])

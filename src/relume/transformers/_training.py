@@ -16,7 +16,7 @@ from relume._frameworks.patches import Original, Patches
 from relume._state.scalars import reported
 from relume.errors import MismatchError
 from relume.torch import DataLoader
-from relume.transformers import _progress, _trl
+from relume.transformers import _imported, _progress, _trl
 from relume.transformers._advice import Subclass, warn_of_callbacks
 from relume.transformers._internals import Internals
 
@@ -48,6 +48,7 @@ class Training(Patches):
         self._losses: list[Any] = []
         """Each batch's share of the loss of the step under way."""
         self._is_save_requested = self._has_stopped = self._has_trained = self._is_reentering = False
+        self._is_imported = self._has_old_order = False
         self._restored: Mapping[str, Any] | None = None
         self._further, self._is_exporting = tracked, is_exporting
         self._objects: dict[str, Any] = {}
@@ -136,6 +137,8 @@ class Training(Patches):
         self.wrap(trainer, "training_step", self._train_on_batch)
         if state is None:
             return 0
+        if "imported" in state or state.get("is_imported"):
+            self._is_imported, self._has_old_order = True, _imported.keep_order(trainer, self._loader)
         if "imported" in state:
             state, data = self._take_over(state)
         self._restored, self._epoch, self._has_stopped = state, state["epoch"], state["has_stopped"]
@@ -172,14 +175,13 @@ class Training(Patches):
             epoch, steps = 0, step
         loader.begin(epoch)
         data = loader.position_after(steps * per_step) if steps else None
-        if data is not None and data.get("order") != "sequential":
+        if has_same_ranks := _imported.restore_generators(imported.get("generators"), trainer.args):
+            self._run.keep_generators()
+        if data is not None and data.get("order") != "sequential" and not (has_same_ranks and self._has_old_order):
             warn(
                 f"step {step} lies inside epoch {epoch}, whose order is not in a checkpoint-N folder. The rest of "
                 "that epoch may repeat some samples and miss others."
             )
-        if imported.get("generators") and trainer.args.world_size == 1:
-            _progress.restore_imported_generators(imported["generators"])
-            self._run.keep_generators()
         losses = {"since_log": 0.0, "total": 0.0, "logged_step": step, "flos": 0.0, "first_step": step}
         state = {"epoch": epoch, "batches": steps * per_step, "has_stopped": False, "losses": losses}
         return state | _progress.from_imported(trainer, imported["imported"]), data
@@ -218,6 +220,7 @@ class Training(Patches):
             "batches": self._batches,
             "has_stopped": self._has_stopped,
             "losses": self._internals.losses(),
+            **({"is_imported": True} if self._is_imported else {}),
             **_progress.gather(self._trainer),
             **_trl.gather(self._trainer),
         }
@@ -245,6 +248,8 @@ class Training(Patches):
         self._rewind(is_last_time=True)
         if not self._is_reentering:
             self._loader.begin(epoch)
+            if self._is_imported:
+                _imported.draw_like_torch(self._loader, epoch)
         self._run.watch([self._loader], trainer.accelerator.scaler, is_fed=self._run.guarded == "loss")
         self._epoch, self._has_trained, self._is_reentering = epoch, True, False
         run(self._batches - self._batches % trainer.args.gradient_accumulation_steps)

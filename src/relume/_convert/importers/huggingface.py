@@ -122,6 +122,14 @@ def read(folder: Folder, files: Collection[str], inner: Collection[str], *, keep
     return source
 
 
+def _generators(reader: Reader) -> list[Any]:
+    """Those of each rank."""
+    found = [reader.load("rng_state.pth", "rng_state_0.pth", path="generators")]
+    while found[-1] is not None:
+        found.append(reader.load(f"rng_state_{len(found)}.pth", path="generators"))
+    return found[:-1]
+
+
 def _add_training(source: Source, reader: Reader, weights: str) -> None:
     has_engine = isinstance(source.value, Weights) and source.value.engine
     optimizer = None if has_engine else reader.load("optimizer.pt", "optimizer.bin", path="optimizer")
@@ -130,7 +138,7 @@ def _add_training(source: Source, reader: Reader, weights: str) -> None:
         return
     state = reader.json(STATE)
     reader.unread.discard(STATE)
-    trainer = {"imported": state, "generators": reader.load("rng_state.pth", "rng_state_0.pth", path="generators")}
+    trainer = {"imported": state, "generators": _generators(reader)}
     source.objects = {"model": ImportedObject(MODULE, weights, source.value)}
     if not has_engine:
         source.objects["optimizer"] = ImportedObject(OPTIMIZER, "optimizer.pt", optimizer)
