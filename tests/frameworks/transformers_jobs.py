@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
+import relume.accelerate
 import relume.transformers
 from tests.frameworks.jobs import Fate, Stream, digest, error_of, noise, on_own_node, run_docs
 from tests.support import footprint
@@ -284,9 +285,10 @@ def accelerate_page(kill=None, options=None):
     fate, model = Fate(kill), tiny()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
-    optimizer.register_step_pre_hook(lambda *_: fate.during(names["step"]))
-    make = relume.Checkpointer
-    relume.Checkpointer = lambda *given, **named: make(*given, **named | (options or {}), on_event=fate.on_event)
-    names = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "dataset": Crops(44)}
+    optimizer.register_step_pre_hook(lambda *_: fate.during(names["step"] + 1))
+    make = relume.accelerate.attach
+    relume.accelerate.attach = lambda *given, **named: make(*given, **named | (options or {}), on_event=fate.on_event)
+    loader = torch.utils.data.DataLoader(Crops(52), 2, shuffle=True)
+    names = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
     run_docs("Accelerate", names)
     return [digest(model.state_dict(), optimizer.state_dict(), scheduler.state_dict()), names["step"]]

@@ -81,9 +81,7 @@ def loader_of(kind, length, is_random=True, **options):
         return data.DataLoader(samples, batch_sampler=Buckets(length), **options)
     if kind == "lists":
         lists = data.BatchSampler(data.RandomSampler(samples), 2, False)
-        return data.DataLoader(
-            data.TensorDataset(torch.ones(length, 4)), None, sampler=lists, collate_fn=lambda x: x[0]
-        )
+        return data.DataLoader(torch.ones(length, 4), None, sampler=lists)
     return (relume.torch if kind == "ours" else data).DataLoader(samples, 2, shuffle=kind != "plain", **options)
 
 
@@ -130,7 +128,7 @@ def script(kill=None, options=None, start="epoch", kind="shuffled", saves="batch
                 scores = [accelerator.gather_for_metrics(model(batch) + batch[:, 2:]) for batch in held_out]
             seen["scores"].append([len(torch.cat(scores)), torch.cat(scores).sum().item()])
             if saves == "epochs":
-                ckpt.save(step)
+                ckpt.save(step, metrics={"average": average.value})
     is_engine = config.get("way") == "zero"
     weights = deepspeed_jobs.contents(model) if is_engine else digest(model.state_dict(), optimizer.state_dict())
     return {"weights": weights, "average": average.value, "step": step, "warnings": texts, **seen}
@@ -174,7 +172,7 @@ def shapes():
     settings += [{"even_batches": False}, {"use_seedable_sampler": True}, {"use_stateful_dataloader": True}]
     kinds = [("plain", {}), ("shuffled", {"drop_last": True}), ("buckets", {}), ("stream", {}), ("lists", {})]
     for at, (config, (kind, more)) in enumerate(itertools.product(settings, kinds)):
-        if kind == "lists" and config.get("split_batches"):  # which Accelerate refuses
+        if kind == "lists" and (config.get("split_batches") or config.get("dispatch_batches")):  # Accelerate fails
             continue
         accelerator.free_memory()
         accelerator.dataloader_config = accelerate.DataLoaderConfiguration(**config)

@@ -5,7 +5,7 @@ EVERY_3 = {"options": {"every": 3}}
 CASES = {
     "one process, with workers": (1, [(4, 3), (8, 6)], {"workers": 1, **EVERY_3}),
     "every epoch gone through again": (1, [(14, 12)], {"start": "zero", **EVERY_3}),
-    "the same, saved after each": (1, [(13, 10)], {"start": "zero", "saves": "epochs"}),
+    "the same, saved after each": (1, [(11, 10)], {"start": "zero", "saves": "epochs"}),
     "the epoch worked out from the step": (1, [(7, 5)], {"start": "worked out", "options": {"every": 5}}),
     "DDP": (2, [(8, 6)], {"use_seedable_sampler": True, "use_stateful_dataloader": True, **EVERY_3}),
     "split batches from buckets": (2, [(8, 6)], {"kind": "buckets", "split_batches": True, **EVERY_3}),

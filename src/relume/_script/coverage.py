@@ -59,8 +59,11 @@ class Coverage:
         return {id(each): each for each in map(_identity, found) if not is_plain(each)}
 
     def has(self, value: Any) -> bool:
-        if classes.full_name(type(value)) == "accelerate.accelerator.Accelerator":  # its count goes with its optimizers
+        kind = classes.full_name(type(value))
+        if kind == "accelerate.accelerator.Accelerator":  # its count goes with its optimizers
             return any(map(self.has, (*getattr(value, "_optimizers", ()), *getattr(value, "_models", ()))))
+        if kind == "accelerate.utils.deepspeed.DeepSpeedOptimizerWrapper" and self.has(value.optimizer):
+            return True
         for entry in filter(None, (each.of(value) for each in self._origins)):
             if entry.is_watched or not (entry.is_beside or entry.label.startswith(VARIABLES)):
                 return True

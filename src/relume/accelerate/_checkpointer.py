@@ -139,6 +139,8 @@ class AcceleratorCheckpointer(Checkpointer):
     def _restore(self, arguments: dict[str, Any]) -> int:
         step = super()._resume(**arguments)
         self._last_arguments, self._holder = arguments, None
+        if self.restored is not None and any(map(is_engine, self._accelerator._models)):
+            self._accelerator.step = 0  # an engine is saved only between two accumulations
         self._generators = generators.encode_globals() if self.restored is not None else None
         self._is_passing = self._has_passed_all = False
         return step

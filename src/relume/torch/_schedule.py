@@ -32,6 +32,10 @@ def _names(part: ast.AST, context: type) -> set[str]:
     return {ast.unparse(each) for each in named if isinstance(each.ctx, context)}
 
 
+def _given(part: ast.stmt) -> set[str]:
+    return {part.name} if isinstance(part, ast.FunctionDef) else _names(part, ast.Store)
+
+
 def _value(frame: FrameType, name: str) -> Any:
     first, *rest = name.split(".")
     value = frame.f_locals.get(first, frame.f_globals.get(first))
@@ -47,37 +51,55 @@ def _own_statements(part: ast.AST) -> list[ast.stmt]:
     return [each for child in ast.iter_child_nodes(part) for each in _own_statements(child)]
 
 
-def _sized(frame: FrameType, line: int) -> tuple[list[Any], list[ast.stmt]]:
+def _counts_ranks(part: ast.AST, aliases: set[str]) -> bool:
+    return bool(_RANKS.search(ast.unparse(part)) or aliases & _names(part, ast.Load))
+
+
+def _aliases(frame: FrameType, statements: list[ast.stmt]) -> set[str]:
+    """The numbers that the script has worked out from the number of ranks."""
+    found: set[str] = set()
+    for part in statements:
+        if _counts_ranks(part, found):
+            found |= {name for name in _names(part, ast.Store) if isinstance(_value(frame, name), numbers.Real)}
+    return found
+
+
+def _sized(frame: FrameType, line: int, statements: list[ast.stmt]) -> tuple[list[Any], list[ast.stmt]]:
     """The prepared schedulers that follow from that line, and the statements through which they do."""
-    path = frame.f_code.co_filename
-    scope = source.Position.of(source.Place(path, line)).function or source.read(path).tree
     carriers: set[str] = set()
-    way, schedulers = [], {}
-    for part in (each for child in scope.body for each in _own_statements(child)):
+    way, names, schedulers = [], [], {}
+    for part in statements:
         if line in source.lines_of(part) or carriers & _names(part, ast.Load):
             way.append(part)
-            for name in {part.name} if isinstance(part, ast.FunctionDef) else _names(part, ast.Store):
+            for name in _given(part):
                 value = _value(frame, name)
                 if type(value).__name__ == "AcceleratedScheduler":
                     schedulers[id(value)] = value
+                    names.append(name)
                 elif hasattr(value, "get_last_lr") or isinstance(value, numbers.Real) or hasattr(value, "__code__"):
                     carriers.add(name)
-    return list(schedulers.values()), way
+    needed, leading = set(names), []
+    for part in reversed(way):
+        if needed & _given(part):
+            leading.append(part)
+            needed |= _names(part, ast.Load) & carriers
+    return list(schedulers.values()), leading
 
 
 def keep_pace(frame: FrameType, line: int, *, is_prepared: bool) -> None:
     """Have each scheduler that was sized by the length asked for at that line step once for each step."""
-    schedulers, way = _sized(frame, line)
+    path = frame.f_code.co_filename
+    scope = source.Position.of(source.Place(path, line)).function or source.read(path).tree
+    statements = [each for child in scope.body for each in _own_statements(child)]
+    schedulers, way = _sized(frame, line, statements)
     schedulers = [each for each in schedulers if each.step_with_optimizer and not each.split_batches]
     if not schedulers:
         return
     is_first = sys.modules["accelerate"].PartialState().is_main_process
     parts = [each for part in way for each in ast.walk(part) if isinstance(each, ast.BinOp)]
-    counted = [each for each in parts if _RANKS.search(ast.unparse(each))]
-    divides = any(
-        isinstance(each.op, (ast.Div, ast.FloorDiv)) and _RANKS.search(ast.unparse(each.right)) for each in parts
-    )
-    if not counted:
+    aliases = _aliases(frame, statements)
+    divides = any(isinstance(each.op, (ast.Div, ast.FloorDiv)) and _counts_ranks(each.right, aliases) for each in parts)
+    if not any(_counts_ranks(each, aliases) for each in way):
         for each in schedulers:
             each.split_batches = True  # which is all that this flag does to a scheduler
         if is_first:
