@@ -84,6 +84,7 @@ class PreparedLoader:
             "_update_state_dict": lambda _: None,  # a StatefulDataLoader would start workers of its own
         }
         kind = type(prepared)
+        self._iterate_as_before = kind.__iter__
         patches.callback(_set_class, prepared, kind)
         _set_class(prepared, type(kind.__name__, (kind,), members | {"__module__": kind.__module__}))
 
@@ -279,7 +280,7 @@ class PreparedLoader:
             self._run.rewind()
         if loop.is_spent:
             return
-        iterator: Any = super(type(prepared), prepared).__iter__()
+        iterator = self._iterate_as_before(prepared)
         with closing(iterator), Patches() as patches:
             patches.wrap(prepared.base_dataloader, "__iter__", lambda _: self._read(loop))
             if self._is_dispatched and not prepared._drop_last:

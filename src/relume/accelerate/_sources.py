@@ -35,7 +35,8 @@ class _Share:
         return shard
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._dealing())
+        batches: Iterator[Any] = iter(self._dealing())
+        return batches
 
     def __len__(self) -> int:
         return len(self._dealing())
