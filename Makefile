@@ -73,6 +73,7 @@ bench: .venv/ready
 
 soak: .venv/ready minio
 	$(BIN)/python -m tests.simulator --schedules 100000 --flips 10000 --seed 1 --jobs 2
+	$(BIN)/python -m tests.simulator --deltas --schedules 100000 --seed 1 --jobs 2
 	$(BIN)/python -m tests.simulator.rollbacks
 	$(BIN)/python -m tests.state.programs --count 10000 --seed 1
 	$(BIN)/python -m tests.launch.kills --kills 300 --seed 1

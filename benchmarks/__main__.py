@@ -42,6 +42,7 @@ _SECTIONS = {
     "table": [(_mpiexec(4), "table", []), (_mpiexec(3), "table", [])],
     "planning": [(_ALONE, "planning", [])],
     "journal": [(_ALONE, "journal", [])],
+    "deltas": [(_ALONE, "deltas", [])],
     "streams": [(_ALONE, "streams", [])],
     "steps": [(_ALONE, "steps", ["alone"]), (_torchrun(2), "steps", ["gloo"]), (_mpiexec(2), "steps", ["MPI"])],
     "gpu": [(_ALONE, "single", ["large", "cuda"]), (_ALONE, "training", ["cuda"])],

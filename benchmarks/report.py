@@ -36,6 +36,11 @@ _TARGETS: list[tuple[str, str, str | None, str, float]] = [
     ("FSDP2 / restore on 2, s", "DCP", "Relume", "≥", 1.5),
     ("FSDP2 / restore on 3, s", "DCP", "Relume", "≥", 1.5),
     *((f"{scheme} ranks / protected save, s", "Relume", "raw write", "≤", 1.5) for scheme in _SCHEMES),
+    ("archived table / MiB sent", "deltas", "whole", "≤", 0.125),
+    ("archived bf16 / MiB sent", "deltas", "whole", "≤", 0.1),
+    ("archived dense / MiB sent", "deltas", "whole", "≤", 1.02),
+    ("archived dense / time to send, s", "deltas", "whole", "≤", 1.1),
+    *((f"archived {state} / restore, s", "deltas", "whole", "≤", 2) for state in ("table", "bf16")),
 ]
 
 

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from graph import generate_graph, read_graph
+from graph import Graph, generate_graph, read_graph
 from model import ComplEx
 
 import relume
@@ -16,6 +16,17 @@ def number_of(name: str, names: list[str], kind: str) -> int:
     if name not in names:
         raise SystemExit(f"The graph has no {kind} {name!r}. Its first few are {', '.join(names[:5])}.")
     return names.index(name)
+
+
+def load(checkpoint: relume.Checkpoint, data: Path | None) -> tuple[ComplEx, Graph]:
+    described = checkpoint.describe()
+    entities, width = described["model"]["entities.weight"]["shape"]
+    graph = read_graph(data) if data else generate_graph(entities)
+    if described["progress"]["graph"] != graph.fingerprint():
+        raise SystemExit("The checkpoint was trained on other entities or relations. Pass the same --data.")
+    model = ComplEx(entities, len(graph.relations), width)
+    checkpoint.load_into(model=model)
+    return model, graph
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -30,15 +41,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if options.top < 1:
         parser.error("--top must be at least 1")
 
-    checkpoint = relume.open(options.folder)
-    described = checkpoint.describe()
-    entities, width = described["model"]["entities.weight"]["shape"]
-    graph = read_graph(options.data) if options.data else generate_graph(entities)
-    if described["progress"]["graph"] != graph.fingerprint():
-        raise SystemExit("The checkpoint was trained on other entities or relations. Pass the same --data.")
-    model = ComplEx(entities, len(graph.relations), width)
-    checkpoint.load_into(model=model)
-
+    model, graph = load(relume.open(options.folder), options.data)
     entity = number_of(options.entity, graph.entities, "entity")
     relation = number_of(options.relation, graph.relations, "relation") + options.heads * len(graph.relations)
     for answer, score in model.top_tails(entity, relation, options.top):

@@ -47,6 +47,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("folder", help="the run's folder; \"{node}\" in it stands for the node's name")
+    add("--archive", help="a shared folder or a URL that outlives the nodes; it gets only the rows that have changed")
     add("--data", type=Path, help="a folder of tab-separated triples; without it, a graph is generated")
     add("--entities", type=positive, default=400, help="the size of the generated graph")
     add("--init-from", help="another run to continue, finished or not; its table decides --entities and --width")
@@ -94,7 +95,8 @@ def graph_and_width(options: argparse.Namespace) -> tuple[Graph, int]:
     if options.init_from:
         if dist.get_rank() == 0:
             # The other run may be gone by the time that this one is requeued.
-            source = options.folder if relume.checkpoints(options.folder) else options.init_from
+            ours = [each for each in (options.folder, options.archive) if each and relume.checkpoints(each)]
+            source = ours[0] if ours else options.init_from
             shape = list(relume.open(source).describe()["model"]["entities.weight"]["shape"])
         dist.broadcast_object_list(shape)
     entities, width = shape
@@ -114,7 +116,8 @@ def train(options: argparse.Namespace, device: torch.device) -> dict[str, Any]:
     loader = relume.torch.DataLoader(graph.train, options.batch_size, shuffle=True, seed=options.seed)
     progress = Progress(graph.fingerprint())
 
-    with relume.Checkpointer(options.folder, every=options.every_steps) as ckpt:
+    archive = {"archive": options.archive, "archive_deltas": True} if options.archive else {}
+    with relume.Checkpointer(options.folder, every=options.every_steps, **archive) as ckpt:
         ckpt.track(model=model, dense=dense, sparse=sparse, data=loader, progress=progress)
         step = resumed_step = ckpt.resume(init_from=options.init_from, reduce={"sparse/steps": max})
         if progress.graph != graph.fingerprint():

@@ -24,7 +24,7 @@ from relume.errors import (
 )
 
 if _typing.TYPE_CHECKING:
-    from relume._checkpoint import Checkpoint, checkpoints, history, open
+    from relume._checkpoint import Checkpoint, checkpoints, follow, history, open
     from relume._state.appended import Appended
     from relume._state.handlers.registered import register
     from relume._state.shard import Shard
@@ -44,6 +44,7 @@ __all__ = [
     "Shard",
     "UnrecoverableError",
     "checkpoints",
+    "follow",
     "history",
     "open",
     "register",
@@ -55,7 +56,7 @@ _HOMES = {
     "Appended": "_state.appended",
     "Shard": "_state.shard",
     "register": "_state.handlers.registered",
-    **dict.fromkeys(("Checkpoint", "checkpoints", "history", "open"), "_checkpoint"),
+    **dict.fromkeys(("Checkpoint", "checkpoints", "follow", "history", "open"), "_checkpoint"),
 }
 _WAYS_IN = ("torch", "comb", "lightning", "transformers", "accelerate")
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from datetime import timedelta
+from functools import cache, partial
 from typing import Any
 
 from relume._engine import hooks
@@ -14,6 +16,7 @@ from relume._engine.catalog.history import Choice, History
 from relume._engine.cluster.topology import local_topology
 from relume._engine.events import warn
 from relume._engine.journal import pages
+from relume._engine.restore.follower import Follower
 from relume._engine.restore.loader import decode, malformed_as_damage, restore
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.restore.reader import CheckpointReader
@@ -21,16 +24,18 @@ from relume._engine.restore.run_reader import RunReader
 from relume._engine.runtime import Runtime, without_collection
 from relume._format.record import Record
 from relume._group.job import job_rank
+from relume._policy import amounts
 from relume._state.nodes import RESERVED
 from relume._state.reducers import Reduce, Reducers
 from relume._state.surgery import Surgery
 from relume._state.tracked import check_trackable
 from relume._state.tree import describe, unfolded
+from relume._storage import Folder, open_storage
 from relume.errors import CheckpointError, UnrecoverableError, _DamageError
 
 
 class Checkpoint:
-    """One committed checkpoint, from `relume.open`, `relume.checkpoints` or `Checkpointer.restored`.
+    """One committed checkpoint, from `relume.open`, `relume.checkpoints`, `relume.follow` or `Checkpointer.restored`.
 
         checkpoint = relume.open("runs/gpt", tag="best")
         checkpoint.load_into(model=model)
@@ -204,7 +209,36 @@ def checkpoints(location: str | os.PathLike[str]) -> list[Checkpoint]:
     for text in (*history.doubts, *lost[-3:]):
         warn(text)
     records = (each for each in history.records.values() if not each.base)
-    return [Checkpoint(lambda: run_reader, each, _tag_of(history, each), None) for each in records]
+    return [_checkpoint_of(run_reader, each) for each in records]
+
+
+def follow(location: str | os.PathLike[str], *, timeout: str | float | timedelta | None = None) -> Iterator[Checkpoint]:
+    """Each newer checkpoint of a run as it is committed, beginning with the newest that it has.
+
+        for checkpoint in relume.follow("runs/gpt", timeout="1h"):
+            checkpoint.load_into(model=model)
+            evaluate(model, checkpoint.step)
+
+    `location` is as in `relume.open`, and need not exist yet. A slow reader skips to the newest. Each checkpoint stays
+    readable until the next is asked for. The loop ends once none has come for `timeout`.
+    """
+    is_number = isinstance(timeout, (int, float)) and not isinstance(timeout, bool) and timeout in (0, math.inf)
+    timeout_s = math.inf if timeout is None else timeout if is_number else amounts.seconds(timeout, "timeout")
+    return _following(Follower(partial(hooks.installed.open_storages, _anchored(location))), timeout_s)
+
+
+def _anchored(location: Any) -> Any:
+    storage = open_storage(location)
+    return storage.location if isinstance(storage, Folder) else location  # which a later chdir does not move
+
+
+def _following(follower: Follower, timeout_s: Any) -> Iterator[Checkpoint]:
+    while found := follower.next(timeout_s):
+        yield _checkpoint_of(*found)
+
+
+def _checkpoint_of(run_reader: RunReader, record: Record) -> Checkpoint:
+    return Checkpoint(lambda: run_reader, record, _tag_of(run_reader.history, record), None)
 
 
 def history(location: str | os.PathLike[str]) -> list[dict[str, Any]]:

@@ -47,6 +47,7 @@ class Checkpointer:
         archive: A shared folder, or an s3://, gs:// or az:// URL, filled in the background.
         archive_every: Steps or a duration between copies. None: every checkpoint.
         archive_keep: As `keep`, for the archive. "same": as many as `keep`.
+        archive_deltas: True sends the archive only what has changed since its last checkpoint.
         background: False makes every save block, with no staging copy.
         overlap: True promises that parameters and optimizer state change only in `optimizer.step()`,
             so that they can be copied during the next forward and backward pass.
@@ -85,6 +86,7 @@ class Checkpointer:
         archive: str | os.PathLike[str] | None = None,
         archive_every: int | str | timedelta | None = None,
         archive_keep: int | str | None = "same",
+        archive_deltas: bool = False,
         background: bool = True,
         overlap: bool = False,
         staging: str | int | None = None,

@@ -14,6 +14,8 @@ from tests.simulator.campaigns import SCENARIOS, Case, Tally, every_file, every_
 from tests.simulator.miniature import miniature
 
 _BATCH = 50
+_SHARES = {"losses": 500, "full": 500, "folders": 500, "loop": 500, "memory": 100, "deltas": 100}
+"""Each of these campaigns gets one case for so many schedules."""
 
 
 def _schedules(tally):
@@ -41,16 +43,24 @@ def _soak(options):
         if options.jobs > 1:
             apply = partial(stack.enter_context(multiprocessing.get_context("fork").Pool(options.jobs)).imap)
         if not options.random_only:
-            _run([name for scenario in SCENARIOS for name in _sample(scenario, options)], tally, apply)
-            _run(list(every_file()), tally, apply)
-        _run([f"flip:{options.seed}-{number}" for number in range(options.flips)], tally, apply)
-        for campaign in ("losses", "full", "folders", "loop"):
-            _run([f"{campaign}:{options.seed}-{number}" for number in range(options.schedules // 500)], tally, apply)
-        _run([f"memory:{options.seed}-{number}" for number in range(options.schedules // 100)], tally, apply)
+            scenarios = [name for name, each in SCENARIOS.items() if each.setup.has_deltas or not options.deltas]
+            _run([name for scenario in scenarios for name in _sample(scenario, options)], tally, apply)
+        if not options.deltas:
+            _run([] if options.random_only else list(every_file()), tally, apply)
+            _run([f"flip:{options.seed}-{number}" for number in range(options.flips)], tally, apply)
+            for campaign, share in _SHARES.items():
+                _run([f"{campaign}:{options.seed}-{at}" for at in range(options.schedules // share)], tally, apply)
         done = 0
         while (left := options.schedules - _schedules(tally)) > 0:
             count = min(left // 8 + 1, 2000)
-            _run([f"history:{options.seed}-{done + number}" for number in range(count)], tally, apply)
+            _run(
+                [
+                    f"{'deltas' if options.deltas else 'history'}:{options.seed}-{done + number}"
+                    for number in range(count)
+                ],
+                tally,
+                apply,
+            )
             done += count
             print(f"{_schedules(tally):,} schedules after {time.monotonic() - start_s:.0f} s", file=sys.stderr)
     for heading in sorted({heading for heading, _ in tally.counts}):
@@ -77,6 +87,7 @@ def main(arguments=None):
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=1, help="processes; the counts do not depend on it")
     parser.add_argument("--random-only", action="store_true", help="leave out every-operation and every-file cases")
+    parser.add_argument("--deltas", action="store_true", help="only runs whose archive has deltas")
     parser.add_argument("--exhaustive", action="store_true", help="run all every-operation cases, not a sample")
     parser.add_argument("--replay", metavar="SEED", help="run one case, named as in a violation, and tell its story")
     options = parser.parse_args(arguments)

@@ -5,10 +5,11 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
+from relume._engine.archive.sender import Sender, Sent
 from relume._engine.archive.uploader import Uploader
-from relume._engine.archive.worker import UploadWorker
 from relume._engine.catalog import keeper
 from relume._engine.catalog.catalog import Catalog
+from relume._engine.catalog.chains import Chains
 from relume._engine.job.loop import Loop
 from relume._engine.job.pending import PendingSaves
 from relume._engine.repair import encode
@@ -184,7 +185,10 @@ BUGS = {
     "wrong parity": Bug(stripes, "compute_parity", _parity_of_one_cell, _seeded("losses"), _LOST),
     "partners on one node": Bug(encode, "group_slots", _place_by_rank, _seeded("losses"), _LOST),
     "a record archived without its files": Bug(
-        UploadWorker, "_upload", lambda real, *arguments: 0, _every("archive", "kill"), _BROKEN
+        Sender, "send", lambda real, *arguments: Sent({}, 0), _every("archive", "kill"), _BROKEN
+    ),
+    "rotation that ignores what deltas build on": Bug(
+        Chains, "needed", lambda real, chains, files: lambda name: False, _every("deltas", "kill"), _BROKEN
     ),
     "an attempt number used again": Bug(
         names, "checkpoint_id", _same_attempt_again, _seeded("history"), ("wrong order",)

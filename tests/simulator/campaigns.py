@@ -30,6 +30,7 @@ class Scenario:
 
 
 _THREADS = Plan(has_threads=True, calls=("save",))
+_DELTAS = Setup(keep=1, has_archive=True, has_deltas=True)
 SCENARIOS = {
     "first": Scenario(Setup(keep=1), earlier_saves=0, saves=2),
     "prune": Scenario(Setup(keep=1, has_frozen=True), saves=2),
@@ -44,6 +45,10 @@ SCENARIOS = {
     "background": Scenario(Setup(keep=1, has_frozen=True), saves=2, style=replace(_THREADS, pool_size=2)),
     "first-threads": Scenario(Setup(keep=1), earlier_saves=0, saves=2, style=_THREADS),
     "uploads": Scenario(Setup(keep=1, has_archive=True, has_tag=True), saves=2, style=_THREADS),
+    "deltas": Scenario(replace(_DELTAS, has_frozen=True), saves=5),
+    "deltas-threads": Scenario(replace(_DELTAS, has_tag=True), saves=3, style=replace(_THREADS, step_s=0.3)),
+    "deltas-partner": Scenario(replace(_DELTAS, nodes=2), earlier_saves=0, saves=2),
+    "from-deltas": Scenario(replace(_DELTAS, keep=2), earlier_saves=4, lost=("node0",)),
     "best": Scenario(Setup(keep=1, has_best=True, keep_every=5), 4, 2, style=replace(_THREADS, calls=("step",))),
     "rollback": Scenario(Setup(has_tag=True), 4, style=replace(_THREADS, rollback=("step", 3), marks="last")),
     "two-ranks": Scenario(Setup(2, keep=1), style=replace(_THREADS, pool_size=1)),
@@ -167,6 +172,10 @@ class Case:
         staging = self.random.choice((None,) * 8 * is_in_ram + (0, 100, 700, 2500))
         self.history(seed, more_saves=3 * is_in_ram, is_in_ram=is_in_ram, staging=staging)
 
+    def deltas(self, seed):
+        """A history whose archive has deltas. A job's first copy is whole, so its jobs save more."""
+        self.history(seed, more_saves=1, has_archive=True, has_deltas=True)
+
     def history(self, seed, more_saves=0, **changes):
         """A run's life: job after job, each the judge of the faults since the last."""
         random = self.random
@@ -249,6 +258,9 @@ def _features_of(job):
         "best=": setup.has_best,
         "milestones": setup.keep_every,
         "a mark": job.has_marked,
+        "a delta sent": any(call == "rename" and ".delta-" in path for call, path in job.calls),
+        "a delta restored": any(".delta-" in path for _, path in job.calls)
+        and any(event["event"] == "restore" and "archive" in event["source"] for event in job.events),
         "a rollback": plan.rollback and job.newest_saved(),
     }
     return [name for name, is_used in features.items() if is_used]

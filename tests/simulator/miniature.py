@@ -4,11 +4,14 @@ import gc
 import logging
 import warnings
 from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 from greenlet import getcurrent
 
 from relume import CheckpointWarning
 from relume._engine.events import logger
+from relume._engine.job.job import Job
+from relume._state import variables
 from tests.simulator import values
 from tests.support.sizes import scaled
 
@@ -21,6 +24,8 @@ _SIZES = {
     "page_bytes": 64,
     "round_requests": 12,
     "recheck_every": 4,
+    "recheck_chain_bytes": 2 * values.BLOCK_BYTES,
+    "max_deltas": 3,
 }
 
 
@@ -31,6 +36,10 @@ def miniature():
         warnings.showwarning = _tell_process
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
+        # The variables in the program's frames are the simulator's own, and noting them would take half of the time.
+        stack.enter_context(mock.patch.object(variables, "read", dict))
+        # All simulated threads have one id, so the Checkpointer of a killed job would seem to be dropped by a live one.
+        stack.enter_context(mock.patch.object(Job, "drop", lambda job: None))
         stack.callback(gc.enable)  # ranks that take turns can leave it off
         yield
 

@@ -26,6 +26,7 @@ class Setup:
     keep: int = 2
     is_shared: bool = False
     has_archive: bool = False
+    has_deltas: bool = False  # in the archive, of a table of which each step changes a little
     has_frozen: bool = False
     has_replica: bool = False
     has_tag: bool = False  # which moves to steps 1, 4, 7 and so on

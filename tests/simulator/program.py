@@ -40,6 +40,7 @@ class Program:
             staging=setup.staging,
             redundancy=setup.redundancy,
             archive=job.archive and job.folder(rank, job.archive),
+            archive_deltas=setup.has_deltas,
             group=SimulatedGroup(job.network, rank) if len(job.nodes) > 1 else Solo(),
             timeout=TIMEOUT_S,
             node=job.nodes[rank],

@@ -380,12 +380,18 @@ def _tidy(trial):
 def _space(trial, disk, files, place):
     world, run = trial.world, Run(place)
     kinds = [*map(kind_of, files)]
-    needed = {name for record in place.records.values() for name in files_of(record)}
+    needed = {link for record in place.records.values() for name in files_of(record) for link in place.chain(name)}
     titles = tuple(f"{community[0]}-" for community in place.communities)
     # With the notes lost, data that has no record counts as committed, and the new notes say so.
     noted = {name.split("/")[1] for name in files if name.startswith("data/0") and not world.is_unharmed}
     committed = {*world.records, *(each for each in noted if place.is_noted("committed", each))}
     lost = [each for each in committed - place.records.keys() if not place.is_deleted(each)]
+    # A lost record may have named any older delta, and a lost link may have needed any.
+    if not world.is_unharmed or any(each in world.unnoted for each in lost):
+        doubted = [name for name in place.deltas if name.split("/")[1] <= max(lost, default="")]
+        needed |= {link for name in doubted for link in place.chain(name)}
+        for gap in needed - place.present if trial.setup.has_deltas and disk is world.archive else ():
+            needed |= {name for name in files if name < gap and gap.rpartition("/")[2] in name}
     for name, kind in zip(files, kinds, strict=True):
         if name.startswith("data/") and kind != "foreign":
             checkpoint = name.split("/")[1]

@@ -46,9 +46,9 @@ def test_redundancy_is_made_anew_after_each_loss():
     assert _counted(tally, "outcomes") == {"resumed"}
 
 
-@pytest.mark.parametrize("campaign", ["full", "folders", "loop", "memory"])
+@pytest.mark.parametrize("campaign", ["full", "folders", "loop", "memory", "deltas"])
 @pytest.mark.slow
-def test_full_disks_lost_folders_long_loops_and_scarce_memory(campaign):
+def test_full_disks_lost_folders_long_loops_scarce_memory_and_deltas(campaign):
     tally = run_cases(f"{campaign}:quick-{number}" for number in range(20))
     assert tally.violations == []
     assert "resumed" in _counted(tally, "outcomes")

@@ -14,6 +14,7 @@ _KINDS = {
     "guard": r"data/.*/guard-.*\.json",
     "partner copy": r"data/.*\.copy\d+",
     "parity": r"data/.*/parity-.*\.bin",
+    "delta": r"data/.*\.delta-.*",
     "data": r"data/.*-main\.safetensors",
     "shared data": r"data/.*/rank.*\.safetensors",
     "claim": r"attempts/\d.*",
@@ -49,12 +50,15 @@ class Place:
     def __init__(self, listings, unreadable=()):
         self.sound, self.records, self.notes, self.communities = set(), {}, [], []
         self.has_trace = False
+        self.present, self.deltas = {name for files in listings.values() for name in files}, {}
         kinds, recorded = set(), set()
         for disk, files in listings.items():
             for name, (data, is_intact) in files.items():
                 kind = kind_of(name)
                 if kind == "record":
                     recorded.add(name.removeprefix("commits/").removesuffix(".json"))
+                if kind == "delta":
+                    self.deltas[name.partition(".delta-")[0]] = name
                 kinds.add(kind)
                 if not is_intact or kind == "temporary" or (disk, name) in unreadable:
                     continue
@@ -88,9 +92,16 @@ class Place:
     def is_whole(self, record):
         return all(self.can_give(name) for name in files_of(record))
 
+    def chain(self, name):
+        """The deltas that lead to a file, and the whole one that they start from."""
+        if name in self.present or name not in self.deltas:
+            return [name]
+        base = self.deltas[name].partition(".delta-")[2]
+        return [self.deltas[name], *self.chain(f"data/{base}/{name.rpartition('/')[2]}")]
+
     def can_give(self, name):
-        """Some copy is sound, or no more of the file's parity set is hurt than the set has parity."""
-        if name in self.sound:
+        """Some copy or its chain is sound, or no more of the file's parity set is hurt than the set has parity."""
+        if self.sound.issuperset(self.chain(name)):
             return True
         for title, (copies, _, parity), _, files in self.communities:
             for position in (at for at, file in enumerate(files) if file and file[0] == name):
@@ -148,7 +159,7 @@ class Run:
 
     def is_whole(self, checkpoint):
         return all(
-            name in self.archive.sound or self.local.can_give(name) for name in files_of(self.records[checkpoint])
+            self.archive.can_give(name) or self.local.can_give(name) for name in files_of(self.records[checkpoint])
         )
 
     def newest_recoverable(self):

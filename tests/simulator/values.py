@@ -16,18 +16,29 @@ def _numbers(seed, count):
     return (np.arange(count, dtype=np.uint32) + np.uint32(seed * 7919)) * np.uint32(2654435761)
 
 
+@lru_cache(maxsize=256)
+def _slowly(step, count):
+    return _numbers(2, count) + (np.arange(count, dtype=np.uint32) // 4 + np.uint32(step)) // 50
+
+
 def _arrays(setup, step):
     arrays = {"rows": _numbers(step, 90 * setup.ranks)}
     if setup.has_replica:
         arrays["stats/replica"] = _numbers(step + 1, 260)
     if setup.has_frozen:
         arrays["frozen"] = _numbers(1 if step else 0, 800 * setup.ranks)
+    if setup.has_deltas:
+        # One row in fifty changes. The frozen part moves now and then, so that it is shared as a delta too.
+        arrays["table"] = _slowly(step, 500 * setup.ranks)
+        arrays |= {"frozen": _slowly(step and 1 + step // 3, 800 * setup.ranks)} if setup.has_frozen else {}
     return arrays
 
 
 def state_at(setup, step, rank, size):
     """What a rank holds after `step`. No two saves in a world have the same step."""
     state = {"stats": {"step": step}}
+    if setup.has_deltas:  # so that a file may be longer or shorter than its base
+        state["stats"]["text"] = "x" * (step * 137 % 401)
     for name, whole in _arrays(setup, step).items():
         if name == "stats/replica":
             state["stats"]["replica"] = whole.copy()
@@ -42,7 +53,7 @@ def overwrite(state, new):
     for name, value in new.items():
         if name != "stats":
             state[name].local[:] = value.local
-    state["stats"]["step"] = new["stats"]["step"]
+    state["stats"] |= {name: value for name, value in new["stats"].items() if name != "replica"}
     if "replica" in new["stats"]:
         state["stats"]["replica"][:] = new["stats"]["replica"]
 

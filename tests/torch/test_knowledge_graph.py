@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 
@@ -15,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 import relume
-from tests.support.processes import ROOT, run, torch_ranks, torchrun
+from relume._storage import open_storage
+from tests.support.processes import ROOT, run, start, torch_ranks, torchrun
 from tests.support.sharded import assert_same, full
 
 pytestmark = pytest.mark.slow
@@ -149,6 +151,39 @@ def test_four_ranks_restore_every_row_and_moment_on_one_three_and_six(tmp_path):
         assert {rank["state"]["steps"] for rank in ranks} == {joined(saved)["steps"]}
         assert max(len(rank["state"]["rows"]) for rank in ranks) == -(-20 // len(ranks))
         assert report(tmp_path / "run")["test"] == pytest.approx(metrics)
+
+
+def with_variables(variables, body, *arguments):
+    os.environ.update(variables)
+    return body(*arguments)
+
+
+def torch_ranks_in(s3, size, body, *arguments):
+    return torch_ranks(size, with_variables, s3.environment, body, *arguments)
+
+
+def scored(location, step, data):
+    return script("follow").raw_mrr(*script("query").load(relume.open(location, step=step), data))
+
+
+def test_a_run_with_deltas_in_s3_loses_all_disks_and_goes_on_with_three_ranks_while_it_is_followed(tmp_path, s3):
+    # Many entities and few triples, so that a step changes few rows.
+    (tmp_path / "train.txt").write_text("".join(f"e{at}\tr{at % 2}\te{at + 1}\n" for at in range(24)))
+    (tmp_path / "test.txt").write_text("".join(f"e{at}\tr0\tf{at}\n" for at in range(1500)))
+    options = [tmp_path / "run", "--data", tmp_path, "--archive", s3.url, "--batch-size", 4, "--negatives", 4]
+    follower = start([sys.executable, EXAMPLE / "follow.py", s3.url, "--data", tmp_path], CUDA_VISIBLE_DEVICES="")
+    try:
+        saved = torch_ranks_in(s3, 2, trainer, [*options, "--epochs", 3])
+        assert [name for name in open_storage(s3.url).list("data", bool) if ".delta-" in name]
+        shutil.rmtree(tmp_path / "run")
+        assert_same(joined(torch_ranks_in(s3, 3, trainer, [*options, "--epochs", 3])), joined(saved))
+        assert (report(tmp_path / "run")["resumed_step"], report(tmp_path / "run")["ranks"]) == (9, 3)
+        assert epochs_in(torch_ranks_in(s3, 3, trainer, [*options, "--epochs", 5])[0]["log"]) == [4, 5]
+        last = next(line for line in follower.stdout if not line.startswith("step ") or "step 13:" in line)
+    finally:
+        follower.kill()
+        follower.communicate()
+    assert last == f"step 13: raw test MRR {torch_ranks(0, scored, tmp_path / 'run', 13, tmp_path)[0]:.6f}\n"
 
 
 def plain_answers(folder):

@@ -15,7 +15,7 @@ import typer
 from typer.core import TyperGroup
 
 import relume
-from relume._cli import checking, converting, listing, programs, showing, stats, tending
+from relume._cli import checking, converting, copying, listing, programs, showing, stats, tending
 from relume._storage import bare
 
 
@@ -53,7 +53,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """See, verify, repair and convert checkpoints.
+    """See, verify, repair, copy and convert checkpoints.
 
     A run is a folder, several folders, a pattern with {node}, or an s3://, gs:// or az:// URL.
     """
@@ -64,6 +64,7 @@ app.command("show")(showing.show)
 app.command("stats")(stats.stats)
 app.command("verify")(checking.verify)
 app.command("repair")(checking.repair)
+app.command("copy")(copying.copy)
 app.command("diff")(converting.diff)
 app.command("export")(converting.export)
 app.command("import")(converting.import_)

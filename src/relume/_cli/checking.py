@@ -22,7 +22,7 @@ from relume._cli.places import (
 from relume._engine.catalog.history import Choice
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import size_text
-from relume._engine.repair import offline
+from relume._engine.repair import copying, offline
 from relume._engine.repair.verify import LOST, REPAIRABLE, SOUND, Fault, Verdict, Verifier, fitted, leftovers
 from relume._engine.restore.run_reader import RunReader
 from relume._format.redundancy import Scheme
@@ -121,7 +121,7 @@ def _repair_into(
 ) -> None:
     if is_url(to) or ("{node}" in to and source.group.size == 1):
         raise _OptionError(
-            f"--to takes one folder, not {to}. It can't be a URL, and {{node}} may be in it only under a launcher."
+            f"--to takes one folder, not {to}. For a URL or for {{node}} without a launcher, use `relume copy`."
         )
     target = RunLocation(source.group, source.runtime, output, [to])
     sources = [*source.storages, *filter(None, [source.archive])]
@@ -139,9 +139,10 @@ def _repair_into(
         )
     with target.writing(is_locked=True) as topology:
         scheme = _scheme(topology, redundancy or "auto")
-        if RunReader(topology).history.has_trace:
+        if (there := RunReader(topology)).history.has_trace:
             raise _OptionError(f"{to} holds checkpoints already. Give --to a new folder.")
-        offline.copy_out(run_reader, whole, topology, target.token, output.watch)
+        copying.check_same_line(run_reader, whole, there)
+        copying.copy(run_reader, whole, there, target.token, output.watch)
         copied = RunReader(topology)
         offline.repair(copied, Verifier(copied, whole, is_deep=False), scheme, target.token, output.watch)
         output.line(f"Wrote step {some([str(record.step) for record in whole], 20)} to {to}.")

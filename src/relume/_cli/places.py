@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -40,7 +41,8 @@ def _is_absent(storage: Storage) -> bool:
     return isinstance(storage, Folder) and not os.path.isdir(storage.location)
 
 
-def _is_foreign(storage: Storage) -> bool:
+def is_foreign(storage: Storage) -> bool:
+    """Whether it holds files, and none of a run."""
     entries = _entries(storage) - {"lost+found", names.DATA}
     return bool(entries) and not entries & _OURS
 
@@ -81,7 +83,7 @@ class RunLocation:
         self.folders = shlex.join(locations)
         """What names this run in a command that we suggest; `arguments` has its archive too."""
         self.arguments = f"{self.folders} --archive {shlex.quote(archive)}" if archive else self.folders
-        self._output = output
+        self._output, self._locations = output, locations
         if group.size > 1 and len(locations) > 1:
             raise _OptionError('under a launcher, give one folder, with "{node}" in it if the nodes\' paths differ')
         if group.size > 1:
@@ -98,7 +100,7 @@ class RunLocation:
         if "{node}" not in location:
             return found
         archive = self.archive and self.archive.location
-        nodes = [each for each in found if each.location != archive and not _is_foreign(each)]
+        nodes = [each for each in found if each.location != archive and not is_foreign(each)]
         return nodes or found
 
     @property
@@ -106,6 +108,14 @@ class RunLocation:
         """Each folder once. One that is gone counts only where nothing else does."""
         distinct = {os.path.realpath(each.location): each for each in self._named if not _is_absent(each)}
         return list(distinct.values()) or self._named[:1]
+
+    @property
+    def nodes(self) -> list[str]:
+        """What "{node}" stands for in each folder, or where several are named, the last part of each one's path."""
+        pattern = re.escape(open_storage(self._locations[0]).location).replace(re.escape("{node}"), "([^/]+)")
+        if "{node}" in self._locations[0]:
+            return [match[1] for each in self.storages if (match := re.fullmatch(pattern, each.location))]
+        return [*dict.fromkeys(os.path.basename(each.location) for each in self.storages)] * (len(self.storages) > 1)
 
     def look(self) -> RunReader:
         """The run as it is now. Raises if there is none."""

@@ -28,7 +28,7 @@ DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("every", "keep_every", "best", "archive", "archive_every", "group", "node")),
     **dict.fromkeys(("deadline", "stop_file", "on_event", "staging", "device_staging", "watchdog", "guard", "info")),
     **{"keep": 2, "redundancy": "auto", "archive_keep": "same", "background": True, "overlap": False},
-    **{"skip_spikes": False},
+    **{"skip_spikes": False, "archive_deltas": False},
     **{"timeout": "10min", "mtbf": "24h", "grace": "2min"},
 }
 """For callers that give only some arguments. The Checkpointer's signature has the same."""
@@ -49,6 +49,7 @@ class Options:
     archive: Storage | None
     archive_every: tuple[int | None, float | None]
     archive_keep: int | None
+    archive_deltas: bool
     background: bool
     overlap: bool
     staging_bytes: int | None
@@ -72,7 +73,7 @@ class Options:
         for name in (node, os.environ.get("RELUME_NODE") or node):
             if not isinstance(name, str) or name in ("", ".", "..") or "/" in name:
                 raise _OptionError(f"node, and $RELUME_NODE, must be a name with no slash in it, not {name!r}")
-        for name in ("background", "overlap", "skip_spikes"):
+        for name in ("background", "overlap", "skip_spikes", "archive_deltas"):
             if not isinstance(given[name], bool):
                 raise _OptionError(f"{name} must be True or False, not {given[name]!r}")
         for name in ("overlap", "device_staging"):
@@ -100,6 +101,7 @@ class Options:
             archive=_archive(given, folder, timeout_s),
             archive_every=amounts.cadence(given["archive_every"], "archive_every"),
             archive_keep=keep if given["archive_keep"] == "same" else _optional_count(given, "archive_keep"),
+            archive_deltas=given["archive_deltas"],
             staging_bytes=None if given["staging"] is None else amounts.size_bytes(given["staging"], "staging"),
             device_staging_bytes=_device_staging_bytes(given["device_staging"]),
             timeout_s=timeout_s,
@@ -118,7 +120,7 @@ class Options:
         alike = ("keep", "keep_every", "best", "archive_every", "archive_keep", "background", "overlap", "guard")
         watchdog = self.has_watchdog and (self.watchdog_s or "auto")
         return {"redundancy": str(self.scheme), "archive": self.archive is not None, "watchdog": watchdog} | {
-            name: getattr(self, name) for name in (*alike, "skip_spikes")
+            name: getattr(self, name) for name in (*alike, "skip_spikes", "archive_deltas")
         }
 
 
@@ -216,8 +218,8 @@ def _folder(directory: Any, node: str) -> Folder:
 
 def _archive(given: dict[str, Any], folder: Folder, timeout_s: float) -> Storage | None:
     if given["archive"] is None:
-        if given["archive_every"] is not None or given["archive_keep"] != "same":
-            raise _OptionError("archive_every and archive_keep need archive=")
+        if given["archive_every"] is not None or given["archive_keep"] != "same" or given["archive_deltas"]:
+            raise _OptionError("archive_every, archive_keep and archive_deltas need archive=")
         return None
     archive = open_storage(given["archive"], timeout_s)
     if "{node}" in archive.location:

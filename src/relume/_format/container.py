@@ -49,6 +49,11 @@ def block_count(body_bytes: int) -> int:
     return -(-body_bytes // sizes.block_bytes)
 
 
+def body_bytes_of(size_bytes: int) -> int:
+    """How much of a data file of that size precedes its index."""
+    return size_bytes - -(-size_bytes // (sizes.block_bytes + CHECKSUM_BYTES)) * CHECKSUM_BYTES
+
+
 def read_blocks(view: Callable[[int, int, Bytes], Bytes], size_bytes: int) -> Iterator[Bytes]:
     """An array's bytes through its `view`, a block at a time, to hash them. Each block is valid until the next."""
     scratch = np.empty(min(size_bytes, sizes.block_bytes), np.uint8)

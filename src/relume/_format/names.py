@@ -30,6 +30,7 @@ CLAIM = re.compile(rf"attempts/([0-9]{{6}})-{_TOKEN}")
 PROBE = re.compile(rf"attempts/probe-({_TOKEN})-([0-9]+)")
 SPARE = re.compile("attempts/spare-[0-9a-f]{16}")
 DATA_FILE = re.compile(_DATA_FILE)
+DELTA = re.compile(rf"{_DATA_FILE}\.delta-{_ID}")
 PARITY_SET = re.compile(_PARITY_SET)
 REDUNDANCY_MAP = re.compile(rf"data/({_ID})/guard-{_ID}\.json")
 STORED = re.compile(rf"(?P<original>{_DATA_FILE}|{_PARITY_SET}-[0-9]{{1,4}}\.bin)(\.copy[0-9]{{1,2}})?")
@@ -112,14 +113,30 @@ def label(name: str) -> str:
     return name.rpartition("-")[2].partition(".")[0]
 
 
+def kind(stored: str) -> str:
+    """What a data file's name has in common with that rank's file of the same label in any checkpoint."""
+    return original(stored).rpartition("/")[2]
+
+
 def copy(name: str, number: int) -> str:
     """The name of a partner's copy; number 0 is the file itself."""
     return f"{name}.copy{number}" if number else name
 
 
+def delta(name: str, base: str) -> str:
+    """The name under which a data file is stored as its differences from the file `base`."""
+    return f"{name}.delta-{checkpoint_of(base)}"
+
+
+def base_of(delta: str) -> str:
+    """The data file that a delta builds on. It has the same rank and label, in an earlier checkpoint."""
+    name, _, checkpoint = delta.rpartition("/")[2].partition(".delta-")
+    return f"{folder(checkpoint)}/{name}"
+
+
 def original(stored: str) -> str:
-    """The name of the file that a copy is of."""
-    return stored.partition(".copy")[0]
+    """The name of the file that a copy or a delta is of."""
+    return stored.partition(".copy")[0].partition(".delta-")[0]
 
 
 def checkpoint_of(name: str) -> str | None:
@@ -131,5 +148,7 @@ def checkpoint_of(name: str) -> str | None:
 def is_temporary(name: str) -> bool:
     """Whether it is a file of ours that was never finished, or that served one start alone."""
     if match := _TEMPORARY.fullmatch(name):
-        return any(pattern.fullmatch(match[1]) for pattern in (STORED, REDUNDANCY_MAP, RECORD, NOTE, CLAIM, PAGE))
+        return any(
+            pattern.fullmatch(match[1]) for pattern in (STORED, DELTA, REDUNDANCY_MAP, RECORD, NOTE, CLAIM, PAGE)
+        )
     return bool(PROBE.fullmatch(name) or SPARE.fullmatch(name))

@@ -25,6 +25,10 @@ class Sizes:
     """Files that checkpoints share are read back, with their redundancy, at least once in this many saves."""
     recheck_bytes: int = 256 << 20
     """So much of them a rank reads back in every save."""
+    recheck_chain_bytes: int = 32 << 20
+    """So much of a file in the archive is read back, at the least, before its delta counts."""
+    max_deltas: int = 24
+    """So many deltas may follow one whole file in the archive."""
 
 
 sizes = Sizes()

@@ -14,6 +14,7 @@ import re
 from relume._storage.base import (
     Bytes,
     CancelToken,
+    Source,
     Storage,
     UnreachableError,
     aligned_buffer,
@@ -30,6 +31,7 @@ __all__ = [
     "Bytes",
     "CancelToken",
     "Folder",
+    "Source",
     "Spare",
     "Storage",
     "UnreachableError",

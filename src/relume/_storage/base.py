@@ -54,10 +54,30 @@ def aligned_buffer(size_bytes: int) -> Bytes:
     return np.frombuffer(memory, np.uint8)[:size_bytes]
 
 
-class Storage(ABC):
-    """A run's files, named by relative paths with forward slashes. Failures are `OSError`s."""
+class Source(ABC):
+    """Files to read, named by relative paths with forward slashes. Failures are `OSError`s."""
 
     location: str
+
+    @abstractmethod
+    def read(self, name: str, offset: int, size_bytes: int, scratch: Bytes | None = None) -> Bytes:
+        """That range, cut short where the file ends. The result may lie in `scratch`, if that is aligned."""
+
+    def read_cached(self, name: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes:
+        """A large range from a cache that has all of it, or else nothing. It does not show the state of the disk."""
+        return scratch[:0]
+
+    def exists(self, name: str) -> bool:
+        """Ask for a file by its name, which a stale listing does not affect."""
+        try:
+            self.read(name, 0, 0)
+        except FileNotFoundError:
+            return False
+        return True
+
+
+class Storage(Source):
+    """A place for a run's files."""
 
     @abstractmethod
     def list(self, folder: str, descend: Callable[[str], object] | None = None) -> dict[str, int]:
@@ -67,11 +87,7 @@ class Storage(ABC):
         """
 
     @abstractmethod
-    def read(self, name: str, offset: int, size_bytes: int, scratch: Bytes | None = None) -> Bytes:
-        """That range, cut short where the file ends. The result may lie in `scratch`, if that is aligned."""
-
-    @abstractmethod
-    def store(self, name: str, size_bytes: int, chunks: Iterable[Bytes]) -> None:
+    def store(self, name: str, size_bytes: int, chunks: Iterable[Bytes], *, may_be_less: bool = False) -> None:
         """Write a file durably. It appears whole or not at all. A chunk may be reused for the next."""
 
     @abstractmethod
@@ -82,23 +98,11 @@ class Storage(ABC):
     def sync(self, folder: str) -> None:
         """Make the files that have appeared in or left `folder` do so for good."""
 
-    def read_cached(self, name: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes:
-        """A large range from a cache that has all of it, or else nothing. It does not show the state of the disk."""
-        return scratch[:0]
-
-    def refresh(self, folder: str) -> None:  # noqa: B027
+    def refresh(self, folder: str) -> None:
         """Try to have the next listing of `folder` come from the server, and not from a cache."""
 
     def put(self, name: str, data: bytes) -> None:
         self.store(name, len(data), [np.frombuffer(data, np.uint8)])
-
-    def exists(self, name: str) -> bool:
-        """Ask for a file by its name, which a stale listing does not affect."""
-        try:
-            self.read(name, 0, 0)
-        except FileNotFoundError:
-            return False
-        return True
 
 
 class CancelToken:

@@ -119,7 +119,7 @@ class Bucket(Storage):
                 return np.empty(0, np.uint8)
         return np.frombuffer(memoryview(data), np.uint8)[:size_bytes]
 
-    def store(self, name: str, size_bytes: int, chunks: Iterable[Bytes]) -> None:
+    def store(self, name: str, size_bytes: int, chunks: Iterable[Bytes], *, may_be_less: bool = False) -> None:
         part_bytes = max(_PART_BYTES, -(-size_bytes // _MAX_PARTS))
         copies = (chunk.tobytes() for chunk in chunks)  # obstore holds on to what it is given
         whole = b"".join(copies) if size_bytes <= part_bytes else None

@@ -221,8 +221,8 @@ class Folder(Storage):
             self._make(os.path.dirname(path))
             return Writer(self._system, path, size_bytes)
 
-    def store(self, name: str, size_bytes: int, chunks: Iterable[Bytes]) -> None:
-        with self.create(name, size_bytes) as writer:
+    def store(self, name: str, size_bytes: int, chunks: Iterable[Bytes], *, may_be_less: bool = False) -> None:
+        with self.create(name, 0 if may_be_less else size_bytes) as writer:
             offset = 0
             for chunk in chunks:
                 writer.write(offset, chunk)

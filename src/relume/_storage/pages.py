@@ -19,6 +19,8 @@ import numpy as np
 from relume._storage.base import Bytes
 
 _TMPFS = 0x01021994
+_LOCAL = {_TMPFS, 0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010, 0x794C7630}
+"""The numbers of tmpfs, ext4, XFS, Btrfs, ZFS, F2FS and overlayfs."""
 _FAILED = ctypes.c_void_p(-1).value
 # For each version of control groups: its root, its files of the limit and the use, and the line of what can be dropped.
 _CGROUPS = {
@@ -38,10 +40,19 @@ def _libc() -> Any:
     return libc
 
 
+def _file_system(path: str) -> int | None:
+    facts = (ctypes.c_long * 32)()
+    return facts[0] if sys.platform == "linux" and _libc().statfs(os.fsencode(path), facts) == 0 else None
+
+
 def is_in_ram(path: str) -> bool:
     """Whether a folder lies on tmpfs."""
-    facts = (ctypes.c_long * 32)()
-    return sys.platform == "linux" and _libc().statfs(os.fsencode(path), facts) == 0 and facts[0] == _TMPFS
+    return _file_system(path) == _TMPFS
+
+
+def is_local(path: str) -> bool:
+    """Whether a folder is known to lie on this machine, where an open file outlives its deletion."""
+    return _file_system(path) in _LOCAL
 
 
 def _map(descriptor: int, offset: int, size_bytes: int, protection: int) -> int:

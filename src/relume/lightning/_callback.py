@@ -60,6 +60,7 @@ class CheckpointCallback(callbacks.Checkpoint):
         archive: str | os.PathLike[str] | None = None,
         archive_every: int | str | timedelta | None = None,
         archive_keep: int | str | None = "same",
+        archive_deltas: bool = False,
         background: bool = True,
         overlap: bool = False,
         staging: str | int | None = None,

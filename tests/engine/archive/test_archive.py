@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import relume
-from relume._engine.archive import worker
+from relume._engine.archive import sender
 from relume._storage import open_storage
 from tests.support.faults import Faulty, contents, flip, newest_files
 from tests.support.ranks import outcomes, run_ranks
@@ -30,11 +30,6 @@ class Events:
         while (event := self._events.get(timeout=120))["event"] != kind or event["step"] != step:
             pass
         return event
-
-
-@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
-def archive(request, tmp_path):
-    return request.getfixturevalue("s3").url if request.param == "s3" else str(tmp_path / "archive")
 
 
 def rows(group, folder, archive, saves=(), total=3_000_000, **options):
@@ -84,7 +79,7 @@ def test_a_run_copied_by_hand_to_a_bucket_opens_and_is_left_alone(tmp_path, s3):
 
 @pytest.mark.slow
 def test_the_server_stops_and_restarts_in_the_middle_of_a_copy(tmp_path, s3, monkeypatch):
-    events, failed, real = Events(), threading.Event(), worker.verified_chunks
+    events, failed, real = Events(), threading.Event(), sender.verified_chunks
 
     def stopping(*arguments):
         for number, chunk in enumerate(real(*arguments)):
@@ -92,7 +87,7 @@ def test_the_server_stops_and_restarts_in_the_middle_of_a_copy(tmp_path, s3, mon
                 s3.stop()
             yield chunk
 
-    monkeypatch.setattr(worker, "verified_chunks", stopping)
+    monkeypatch.setattr(sender, "verified_chunks", stopping)
     monkeypatch.setattr("relume._engine.events.warn", lambda text: "not in the archive" in text and failed.set())
     state = {"x": np.arange(5_000_000.0)}
     with relume.Checkpointer(tmp_path, archive=s3.url, on_event=events.put, timeout="20s") as ckpt:

@@ -8,7 +8,8 @@ from contextlib import suppress
 from functools import partial
 
 from relume._engine.archive.index import ArchiveIndex, find_gaps
-from relume._engine.archive.worker import CHECK, NOTES, Upload, UploadWorker, describe, warn_of_gaps
+from relume._engine.archive.sender import LocalFile, Sender, Upload
+from relume._engine.archive.worker import CHECK, NOTES, UploadWorker, describe, warn_of_gaps
 from relume._engine.catalog import keeper
 from relume._engine.catalog.catalog import Catalog
 from relume._engine.events import Reporter
@@ -17,6 +18,7 @@ from relume._engine.options import Options
 from relume._engine.repair.rebuild import write_files
 from relume._engine.restore.fetch import Fetcher, is_intact, verified_chunks
 from relume._engine.restore.run_reader import RunReader
+from relume._format import names
 from relume._format.notes import SOUND, Notes
 from relume._format.record import Record
 from relume._policy import retention
@@ -48,13 +50,15 @@ class Uploader:
         whole, gaps = find_gaps(archived)
         usable = {record.id for record in retention.usable(catalog.records.values(), catalog.notes)}
         warn_of_gaps(reporter, set(gaps) - usable, catalog.notes, archive)
-        new_index = partial(
-            ArchiveIndex, archive, topology.runtime, options.archive_keep, options.best, catalog.run or "", claim
-        )
+        new_index = partial(ArchiveIndex, archive, topology.runtime, options, catalog.run or "", claim)
+        sender = Sender(topology.runtime, archive, names.join_id(claim.partition("/")[2], 0))
         group = topology.group.split()
         group.allows_threads = topology.group.allows_threads
         send_history = partial(copy_pages, options.folder, archive)
-        self._worker = UploadWorker(group, topology.runtime, archive, new_index, send_history, reporter, whole, gaps)
+        self._worker = UploadWorker(
+            group, topology.runtime, archive, sender, new_index, send_history, reporter, whole, gaps
+        )
+        self._worker.sends_deltas = self._worker.keeps_base = options.archive_deltas
         self.start, self.pinned, self.close = self._worker.start, self._worker.pinned, self._worker.close
 
     def update(self, catalog: Catalog, *, is_due: bool = False, checks: bool = False) -> None:
@@ -102,8 +106,12 @@ class Uploader:
                     slot, name = min(topology.volumes[copies[0].volume], key=load.__getitem__), copies[0].name
                 load[slot] += file.size_bytes
                 if slot == rank:
-                    mine.append((file, topology.folder(slot), name))
+                    mine.append(LocalFile(file, topology.folder(slot), name))
         return Upload(record, mine)
+
+    def release_base(self) -> None:
+        """From now on, no checkpoint stays in the folder only so that the next delta can build on it."""
+        self._worker.keeps_base = False
 
     def rotted(self) -> list[str]:
         """The checkpoints whose copy has met a damaged local file, and that `mend` has not seen yet."""

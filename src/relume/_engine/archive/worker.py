@@ -9,20 +9,18 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from relume._engine.archive.index import ArchiveIndex
+from relume._engine.archive.sender import Sender, Upload
 from relume._engine.events import Reporter, cause_of, size_text
-from relume._engine.restore.fetch import is_intact, verified_chunks
 from relume._engine.runtime import Runtime
 from relume._engine.tasks import Task
-from relume._format.container import DataFile
+from relume._format import names
 from relume._format.notes import BAD, Notes
-from relume._format.record import Record
-from relume._format.sizes import sizes
 from relume._group import Group
-from relume._storage import Bytes, CancelToken, Folder, Storage, check_cancelled
+from relume._storage import CancelToken, Storage
 from relume.errors import CheckpointError, SaveError, _DamageError, _FencedError
 
 _POLL_S = 0.2
@@ -31,13 +29,6 @@ _MAX_LAST_FAILURES = 3  # at the end, each may take the whole timeout
 _ENDED = "the job ended before the copy did"
 NOTES, CHECK = "notes", "recheck"
 """Items that are no checkpoints start with these, and so sort after all ids."""
-
-
-class Upload(NamedTuple):
-    """A checkpoint, and the files that this rank is to send for it, with where it has them."""
-
-    record: Record
-    files: Sequence[tuple[DataFile, Folder, str]]
 
 
 class Backlog(NamedTuple):
@@ -59,6 +50,7 @@ class UploadWorker:
         group: Group,
         runtime: Runtime,
         storage: Storage,
+        sender: Sender,
         new_index: Callable[[], ArchiveIndex],
         send_history: Callable[[], None],
         reporter: Reporter,
@@ -66,8 +58,13 @@ class UploadWorker:
         gaps: Collection[str],
     ) -> None:
         self.backlog = Backlog(0, (), {}, Notes())
+        self.sends_deltas = self.keeps_base = False
+        """Whether the next copy may build on the last, and whether rotation must spare that one for it."""
         self._group, self._runtime, self._storage, self._reporter = group, runtime, storage, reporter
         self._new_index, self._index, self._send_history = new_index, new_index(), send_history
+        self._sender = sender
+        self._base = ""
+        """The newest checkpoint that it has copied."""
         self._done, self._gaps = set(whole), set(gaps)
         self._failures: dict[str, str] = {}
         self._tries: Counter[str] = Counter()
@@ -78,7 +75,7 @@ class UploadWorker:
         """What the round under way may read."""
         self._stragglers: list[tuple[Task, CancelToken]] = []
         self._stop_reason: str | None = None
-        self._settled = self._begun = self._moved_bytes = self._last_failures = 0
+        self._settled = self._last_failures = 0
         self._is_draining = self._is_abandoned = self._has_ended = False
         self._bell, self._progress = runtime.bell(), runtime.bell()
         self._task = Task(runtime, self._work)
@@ -112,7 +109,9 @@ class UploadWorker:
 
     def pinned(self) -> list[str]:
         """The checkpoints whose files a copy may yet read."""
-        return [] if self._stop_reason else sorted({*self._pending(self.backlog), *self._busy} - self._given_up)
+        # In this order: a copy makes its checkpoint the base before it stops being busy with it.
+        wanted = {*self._pending(self.backlog), *self._busy, *[self._base] * self.keeps_base}
+        return [] if self._stop_reason else sorted(wanted - self._given_up - {""})
 
     def _is_behind(self) -> bool:
         return self._settled != self.backlog.serial and not self._stop_reason and not self._is_abandoned
@@ -232,48 +231,29 @@ class UploadWorker:
 
     def _copy(self, index: ArchiveIndex, upload: Upload, backlog: Backlog) -> None:
         record, start_s = upload.record, self._runtime.monotonic()
-        if doomed := {token.deleting for _, token in self._stragglers} & {file.name for file in record.files}:
+        deleting = {names.original(token.deleting or "") for _, token in self._stragglers}
+        if doomed := deleting & {file.name for file in record.files}:
             raise SaveError(f"an earlier deletion of {doomed.pop()} in {self._storage.location} has not returned yet")
-        present = self._on_first(lambda: index.prepare(record))
-        if present is None:
+        prepared = self._on_first(lambda: index.prepare(record, self._base))
+        if prepared is None:
             if record.milestone or any(target == record.id for _, target in backlog.notes.tags.values()):
                 self._reporter.warn(
                     f"step {record.step} is tagged or a milestone, but the archive had rotated it out before, and "
-                    "can't take it again. It is kept in the run's folder alone; `relume repair --to` copies it."
+                    "can't take it again. It is kept in the run's folder alone; `relume copy` copies it."
                 )
             return
-        self._begun += 1
-        moved_bytes = sum(self._patiently(lambda: self._upload(upload, set(present))))
+        present, has_base = prepared
+        base = backlog.uploads.get(self._base) if self.sends_deltas and has_base and not self._stragglers else None
+        everyone = self._patiently(lambda: self._sender.send(upload, present, base))
+        stored = {name: size_bytes for theirs, _ in everyone for name, size_bytes in theirs.items()}
+        moved_bytes = sum(sent_bytes for _, sent_bytes in everyone)
         self._on_first(self._send_history)
-        if self._on_first(lambda: index.commit(record, backlog.notes, backlog.items)) or moved_bytes:
+        is_new = self._on_first(lambda: index.commit(record, backlog.notes, backlog.items, stored, self._base))
+        self._base = max(self._base, record.id)
+        if is_new or moved_bytes:
             took_s = self._runtime.monotonic() - start_s
             text = f"archived step {record.step} to {self._storage.location} ({size_text(moved_bytes)}, {took_s:.2f} s)"
             self._reporter.moved("archive", text, record, moved_bytes, commit_s=took_s, source="local")
-
-    def _upload(self, upload: Upload, present: set[str]) -> int:
-        archive, scratch = self._storage, self._runtime.scratch
-        budget_bytes = sizes.recheck_bytes if (self._begun - 1) % sizes.recheck_every else math.inf
-        moved_bytes = 0
-
-        def counted(chunks: Iterator[Bytes]) -> Iterator[Bytes]:
-            for chunk in chunks:
-                check_cancelled()
-                self._moved_bytes += len(chunk)
-                yield chunk
-
-        for file, storage, name in upload.files:
-            if file.name in present:
-                if file.size_bytes > budget_bytes:
-                    continue
-                budget_bytes -= file.size_bytes
-                if is_intact(counted(verified_chunks(archive, file.name, file, scratch))):
-                    continue
-            try:
-                archive.store(file.name, file.size_bytes, counted(verified_chunks(storage, name, file, scratch)))
-            except _DamageError as error:
-                raise _DamageError(f"the local copy is damaged: {error}") from error
-            moved_bytes += file.size_bytes
-        return moved_bytes
 
     def _on_first(self, action: Callable[[], Any]) -> Any:
         return self._patiently(action if self._group.rank == 0 else lambda: None)[0]
@@ -303,8 +283,8 @@ class UploadWorker:
         moved_bytes, moved_s = -1, self._runtime.monotonic()
         while True:
             is_done = task.wait(_POLL_S)
-            if self._moved_bytes != moved_bytes:
-                moved_bytes, moved_s = self._moved_bytes, self._runtime.monotonic()
+            if self._sender.moved_bytes != moved_bytes:
+                moved_bytes, moved_s = self._sender.moved_bytes, self._runtime.monotonic()
             is_stuck = self._runtime.monotonic() - moved_s > self._group.timeout_s
             is_over, is_abandoned = zip(
                 *self._group.all_gather("archiving", [is_done or is_stuck, self._is_abandoned]), strict=True

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from relume._format import names
+from relume._engine.catalog.chains import Chains
+from relume._format import delta, names
 from relume._format.container import DataFile
 from relume._format.notes import IdSet, Notes
 from relume._format.record import Record
@@ -41,7 +42,9 @@ class Catalog:
     maps: dict[str, dict[str, list[RedundancySet]]] = field(default_factory=dict)
     """By checkpoint, and then by name."""
     inventory: dict[str, list[StoredFile]] = field(default_factory=dict)
-    """Where each data or parity file is."""
+    """Where each data or parity file is. A file that a complete chain of deltas makes up counts as being there."""
+    chains: dict[int, Chains] = field(default_factory=dict)
+    """By volume, for those that have deltas."""
     sound_documents: dict[int, set[str]] = field(default_factory=dict)
     """By volume, as scanned."""
     unread_note: str = ""
@@ -86,7 +89,8 @@ class Catalog:
         for checkpoint in checkpoints:
             self.unreadable.pop(checkpoint, None)
             if record := self.records.pop(checkpoint, None):
-                used.update(file.name for file in record.files)
+                used.update(files := [file.name for file in record.files])
+                used.update(link for each in self.chains.values() for file in files for link in each.links(file))
             for present in self.sound_documents.values():
                 present.difference_update([names.record(checkpoint), *self.maps.get(checkpoint, ())])
             used.update(redundancy_set.name for redundancy_set in self.sets(checkpoint))
@@ -116,6 +120,8 @@ class Catalog:
             for copy in copies:
                 self.add_copy(copy)
         self.sound_documents = fresh.sound_documents
+        for volume, chains in fresh.chains.items():
+            self.chains.setdefault(volume, chains).add(chains.sizes)
         self.absorb(fresh.notes)
 
     def copies(self, name: str) -> list[StoredFile]:
@@ -127,6 +133,14 @@ class Catalog:
             [*(each for each in copies if each[:2] != copy[:2]), copy],
             key=lambda each: (each.name, each.volume),
         )
+
+    def add_chained(self, records: Collection[Record]) -> None:
+        """Count those of their files as present that a complete chain of deltas makes up."""
+        for volume, chains in self.chains.items():
+            for file in {file for record in records for file in record.files if file.name in chains.deltas}:
+                first, *others = chains.links(file.name)
+                if others and others[-1] in chains.sizes and chains.sizes[first] >= delta.tail_bytes(file.body_bytes):
+                    self.add_copy(StoredFile(volume, file.name, file.size_bytes))
 
     def add_map(self, name: str, sets: Iterable[RedundancySet]) -> None:
         maps = self.maps.setdefault(names.checkpoint_of(name) or "", {})

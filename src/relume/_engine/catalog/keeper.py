@@ -3,7 +3,7 @@
 Only the latest claim may commit or delete. A writer looks at the claims after it has written a record, and a sweep
 looks at the records after its own claim. So one of the two sees the other, even where no lock keeps a second job out.
 
-A deletion is noted everywhere before any file goes. Files go when no live checkpoint names them, and only if they match
+A deletion is noted everywhere before any file goes. Files go when no live checkpoint needs them, and only if they match
 our patterns. A job's rotation, the archive's and `relume prune` all end in `remove`.
 Each function that takes a topology is collective.
 """
@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from relume._engine.catalog.catalog import Catalog
+from relume._engine.catalog.chains import Chains
 from relume._engine.catalog.scan import list_volume, read_document
 from relume._engine.cluster.topology import Topology
 from relume._format import names
@@ -198,6 +199,13 @@ def _referenced(catalog: Catalog) -> set[str]:
     return found
 
 
+def _chained(catalog: Catalog, chains: Chains, doubt: str) -> list[str]:
+    """The kept files that are or may be stored as deltas, and those that any record up to `doubt` may name."""
+    kept = (file.name for record in catalog.records.values() for file in record.files)
+    doubtful = (name for name in chains.deltas if (names.checkpoint_of(name) or "") <= doubt)
+    return [*(name for name in kept if name in chains.deltas or not catalog.copies(name)), *doubtful]
+
+
 def leftovers(catalog: Catalog, listing: Iterable[str], horizon: str | None = None) -> list[str]:
     """Those of the names that we wrote and that nothing needs, folders last.
 
@@ -206,6 +214,7 @@ def leftovers(catalog: Catalog, listing: Iterable[str], horizon: str | None = No
     needed = _referenced(catalog)
     # A record that can't be read today may name any shareable file that is older than it.
     doubt = max(catalog.unreadable, default="")
+    linked = [each.needed(_chained(catalog, each, doubt)) for each in catalog.chains.values()]
     files, folders = [], set()
     for name in sorted(listing):
         checkpoint = names.checkpoint_of(name)
@@ -220,7 +229,11 @@ def leftovers(catalog: Catalog, listing: Iterable[str], horizon: str | None = No
             continue
         if is_temporary:
             files.append(name)
-        elif checkpoint is None or checkpoint in catalog.unreadable or names.original(name) in needed:
+        elif checkpoint is None or checkpoint in catalog.unreadable or any(is_link(name) for is_link in linked):
+            continue
+        elif names.DELTA.fullmatch(name) and (linked or names.original(name) not in needed):
+            files.append(name)
+        elif names.original(name) in needed:
             continue
         elif names.STORED.fullmatch(name) or names.REDUNDANCY_MAP.fullmatch(name):
             is_shareable = names.DATA_FILE.fullmatch(names.original(name)) and names.label(name) != names.MAIN
@@ -278,6 +291,8 @@ def collect_garbage(
         delete(storage, doomed)
     for name in leftovers(catalog, catalog.inventory, horizon):
         catalog.inventory.pop(name, None)
+    for chains in catalog.chains.values():
+        chains.discard(leftovers(catalog, chains.sizes, horizon))
     failure = next((theirs[0] for theirs in topology.group.all_gather("swept", failures[:1]) if theirs), None)
     return Collected(failure, {each for theirs in everyone for each in theirs})
 
@@ -337,7 +352,7 @@ def erase(topology: Topology, token: str) -> None:
             storage.delete(name)
         storage.sync("")
     topology.group.all_gather("erased")
-    for pattern in (names.NOTE, names.RECORD, names.REDUNDANCY_MAP, names.STORED, names.CLAIM):
+    for pattern in (names.NOTE, names.RECORD, names.REDUNDANCY_MAP, names.DELTA, names.STORED, names.CLAIM):
         for storage, listing in listings:
             doomed = list(filter(pattern.fullmatch, listing))
             for name in doomed:

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any, TypeAlias
 
 from relume._engine.catalog.catalog import Catalog, StoredFile
+from relume._engine.catalog.chains import Chains
 from relume._engine.cluster.topology import Topology
 from relume._engine.ledger import logged_events
 from relume._format import names
@@ -220,6 +221,9 @@ def _enter_files(catalog: Catalog, listings: dict[int, Listing]) -> None:
                 catalog.claim, catalog.attempt = max(catalog.claim, name), max(catalog.attempt, int(claim[1]))
             elif names.NOTE.fullmatch(name):
                 catalog.note_names.add(name)
+        if any(".delta-" in name for name in listing):
+            catalog.chains[volume] = Chains(listing)
+    catalog.add_chained(catalog.records.values())
     reasons = {checkpoint: "its record is gone" for checkpoint in seen if checkpoint in notes.committed}
     for (_, name), fault in catalog.damaged_documents.items():
         if record := names.RECORD.fullmatch(name):
@@ -236,9 +240,11 @@ def _doubt_notes(catalog: Catalog) -> None:
     is_first, catalog.is_noted_twice = not catalog.has_trace, not damaged
     if sound and len(damaged) < 2 and not (damaged and is_first):
         return
-    # Only a main file tells of its own checkpoint: the others live on as parts of later ones.
-    mains = (name for name in catalog.inventory if names.DATA_FILE.fullmatch(name) and names.label(name) == names.MAIN)
-    for checkpoint in filter(None, map(names.checkpoint_of, catalog.inventory if is_first else mains)):
+    # Only a main file that no delta builds on tells of its own checkpoint: the others live on as parts of later ones.
+    deltas = [name for each in catalog.chains.values() for name in each.deltas.values()]
+    files = {*catalog.inventory, *map(names.original, deltas)} - set(map(names.base_of, deltas))
+    mains = (name for name in files if names.DATA_FILE.fullmatch(name) and names.label(name) == names.MAIN)
+    for checkpoint in sorted(filter(None, map(names.checkpoint_of, files if is_first else mains))):
         if not catalog.knows(checkpoint):
             catalog.unreadable[checkpoint] = "its files are there, and neither a record nor a note of it"
     if damaged or catalog.records:

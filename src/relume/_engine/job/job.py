@@ -660,6 +660,7 @@ class Job:
             is_thorough = is_collective and patience_s == math.inf
             uploader.finish(run.housekeeper.catalog, patience_s, checks=is_thorough)
             if is_thorough:
+                uploader.release_base()
                 run.rotate()  # what the copy held on to
                 run.finish_archive()  # what that has mended
             uploader.check()

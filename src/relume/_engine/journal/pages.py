@@ -38,6 +38,12 @@ def copy_pages(source: Storage, target: Storage) -> None:
             target.put(name, data)
 
 
+def sweep(storage: Storage) -> None:
+    """Remove the copies that were cut short."""
+    for name in filter(names.is_temporary, storage.list(names.JOURNAL)):
+        storage.delete(name)
+
+
 def _longest(storages: Iterable[Storage]) -> dict[str, tuple[int, Storage]]:
     """By name, in order: the size of each page's longest copy, and where that is."""
     copies = sorted((name, size, at, each) for at, each in enumerate(storages) for name, size in _listing(each).items())
@@ -66,10 +72,10 @@ def catch_up(topology: Topology, others: Sequence[Storage | None]) -> None:
     sources = [*filter(None, others), *storages]
     for source, target in itertools.product(sources, storages):
         with suppress(OSError):
-            if source is not target:
+            if source is target:
+                sweep(target)
+            else:
                 copy_pages(source, target)
-            for name in filter(names.is_temporary, target.list(names.JOURNAL) if source is target else ()):
-                target.delete(name)
     if group.size == 1:
         return
     copies = _longest(sources)

@@ -1,12 +1,11 @@
-"""Repairing a run whose job is gone, in place or into another folder. Collective; the caller holds the locks."""
+"""Repairing and annotating a run from outside a job. Collective; the caller holds the locks."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from relume._engine.catalog import keeper
-from relume._engine.catalog.catalog import Catalog, StoredFile
+from relume._engine.catalog.catalog import StoredFile
 from relume._engine.cluster.topology import Topology, local_topology
 from relume._engine.events import Advance, Watch
 from relume._engine.journal import pages
@@ -14,7 +13,6 @@ from relume._engine.repair.rebuild import rebuild, write_files
 from relume._engine.repair.verify import LOST, REPAIRABLE, Verifier, fitted
 from relume._engine.restore.run_reader import RunReader
 from relume._format import names
-from relume._format.container import DataFile
 from relume._format.notes import DAMAGED, SOUND
 from relume._format.record import Record
 from relume._format.redundancy import Scheme
@@ -78,29 +76,6 @@ def _replace_damaged(run_reader: RunReader, record: Record, damaged: set[tuple[i
     for copy, file in broken:
         damaged.discard((copy.volume, copy.name))
         catalog.add_copy(StoredFile(copy.volume, copy.name, file.size_bytes))
-
-
-def copy_out(run_reader: RunReader, records: Sequence[Record], target: Topology, token: str, watch: Watch) -> None:
-    """Write `records` whole into `target`, which holds no run. The source is only read."""
-    history, catalog = run_reader.history, Catalog(run=run_reader.history.run)
-    with target.group.collective(CheckpointError, f"copying to {target.location}"):
-        keeper.take_over(target, catalog, names.claim(run_reader.next_attempt, token))
-        keeper.write_notes(target, catalog, token)
-        slots: dict[DataFile, int] = {}
-        for record in records:
-            fresh = [file for file in record.files if file not in slots]
-            for file in fresh:
-                slots[file] = len(slots) % len(target.slots)
-            orders = [(target.folder(slots[file]), file.name, file) for file in fresh if target.is_mine(slots[file])]
-            with watch(f"copying step {record.step}", sum(file.size_bytes for _, _, file in orders)) as advance:
-                write_files(run_reader.fetcher(record), orders, advance)
-            catalog.add(record)
-        keeper.replicate(target, catalog)
-        pages.catch_up(target, [*run_reader.topology.managed.values(), run_reader.archive])
-        notes = history.notes.portable
-        # A tag on a checkpoint that stays behind is removed, or an older record's own tag would come back.
-        tags = {tag: (stamp, each if each in catalog.records else "") for tag, (stamp, each) in notes.tags.items()}
-        keeper.write_notes(target, catalog, token, dataclasses.replace(notes, tags=tags), copies=2)
 
 
 def annotate(run_reader: RunReader, topology: Topology, token: str, **said: Mapping[str, str]) -> None:

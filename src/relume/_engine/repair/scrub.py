@@ -10,12 +10,13 @@ from typing import NamedTuple
 from relume._engine.catalog.catalog import Catalog, StoredFile
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import Advance
+from relume._engine.restore.deltas import sources
 from relume._engine.restore.fetch import read_or_nothing, verified_chunks
 from relume._format.container import DataFile
 from relume._format.redundancy import RedundancySet
 from relume._format.sizes import sizes
 from relume._redundancy.stripes import Stripe, parity_cell_bytes, parity_file
-from relume._storage import Bytes, Storage
+from relume._storage import Bytes, Source
 from relume.errors import _DamageError
 
 Problems = dict[tuple[int, str], str]
@@ -28,13 +29,14 @@ class Check(NamedTuple):
     """A stretch of one stored copy, and the way to read it."""
 
     copy: StoredFile
+    source: Source
     size_bytes: int
     read: Callable[..., Iterator[Bytes]]
-    """Takes a storage, a name and `scratch`, and raises if the stretch is damaged."""
+    """Takes a source, a name and `scratch`, and raises if the stretch is damaged."""
 
 
 def _read_parity(
-    redundancy_set: RedundancySet, position: int, storage: Storage, name: str, scratch: Bytes, parts: range
+    redundancy_set: RedundancySet, position: int, storage: Source, name: str, scratch: Bytes, parts: range
 ) -> Iterator[Bytes]:
     cell_bytes = parity_cell_bytes(redundancy_set)
     for cell in parts:
@@ -57,7 +59,7 @@ def plan_checks(topology: Topology, catalog: Catalog, files: Iterable[DataFile])
                     stored[parity[0]] = parity[1], cells, partial(_read_parity, each, position)
     checks: list[Check] = []
     problems: Problems = {}
-    turns = dict.fromkeys(topology.volumes, 0)
+    turns, volumes = dict.fromkeys(topology.volumes, 0), sources(topology, catalog)
     for name, (size_bytes, count, read) in stored.items():
         for copy in catalog.copies(name):
             slots = topology.volumes[copy.volume]
@@ -68,7 +70,7 @@ def plan_checks(topology: Topology, catalog: Catalog, files: Iterable[DataFile])
                 for first in range(0, count, _PARTS_PER_CHECK):
                     parts = range(first, min(first + _PARTS_PER_CHECK, count))
                     share_bytes = size_bytes * parts.stop // count - size_bytes * first // count
-                    checks.append(Check(copy, share_bytes, partial(read, parts=parts)))
+                    checks.append(Check(copy, volumes[copy.volume], share_bytes, partial(read, parts=parts)))
     return checks, problems
 
 
@@ -77,7 +79,7 @@ def run_checks(topology: Topology, checks: list[Check], advance: Advance = int) 
     found: list[tuple[int, str, str]] = []
 
     def run(check: Check) -> None:
-        storage, name = topology.storages[check.copy.volume], check.copy.name
+        storage, name = check.source, check.copy.name
         try:
             for _ in check.read(storage, name, scratch=topology.runtime.scratch):
                 pass

@@ -14,9 +14,11 @@ import xxhash
 from relume._engine.catalog.catalog import Catalog, StoredFile
 from relume._engine.cluster.topology import Topology
 from relume._engine.cluster.transfer import Request, Transfer, run_transfers
+from relume._engine.restore.deltas import sources
 from relume._format.container import INDEX, DataFile
 from relume._redundancy.stripes import Stripe
-from relume._storage import Bytes, Storage, check_cancelled, is_damage
+from relume._storage import Bytes, Source, check_cancelled, is_damage
+from relume._storage.held import HeldFiles
 from relume.errors import _DamageError, _UnreachableError
 
 _BLOCKS_A_TURN = 8
@@ -34,7 +36,7 @@ class BlockRead:
         self.is_met = False
 
 
-def read_or_nothing(storage: Storage, name: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes:
+def read_or_nothing(storage: Source, name: str, offset: int, size_bytes: int, scratch: Bytes) -> Bytes:
     """A damaged file reads as empty, which no checksum accepts."""
     try:
         return storage.read(name, offset, size_bytes, scratch)
@@ -44,7 +46,7 @@ def read_or_nothing(storage: Storage, name: str, offset: int, size_bytes: int, s
         return np.empty(0, np.uint8)
 
 
-def _is_gone(storage: Storage, name: str) -> bool:
+def _is_gone(storage: Source, name: str) -> bool:
     with suppress(OSError):
         return not storage.exists(name)
     return False
@@ -55,7 +57,7 @@ def _part(block: int) -> str:
 
 
 def verified_chunks(
-    storage: Storage, name: str, file: DataFile, scratch: Bytes, parts: range | None = None
+    storage: Source, name: str, file: DataFile, scratch: Bytes, parts: range | None = None
 ) -> Iterator[Bytes]:
     """One copy of a file, or the blocks `parts` of it, and then its index. Each chunk is valid until the next."""
 
@@ -85,13 +87,16 @@ def is_intact(chunks: Iterator[Bytes]) -> bool:
 class Fetcher:
     """Reads blocks, and delivers only those that pass their checksums. `_offer` is the one way to live memory."""
 
-    def __init__(self, topology: Topology, catalog: Catalog, archive: Storage | None = None) -> None:
+    def __init__(
+        self, topology: Topology, catalog: Catalog, archive: Source | None = None, held: HeldFiles | None = None
+    ) -> None:
         self.topology = topology
         self.damaged: set[tuple[int, str]] = set()
         """The volume and name of each copy that failed this rank."""
         self.sources: set[str] = set()
         self._catalog = catalog
-        self._archive = archive
+        self._archive, self._held = archive, held
+        self._volumes = sources(topology, catalog, held)
         self._indexes: dict[DataFile, bytes] = {}
 
     def fetch(self, reads: Sequence[BlockRead]) -> None:
@@ -105,6 +110,9 @@ class Fetcher:
 
     def _meet(self, reads: Sequence[BlockRead]) -> None:
         runtime = self.topology.runtime
+        if (held := self._held) is not None:
+            runtime.map(partial(self._from_held, held), [read for read in reads if read.file.name in held])
+            reads = [read for read in reads if not read.is_met]
         # More threads than cores would push each other's blocks out of the processor's cache.
         runtime.map(self._from_cache, reads, runtime.cores)
         runtime.map(self._from_disk, [read for read in reads if not read.is_met])
@@ -121,7 +129,7 @@ class Fetcher:
                 _share_downloads(self.topology, archive, [self._download(read) for read in reads if not read.is_met])
             runtime.map(partial(self._from_archive, archive), [read for read in reads if not read.is_met])
         if unmet := next((read for read in reads if not read.is_met), None):
-            storages = self.topology.storages
+            storages = self._volumes
             copies = self._catalog.copies(unmet.file.name)
             is_missing = all(copy.volume in storages and _is_gone(storages[copy.volume], copy.name) for copy in copies)
             fault = "it is missing" if is_missing else f"{_part(unmet.block)} fails its checksum"
@@ -137,12 +145,16 @@ class Fetcher:
             self.damaged.add((copy.volume, copy.name))
 
     def _serve(self, slot: int, name: str, offset: int, size_bytes: int) -> Bytes:
-        storage = self.topology.storages[self.topology.slots[slot].volume]
+        storage = self._volumes[self.topology.slots[slot].volume]
         return read_or_nothing(storage, name, offset, size_bytes, self.topology.runtime.scratch)
+
+    def _from_held(self, held: HeldFiles, read: BlockRead) -> None:
+        data = read_or_nothing(held, read.file.name, *read.file.span(read.block), self.topology.runtime.scratch)
+        self._offer(read, data, "local")
 
     def _from_cache(self, read: BlockRead) -> None:
         """A block that is not in the page cache is left to the disk, and so is whatever goes wrong here."""
-        storages, data = self.topology.storages, (scratch := self.topology.runtime.scratch)[:0]
+        storages, data = self._volumes, (scratch := self.topology.runtime.scratch)[:0]
         if copy := next((each for each in self._catalog.copies(read.file.name) if each.volume in storages), None):
             with suppress(OSError):
                 data = storages[copy.volume].read_cached(copy.name, *read.file.span(read.block), scratch)
@@ -150,8 +162,8 @@ class Fetcher:
 
     def _from_disk(self, read: BlockRead) -> None:
         for copy in self._catalog.copies(read.file.name):
-            if copy.volume in self.topology.storages and not read.is_met:
-                storage, span = self.topology.storages[copy.volume], read.file.span(read.block)
+            if copy.volume in self._volumes and not read.is_met:
+                storage, span = self._volumes[copy.volume], read.file.span(read.block)
                 data = read_or_nothing(storage, copy.name, *span, self.topology.runtime.scratch)
                 self._offer(read, data, "local", copy)
 
@@ -214,7 +226,7 @@ class Fetcher:
         request = Request(0, read.file.name, *read.file.span(read.block))
         return Transfer([request], lambda parts: self._offer(read, parts[0], "archive"))
 
-    def _from_archive(self, archive: Storage, read: BlockRead) -> None:
+    def _from_archive(self, archive: Source, read: BlockRead) -> None:
         try:
             data = read_or_nothing(archive, read.file.name, *read.file.span(read.block), self.topology.runtime.scratch)
         except OSError as error:
@@ -222,7 +234,7 @@ class Fetcher:
         self._offer(read, data, "archive")
 
 
-def _share_downloads(topology: Topology, archive: Storage, transfers: Sequence[Transfer]) -> None:
+def _share_downloads(topology: Topology, archive: Source, transfers: Sequence[Transfer]) -> None:
     """Collective. Where several ranks need one block from the archive, one downloads it and passes it on.
 
     Each transfer has one range, whose slot means nothing. A download that fails arrives as zeros.

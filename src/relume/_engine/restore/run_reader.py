@@ -11,11 +11,13 @@ from relume._engine.catalog.catalog import Catalog
 from relume._engine.catalog.history import Choice, History
 from relume._engine.catalog.scan import scan
 from relume._engine.cluster.topology import Slot, Topology
+from relume._engine.restore.deltas import ChainReader
 from relume._engine.restore.fetch import Fetcher
 from relume._engine.restore.loader import malformed_as_damage
 from relume._engine.restore.reader import CheckpointReader
 from relume._format.record import Record
-from relume._storage import Storage
+from relume._storage import Source, Storage
+from relume._storage.held import HeldFiles
 from relume._text import some
 from relume.errors import CheckpointError, UnrecoverableError, _DamageError, _UnreachableError
 
@@ -38,6 +40,8 @@ class RunReader:
         self.archive = archive
         self.archived: Catalog | None = None
         self.archive_failure: str | None = None
+        self.held: HeldFiles | None = None
+        """Files that a reader has at hand, and that are tried first."""
         with topology.group.collective(CheckpointError, f"reading {topology.location}"):
             self.catalog = scan(topology)
         if archive is not None:
@@ -50,6 +54,8 @@ class RunReader:
                     raise
                 self.archive_failure = str(error)
         self.history = History(self.catalog, self.archived)
+        if self.archived is not None:  # a copy that was cut short has left files there, and no record
+            self.archived.add_chained(self.catalog.records.values())
 
     @property
     def next_attempt(self) -> int:
@@ -67,7 +73,10 @@ class RunReader:
         return sum(copy.size_bytes for each in inventories for copies in each.values() for copy in copies)
 
     def fetcher(self, record: Record) -> Fetcher:
-        return Fetcher(self.topology, self.catalog, self.archive_with(record))
+        archive: Source | None = self.archive_with(record)
+        if archive is not None and self.archived is not None and self.archived.chains:
+            archive = ChainReader(archive, self.archived.chains[0], self.topology.runtime)
+        return Fetcher(self.topology, self.catalog, archive, self.held)
 
     def read(self, record: Record) -> CheckpointReader:
         with malformed_as_damage():

@@ -411,6 +411,8 @@ class Run:
             with housekeeper.writing():
                 record = writer.save(snapshot, draft, handover, is_final=request.is_final)
         except _FullError:
+            if self.uploader is not None:
+                self.uploader.release_base()
             # A job that was killed between a commit and its rotation has left one checkpoint too many.
             kept = retention.live(housekeeper.catalog.records.values(), housekeeper.catalog.notes)
             if housekeeper.is_protected and kept[-1:] == [writer.previous] and not self.group.broken:
