@@ -23,6 +23,7 @@ VERBS = {
     "verify": lambda run, out: ["verify", run],
     "repair": lambda run, out: ["repair", run],
     "repair --to": lambda run, out: ["repair", run, "--to", out],
+    "copy": lambda run, out: ["copy", run, out],
     "diff": lambda run, out: ["diff", run, run],
     "export": lambda run, out: ["export", run, "-o", out],
     "prune": lambda run, out: ["prune", run, "--keep", 1, "--damaged"],
@@ -76,7 +77,7 @@ def test_a_damaged_folder_gets_the_cause(tmp_path, verb, pattern):
         assert "fails its checksum" in answer.out + answer.err
         assert answer.code == (0 if verb == "ls" else 3)
     assert newest(run, pattern).exists()
-    assert not contents(tmp_path / "out")
+    assert not [name for name in contents(tmp_path / "out") if verb != "copy" or name.startswith(("data", "commits"))]
 
 
 @pytest.mark.parametrize("verb", ON_RUNS)
