@@ -633,7 +633,7 @@ class Job:
         if not (loop.steps_seen or loop.begun or self._saves_seen):
             self.run.outputs.take_back()
         # A rank that waits for its peers at its exit must have reason to think that they are leaving too.
-        is_safe = loop.was_left_on_purpose or self.control.size == 1
+        is_safe = loop.was_left_on_purpose or self.control.size == 1 or (loop.owed and loop.owed is self._held)
         if not is_collective and not (saves_rest and is_safe and not self.control.broken):
             self._saver.wait()
             return
