@@ -1,5 +1,6 @@
 """Scripts under Accelerate, written as their users would write them."""
 
+import atexit
 import itertools
 import math
 import os
@@ -197,6 +198,37 @@ def one_epoch(stop, **config):
                     ckpt.save(step)
                     break
     return seen
+
+
+def unclosed(destroys):
+    """Its only save is due on its last batch."""
+    accelerator = accelerator_of()
+    model, loader = accelerator.prepare(Network(), loader_of("plain", 8))
+    ckpt = relume.accelerate.attach(accelerator, "run", every=2)
+    for step, batch in enumerate(loader, ckpt.resume() + 1):
+        accelerator.backward(model(batch).sum())
+        ckpt.step(step)
+    if destroys:
+        torch.distributed.destroy_process_group()
+    atexit._run_exitfuncs()
+    os._exit(0)
+
+
+def schedules():
+    """The rates after an epoch, for each way to size a schedule by Relume's loader."""
+    accelerator = accelerator_of()
+    copies, loader = accelerator.num_processes, loader_of("ours", 8)
+    optimizers = [torch.optim.SGD(Network().parameters(), 1.0) for _ in range(3)]
+    steps = len(loader) * 2
+    samples = steps * 2 * accelerator.num_processes  # for a log
+    scaled = len(loader) * 2 * copies
+    plain = accelerator.prepare(torch.optim.lr_scheduler.LinearLR(optimizers[0], 1, 0, steps))
+    counted = accelerator.prepare(torch.optim.lr_scheduler.LinearLR(optimizers[1], 1, 0, scaled))
+    fixed = accelerator.prepare(torch.optim.lr_scheduler.LinearLR(optimizers[2], 1, 0, 8))
+    for _ in loader:
+        for each in (*optimizers, plain, counted, fixed):
+            each.step()
+    return [samples, [each.param_groups[0]["lr"] for each in optimizers]]
 
 
 def by_hand(kill=None, options=None, is_prepared=False):

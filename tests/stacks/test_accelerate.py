@@ -1,5 +1,7 @@
 import pytest
 
+import relume
+
 SCRIPT = "accelerate_jobs.script"
 EVERY_3 = {"options": {"every": 3}}
 CASES = {
@@ -48,6 +50,16 @@ def test_a_plain_checkpointer_keeps_the_position_the_accumulation_and_the_schedu
     found = check_exact("accelerate_jobs.by_hand", [(4, 3)], 2, is_prepared=is_prepared, **EVERY_3)[0]
     assert found["rates"] == pytest.approx([1 - step / 6 for step in range(5 + is_prepared)])
     assert found["warnings"] == []
+
+
+def test_only_a_schedule_that_would_end_early_is_slowed(launch, tmp_path):
+    assert launch("accelerate_jobs.schedules", tmp_path, 2).finished[0][1] == pytest.approx([0.5] * 3)
+
+
+@pytest.mark.parametrize("destroys", [False, True])
+def test_a_save_on_the_last_batch_is_made_without_a_close(launch, tmp_path, destroys):
+    assert launch("accelerate_jobs.unclosed", tmp_path, 2, destroys=destroys).codes == [0, 0]
+    assert relume.open(tmp_path / "run").step == 2
 
 
 def test_an_import_goes_on_at_its_batch(launch, tmp_path):

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from relume._engine.events import say
@@ -75,6 +76,8 @@ class AcceleratorCheckpointer(Checkpointer):
             raise
         patches.wrap(accelerator, "backward", self._backward)
         patches.wrap(accelerator, "end_training", self._end_training)
+        if accelerator.num_processes > 1:
+            patches.wrap(torch.distributed, "destroy_process_group", self._destroy_group)
 
     def _collect(self) -> None:
         """Collective. Track what has been prepared or registered since the last time."""
@@ -212,9 +215,14 @@ class AcceleratorCheckpointer(Checkpointer):
         return backward(*others, **named)
 
     def _end_training(self, end: Original) -> None:
-        """It destroys the process group."""
         self._job.make_held_save()
         end()
+
+    def _destroy_group(self, destroy: Original, group: Any = None) -> None:
+        """A distributed model can't be saved without its group."""
+        if group in (None, torch.distributed.group.WORLD):
+            self._job.make_held_save()
+        destroy(group)
 
     def step(self, step: int) -> bool:
         if self._is_repeated(step):
