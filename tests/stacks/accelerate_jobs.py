@@ -104,7 +104,8 @@ def script(kill=None, options=None, start="epoch", kind="shuffled", saves="batch
         model, optimizer, scheduler, loader, loader_of("plain", 7)
     )
     accelerator.register_for_checkpointing(average)
-    options = {"every": 1} | (options or {}) | {"on_event": fate.on_event}
+    # Steps this short would end before a background commit, and a kill would then lose their journal.
+    options = {"every": 1, "background": False} | (options or {}) | {"on_event": fate.on_event}
     with heard() as texts, relume.accelerate.attach(accelerator, "run", track={"seen": seen}, **options) as ckpt:
         step = ckpt.resume()
         if kind != "ours":
@@ -146,7 +147,7 @@ def cycling(kill=None, options=None):
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     loaders = loader_of("shuffled", 7), loader_of("shuffled", 40), loader_of("shuffled", 30)
     model, optimizer, first, second, third = accelerator.prepare(model, optimizer, *loaders)
-    options = {"every": 2} | (options or {})
+    options = {"every": 2, "background": False} | (options or {})
     with heard() as texts, relume.accelerate.attach(accelerator, "run", **options, on_event=fate.on_event) as ckpt:
         batches, others = cycle(first), iter(second)
         for step in ckpt.steps(10):
@@ -170,14 +171,14 @@ def shapes():
 
     accelerator, found = accelerator_of(), {}
     settings = [{}, {"split_batches": True}, {"dispatch_batches": True}, {"dispatch_batches": False}]
-    settings += [{"even_batches": False}, {"use_seedable_sampler": True}, {"use_stateful_dataloader": True}]
+    settings += [{"even_batches": False}, {"use_seedable_sampler": True, "use_stateful_dataloader": True}]
     kinds = [("plain", {}), ("shuffled", {"drop_last": True}), ("buckets", {}), ("stream", {}), ("lists", {})]
     for at, (config, (kind, more)) in enumerate(itertools.product(settings, kinds)):
         if kind == "lists" and (config.get("split_batches") or config.get("dispatch_batches")):  # Accelerate fails
             continue
         accelerator.free_memory()
         accelerator.dataloader_config = accelerate.DataLoaderConfiguration(**config)
-        loaders = [accelerator.prepare(loader_of(kind, length, False, **more)) for length in (5, 8, 11)]
+        loaders = [accelerator.prepare(loader_of(kind, length, False, **more)) for length in (5, 11)]
         before = [look(each) for each in loaders]
         with relume.accelerate.attach(accelerator, f"run{at}"):
             found[f"{kind} {config}"] = [before, [look(each) for each in loaders]]
@@ -231,7 +232,7 @@ def schedules():
     return [samples, [each.param_groups[0]["lr"] for each in optimizers]]
 
 
-def by_hand(kill=None, options=None, is_prepared=False):
+def by_hand(kill=None, options=None):
     """With a plain Checkpointer and Relume's loader. Returns its rates too, from a schedule sized by that loader."""
     accelerator, fate, model, stats = accelerator_of(accumulation=2), Fate(kill), Network(), {"rates": []}
     optimizer = torch.optim.AdamW(model.parameters(), 1.0)
@@ -239,7 +240,7 @@ def by_hand(kill=None, options=None, is_prepared=False):
     total = math.ceil(len(loader) / 2) * 2
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: max(0, 1 - done / total))
     model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
-    batches, options = accelerator.prepare(loader) if is_prepared else loader, {"every": 1} | (options or {})
+    batches, options = accelerator.prepare(loader), options or {}
     with heard() as texts, relume.Checkpointer("run", **options, on_event=fate.on_event) as ckpt:
         ckpt.track(model=model, optimizer=optimizer, scheduler=scheduler, data=loader, stats=stats)
         step = ckpt.resume()

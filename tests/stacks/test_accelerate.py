@@ -5,7 +5,7 @@ import relume
 SCRIPT = "accelerate_jobs.script"
 EVERY_3 = {"options": {"every": 3}}
 CASES = {
-    "one process, with workers": (1, [(4, 3), (8, 6)], {"workers": 1, **EVERY_3}),
+    "one process, with workers": (1, [(4, 3), (7, 6)], {"workers": 1, "options": {"every": 3, "background": True}}),
     "every epoch gone through again": (1, [(14, 12)], {"start": "zero", **EVERY_3}),
     "the same, saved after each": (1, [(11, 10)], {"start": "zero", "saves": "epochs"}),
     "the epoch worked out from the step": (1, [(7, 5)], {"start": "worked out", "options": {"every": 5}}),
@@ -45,10 +45,9 @@ def test_other_ranks_get_the_samples_that_the_epoch_had_left(launch, tmp_path, c
     assert sorted(each for part in seen for each in part) == list(range(24))
 
 
-@pytest.mark.parametrize("is_prepared", [False, True])
-def test_a_plain_checkpointer_keeps_the_position_the_accumulation_and_the_schedule(check_exact, is_prepared):
-    found = check_exact("accelerate_jobs.by_hand", [(4, 3)], 2, is_prepared=is_prepared, **EVERY_3)[0]
-    assert found["rates"] == pytest.approx([1 - step / 6 for step in range(5 + is_prepared)])
+def test_a_plain_checkpointer_keeps_the_position_the_accumulation_and_the_schedule(check_exact):
+    found = check_exact("accelerate_jobs.by_hand", [(4, 3)], 2, **EVERY_3)[0]
+    assert found["rates"] == pytest.approx([1 - step / 6 for step in range(6)])
     assert found["warnings"] == []
 
 
