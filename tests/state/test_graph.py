@@ -285,3 +285,29 @@ def test_a_cycle_through_a_tuple_that_has_left_the_state_stays_whole(tmp_path):
         state = {"cells": cells}
         run(tmp_path, {"state": state}, total, lambda step, state=state: state.clear())
     assert state == {} and cells[0] is pair
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [(Link, lambda each: each.others), (torch.tensor, int), (np.array, int)],
+    ids=["objects", "tensors", "arrays"],
+)
+def test_the_entries_of_a_long_table_keep_their_identity(tmp_path, make, read):
+    def step(number):
+        table.reverse()
+        table[0] = make(-1)
+        if type(last := table[-1]) is Link:
+            last.others += 7
+        else:
+            last += 7
+
+    for _ in range(2):  # the second only resumes
+        table = [make(at) for at in range(2000)]
+        for at, each in enumerate(table if make is Link else ()):
+            each.others = at
+        first, state = table.copy(), {"table": table, "again": table}
+        assert run(tmp_path, {"state": state}, 1, step) == []
+        assert state["table"] is state["again"] is table
+        assert all(each is other for each, other in zip(table[:0:-1], first, strict=False))
+        assert table[0] is not first[-1]
+        assert [*map(read, first)] == [7, *range(1, 2000)]

@@ -205,6 +205,8 @@ class Capture:
             return node
         if (entry := origins.by_id.get(id(value))) is not None and entry.get() is not value:
             entry = None
+        elif entry is not None and entry.first is None and entry.label == path:  # as most of a large state are
+            return node
         there = entry if entry is not None and entry.label == path else origins.by_path.get(path)
         if entry is None and (there is None or there.is_gone or type(node) not in (dict, list)):
             return node

@@ -14,7 +14,7 @@ import xxhash
 
 from relume._format.container import read_blocks
 from relume._state import classes, registry, values
-from relume._state.memory import SMALL_BYTES
+from relume._state.memory import SMALL_BYTES, gather
 from relume._state.nodes import ABSENT, UnsupportedError
 from relume._state.registry import Reach
 
@@ -184,15 +184,16 @@ class OfArray(Fingerprint):
         self.content = self._content_of(value)
 
     def _content_of(self, value: Any) -> tuple[Any, bytes] | None:
-        info = None
-        with suppress(UnsupportedError):
-            info = registry.describe(value)
-        if info is None or len(info.blocks) != 1 or not info.is_fillable:
+        if plain := registry.plain(value):
+            memory, form = plain[2], (plain[0].node["dtype"], plain[0].node["shape"])
+        elif (info := registry.try_describe(value)) and len(info.blocks) == 1 and info.is_fillable:
+            memory, form = info.blocks[0][1], (info.dtype, info.shape)
+        else:
             return None
-        memory, form = info.blocks[0][1], (info.dtype, info.shape)
         self.size_bytes = size_bytes = memory.size_bytes
         if memory.device is None and size_bytes <= SMALL_BYTES:
-            return form, memory.view(0, size_bytes, np.empty(size_bytes, np.uint8)).tobytes()
+            gather([memory], [0], copy := np.empty(size_bytes, np.uint8))
+            return form, copy.tobytes()
         checksum, scratch = xxhash.xxh3_128(), np.empty(_SAMPLE_BYTES, np.uint8)
         if memory.device is None and size_bytes <= WHOLE_BYTES and not self._is_sampled:
             for data in read_blocks(memory.view, size_bytes):

@@ -8,22 +8,26 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Collection, Mapping, Sized
 from contextlib import suppress
+from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 from relume._format.document import digest, dumps
 from relume._state import classes, registry, values, variables
 from relume._state.capture import Capture
-from relume._state.nodes import ABSENT, Node, UnsupportedError, join, type_of
+from relume._state.nodes import ABSENT, SHALLOW, Node, UnsupportedError, join, type_of
 from relume._state.origins import VARIABLES, Origin, Origins, is_plain
 from relume._state.paths import Patterns
+from relume._state.registry import Reach, TypeHandler
 from relume._state.tracked import Tracked
 from relume._state.walk import Visit, walk
 
 _MAX_ENTRIES, _MAX_ITEMS, _MAX_PATHS = 1024, 4096, 10_000
 """A longer table, a longer list, and whatever comes after so many paths, is data and holds no settings."""
 _MAX_LETTERS = 400
+_ITEM = itemgetter(1)
 
 Switches = Callable[[Tracked | None], Mapping[str, tuple[Any, str]]]
 """Gives the flags that some object has now: by path, their owners and attributes."""
@@ -68,6 +72,16 @@ def spelt(signature: tuple[Any, Any]) -> list[Any]:
     return [list(signature[0]), str(signature[1])]
 
 
+def _lead_nowhere(handler: TypeHandler, found: Collection[Any]) -> bool:
+    """Whether they are ordinary arrays, or objects that hold only numbers and strings."""
+    if handler.is_immutable or handler.is_code or "reduced" in handler.names:
+        return False
+    inners = map(handler.children, found, repeat(Reach.CONTAINERS))
+    if handler.arrays:
+        return all(each is None for each in inners) and not any(map(handler.is_doubtful, found))
+    return all(each is not None and values.JSON_TYPES.issuperset(map(type, map(_ITEM, each))) for each in inners)
+
+
 class Given:
     """The tracked objects as the script set them up."""
 
@@ -99,6 +113,7 @@ class Given:
         self.in_force: dict[str, Node] = {}
         """Where a restore has overridden a setting: the one that the run goes on with."""
         self._seen: dict[int, Any] = {}
+        """What `take` has dealt with, and the walk has not gone into."""
 
     @property
     def is_reliable(self) -> bool:
@@ -116,9 +131,32 @@ class Given:
             if has_ignored and ignored.match(visit.path):
                 visit.goes_in = False
                 continue
+            visit.goes_in = visit.goes_in and id(visit.value) not in self._seen
             entry = self.origins.note(visit)
             if self._note_one(visit, entry, False) and visit.path not in self.settings:
                 self.listed[visit.path] = visit.shows_plain
+            if visit.goes_in and type(visit.value) in (dict, list) and len(visit.value) > _MAX_ENTRIES:
+                self._take_table(visit, ignored)
+
+    def _take_table(self, table: Visit, ignored: Patterns) -> None:
+        """Note a long table's entries at once, if they are new, alike and lead nowhere. That takes half the time."""
+        entries = table.handler.children(table.value, Reach.CONTAINERS) or ()
+        found = {join(table.path, key): each for key, each in entries if type(each) not in values.JSON_TYPES}
+        handlers, by_id = {*map(registry.handler_of, found.values())}, {id(each): each for each in found.values()}
+        if len(handlers) != 1 or len(by_id) < len(found) or not self.origins.by_id.keys().isdisjoint(by_id):
+            return
+        if table.depth + 1 >= SHALLOW or (ignored and any(map(ignored.match, found))):
+            return
+        if not _lead_nowhere(handler := handlers.pop(), found.values()):
+            return
+        noted = self.origins.note_new(found, handler)
+        self.paths.update(dict.fromkeys(found, not handler.arrays))
+        if handler.arrays:
+            for (path, array), entry in zip(found.items(), noted, strict=True):
+                self.note_array(array, path, entry.memory)
+        else:
+            self._seen |= by_id
+        self._seen[id(table.value)], table.goes_in = table.value, False
 
     def note(self, value: Any, path: str, *, is_of_schedule: bool = False) -> None:
         """For a handler: a part of an object's own state. Whatever can't be saved is reported by the first save."""
@@ -161,8 +199,14 @@ class Given:
     def record(self, capture: Capture) -> Node:
         """What the checkpoint of that capture keeps."""
         rebound, resized = dict[str, Node](), dict[str, Node]()
+        last_first = last_shape = None
         for array, value in capture.arrays.values() if self.shapes else ():
-            if (first := self.shapes.get(array.key)) and first != signature(value):
+            first, shape = self.shapes.get(array.key), array.nodes[0]["shape"]
+            if first is None or (first is last_first and shape is last_shape):  # only arrays of one `Form` share a list
+                continue
+            if first == signature(value):
+                last_first, last_shape = first, shape
+            else:
                 reference = self._memories[array.key]
                 is_same = reference is not None and reference() is registry.anchor(value)
                 (resized if is_same else rebound)[array.key] = spelt(first)

@@ -55,7 +55,11 @@ class Origin:
         self._held, self._is_kept = value, is_kept
         self._weak: weakref.ref[Any] | None = None
         # `Module.to` can't swap a tensor that has a weak reference.
-        if not is_kept and type(value).__weakrefoffset__ and not (handler.turn == 0 and hasattr(value, "grad")):
+        if (
+            not is_kept
+            and (kind := type(value)).__weakrefoffset__
+            and not (handler.turn == 0 and hasattr(kind, "grad"))
+        ):
             self._held, self._weak = ABSENT, weakref.ref(value)
         self.first: Fingerprint | None = None
         self.is_watched = False
@@ -71,13 +75,8 @@ class Origin:
         """The object, or `ABSENT` if it is no more."""
         return self._held if self._weak is None else ABSENT if (value := self._weak()) is None else value
 
-    def drop_if_unused(self) -> None:
-        if self._weak is None:
-            if self._held is not ABSENT and (self._is_kept or sys.getrefcount(self._held) > 2):  # the slot, the call
-                return
-            self._held = ABSENT
-        if self.get() is ABSENT:
-            self.first, self.is_gone = None, self.memory is None or self.memory() is None
+    def drop(self) -> None:
+        self._held, self.first, self.is_gone = ABSENT, None, self.memory is None or self.memory() is None
 
     @property
     def is_held(self) -> bool:
@@ -179,16 +178,25 @@ class Origins:
             self.doubtful.append(entry)
         return entry
 
+    def note_new(self, found: dict[str, Any], handler: TypeHandler) -> list[Origin]:
+        """As `note`, for values by their paths that can change, are in no doubt, and have not been seen."""
+        entries = [self._add(value, path, handler) for path, value in found.items()]
+        for entry in entries:
+            entry.is_watched, entry.holders = True, -1
+        self._new += entries
+        self.classes.update(map(type, found.values()))
+        return entries
+
     def finish(self) -> None:
         """Note what the new objects hold, what lies beside them, and which variables refer to them."""
         self.sweep()  # of the containers that handlers have made on the way
         count, watched, scripts = 0, [], []
         for entry in self._new:
-            if entry.get() is ABSENT:
+            if (value := entry.get()) is ABSENT:
                 continue
             count, handler = count + 1, entry.handler
             if handler.arrays:
-                entry.holders += sys.getrefcount(entry.get()) - 1 - (entry._weak is None)
+                entry.holders += sys.getrefcount(value) - 2 - (entry._weak is None)
             if handler.is_given or handler.is_code:
                 scripts.append(entry)
             if count <= _MAX_NOTED and entry.is_watched and not handler.is_given:
@@ -223,10 +231,9 @@ class Origins:
             entry.first = fingerprints.of(value, entry.handler, is_sampled=self._checked_bytes > _MAX_CHECKED_BYTES)
         if type(entry.first) is OfArray:
             self._checked_bytes += min(entry.first.size_bytes, fingerprints.WHOLE_BYTES)
-        elif items := entry.first and entry.first.items:
-            plain, of = values.JSON_TYPES, self.of
-            if not plain.issuperset(map(type, items)):
-                items[:] = [each if type(each) in plain else of(each) or each for each in items]
+        elif (items := entry.first and entry.first.items) and not values.JSON_TYPES.issuperset(map(type, items)):
+            found = zip(items, map(self.by_id.get, map(id, items)), strict=True)
+            items[:] = [origin if origin and origin.get() is each else each for each, origin in found]
 
     def _note_beside(self, root: Origin) -> None:
         """Walk what a `state_dict()` may leave out."""
@@ -306,8 +313,12 @@ class Origins:
     def sweep(self) -> None:
         """Let go of whatever nothing else refers to. A container comes before its contents."""
         for entry in self.all:
-            if not entry.is_gone:
-                entry.drop_if_unused()
+            if entry._weak is not None:
+                is_used = entry._weak() is not None
+            else:  # the slot and the call each refer to it
+                is_used = entry._held is not ABSENT and (entry._is_kept or sys.getrefcount(entry._held) > 2)
+            if not (is_used or entry.is_gone):
+                entry.drop()
 
     def gone(self) -> list[str]:
         return [each.label for each in self.all if each.is_gone and not each.label.startswith(VARIABLES)]

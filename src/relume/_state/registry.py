@@ -284,6 +284,14 @@ def describe(value: Any) -> ArrayInfo | None:
     return arrays.describe(value) if arrays else None
 
 
+def try_describe(value: Any) -> ArrayInfo | None:
+    """The same, with None too for an array that can't be saved. The save or restore tells of that, with its path."""
+    try:
+        return describe(value)
+    except UnsupportedError:
+        return None
+
+
 def plain(value: Any) -> Plain | None:
     """The same the quick way, where that will do."""
     arrays = (_by_type.get(type(value)) or handler_of(value)).arrays

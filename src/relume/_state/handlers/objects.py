@@ -155,6 +155,9 @@ def plan_fields(plan: RestorePlan, node: Node, made: Any, live: Any, path: str, 
     kind, saved = kind or type(made), node["fields"]
     if made is not live and _needs_trust(node, kind) and not trust.is_trusted(kind, plan.tracked.classes):
         raise UnsupportedError(trust.refusal(classes.full_name(kind)))
+    if made is live and _only_updates(plan, node, live, path):
+        plan.actions.append(partial(live.__dict__.update, saved))
+        return
     present = {} if live is ABSENT else state_of(live)
     items = plan.bind_entries(saved.items(), present, path, place or CONTAINER)
     _check(kind, node, items)
@@ -171,6 +174,15 @@ def plan_fields(plan: RestorePlan, node: Node, made: Any, live: Any, path: str, 
     unexplained = [name for name in lacking if name not in node.get("deleted", ())]
     items |= {name: present[name] for name in _added(plan, kind, unexplained, present, path)}
     plan.then(items, partial(_put, live, node, [name for name in lacking if name not in items]))
+
+
+def _only_updates(plan: RestorePlan, node: Node, live: Any, path: str) -> bool:
+    """Whether the node has just a number or a string for each entry of the object's `__dict__`, as most have."""
+    layout, saved = classes.layout(type(live)), node["fields"]
+    if not layout.is_simple or layout.declared or "setstate" in node or type(own := live.__dict__) is not dict:
+        return False
+    is_plain = own.keys() == saved.keys() and values.JSON_TYPES.issuperset(map(type, saved.values()))
+    return is_plain and plan.takes_plain_values(path)
 
 
 def _added(plan: RestorePlan, kind: type, names: list[str], present: dict[str, Any], path: str) -> list[str]:
