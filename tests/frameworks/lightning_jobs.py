@@ -13,6 +13,7 @@ from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, WeightedRandomSampler
 
 import relume
@@ -20,6 +21,7 @@ import relume.torch
 from relume.lightning import CheckpointCallback
 from tests.frameworks.jobs import Fate, SizedStream, Stream, digest, error_of, noise, on_own_node, rank, ranks, run_docs
 from tests.support import footprint
+from tests.support.sharded import put_fsdp1_on_cpus
 
 
 class Noisy(Dataset):
@@ -107,6 +109,21 @@ class Sharded(Model):
         fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
 
+class FSDPOnCPUs(strategies.FSDPStrategy):
+    """Lightning refuses its own class without a GPU, and gives torch no device for a CPU."""
+
+    def setup_environment(self):
+        unshard = FlatParamHandle.unshard
+
+        def only_in_a_pass(handle):
+            assert handle._training_state.name != "SUMMON_FULL_PARAMS" or self.lightning_module.trainer.state.finished
+            unshard(handle)
+
+        FlatParamHandle.unshard = only_in_a_pass
+        put_fsdp1_on_cpus()
+        super().setup_environment()
+
+
 class Diary(lightning.Callback):
     """Each hook must run once, and see the same counters and metrics."""
 
@@ -189,7 +206,7 @@ LOADERS = {
     "reloaded": lambda data: Reloading(),
 }
 CALLBACKS = {
-    "average": callbacks.EMAWeightAveraging,
+    "average": getattr(callbacks, "EMAWeightAveraging", lightning.Callback),  # it came with Lightning 2.6
     "accumulate": lambda: callbacks.GradientAccumulationScheduler({1: 2}),
     "freeze": Freezer,
     "stop": lambda: callbacks.LambdaCallback(on_train_batch_end=lambda trainer, *_: setattr(trainer, "should_stop", 1)),
@@ -207,6 +224,8 @@ def fit(kill=None, preempt=None, loader="plain", size=None, model="Model", extra
     torch.manual_seed(1 + rank())
     if model == "Sharded":
         settings["strategy"] = strategies.ModelParallelStrategy(data_parallel_size=ranks(), tensor_parallel_size=1)
+    if (fsdp := settings.pop("fsdp", None)) is not None:
+        settings["strategy"] = FSDPOnCPUs(auto_wrap_policy={nn.Linear}, **fsdp)
     if settings.pop("scaled", False):
         scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=3)
         settings["plugins"] = MixedPrecision("16-mixed", "cpu", scaler)
@@ -225,7 +244,7 @@ def fit(kill=None, preempt=None, loader="plain", size=None, model="Model", extra
             validation = DataLoader([Noisy(4)[at] for at in range(4)], 2, num_workers=1, persistent_workers=True)
         trainer.fit(module, data, validation)
     return {
-        "weights": digest(module.state_dict()),
+        "weights": digest((module if fsdp is None else trainer.strategy.model).state_dict()),
         "optimizers": digest([each.state_dict() for each in trainer.optimizers]),
         "schedulers": digest([each.scheduler.state_dict() for each in trainer.lr_scheduler_configs]),
         "precision": trainer.precision_plugin.state_dict(),
@@ -241,12 +260,9 @@ def _fit_with(*extra, loader=None, module=None, ckpt_path=None, **settings):
 
 
 def refusals():
-    class Elsewhere(strategies.FSDPStrategy):
-        def setup_environment(self):  # so that no GPU is needed to get as far as the callback
-            pass
-
-        def barrier(self, name=None):
-            pass
+    class Elsewhere(strategies.ParallelStrategy):
+        root_device = torch.device("cpu")
+        barrier = broadcast = model_to_device = reduce = lambda self, *_, **__: None
 
     class OwnIteration(DataLoader):
         def __iter__(self):

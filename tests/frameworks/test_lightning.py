@@ -48,6 +48,14 @@ def test_fsdp2(check_exact):
     check_exact(FIT, [(7, 6)], 2, model="Sharded", max_epochs=2)
 
 
+@pytest.mark.parametrize("has_own_parameters", [True, False])
+def test_fsdp1_is_exact_and_goes_on_with_three_ranks(check_exact, launch, tmp_path, has_own_parameters):
+    settings = {"fsdp": {"use_orig_params": has_own_parameters}, "size": 16, "max_epochs": 2}
+    whole = check_exact(FIT, [(7, 6)], 2, **settings)
+    other = launch(FIT, tmp_path / "cut", 3, options={"resume": {"reduce": {"trainer": "first"}}}, **settings)
+    assert other.finished[0]["weights"] == whole[0]["weights"] and "nothing is left to train" in other.output
+
+
 CASES = {
     "validation mid-epoch": {"val_check_interval": 2},
     "accumulation": {"size": 14, "accumulate_grad_batches": 2},

@@ -190,7 +190,7 @@ def test_refusals(launch, tmp_path):
     [errors] = launch("transformers_jobs.refusals", tmp_path).finished
     expected = {
         "track": "'model' in track= is the integration's own",
-        "fsdp": "does not support Trainer with FSDP1",
+        "sharded": "does not support Trainer with a model that was loaded sharded",
         "argument": "auto_find_batch_size=True",
         "sampling": "batch_rebalance",
         "option": "Did you mean 'keep'",

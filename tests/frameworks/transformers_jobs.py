@@ -167,8 +167,7 @@ def refusals():
         attached()
 
     attempts = {
-        # FSDP1 can't be set up without a GPU, so this sets the flag that Trainer would.
-        "fsdp": lambda: attached(lambda trainer: setattr(trainer, "is_fsdp_enabled", True)),
+        "sharded": lambda: attached(lambda trainer: setattr(trainer, "is_distributed_loading_by_transformers", True)),
         "argument": lambda: attached(auto_find_batch_size=True),
         "sampling": lambda: attached(train_sampling_strategy="batch_rebalance"),
         "option": lambda: attached(options={"kep": 3}),

@@ -24,7 +24,8 @@ def test_a_moving_reference_model_under_zero_3(check_exact):
 
 
 @pytest.mark.parametrize(
-    ("way", "has_lora"), [*((way, False) for way in ("fsdp2", 1, 2, 3)), ("fsdp2", True), (3, True)]
+    ("way", "has_lora"),
+    [*((way, False) for way in ("fsdp1", "fsdp2", 1, 2, 3)), ("fsdp1", True), ("fsdp2", True), (3, True)],
 )
 def test_sharded_training_is_exact_and_reshards(check_exact, launch, tmp_path, way, has_lora):
     whole = check_exact("trainer_jobs.sharded", [(3, 2)], 2, way=way, has_lora=has_lora)[0]

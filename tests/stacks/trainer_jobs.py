@@ -18,6 +18,7 @@ from tests.frameworks.jobs import Fate, digest, ranks
 from tests.frameworks.transformers_jobs import Crops, Watcher, arguments
 from tests.stacks import deepspeed_jobs
 from tests.support.alone import heard
+from tests.support.sharded import put_fsdp1_on_cpus
 
 # Loaded here once, and not in each job.
 TRAINERS = {kind: getattr(trl, f"{kind}Trainer") for kind in ("SFT", "DPO", "GRPO")}
@@ -106,7 +107,7 @@ def reinforced(kind, kill=None, options=None, stage=None):
     return finish(trainer, Fate(kill), options, *[engine_contents] * bool(stage))
 
 
-def with_fsdp2():
+def with_fsdp(version=2, **options):
     """On CPUs Accelerate would fall back to DDP."""
     original = accelerate.state.AcceleratorState.__init__
 
@@ -114,7 +115,10 @@ def with_fsdp2():
         original(self, *others, **named)
         if getattr(self, "fsdp_plugin", None) is None:
             self.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
-                fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=False
+                fsdp_version=version,
+                auto_wrap_policy="transformer_based_wrap",
+                cpu_ram_efficient_loading=False,
+                **options,
             )
         self.distributed_type = accelerate.DistributedType.FSDP
         accelerate.PartialState._shared_state["distributed_type"] = accelerate.DistributedType.FSDP
@@ -122,25 +126,40 @@ def with_fsdp2():
     accelerate.state.AcceleratorState.__init__ = init
 
 
-def sharded(way, kill=None, options=None, seed=0, has_lora=False):
+def sharded(way, kill=None, options=None, seed=0, has_lora=False, more=None):
     settings = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 6 // ranks(), "logging_steps": 1}
     if way == "fsdp2":
-        with_fsdp2()
+        with_fsdp()
 
         def weights(trainer):
             assert all(isinstance(each, dist.tensor.DTensor) for each in trainer.model.parameters())
             return digest(trainer.model.state_dict(), trainer.optimizer.state_dict())
 
+    elif way == "fsdp1":
+        with_fsdp(1, use_orig_params=not has_lora)  # PEFT gives its trained layers flat parameters of their own
+        put_fsdp1_on_cpus()
+        settings |= {"gradient_accumulation_steps": 2} | (more or {})
+
+        def weights(trainer):
+            assert isinstance(trainer.model, dist.fsdp.FullyShardedDataParallel)
+            with trainer.model.summon_full_params(trainer.model):
+                return digest({name: each.clone() for name, each in trainer.model.named_parameters()})
+
     else:
         settings, weights = settings | under_deepspeed(way), engine_contents
 
     model = peft.get_peft_model(llama(seed), peft.LoraConfig(r=3, task_type="CAUSAL_LM")) if has_lora else llama(seed)
-    return finish(Trainer(model, arguments(**settings), train_dataset=Crops(36)), Fate(kill), options, weights)
+    return finish(
+        Trainer(model, arguments(**settings), train_dataset=Crops(36), eval_dataset=Crops(6)),
+        Fate(kill),
+        options,
+        weights,
+    )
 
 
 def accelerated(kill=None, options=None, seed=0):
     os.environ["ACCELERATE_USE_CPU"] = "1"
-    with_fsdp2()
+    with_fsdp()
     accelerator, model, fate = accelerate.Accelerator(), llama(seed), Fate(kill)
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 0.01))
     assert all(isinstance(each, dist.tensor.DTensor) for each in model.parameters())

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -56,6 +56,16 @@ def spread(model, layout):
         data = {"fsdp": lambda: mesh(dp=size), "hsdp": lambda: mesh(copies=2, dp=size // 2)}[layout]()
     fully_shard(model.up, mesh=data)
     return fully_shard(model, mesh=data)
+
+
+def put_fsdp1_on_cpus():
+    """For the rest of this process. The frameworks give it no device, or a numbered one, which torch refuses."""
+    init = FullyShardedDataParallel.__init__
+
+    def on_cpu(wrapper, *others, **named):
+        init(wrapper, *others, **named | {"device_id": torch.device("cpu")})
+
+    FullyShardedDataParallel.__init__ = on_cpu
 
 
 def zero(*arguments, **options):

@@ -3,6 +3,7 @@
 import os
 import signal
 import warnings
+import weakref
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, Sha
 from torch.distributed.fsdp._common_utils import clean_tensor_name
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import relume
 from tests.support.processes import torch_ranks
@@ -100,15 +102,14 @@ class Layout:
 
 
 FLAT, ORIG, PLAIN, FSDP2 = Layout(), Layout(orig=True), Layout("plain"), Layout("FSDP2")
+UNNESTED, UNSHARDED = Layout("SHARD_GRAD_OP", orig=True, is_nested=False), Layout("NO_SHARD", is_mixed=True)
+MIXED = [Layout("SHARD_GRAD_OP", is_mixed=True, recomputes=True), Layout(orig=True, is_mixed=True, recomputes=True)]
 ON_TWO = [
     FLAT,
     ORIG,
-    Layout(is_mixed=True, recomputes=True),
-    Layout(orig=True, is_mixed=True, recomputes=True),
-    Layout(orig=True, is_nested=False),
-    Layout("SHARD_GRAD_OP"),
-    Layout("SHARD_GRAD_OP", orig=True),
-    Layout("NO_SHARD", is_mixed=True),
+    *MIXED,
+    UNNESTED,
+    UNSHARDED,
     Layout("NO_SHARD", orig=True),
 ]
 HYBRID = [Layout("HYBRID_SHARD"), Layout("_HYBRID_SHARD_ZERO2", orig=True, is_mixed=True)]
@@ -186,14 +187,14 @@ def without_gathering():
 
 
 def run_until_killed(root):
-    for layout in ON_TWO:
+    for layout in (each for each in ON_TWO if each != ORIG):
         job = build(layout)
         with relume.Checkpointer(root / str(layout), every=2, background=False) as ckpt:
             ckpt.track(**job)
             for step in ckpt.steps(2):
                 train(job, [step])
     job = build(ORIG)
-    with relume.Checkpointer(root / "killed", every=2, background=False) as ckpt:
+    with relume.Checkpointer(root / str(ORIG), every=2, background=False) as ckpt:
         ckpt.track(**job)
         for step in ckpt.steps(5):
             train(job, [step])
@@ -204,7 +205,7 @@ def run_until_killed(root):
 
 def finish_on_two(root):
     saved = {}
-    for name, layout in [*((str(each), each) for each in ON_TWO), ("killed", ORIG)]:
+    for name, layout in ((str(each), each) for each in ON_TWO):
         job = build(layout)
         train(job, [1, 2])
         saved[layout] = whole(job)
@@ -222,7 +223,9 @@ def finish_on_two(root):
             save(root / f"again-{name}", again)
         train(again, [4])
         assert_same(local(again), local(job), f"{name} in place")
-    check_other_layouts(root, saved, [(FLAT, ORIG), (ORIG, FLAT), (ORIG, FSDP2), (ORIG, PLAIN), (ON_TWO[4], ORIG)])
+    check_other_layouts(root, saved, [(FLAT, ORIG), (UNNESTED, FLAT), (ORIG, FSDP2), (ORIG, PLAIN)])
+    check_growth(root)
+    check_refusals(root)
     for layout in (PLAIN, FSDP2):
         job = build(layout)
         if layout == PLAIN:
@@ -240,12 +243,12 @@ def check_other_layouts(root, saved, pairs):
         assert_same(whole(job), saved[before], f"{before} to {now}")
         train(job, [3])
         assert all((each == 3).all() for name, each in whole(job).items() if name.endswith(":step"))
-        save(root / f"{before} to {now} on {dist.get_world_size()}", job, 3)
+    save(root / f"{before} to {now} on {dist.get_world_size()}", job, 3)
 
 
 def go_on_with_three(root, saved):
-    pairs = [(each, each) for each in ON_TWO] + [(FLAT, FSDP2), (ON_TWO[7], ORIG)]
-    check_other_layouts(root, saved, pairs + [(before, now) for before in (PLAIN, FSDP2) for now in (FLAT, ORIG)])
+    pairs = [(FLAT, FSDP2), (UNSHARDED, ORIG), (PLAIN, FLAT), (FSDP2, ORIG), *((each, each) for each in MIXED)]
+    check_other_layouts(root, saved, [*pairs, (FLAT, FLAT), (ORIG, ORIG)])
 
 
 def test_a_killed_job_is_exact_on_two_ranks_and_goes_on_with_three_or_another_wrapper(tmp_path):
@@ -327,16 +330,13 @@ def check_unsynced_gradients(root, layout):
 
 
 def accumulate_on_two(root):
-    for layout in (FLAT, ORIG, *ON_TWO[2:4], *ON_TWO[6:], Layout("NO_SHARD")):
-        check_synced_gradients(root, layout)
+    for layout, set_to_none in ((FLAT, True), (ORIG, True), (MIXED[0], False), (MIXED[1], False), (UNSHARDED, True)):
+        check_synced_gradients(root, layout, set_to_none)
+    for layout in (FLAT, MIXED[1], UNSHARDED, Layout("NO_SHARD")):
         check_unsynced_gradients(root, layout)
-    for layout in (FLAT, ORIG):
-        check_synced_gradients(root, layout, set_to_none=False)
     job = build(ORIG)
     train(job, range(1, 6), 2)
-    expected = gradients(job["model"])
-    check_gradients_elsewhere(root, expected)
-    return expected
+    return gradients(job["model"])
 
 
 def check_gradients_elsewhere(root, expected):
@@ -348,3 +348,132 @@ def check_gradients_elsewhere(root, expected):
 
 def test_a_save_during_accumulation_has_the_gradients_or_is_put_off(tmp_path):
     torch_ranks(3, check_gradients_elsewhere, tmp_path, torch_ranks(2, accumulate_on_two, tmp_path)[0])
+
+
+ROWS = 11
+
+
+def with_table(layout, holder, seed=0):
+    """Each rank has a block of the table's rows, which FSDP knows nothing of."""
+    job, rank, size = build(layout, seed), dist.get_rank(), dist.get_world_size()
+    low, high = ROWS * rank // size, ROWS * (rank + 1) // size
+    table = nn.Embedding.from_pretrained(torch.randn(ROWS, 11)[low:high].clone(), freeze=False, sparse=True)
+    table.layout = relume.Shard(table.weight, offset=(low, 0), shape=(ROWS, 11))
+    job["model"].get_submodule(holder).table = table
+    return job | {"rows": torch.optim.SparseAdam(table.parameters())}
+
+
+def train_with_table(job, steps):
+    for step in steps:
+        job["model"].table(torch.tensor([0, step % 3])).square().sum().backward()
+        train(job, [step])
+        job["rows"].step()
+        job["rows"].zero_grad()
+
+
+def whole_table(job):
+    weight, parts = job["model"].table.weight, [None] * dist.get_world_size()
+    state = job["rows"].state[weight]
+    dist.all_gather_object(parts, torch.stack([weight.detach(), state["exp_avg"], state["exp_avg_sq"]]))
+    return torch.cat(parts, 1).numpy(), state["step"]
+
+
+TABLES = [(FLAT, ""), (ORIG, "_fsdp_wrapped_module")]  # on the wrapper, and on the module inside
+
+
+def check_tables_on_two(root):
+    for at, (layout, holder) in enumerate(TABLES):
+        job, again = with_table(layout, holder), with_table(layout, holder, seed=1)
+        train_with_table(job, [1, 2])
+        with without_gathering():
+            save(root / f"table-{at}", job, 2)
+        saved = whole_table(job)
+        train_with_table(job, [3, 4])
+        resume(root / f"table-{at}", again)
+        train_with_table(again, [3, 4])
+        assert_same([local(again), whole_table(again)], [local(job), whole_table(job)], f"{layout} {holder}")
+    check_optimizers_on_two(root)
+    return saved
+
+
+def check_tables_on_three(root, saved):
+    for at, (layout, holder) in ((0, TABLES[1]), (1, TABLES[0]), (0, (FSDP2, ""))):
+        job = with_table(layout, holder, seed=1)
+        resume(root / f"table-{at}", job)
+        assert_same(whole_table(job), saved, f"{layout} {holder}")
+        train_with_table(job, [3])
+    check_optimizers_on_three(root)
+
+
+class Factored(torch.optim.SGD):
+    """Its state is not by element, as that of an 8-bit optimizer is not."""
+
+    @torch.no_grad()
+    def step(self):
+        for each in (each for group in self.param_groups for each in group["params"] if each.grad is not None):
+            state = self.state[each]
+            state["scales"] = state.get("scales", torch.ones(257)) + each.grad.square().sum()
+            each.sub_(each.grad / state["scales"].mean())
+
+
+OPTIMIZERS = [(FLAT, torch.optim.NAdam), (ORIG, torch.optim.Adagrad), (FLAT, Factored), (ORIG, Factored)]
+
+
+def check_optimizers_on_two(root):
+    for layout, kind in OPTIMIZERS:
+        job, again = build(layout, kind=kind), build(layout, 1, kind)
+        train(job, [1, 2])
+        save(root / f"{layout}-{kind.__name__}", job, 2)
+        train(job, [3, 4])
+        resume(root / f"{layout}-{kind.__name__}", again)
+        train(again, [3, 4])
+        assert_same(local(again), local(job), f"{layout} {kind}")
+
+
+def check_optimizers_on_three(root):
+    for layout, kind in OPTIMIZERS:
+        job, folder = build(layout, 1, kind), root / f"{layout}-{kind.__name__}"
+        if kind is Factored:
+            with pytest.raises(relume.MismatchError, match="not by element"):
+                resume(folder, job)
+        else:
+            resume(folder, job)
+            train(job, [3])
+
+
+def test_a_table_that_is_attached_after_wrapping_and_other_optimizers(tmp_path):
+    saved = torch_ranks(2, check_tables_on_two, tmp_path)[0]
+    torch_ranks(3, check_tables_on_three, tmp_path, saved)
+    net = Net()
+    net.table = nn.Embedding(ROWS, 11)
+    relume.open(tmp_path / "table-0").load_into(model=net)
+    assert_same(net.table.weight.detach(), saved[0][0])
+
+
+def test_a_weak_proxy_of_a_module_is_no_obstacle(tmp_path):
+    net, other = Block(), Block()
+    net.notes = {"parent": weakref.proxy(net)}
+    save(tmp_path, {"model": net})
+    relume.open(tmp_path).load_into(model=other)
+    assert_same(other.state_dict(), net.state_dict())
+
+
+def check_growth(root):
+    job = build(FLAT, seed=1, words=14)
+    first = weights(job["model"])["embed.weight"]
+    warnings.simplefilter("ignore")
+    resume(root / str(ORIG), job, grow=["model/embed.weight"])
+    found, saved = whole(job), relume.open(root / str(ORIG))["model"]["embed.weight"]
+    assert_same(found["embed.weight"], torch.cat([saved, first[11:]]))
+    assert found["embed.weight:exp_avg"][:11].all() and not found["embed.weight:exp_avg"][11:].any()
+
+
+def check_refusals(root):
+    job, grid = build(FLAT), mesh(dp=1, tp=2)
+    split = parallelize_module(Block(), grid["tp"], {"up": ColwiseParallel()})
+    split = FullyShardedDataParallel(split, device_mesh=grid["dp"], device_id=CPU, use_orig_params=True)
+    cases = {"over tensor parallelism": {"model": split}, "track the whole wrapper": job | {"model": job["model"].mix}}
+    for text, objects in cases.items():
+        with pytest.raises(relume.SaveError, match=text), relume.Checkpointer(root / text) as ckpt:
+            ckpt.track(**objects)
+            next(ckpt.steps(1))

@@ -17,10 +17,16 @@ from relume.errors import _OptionError
 from relume.lightning._fit import OWN_NAMES, Fit
 from relume.lightning._internals import is_tuning
 
-_STRATEGIES = (strategies.SingleDeviceStrategy, strategies.DDPStrategy, strategies.ModelParallelStrategy)
+_STRATEGIES = (
+    strategies.SingleDeviceStrategy,
+    strategies.DDPStrategy,
+    strategies.FSDPStrategy,
+    strategies.ModelParallelStrategy,
+)
 _OWN_ARGUMENTS = ("self", "directory", "resume", "track", "misspelt")
 _REFUSED_CALLBACKS = {
-    callbacks.StochasticWeightAveraging: "swaps schedulers during the run. Use WeightAveraging",
+    callbacks.StochasticWeightAveraging: "swaps schedulers during the run. Use WeightAveraging, which came "
+    "with Lightning 2.6",
     callbacks.BaseFinetuning: "adds parameter groups during the run. Give the optimizer every parameter at the "
     "start, and switch requires_grad in a hook",
     callbacks.ModelPruning: "replaces parameters during the run. Prune between runs",
@@ -138,7 +144,7 @@ def _check_supported(trainer: Trainer, module: LightningModule) -> None:
     if next(kind for kind in kinds if kind.__module__.startswith("lightning.")) not in _STRATEGIES:
         raise _OptionError(
             f"Relume does not support Lightning's strategy {kinds[0].__name__}. Use a single device, "
-            'strategy="ddp", or ModelParallelStrategy for FSDP2.'
+            'strategy="ddp", strategy="fsdp", or ModelParallelStrategy for FSDP2.'
         )
     present: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
     for callback in present:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ProgressBar
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar
 
 from relume._frameworks.checkpointer import TrainerCheckpointer, scalar
 from relume._frameworks.patches import Original, Patches
@@ -14,6 +14,7 @@ from relume.lightning import _user_state
 from relume.lightning._data import TrainingData
 from relume.lightning._internals import Internals
 from relume.lightning._resumption import Resumption
+from relume.lightning._stoppers import Stoppers
 
 OWN_NAMES = ("model", "optimizers", "schedulers", "trainer", "data")
 """What a `Fit` tracks by itself."""
@@ -32,6 +33,7 @@ class Fit(Patches):
         self._trainer, self._open, self._further = trainer, open_checkpointer, further
         self._internals = internals = Internals(trainer)
         self._data = TrainingData(trainer, internals, self)
+        self._stoppers = Stoppers(trainer, self)
         self._is_mid_epoch = False
         """Whether the last step boundary lay inside an epoch."""
         self._is_reentering = False
@@ -71,7 +73,7 @@ class Fit(Patches):
                 "schedulers": tuple(config.scheduler for config in trainer.lr_scheduler_configs) or [],
                 **self._further,
             }
-            resumption = Resumption(trainer, self._internals, self._data, self._run)
+            resumption = Resumption(trainer, self._internals, self._data, self._stoppers, self._run)
             is_finished = resumption.resume(objects, self._gather)
             self._is_reentering, self._losses = resumption.is_mid_epoch, resumption.losses
             self._internals.wrap(self, validate=self._validate, log=self._log_step, log_epoch=self._log_epoch)
@@ -124,14 +126,11 @@ class Fit(Patches):
             "logged": self._internals.logged(),
             "is_mid_epoch": self._is_mid_epoch,
             "losses": self._losses,
-            "has_stopped_early": self._has_stopped_early(),
+            # Only such a stop is for good. Other callbacks stop a job that is meant to be run again.
+            "has_stopped_early": bool(self._trainer.should_stop) and self._stoppers.have_stopped(),
+            "stop_reasons": self._stoppers.reasons,
             **_user_state.gather(self._trainer),
         }
-
-    def _has_stopped_early(self) -> bool:
-        """Only such a stop is for good. Other callbacks stop a job that is meant to be run again."""
-        stoppers = (each for each in self._trainer.callbacks if isinstance(each, EarlyStopping))
-        return bool(self._trainer.should_stop) and any(each.stopping_reason.name != "NOT_STOPPED" for each in stoppers)
 
     def _start(self, start: Original) -> None:
         with self._run.repeating_hooks(self._further):

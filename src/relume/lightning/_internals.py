@@ -86,6 +86,11 @@ def set_update_count(metric: Any, count: int) -> None:
     metric._update_count, metric._computed = count, None
 
 
+def wrap_verdict(patches: Patches, stopper: Any, wrapper: Callable[..., Any]) -> None:
+    """Put `wrapper` around the method by which an `EarlyStopping` says whether to stop, and why."""
+    patches.wrap(stopper, "_evaluate_stopping_criteria", wrapper)
+
+
 def _detached(value: Any) -> Any:
     return value.detach() if hasattr(value, "detach") else value
 

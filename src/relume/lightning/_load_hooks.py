@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from relume._state.handlers.torch.optimizers import settings_of
@@ -39,7 +40,11 @@ class LoadHooks:
         self._has_any = self._has_own or any(
             is_overridden("on_load_checkpoint", each, Callback) for each in trainer.callbacks
         )
-        self._first_weights = _on_host(self._tensors()) if self._has_own else {}
+        self._is_flat = isinstance(trainer.strategy, FSDPStrategy)
+        """Under that strategy, Lightning too loads the weights and the optimizers before the hooks, and without them."""
+        if self._is_flat:
+            del self._owners["optimizer_states"]
+        self._first_weights = _on_host(self._tensors()) if self._has_own and not self._is_flat else {}
         self._first_states = {
             name: [_copied(each.state_dict(), torch.clone) for each in owners]
             for name, owners in self._owners.items()
@@ -51,7 +56,7 @@ class LoadHooks:
     @property
     def may_mend(self) -> bool:
         """Whether Lightning might load a checkpoint that does not fit the module and its optimizers."""
-        return self._has_any or not self._module.strict_loading
+        return not self._is_flat and (self._has_any or not self._module.strict_loading)
 
     def take_unloaded(self, weights: dict[str, Any], optimizers: list[dict[str, Any]]) -> None:
         """Have the hooks work on this saved state, which the restore has left out since it did not fit."""
@@ -69,7 +74,9 @@ class LoadHooks:
         checkpoint |= _copied(self._states)
         checkpoint |= {name: each for name, each in self._unloaded.items() if name != "state_dict"}
         parameters = dict(self._module.named_parameters())
-        if self._unloaded:
+        if self._is_flat:
+            self._module.on_load_checkpoint(checkpoint)
+        elif self._unloaded:
             checkpoint.setdefault("state_dict", self._unloaded["state_dict"])
             self._module.on_load_checkpoint(checkpoint)
             self._load_weights(checkpoint["state_dict"])

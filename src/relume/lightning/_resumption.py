@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from lightning.pytorch.callbacks import EarlyStopping, Timer
+from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.utilities.migration.utils import migrate_checkpoint
 
 from relume._engine.events import warn
@@ -18,6 +18,7 @@ from relume.lightning import _user_state
 from relume.lightning._data import TrainingData
 from relume.lightning._internals import Internals
 from relume.lightning._load_hooks import LoadHooks
+from relume.lightning._stoppers import Stoppers
 
 _BATCHES = "epoch_loop.batch_progress"
 
@@ -25,9 +26,11 @@ _BATCHES = "epoch_loop.batch_progress"
 class Resumption:
     """One restore of a Trainer: its objects first, then the load hooks, the counters and the data."""
 
-    def __init__(self, trainer: Any, internals: Internals, data: TrainingData, run: TrainerCheckpointer) -> None:
+    def __init__(
+        self, trainer: Any, internals: Internals, data: TrainingData, stoppers: Stoppers, run: TrainerCheckpointer
+    ) -> None:
         self._trainer, self._internals, self._data, self._run = trainer, internals, data, run
-        self._hooks = LoadHooks(trainer)
+        self._hooks, self._stoppers = LoadHooks(trainer), stoppers
         self.is_mid_epoch = False
         """Whether the run goes on inside an epoch."""
         self.losses: list[Any] = []
@@ -66,19 +69,6 @@ class Resumption:
         )
         return is_finished
 
-    def _stays_stopped(self) -> bool:
-        """For a run that has stopped early: whether that holds. More patience lets it go on."""
-        stoppers = [each for each in self._trainer.callbacks if isinstance(each, EarlyStopping)]
-        patient = [
-            each
-            for each in stoppers
-            if each.stopping_reason.name == "PATIENCE_EXHAUSTED" and each.wait_count < each.patience
-        ]
-        for each in patient:
-            each.stopping_reason, each.stopping_reason_message = type(each.stopping_reason).NOT_STOPPED, None
-            each.stopped_epoch = 0
-        return not patient or any(each.stopping_reason.name != "NOT_STOPPED" for each in stoppers)
-
     def _is_out_of_time(self) -> bool:
         left_s = (each.time_remaining() for each in self._trainer.callbacks if isinstance(each, Timer))
         return any(each is not None and each <= 0 for each in left_s)
@@ -91,8 +81,9 @@ class Resumption:
         else:
             counters, is_unmoved = self._restore_own(state)
             data = data if is_unmoved else None
+        self._stoppers.reasons = dict(state.get("stop_reasons", {}))
         # A stop by max_time is judged anew, so that raising it lets the run go on.
-        is_stopped = (state.get("has_stopped_early", False) and self._stays_stopped()) or self._is_out_of_time()
+        is_stopped = (state.get("has_stopped_early", False) and self._stoppers.stay_stopped()) or self._is_out_of_time()
         trainer.should_stop = trainer.strategy.broadcast(is_stopped)
         current = internals.batches.current
         batches = self._data.restore(data, counters, current.completed if self.is_mid_epoch else 0)

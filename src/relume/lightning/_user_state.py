@@ -9,9 +9,11 @@ import lightning
 from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import FSDPStrategy
 from torchmetrics import Metric
 
 from relume._engine.events import warn
+from relume._state.handlers.torch.views import ModuleTree
 from relume.lightning._internals import set_update_count
 from relume.lightning._load_hooks import LoadHooks, state_owners
 
@@ -91,11 +93,20 @@ def restore_format_1(module: Any, state: Mapping[str, Any]) -> None:
                 setattr(each, key, move_data_to_device(values[key], each.device))
 
 
+def _local_state(trainer: Any) -> Any:
+    """The module's `state_dict`. Under FSDP1 that would gather the whole model, so it has only this rank's parts."""
+    if not isinstance(trainer.strategy, FSDPStrategy):
+        return trainer.lightning_module.state_dict()
+    tree = ModuleTree(trainer.strategy.model)
+    with tree.unflattened():
+        return {tree.our_name(name): each for name, each in tree.module.state_dict().items()}
+
+
 def _standard_entries(trainer: Any) -> dict[str, Any]:
     """Entries that hooks expect in a checkpoint, and that are saved elsewhere or not at all."""
     module = trainer.lightning_module
     return {
-        "state_dict": module.state_dict(),
+        "state_dict": _local_state(trainer),
         **{name: [each.state_dict() for each in owners] for name, owners in state_owners(trainer).items()},
         "hyper_parameters": dict(module.hparams),
     }

@@ -82,7 +82,6 @@ def _check_supported(trainer: Any, is_exporting: bool) -> None:
     args, accelerator = trainer.args, trainer.accelerator
     splits = getattr(accelerator, "parallelism_config", None)
     strategies = {
-        "FSDP1": trainer.is_fsdp_enabled and not accelerator.is_fsdp2,
         "parallelism_config": splits is not None and splits.total_size > splits.data_parallel_size,
         "a model that was loaded sharded": getattr(trainer, "is_distributed_loading_by_transformers", False),
         "SageMaker": args.parallel_mode.name.startswith("SAGEMAKER"),
@@ -90,7 +89,7 @@ def _check_supported(trainer: Any, is_exporting: bool) -> None:
     }
     for name, is_used in strategies.items():
         if is_used:
-            raise _OptionError(f"Relume does not support Trainer with {name}. Use DDP, FSDP2 or DeepSpeed's ZeRO.")
+            raise _OptionError(f"Relume does not support Trainer with {name}. Use DDP, FSDP or DeepSpeed's ZeRO.")
     for name, why in _REFUSED_ARGUMENTS.items():
         if getattr(args, name, False):
             raise _OptionError(f"Relume does not support {name}=True, which {why}.")

@@ -175,11 +175,20 @@ def _shows_flattening(module: Any) -> bool:
     )
 
 
-def _around(strays: set[Any]) -> list[Any]:
+def _key(module: Any) -> int:
+    """The same for a module and a weak proxy of it, which has no hash."""
+    return id(vars(module))
+
+
+def _held_by(wrapper: Any) -> set[int]:
+    return {*map(_key, (wrapper.module, *wrapper._handle.flat_param._modules))}
+
+
+def _around(strays: set[int]) -> list[Any]:
     """The wrappers that have flattened these modules' parameters from above. No module leads to its parent."""
     kind = sys.modules[_PACKAGE].FullyShardedDataParallel
     for may_search in (True, False):
-        held = {each: {each.module, *each._handle.flat_param._modules} for each in _seen if each._handle}
+        held = {each: _held_by(each) for each in _seen if each._handle}
         found = [each for each, modules in held.items() if not strays.isdisjoint(modules)]
         if not strays.difference(*map(held.__getitem__, found)):
             return found
@@ -192,11 +201,11 @@ def units_of(modules: Iterable[Any]) -> list[Unit]:
     """The flat parameters that have something of these modules."""
     if _PACKAGE not in sys.modules:
         return []
-    modules = list(modules)
+    by_key = {_key(each): each for each in modules}
     try:
-        wrappers = [each for each in dict.fromkeys(modules) if WRAPPED in each._modules and each._handle]
-        inside = {inner for each in wrappers for inner in (each.module, *each._handle.flat_param._modules)}
-        if strays := {each for each in modules if each not in inside and _shows_flattening(each)}:
+        wrappers = [each for each in by_key.values() if WRAPPED in each._modules and each._handle]
+        inside = {key for each in wrappers for key in _held_by(each)}
+        if strays := {key for key, each in by_key.items() if key not in inside and _shows_flattening(each)}:
             wrappers += _around(strays)
         return [*map(Unit, wrappers)]
     except AttributeError as error:
