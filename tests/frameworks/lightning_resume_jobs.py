@@ -115,7 +115,8 @@ def as_before_version_1_5(path):
 
 
 def averaging(is_averaged):
-    return [callbacks.EMAWeightAveraging(decay=0.5)] if is_averaged else []
+    is_there = hasattr(callbacks, "EMAWeightAveraging")  # it came with Lightning 2.6
+    return [callbacks.EMAWeightAveraging(decay=0.5)] if is_averaged and is_there else []
 
 
 @cache

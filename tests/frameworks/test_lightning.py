@@ -48,12 +48,13 @@ def test_fsdp2(check_exact):
     check_exact(FIT, [(7, 6)], 2, model="Sharded", max_epochs=2)
 
 
-@pytest.mark.parametrize("has_own_parameters", [True, False])
-def test_fsdp1_is_exact_and_goes_on_with_three_ranks(check_exact, launch, tmp_path, has_own_parameters):
-    settings = {"fsdp": {"use_orig_params": has_own_parameters}, "size": 16, "max_epochs": 2}
-    whole = check_exact(FIT, [(7, 6)], 2, **settings)
-    other = launch(FIT, tmp_path / "cut", 3, options={"resume": {"reduce": {"trainer": "first"}}}, **settings)
-    assert other.finished[0]["weights"] == whole[0]["weights"] and "nothing is left to train" in other.output
+@pytest.mark.parametrize(("use_orig_params", "epochs"), [(True, 3), (False, 2)])
+def test_fsdp1_is_exact_and_goes_on_with_three_ranks(check_exact, launch, tmp_path, use_orig_params, epochs):
+    settings = {"fsdp": {"use_orig_params": use_orig_params}, "size": 16}
+    whole = check_exact(FIT, [(7, 6)], 2, max_epochs=2, **settings)
+    other = launch(FIT, tmp_path / "cut", 3, max_epochs=epochs, **settings).finished
+    assert read_steps(tmp_path / "cut") == [9, 10, 11] * (epochs - 2)
+    assert (other[0]["weights"] == whole[0]["weights"]) == (epochs == 2)
 
 
 CASES = {

@@ -126,7 +126,7 @@ def with_fsdp(version=2, **options):
     accelerate.state.AcceleratorState.__init__ = init
 
 
-def sharded(way, kill=None, options=None, seed=0, has_lora=False, more=None):
+def sharded(way, kill=None, options=None, seed=0, has_lora=False):
     settings = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 6 // ranks(), "logging_steps": 1}
     if way == "fsdp2":
         with_fsdp()
@@ -138,7 +138,7 @@ def sharded(way, kill=None, options=None, seed=0, has_lora=False, more=None):
     elif way == "fsdp1":
         with_fsdp(1, use_orig_params=not has_lora)  # PEFT gives its trained layers flat parameters of their own
         put_fsdp1_on_cpus()
-        settings |= {"gradient_accumulation_steps": 2} | (more or {})
+        settings |= {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
 
         def weights(trainer):
             assert isinstance(trainer.model, dist.fsdp.FullyShardedDataParallel)

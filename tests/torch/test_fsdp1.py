@@ -246,6 +246,27 @@ def check_other_layouts(root, saved, pairs):
     save(root / f"{before} to {now} on {dist.get_world_size()}", job, 3)
 
 
+def check_growth(root):
+    job = build(FLAT, seed=1, words=14)
+    first = weights(job["model"])["embed.weight"]
+    warnings.simplefilter("ignore")
+    resume(root / str(ORIG), job, grow=["model/embed.weight"])
+    found, saved = whole(job), relume.open(root / str(ORIG))["model"]["embed.weight"]
+    assert_same(found["embed.weight"], torch.cat([saved, first[11:]]))
+    assert found["embed.weight:exp_avg"][:11].all() and not found["embed.weight:exp_avg"][11:].any()
+
+
+def check_refusals(root):
+    job, grid = build(FLAT), mesh(dp=1, tp=2)
+    split = parallelize_module(Block(), grid["tp"], {"up": ColwiseParallel()})
+    split = FullyShardedDataParallel(split, device_mesh=grid["dp"], device_id=CPU, use_orig_params=True)
+    cases = {"over tensor parallelism": {"model": split}, "track the whole wrapper": job | {"model": job["model"].mix}}
+    for text, objects in cases.items():
+        with pytest.raises(relume.SaveError, match=text), relume.Checkpointer(root / text) as ckpt:
+            ckpt.track(**objects)
+            next(ckpt.steps(1))
+
+
 def go_on_with_three(root, saved):
     pairs = [(FLAT, FSDP2), (UNSHARDED, ORIG), (PLAIN, FLAT), (FSDP2, ORIG), *((each, each) for each in MIXED)]
     check_other_layouts(root, saved, [*pairs, (FLAT, FLAT), (ORIG, ORIG)])
@@ -456,24 +477,3 @@ def test_a_weak_proxy_of_a_module_is_no_obstacle(tmp_path):
     save(tmp_path, {"model": net})
     relume.open(tmp_path).load_into(model=other)
     assert_same(other.state_dict(), net.state_dict())
-
-
-def check_growth(root):
-    job = build(FLAT, seed=1, words=14)
-    first = weights(job["model"])["embed.weight"]
-    warnings.simplefilter("ignore")
-    resume(root / str(ORIG), job, grow=["model/embed.weight"])
-    found, saved = whole(job), relume.open(root / str(ORIG))["model"]["embed.weight"]
-    assert_same(found["embed.weight"], torch.cat([saved, first[11:]]))
-    assert found["embed.weight:exp_avg"][:11].all() and not found["embed.weight:exp_avg"][11:].any()
-
-
-def check_refusals(root):
-    job, grid = build(FLAT), mesh(dp=1, tp=2)
-    split = parallelize_module(Block(), grid["tp"], {"up": ColwiseParallel()})
-    split = FullyShardedDataParallel(split, device_mesh=grid["dp"], device_id=CPU, use_orig_params=True)
-    cases = {"over tensor parallelism": {"model": split}, "track the whole wrapper": job | {"model": job["model"].mix}}
-    for text, objects in cases.items():
-        with pytest.raises(relume.SaveError, match=text), relume.Checkpointer(root / text) as ckpt:
-            ckpt.track(**objects)
-            next(ckpt.steps(1))

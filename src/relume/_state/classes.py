@@ -10,6 +10,7 @@ import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -37,7 +38,29 @@ def is_library(module: str | None) -> bool:
         return False
     found = sys.modules.get(package)
     where = str(getattr(found, "__file__", None) or getattr(found, "__path__", ""))
-    return package == "relume" or package in sys.stdlib_module_names or "-packages/" in where
+    is_usual = package == "relume" or package in sys.stdlib_module_names or "-packages/" in where
+    return is_usual or _is_installed(where)
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    """Whether an installer has put a top-level module's file there, as `pip install --target` does in any folder."""
+    path = Path(file)
+    if not path.is_absolute():
+        return False
+    folder = path.parent.parent if path.stem == "__init__" else path.parent
+    return path.relative_to(folder).as_posix() in _installed_in(folder)
+
+
+@functools.cache
+def _installed_in(folder: Path) -> set[str]:
+    """The files of the top two levels that the distributions in a folder list as theirs."""
+    files: set[str] = set()
+    with suppress(OSError):
+        for record in folder.glob("*.dist-info/RECORD"):
+            names = (line.partition(",")[0] for line in record.read_text("utf-8", "replace").splitlines())
+            files.update(name for name in names if name.count("/") < 2)
+    return files
 
 
 def is_python(kind: type) -> bool:

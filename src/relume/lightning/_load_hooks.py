@@ -41,7 +41,7 @@ class LoadHooks:
             is_overridden("on_load_checkpoint", each, Callback) for each in trainer.callbacks
         )
         self._is_flat = isinstance(trainer.strategy, FSDPStrategy)
-        """Under that strategy, Lightning too loads the weights and the optimizers before the hooks, and without them."""
+        """Under FSDP1, Lightning too loads the weights and the optimizers before the hooks, and without them."""
         if self._is_flat:
             del self._owners["optimizer_states"]
         self._first_weights = _on_host(self._tensors()) if self._has_own and not self._is_flat else {}

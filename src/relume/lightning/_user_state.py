@@ -125,6 +125,7 @@ def _hooked_checkpoint(trainer: Any) -> dict[str, Any]:
     for callback in trainer.callbacks:
         callback.on_save_checkpoint(trainer, module, checkpoint)
     module.on_save_checkpoint(checkpoint)
-    if any(weights.get(name) is not value for name, value in checkpoint.get("state_dict", {}).items()):
+    is_changed = any(weights.get(name) is not value for name, value in checkpoint.get("state_dict", {}).items())
+    if is_changed and not isinstance(trainer.strategy, FSDPStrategy):  # under which no load hook gets them
         del standard["state_dict"]  # a hook keeps weights of its own there, as WeightAveraging does
     return {name: value for name, value in checkpoint.items() if name not in standard}
