@@ -67,8 +67,11 @@ def accelerator_of(way=None, accumulation=1, **config):
             }
         )
         del os.environ["ACCELERATE_USE_CPU"]  # with which it would fall back to DDP
+    elif way == "fsdp1":
+        accelerate.PartialState(cpu=True).device = torch.device("cpu")  # FSDP1 takes cpu:0 for another
+        trainer_jobs.with_fsdp(1, use_orig_params=True)
     elif way == "fsdp2":
-        trainer_jobs.with_fsdp2()
+        trainer_jobs.with_fsdp()
     accelerator = accelerate.Accelerator(gradient_accumulation_steps=accumulation, **options)
     accelerate.utils.set_seed(1, device_specific=way is None)
     return accelerator

@@ -103,7 +103,7 @@ def accelerated(is_old, way):
         del os.environ["ACCELERATE_USE_CPU"]  # with which it would fall back to DDP
     elif way.endswith("STATE_DICT"):
         os.environ["FSDP_STATE_DICT_TYPE"] = way
-        trainer_jobs.with_fsdp2()
+        trainer_jobs.with_fsdp()
     accelerator = accelerate.Accelerator(**options)
     accelerator.register_for_checkpointing(tally)
     model = trainer_jobs.llama(0 if is_old else 9)

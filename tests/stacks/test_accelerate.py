@@ -14,6 +14,7 @@ CASES = {
     "a dispatched stream": (2, [(8, 6)], {"kind": "stream", **EVERY_3}),
     "a stream on each rank": (2, [(8, 6)], {"kind": "stream", "dispatch_batches": False, **EVERY_3}),
     "Relume's loader": (2, [(8, 6)], {"kind": "ours", **EVERY_3}),
+    "FSDP1": (2, [(9, 7)], {"way": "fsdp1", "options": {"every": 6}}),
     "FSDP2": (2, [(9, 7)], {"way": "fsdp2", "options": {"every": 6}}),
     "DeepSpeed": (2, [(9, 7)], {"way": "zero", "options": {"every": 6}}),
 }
