@@ -11,11 +11,10 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from relume._drill.outputs import Outputs
-from relume._drill.trace import PLAN_VARIABLE, TRIPWIRE, Plan, RankTrace, Trace
+from relume._drill.trace import PLAN_VARIABLE, TRIPWIRE, Plan, Trace
 
 _CODE = Path(__file__).parent
 _POLL_S = 0.03
@@ -23,23 +22,6 @@ _STRAGGLER_S = 5.0
 _MAX_TEXT_BYTES = 256 << 10
 _UNREACHED = "so the drill can't send its checkpoints to a scratch folder."
 _EXTEND_PATH = "Set PYTHONPATH before `relume drill`, or extend it: PYTHONPATH=more:$PYTHONPATH."
-
-
-@dataclass
-class Launch:
-    """The outcome of running the command once."""
-
-    ranks: dict[int, RankTrace]
-    refusal: str | None
-    failure: str | None
-    """How it ended, if neither well nor by the planned kill."""
-    output: list[str]
-    is_reached: bool
-    """Whether any process began to open a run."""
-
-    @property
-    def first(self) -> RankTrace:
-        return next(iter(self.ranks.values()))
 
 
 def why_unsupported(words: list[str]) -> str | None:
@@ -120,7 +102,7 @@ class Launcher:
         with suppress(FileNotFoundError):
             shutil.rmtree(self._disks if node is None else self._disks / "nodes" / node)
 
-    def launch(self, most_steps: int, save_after: int | None = None) -> Launch:
+    def launch(self, most_steps: int, save_after: int | None = None) -> Trace:
         """Run it, and kill it after `most_steps` steps, or a step after the save that `save_after` asks for."""
         self.count += 1
         folder = self._scratch / f"launch-{self.count}"
@@ -141,7 +123,7 @@ class Launcher:
             ) as supervisor,
         ):
             try:
-                failure = self._follow(supervisor, trace)
+                trace.failure = self._follow(supervisor, trace)
             finally:
                 supervisor.communicate()
         trace.read()
@@ -150,7 +132,8 @@ class Launcher:
         with log.open("rb") as file:
             file.seek(max(log.stat().st_size - _MAX_TEXT_BYTES, 0))
             text = file.read().decode(errors="replace")
-        return Launch(trace.ranks, trace.refusal or _why_missed(text), failure, _error_excerpt(text), trace.is_reached)
+        trace.refusal, trace.output = trace.refusal or _why_missed(text), _error_excerpt(text)
+        return trace
 
     def _environment(self, plan: Plan) -> dict[str, str]:
         paths = [str(self._scratch / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from relume._drill import causes
 from relume._drill.compare import Reference
-from relume._drill.launch import Launch, Launcher, why_unsupported
+from relume._drill.launch import Launcher, why_unsupported
 from relume._drill.report import Cause, Report
-from relume._drill.trace import RankTrace
+from relume._drill.trace import RankTrace, Trace
 from relume._drill.unreached import find_unreached
 from relume._policy import amounts
 from relume._state.nodes import GLOBALS
@@ -83,7 +83,7 @@ class Drill:
     def _say(self, doing: str) -> None:
         self._output(printable(f"[{self._launcher.count + 1}/{_LAUNCHES}] {doing}"))
 
-    def _launch_fresh(self, doing: str, most_steps: int, save_after: int | None = None) -> Launch:
+    def _launch_fresh(self, doing: str, most_steps: int, save_after: int | None = None) -> Trace:
         self._say(doing)
         self._launcher.erase()
         launch = self._launcher.launch(most_steps, save_after)
@@ -113,7 +113,7 @@ class Drill:
         self._check_repeats(reference, second, count, "two runs with no kill")
         return reference
 
-    def _check_repeats(self, reference: Reference, launch: Launch, count: int, runs: str) -> None:
+    def _check_repeats(self, reference: Reference, launch: Trace, count: int, runs: str) -> None:
         if shortfall := _shortfall(reference, launch, count):
             raise Report("not deterministic", f"{runs} differ: the later one {shortfall}.", output=launch.output)
         if found := reference.first_difference(launch.ranks, 0):
@@ -132,7 +132,7 @@ class Drill:
         launch = self._restart(reference, launch, second)
         self._restart(reference, launch, None)
 
-    def _restart(self, reference: Reference, killed: Launch, save_after: int | None) -> Launch:
+    def _restart(self, reference: Reference, killed: Trace, save_after: int | None) -> Trace:
         steps, saved = reference.steps, killed.first.saved_step
         if saved is None or saved not in steps[:-1] or saved in self._resumed_from:
             summary = f"no save could be made in time within {len(steps)} steps. Raise --steps."
@@ -172,7 +172,7 @@ class Drill:
         self._restarts += ranks.values()
         return launch
 
-    def _check_resumed(self, launch: Launch, killed: Launch, saved: int) -> None:
+    def _check_resumed(self, launch: Trace, killed: Trace, saved: int) -> None:
         after = f"after a kill with step {saved} saved" + (f" and {self._erased[-1]} erased" if self._erased else "")
         text = "no other node and no archive has what the erased node held. Set redundancy= or archive=."
         unprotected = Cause("redundancy", "redundancy", text)
@@ -248,7 +248,7 @@ def _interrupt_on_signals(cleanup: ExitStack) -> None:
             cleanup.callback(signal.signal, number, signal.SIG_DFL)
 
 
-def _shortfall(reference: Reference, launch: Launch, count: int) -> str | None:
+def _shortfall(reference: Reference, launch: Trace, count: int) -> str | None:
     """What a launch that should have ended `count` steps left undone."""
     if launch.ranks.keys() != reference.ranks.keys():
         return f"ended steps on {len(launch.ranks)} ranks, not on the same {len(reference.ranks)}"

@@ -122,6 +122,9 @@ class Trace:
 
     def __init__(self, folder: Path) -> None:
         self.refusal: str | None = None
+        self.failure: str | None = None
+        """How it ended, if neither well nor by the planned kill."""
+        self.output: list[str] = []
         self.is_reached = False
         """Whether any process has begun to open a run."""
         self.written: set[str] = set()
@@ -135,6 +138,10 @@ class Trace:
     def ranks(self) -> dict[int, RankTrace]:
         """Those that have ended a step."""
         return {number: rank for number, rank in sorted(self._ranks.items()) if rank.steps}
+
+    @property
+    def first(self) -> RankTrace:
+        return next(iter(self.ranks.values()))
 
     def read(self) -> bool:
         """Take in the whole lines that are new. Returns whether there were any."""

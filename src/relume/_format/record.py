@@ -18,18 +18,7 @@ Ranges: TypeAlias = tuple[tuple[str, str], ...]
 
 MAX_STEPS = (1 << 63) - 1
 TAG = re.compile(r"[^\x00-\x1f\x7f-\x9f]{1,200}")
-_OPTIONAL = (
-    "abandoned",
-    "sound_step",
-    "spike_limit",
-    "base",
-    "partial",
-    "non_finite",
-    "leg",
-    "info",
-    "drifted",
-    "stops",
-)
+_ALWAYS_WRITTEN = ("parent", "metrics", "tag", "best", "milestone", "rollback")
 BEST = re.compile(r"(min|max):(.+)")
 
 
@@ -93,8 +82,8 @@ class Record:
             for name, value in self.metrics.items()
         }
         fields = {**vars(self), "metrics": metrics}
-        unset = [key for key in _OPTIONAL if fields[key] is None or fields[key] is False or fields[key] in ((), {})]
-        return seal("record", {key: each for key, each in fields.items() if key not in unset})
+        unset = [key for key, each in fields.items() if each is None or each is False or each in ((), {})]
+        return seal("record", {key: each for key, each in fields.items() if key in _ALWAYS_WRITTEN or key not in unset})
 
     @classmethod
     def parse(cls, data: bytes, name: str) -> Record:

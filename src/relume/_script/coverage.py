@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -21,10 +20,7 @@ _MAX_ITEMS = 64
 
 def _identity(value: Any) -> Any:
     """The object itself, or for an array the owner of its memory."""
-    with suppress(TypeError, RuntimeError, AttributeError, ValueError):  # it has no memory yet
-        if (arrays := registry.handler_of(value).arrays) and (anchor := arrays.anchor(value)) is not None:
-            return anchor
-    return value
+    return value if (anchor := registry.anchor(value)) is None else anchor
 
 
 def _inside(holder: Any, depth: int) -> Iterator[Any]:

@@ -36,11 +36,6 @@ _OURS = ("relume.checkpointer.", "relume._engine.", "relume._group.", "relume._c
 _MAX_REFERENTS = 300
 
 
-@classes.by_class
-def _descends(kind: type, prefixes: tuple[str, ...]) -> bool:
-    return any(classes.full_name(each).startswith(prefixes) for each in kind.__mro__)
-
-
 def is_own(value: Any) -> bool:
     """Whether its class is the script's, or derives from one that is."""
     return any(not classes.is_library(kind.__module__) for kind in type(value).__mro__)
@@ -54,7 +49,7 @@ def is_foreign(value: Any) -> bool:
 
 def is_dataset(value: Any) -> bool:
     """Tokenizers count too, since they change only in their caches."""
-    return _descends(type(value), _DATA)
+    return classes.descends(type(value), _DATA)
 
 
 def kind_of(value: Any) -> str | None:
@@ -80,12 +75,12 @@ def _is_outlet(value: Any) -> bool:
         return value.closed or value.writable()
     is_plumbing = type(value) is object or callable(value) or isinstance(value, ModuleType)
     is_plumbing |= type(value).__module__ in ("_thread", "threading", "contextlib", "typing", "logging", "mpi4py.MPI")
-    return _descends(type(value), _OUTPUT) or (registry.handler_of(value).is_code and not is_plumbing)
+    return classes.descends(type(value), _OUTPUT) or (registry.handler_of(value).is_code and not is_plumbing)
 
 
 def is_output(value: Any) -> bool:
     """Whether it is a handle, or a logger, a progress bar or a figure: something that only takes what the job says."""
-    if _descends(type(value), (*_OUTPUT, *_OURS)) or output_of(value) or registry.handler_of(value).is_code:
+    if classes.descends(type(value), (*_OUTPUT, *_OURS)) or output_of(value) or registry.handler_of(value).is_code:
         return True
     if isinstance(value, CONTAINERS) or kind_of(value) or registry.handler_of(value).arrays:
         return False
@@ -100,7 +95,7 @@ def draws_on(iterator: Any, is_wanted: Callable[[Any], bool]) -> bool:
     for _ in range(_MAX_REFERENTS):
         if not waiting:
             break
-        if _descends(type(each := waiting.popleft()), _OURS) or (kind_of(each) == "loader" and is_wanted(each)):
+        if classes.descends(type(each := waiting.popleft()), _OURS) or (kind_of(each) == "loader" and is_wanted(each)):
             return True
         if not isinstance(each, (type, ModuleType, FunctionType, FrameType)) and not is_dataset(each):
             waiting += gc.get_referents(each)[:64]

@@ -18,24 +18,18 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from relume._storage.system import System
 from relume.errors import _OptionError
 
 _WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 8 << 20, 32, 64 << 10
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
 
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _sync_with_name(path: str) -> None:
-    _sync(path)
-    with suppress(OSError):  # some file systems can't sync a folder
-        _sync(os.path.dirname(path))
+    with (system := System()).opened(path, os.O_RDONLY) as descriptor:
+        system.sync_file(descriptor)
+    with suppress(OSError):  # the folder is the program's, and may not be readable
+        system.sync_folder(os.path.dirname(path))
 
 
 def _is_plain_file(value: Any) -> bool:

@@ -82,7 +82,7 @@ class Form:
     A plain array is contiguous, not empty, no view of another, and whole on this rank.
     """
 
-    __slots__ = ("device", "facts", "item_bytes", "name", "node", "origin", "shape", "size_bytes")
+    __slots__ = ("device", "item_bytes", "name", "node", "origin", "shape", "size_bytes")
 
     def __init__(self, library: str, dtype: str, item_bytes: int, shape: tuple[int, ...], device: str) -> None:
         self.shape, self.size_bytes, self.device = shape, prod(shape) * item_bytes, device
@@ -90,8 +90,8 @@ class Form:
         self.name = f"{dtype}{shape}{device}"
         """With an address, the `identity` of a contiguous array."""
         self.origin = [0] * len(shape)
-        self.facts: ArrayNode = {} if device == "cpu" else {"device": device.partition(":")[0]}
-        self.node = array_node("", library, dtype, item_bytes, list(shape)) | self.facts
+        facts: ArrayNode = {} if device == "cpu" else {"device": device.partition(":")[0]}
+        self.node = array_node("", library, dtype, item_bytes, list(shape)) | facts
 
 
 Plain = tuple[Form, int, Memory]

@@ -7,7 +7,7 @@ refer to that. What lies too deep is put aside and written after the rest, so th
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -82,7 +82,7 @@ class Capture:
         self._scope = self.met
         self._ids: dict[Hashable, Array] = {}
         self._keys: set[str] = set()
-        self._spans = overlaps.Spans()
+        self._spans: list[overlaps.Span] = []
         self._groups: dict[tuple[int, ...], list[int] | None] = {}
         self._depth = 0
         self._deep: list[tuple[Met, TypeHandler, dict[int, Met]]] = []
@@ -136,8 +136,8 @@ class Capture:
                 if type(each) is list and id(each) in lists:
                     holder[key] = marked(each, {"label": lists[id(each)]})
                 waiting += (each,) if type(each) in (dict, list) else ()
-        if self.outer:
-            self._spans.note_views(self.outer)
+        if self.outer and self._spans:
+            overlaps.note_views(self._spans, self.outer)
         return self.snapshot
 
     def encode(self, value: Any, path: str) -> Node:
@@ -234,10 +234,8 @@ class Capture:
     def has_met(self, value: Any) -> bool:
         if id(value) in self.met or id(value) in self.outer:
             return True
-        with suppress(UnsupportedError):
-            if (info := registry.describe(value)) and info.identity in self.arrays:
-                return self.arrays[info.identity][1] is value
-        return False
+        info = registry.try_describe(value)
+        return info is not None and info.identity in self.arrays and self.arrays[info.identity][1] is value
 
     @property
     def is_in_state_dict(self) -> bool:
@@ -255,7 +253,7 @@ class Capture:
     def all_or_nothing(self) -> Iterator[None]:
         """If the block raises a `Refusal`, the snapshot is as it was before."""
         parts: list[Any] = [self.met, self.arrays, self.outer, self._ids, self.snapshot.arrays, self._deep, self.made]
-        parts += self._spans.lists
+        parts.append(self._spans)
         lengths, scope = [*map(len, parts)], self._scope
         try:
             yield
@@ -286,7 +284,7 @@ class Capture:
                 node = form.node.copy()
                 node["key"] = path
                 array = Array(path, self.name, [(form.origin, memory)], node)
-                self._spans.add(address, address + form.size_bytes, array, value)
+                self._spans.append((address, address + form.size_bytes, array, value))
                 return node, self._add(array, identity, value, replicas)
         try:
             live = registry.describe(value)
@@ -320,7 +318,7 @@ class Capture:
         if isinstance(value, Shard):
             self.tracked.declare(value)
         elif live.span and not live.mesh and live.span[1] < live.span[2]:
-            self._spans.add(live.span[1], live.span[2], array, value)
+            self._spans.append((live.span[1], live.span[2], array, value))
         if live.is_job_wide:
             array.owner = node["domain"] = ALL_RANKS
         elif live.mesh:

@@ -126,6 +126,11 @@ def by_class(function: _F) -> _F:
 
 
 @by_class
+def descends(kind: type, prefixes: tuple[str, ...]) -> bool:
+    return any(full_name(each).startswith(prefixes) for each in kind.__mro__)
+
+
+@by_class
 def layout(kind: type) -> Layout:
     if kind is CellType:  # a closure's variable
         return Layout({"cell_contents": vars(kind)["cell_contents"]}, (), True, None, None, False, False)
@@ -201,11 +206,9 @@ def inner_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for each in code.co_consts:
-        if type(each) is CodeType:
-            yield from _names_in(each)
-        else:
+    for part in (code, *inner_code(code)):
+        yield from part.co_names
+        for each in part.co_consts:
             yield from (text for text in (each if type(each) is tuple else (each,)) if type(text) is str)
 
 

@@ -7,25 +7,24 @@ memory that they shared, and a restore lays them out alike.
 from __future__ import annotations
 
 from collections.abc import Container
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from relume._format.document import FormatError
 from relume._state import registry
-from relume._state.nodes import ArrayNode, UnsupportedError
+from relume._state.nodes import ArrayNode
 from relume._state.snapshot import Array
 
 MAX_SPREAD = 64
 """How many times its own bytes a group may span. A few columns of a large table don't bring that table's size along."""
+Span = tuple[int, int, Array, Any]
+"""The addresses between which an array of a snapshot lies, that array, and its live value."""
 
 
 def _position_of(value: Any) -> tuple[str, int, list[int]] | None:
     """Its device, the address of its first element, and its strides in bytes."""
-    info = None
-    with suppress(UnsupportedError):
-        info = registry.describe(value)
+    info = registry.try_describe(value)
     if not info or not info.span or info.mesh or "sharded" in info.facts or info.library not in ("numpy", "torch"):
         return None
     strides = list(value.strides) if info.library == "numpy" else [each * info.item_bytes for each in value.stride()]
@@ -33,50 +32,30 @@ def _position_of(value: Any) -> tuple[str, int, list[int]] | None:
     return info.span[0], info.span[1] - before, strides
 
 
-class Spans:
-    """The addresses between which each array of a snapshot lies."""
+def note_views(spans: list[Span], outer: Container[int]) -> None:
+    """Give a "view" to the nodes of each group that overlaps, if the `id` of one of its arrays is in `outer`."""
+    lows, highs = (np.array([each[at] for each in spans], np.uint64) for at in (0, 1))
+    order = np.argsort(lows, kind="stable")
+    starts = np.flatnonzero(np.r_[True, lows[order][1:] >= np.maximum.accumulate(highs[order])[:-1]])
+    ends = np.r_[starts[1:], len(order)]
+    groups = [sorted(order[start:end].tolist()) for start, end in np.c_[starts, ends][ends - starts > 1]]
+    grouped = {at for group in groups for at in group}
+    for at, (_, _, array, _) in enumerate(spans):  # two arrays over the very same memory
+        if len(array.nodes) > 1 and at not in grouped and not all("same" in each for each in array.nodes[1:]):
+            groups.append([at])
+    for group in groups:
+        if any(id(spans[at][3]) in outer for at in group):
+            _note([spans[at] for at in group])
 
-    def __init__(self) -> None:
-        self._lows: list[int] = []
-        self._highs: list[int] = []
-        self._arrays: list[tuple[Array, Any]] = []
-        self.lists = self._lows, self._highs, self._arrays
 
-    def add(self, low: int, high: int, array: Array, value: Any) -> None:
-        self._lows.append(low)
-        self._highs.append(high)
-        self._arrays.append((array, value))
-
-    def note_views(self, outer: Container[int]) -> None:
-        """Give a "view" to the nodes of each group that overlaps, if the `id` of one of its arrays is in `outer`."""
-        if not self._arrays:
-            return
-        lows, highs = np.array(self._lows, np.uint64), np.array(self._highs, np.uint64)
-        order = np.argsort(lows, kind="stable")
-        starts = np.flatnonzero(np.r_[True, lows[order][1:] >= np.maximum.accumulate(highs[order])[:-1]])
-        ends = np.r_[starts[1:], len(order)]
-        groups = [sorted(order[start:end].tolist()) for start, end in np.c_[starts, ends][ends - starts > 1]]
-        grouped = {at for group in groups for at in group}
-        for at, (array, _) in enumerate(self._arrays):  # two arrays over the very same memory
-            if len(array.nodes) > 1 and at not in grouped and not all("same" in each for each in array.nodes[1:]):
-                groups.append([at])
-        for group in groups:
-            if any(id(self._arrays[at][1]) in outer for at in group):
-                self._note(group)
-
-    def _note(self, group: list[int]) -> None:
-        low, high = min(self._lows[at] for at in group), max(self._highs[at] for at in group)
-        arrays = [self._arrays[at][0] for at in group]
-        found = [position for at in group if (position := _position_of(self._arrays[at][1]))]
-        stored_bytes = sum(memory.size_bytes for each in arrays for _, memory in each.blocks)
-        if (
-            len(found) == len(group)
-            and len({each[0] for each in found}) == 1
-            and high - low <= MAX_SPREAD * stored_bytes
-        ):
-            for array, (_, address, strides) in zip(arrays, found, strict=True):
-                for node in array.nodes:
-                    node["view"] = [arrays[0].key, high - low, address - low, strides]
+def _note(group: list[Span]) -> None:
+    lows, highs, arrays, values = zip(*group, strict=True)
+    low, high, found = min(lows), max(highs), [*filter(None, map(_position_of, values))]
+    stored_bytes = sum(memory.size_bytes for each in arrays for _, memory in each.blocks)
+    if len(found) == len(group) and len({each[0] for each in found}) == 1 and high - low <= MAX_SPREAD * stored_bytes:
+        for array, (_, address, strides) in zip(arrays, found, strict=True):
+            for node in array.nodes:
+                node["view"] = [arrays[0].key, high - low, address - low, strides]
 
 
 class Region(NamedTuple):

@@ -121,6 +121,7 @@ class TypeHandler:
     """Whether it is code or a handle, which stays the script's."""
     is_given = False
     """Whether only the script can make one, so that a restore needs the live object."""
+    is_always_essential = False
     remade_from: tuple[str, ...] | None = None
     """For such a value that the run has made: the libraries whose classes, like the program's own, can be made again
     from their attributes. None if no class can."""
@@ -164,7 +165,7 @@ class TypeHandler:
 
     def is_essential(self, value: Any) -> bool:
         """Whether a restore may neither drop nor replace it."""
-        return False
+        return self.is_always_essential
 
 
 class Library(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -223,10 +222,8 @@ class Targets:
 
     def claimant(self, live: Any) -> str | None:
         """The path under which a live array is being filled, if it is."""
-        with suppress(UnsupportedError):
-            if (target := registry.describe(live)) and target.identity in self._claims:
-                return self._claims[target.identity].path
-        return None
+        target = registry.try_describe(live)
+        return self._claims[target.identity].path if target and target.identity in self._claims else None
 
     def read(self, node: ArrayNode, value: Any, path: str) -> None:
         """Fill a new array."""

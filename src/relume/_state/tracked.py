@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from relume._state import registry, values
 from relume._state.memory import Device, devices_of
-from relume._state.nodes import RESERVED, SHALLOW, UnsupportedError, join
+from relume._state.nodes import RESERVED, SHALLOW, join
 from relume._state.origins import Origins
 from relume._state.shard import Shard
 from relume._state.walk import Visit, walk
@@ -72,18 +71,13 @@ class Tracked:
         return id(value) in self._containers or any(each is value for each in (*found, *inner))
 
     def declare(self, shard: Shard) -> None:
-        with suppress(UnsupportedError):  # reported, with its path, when the walk gets there
-            if live := registry.describe(shard.local):
-                self._shards.setdefault(live.identity, shard)
+        if live := registry.try_describe(shard.local):
+            self._shards.setdefault(live.identity, shard)
 
     def shard_of(self, array: Any) -> Shard | None:
         """The tracked `Shard` whose local block is this very memory."""
         _ = self.found  # which declares those that lie in containers
-        if self._shards:
-            with suppress(UnsupportedError):
-                if live := registry.describe(array):
-                    return self._shards.get(live.identity)
-        return None
+        return self._shards.get(live.identity) if self._shards and (live := registry.try_describe(array)) else None
 
 
 def check_trackable(name: str, value: Any) -> None:
@@ -156,11 +150,9 @@ def estimate(objects: Mapping[str, Any]) -> tuple[int, list[Device]]:
     for visit in walk(objects, registry.Reach.ARRAYS):
         for library in registry.libraries() if visit.is_container else ():
             replicas |= library.replicas(visit.value)
-        with suppress(UnsupportedError):  # the save will tell
-            if live := registry.describe(visit.value):
-                memories = [memory for _, memory in live.blocks]
-                sharers = len(live.mesh[1]) if live.mesh else replicas.get(id(visit.value), 1)
-                if live.identity not in sizes:
-                    sizes[live.identity] = sum(each.size_bytes for each in memories) // sharers
-                    devices.update(dict.fromkeys(devices_of(memories), sizes[live.identity]))
+        if (live := registry.try_describe(visit.value)) and live.identity not in sizes:
+            memories = [memory for _, memory in live.blocks]
+            sharers = len(live.mesh[1]) if live.mesh else replicas.get(id(visit.value), 1)
+            sizes[live.identity] = sum(each.size_bytes for each in memories) // sharers
+            devices.update(dict.fromkeys(devices_of(memories), sizes[live.identity]))
     return sum(sizes.values()), [each for each, _ in devices.most_common()]

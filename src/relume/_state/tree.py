@@ -172,6 +172,13 @@ def with_children(node: Node, change: Callable[[Child], Node]) -> Node:
     return node | parts if parts else node
 
 
+def as_one_had(node: Node, rank: int | None = None) -> Node:
+    """A merged tree as that rank had it, or else the first."""
+    if type_of(node) != "each":
+        return with_children(node, lambda child: as_one_had(child.node, rank))
+    return next(each for ranks, each in zip(node["ranks"], node["values"], strict=True) if rank in (None, *ranks))
+
+
 def paths_in(node: Node, path: str) -> Iterator[str]:
     """`path`, and the paths of all that lies in its node, but for the items of a list of plain values."""
     yield path

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import inspect
 import sys
+import traceback
 from collections.abc import Collection, Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -16,19 +17,13 @@ from typing import Any
 from relume._state import classes
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if not classes.is_library(frame.f_globals.get("__name__")):
-            yield frame
-        frame = frame.f_back
-
-
 def _scopes() -> Iterator[tuple[str, Any, FrameType | None]]:
     """The name and the table of each scope, the innermost first. A function's comes with its frame."""
     names: set[str] = set()
-    for frame in _frames():
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         module, code = frame.f_globals.get("__name__"), frame.f_code
+        if classes.is_library(module):
+            continue
         if code.co_flags & inspect.CO_OPTIMIZED and (name := f"{module}.{code.co_name}") not in names:
             names.add(name)
             table = frame.f_locals

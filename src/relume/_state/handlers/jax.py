@@ -291,14 +291,11 @@ class NnxHandler(registry.TypeHandler):
     """NNX's modules, optimizers, metrics and `Rngs`, which are updated in place."""
 
     names = ("parts jax.nnx",)
-    is_given = True
+    is_given = is_always_essential = True
 
     def matches(self, value: Any) -> bool:
         nnx = sys.modules.get("flax.nnx")
         return isinstance(value, getattr(nnx, "Pytree", ()))
-
-    def is_essential(self, value: Any) -> bool:
-        return True
 
     def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
         return dict.fromkeys(_variables(value)).items() if reach == Reach.PATHS else None

@@ -111,9 +111,7 @@ class ShardHandler(registry.TypeHandler):
 
     types = bases = (Shard,)
     arrays, turn, has_identity = _Shards(), 0, False
-
-    def is_essential(self, value: Any) -> bool:
-        return True
+    is_always_essential = True
 
     def capture(self, capture: Any, value: Any, path: str) -> Node:
         if numpy_parts.MASKED.matches(value):

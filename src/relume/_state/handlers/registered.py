@@ -11,7 +11,7 @@ from relume._state.capture import Capture
 from relume._state.decode import Decoder
 from relume._state.given import Given
 from relume._state.handlers.objects import note_attributes
-from relume._state.handlers.stateful import children_of_state
+from relume._state.handlers.stateful import children_of_state, present_state
 from relume._state.nodes import ABSENT, COPY, DIRECT, Node, UnsupportedError
 from relume._state.registry import Reach
 from relume._state.restore_plan import RestorePlan, misfit, resolved
@@ -77,20 +77,13 @@ def register(
     registry.register_type(kind, HANDLER)
 
 
-def _present_state(live: Any) -> Any:
-    try:
-        return _by_kind[type(live)].to_state(live)
-    except Exception:  # many have no state to give before their first use
-        return ABSENT
-
-
 class RegisteredHandler(registry.TypeHandler):
     """All registered types."""
 
     names = ("registered",)
 
     def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
-        return children_of_state(_present_state(value)) if reach == Reach.PATHS else None
+        return children_of_state(present_state(value, _by_kind[type(value)].to_state)) if reach == Reach.PATHS else None
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
         note_attributes(given, value, path, classes.names_in(_by_kind[type(value)].to_state))
@@ -117,7 +110,9 @@ class RegisteredHandler(registry.TypeHandler):
             raise misfit(live, f"a {found.name}")
         if plan.is_rehearsal:
             return live
-        state = plan.bind(node["state"], ABSENT if current is None else _present_state(current), path, COPY)
+        state = plan.bind(
+            node["state"], ABSENT if current is None else present_state(current, found.to_state), path, COPY
+        )
         value = plan.later(lambda: _made(found, resolved(state), current, path, is_direct=place == DIRECT))
         return live if place == DIRECT else value
 

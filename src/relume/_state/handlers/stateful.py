@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from relume._format.container import checksum, read_blocks
@@ -11,7 +10,7 @@ from relume._state import classes, registry
 from relume._state.capture import Capture
 from relume._state.given import Given
 from relume._state.handlers.objects import note_attributes
-from relume._state.nodes import ABSENT, STATE, Node, UnsupportedError
+from relume._state.nodes import ABSENT, STATE, Node
 from relume._state.registry import Reach
 from relume._state.restore_plan import RestorePlan, misfit, resolved
 from relume._state.targets import ArrayRead, Filled
@@ -33,9 +32,9 @@ def capture_state(capture: Capture, value: Any, path: str) -> Node:
     return {"type": "stateful", "state": capture.apart(capture.encode, value.state_dict(), path)}
 
 
-def present_state(live: Any) -> Any:
+def present_state(live: Any, give: Callable[[Any], Any] = lambda live: live.state_dict()) -> Any:
     try:
-        return live.state_dict() if getattr(registry.handler_of(live), "may_be_asked", True) else ABSENT
+        return give(live) if getattr(registry.handler_of(live), "may_be_asked", True) else ABSENT
     except Exception:  # many have no state to give before their first use
         return ABSENT
 
@@ -99,7 +98,8 @@ class StatefulHandler(registry.TypeHandler):
 
     def load(self, live: Any, state: Any, lent: Lent) -> None:
         # What it gives a second time is its own memory, and no copy.
-        own = set(_identities(present_state(live))) if lent else set()
+        visits = walk({"": present_state(live)}) if lent else ()
+        own = {info.identity for each in visits if (info := registry.try_describe(each.value))}
         lent = [(filled, reads) for filled, reads in lent if filled.identity in own]
         before = [_fingerprint(reads) for _, reads in lent]
         live.load_state_dict(state)
@@ -114,10 +114,3 @@ class StatefulHandler(registry.TypeHandler):
 def _fingerprint(reads: list[ArrayRead]) -> list[bytes]:
     memories = (read.memory for read in reads)
     return [checksum(data.data) for memory in memories for data in read_blocks(memory.view, memory.size_bytes)]
-
-
-def _identities(state: Any) -> Iterator[Any]:
-    for visit in walk({"": state}):
-        with suppress(UnsupportedError):
-            if info := registry.describe(visit.value):
-                yield info.identity

@@ -27,13 +27,11 @@ def _variables(value: Any) -> dict[str, Any]:
 class KerasHandler(registry.TypeHandler):
     """Keras's layers, and its models with their optimizers and the states of their random layers."""
 
-    names, turn, is_given = ("parts torch.keras",), 2, True
+    names, turn = ("parts torch.keras",), 2
+    is_given = is_always_essential = True
 
     def matches(self, value: Any) -> bool:
         return is_instance(value, "keras", "Layer") and hasattr(value, "state_dict")
-
-    def is_essential(self, value: Any) -> bool:
-        return True
 
     def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
         return (

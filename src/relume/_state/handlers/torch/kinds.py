@@ -128,14 +128,11 @@ class OptimizerHandler(registry.TypeHandler):
 
     names = ("optimizer", "torch.engine")
     turn = 3
-    is_given = changes_unseen = True
+    is_given = changes_unseen = is_always_essential = True
     remade_from = ("torch.optim.",)
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, torch.optim.Optimizer) or wrappers.is_engine_optimizer(value)
-
-    def is_essential(self, value: Any) -> bool:
-        return True
 
     def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
         if reach == Reach.BESIDE:

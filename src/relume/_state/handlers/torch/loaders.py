@@ -17,7 +17,7 @@ from relume._state.capture import Capture
 from relume._state.handlers.stateful import Lent, StatefulHandler, is_stateful
 from relume._state.nodes import Node, type_of
 from relume._state.registry import Reach
-from relume._state.tree import with_children
+from relume._state.tree import as_one_had
 from relume.errors import CheckpointWarning
 
 _STEP, _EPOCHS = "_snapshot_step", "epochs"
@@ -62,12 +62,7 @@ class LoaderHandler(StatefulHandler):
         if "stream" not in saved or saved["ranks"] == 1:
             return state
         # The loader knows what it can do with another rank's position.
-        return state | {"values": [*(saved | {"stream": _first(saved["stream"])}).values()]}
-
-
-def _first(node: Node) -> Node:
-    """A merged tree as the first rank had it."""
-    return node["values"][0] if type_of(node) == "each" else with_children(node, lambda child: _first(child.node))
+        return state | {"values": [*(saved | {"stream": as_one_had(saved["stream"])}).values()]}
 
 
 def _parts(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:

@@ -10,8 +10,9 @@ import torch
 
 from relume._state.handlers.torch.views import ModuleView
 from relume._state.handlers.torch.wrappers import is_instance
-from relume._state.nodes import ABSENT, COPY, ModuleNode, Node, type_of
+from relume._state.nodes import ABSENT, COPY, ModuleNode
 from relume._state.restore_plan import RestorePlan
+from relume._state.tree import as_one_had
 
 _COUNT = "_update_count"
 _OF_WRAPPERS = ("_num_vals_seen", "min_val", "max_val")
@@ -67,7 +68,7 @@ def plan_restore(plan: RestorePlan, view: ModuleView, node: ModuleNode, path: st
             versions = [saved]
         else:
             mine = [layout.rank] if is_same_layout else ranks[layout.rank :: layout.size]
-            versions = [_version(saved, rank) for rank in mine]
+            versions = [as_one_had(saved, rank) for rank in mine]
         join = _join(metric, key)
         if join is None and len(ranks) != layout.size and not is_same_layout and not plan.has_reducer(where):
             plan.warnings.append(
@@ -76,15 +77,6 @@ def plan_restore(plan: RestorePlan, view: ModuleView, node: ModuleNode, path: st
             )
         found = [plan.bind(each, ABSENT, where, COPY) for each in (versions if join else versions[:1])]
         plan.then(found, functools.partial(_put, metric, key, join))
-
-
-def _version(node: Node, rank: int) -> Node:
-    """What one rank had of a merged node."""
-    if type_of(node) == "each":
-        return next(each for ranks, each in zip(node["ranks"], node["values"], strict=True) if rank in ranks)
-    if type_of(node) == "tuple":
-        return node | {"items": _version(node["items"], rank)}
-    return [_version(each, rank) for each in node] if type(node) is list else node
 
 
 def _join(metric: Any, key: str) -> Any:

@@ -51,6 +51,8 @@ from relume._state.tracked import Tracked
 from relume._state.tree import arrays_in
 
 _NAMED = ("state", "buffers", "ddp")
+_SEE_TO_THEMSELVES = ("torchmetrics.", "bitsandbytes.", "deepspeed.", "torch.jit.", "torch.fx.")
+"""The modules whose attributes are their library's affair, or are saved in another way."""
 _first_flags: Any = WeakIdKeyDictionary()
 """Each module's flags at this process's first resume of it. A later Checkpointer sees what the run has made of them."""
 
@@ -66,15 +68,6 @@ def _switches(tree: ModuleTree, path: str) -> dict[str, tuple[Any, str]]:
 def _tree(module: Any, tracked: Tracked | None) -> ModuleTree:
     """Within a save, the module has been walked already."""
     return (tracked and tracked.index(TorchIndex).views.get(id(module))) or ModuleTree(module)
-
-
-@classes.by_class
-def _sees_to_itself(kind: type) -> bool:
-    """Whether its attributes are its library's affair, or are saved in another way."""
-    modules = (each.__module__ for each in kind.__mro__)
-    return any(
-        each.startswith(("torchmetrics.", "bitsandbytes.", "deepspeed.", "torch.jit.", "torch.fx.")) for each in modules
-    )
 
 
 def count_non_finite(value: Any) -> int:
@@ -102,11 +95,8 @@ class ModuleHandler(registry.TypeHandler):
     """Modules."""
 
     bases, names, turn = (Module,), ("module",), 2
-    is_given = True
+    is_given = is_always_essential = True
     remade_from = ("torch.nn.modules.", "torch.optim.", "torchvision.", "timm.", "transformers.", "diffusers.")
-
-    def is_essential(self, value: Any) -> bool:
-        return True
 
     def is_doubtful(self, value: Any) -> bool:
         try:
@@ -119,8 +109,8 @@ class ModuleHandler(registry.TypeHandler):
             return None
         tree = ModuleTree(value)
         if reach == Reach.BESIDE:
-            owners = tree.owners.items()
-            return [(prefix[:-1] or None, each) for prefix, each in owners if not _sees_to_itself(type(each))]
+            owners = ((prefix[:-1] or None, each) for prefix, each in tree.owners.items())
+            return [(key, each) for key, each in owners if not classes.descends(type(each), _SEE_TO_THEMSELVES)]
         buffers = {prefix + name: each for prefix, owner in tree.holders for name, each in owner._buffers.items()}
         if reach == Reach.PATHS:
             with tree.unflattened():

@@ -53,10 +53,7 @@ class FlatShardHandler(registry.TypeHandler):
     """A `FlatShard`."""
 
     types, arrays, turn = (FlatShard,), _FlatShards(), 0
-    has_identity = False
-
-    def is_essential(self, value: Any) -> bool:
-        return True
+    has_identity, is_always_essential = False, True
 
 
 def is_partitioned(parameter: Any) -> bool:
