@@ -34,7 +34,7 @@ def check_exact(launch, tmp_path):
         assert last.finished == whole
         output += last.output
         assert "diverged" not in output and "a restart would lose" not in output, output
-        # A kill loses the journal's last moment, unless that came just after a commit.
+        # Only a step that had ended between the save and the kill is in the journal.
         assert "verified the resume" in output or all(step - saved < 2 for step, saved in kills), output
         if any(tmp_path.glob("whole/**/commits")):  # some jobs make the whole run without Relume
             assert history_in(tmp_path / "cut") == history_in(tmp_path / "whole") != []

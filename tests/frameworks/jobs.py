@@ -12,6 +12,7 @@ import torch
 import xxhash
 
 import relume
+from relume._engine.runtime import Runtime
 
 DOCS = Path(__file__).parents[2] / "docs" / "frameworks.md"
 
@@ -70,6 +71,9 @@ class Fate:
                 print(step, file=steps)
             if self._kill and step == self._kill[0]:
                 assert self._committed.wait(200)
+                # Steps that end just as a commit does would reach the journal only at its next timed flush.
+                for job in Runtime.jobs.values():
+                    job.run.journal.flush()
                 os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -107,8 +107,7 @@ def script(kill=None, options=None, start="epoch", kind="shuffled", saves="batch
         model, optimizer, scheduler, loader, loader_of("plain", 7)
     )
     accelerator.register_for_checkpointing(average)
-    # Steps this short would end before a background commit, and a kill would then lose their journal.
-    options = {"every": 1, "background": False} | (options or {}) | {"on_event": fate.on_event}
+    options = {"every": 1} | (options or {}) | {"on_event": fate.on_event}
     with heard() as texts, relume.accelerate.attach(accelerator, "run", track={"seen": seen}, **options) as ckpt:
         step = ckpt.resume()
         if kind != "ours":
@@ -150,7 +149,7 @@ def cycling(kill=None, options=None):
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     loaders = loader_of("shuffled", 7), loader_of("shuffled", 40), loader_of("shuffled", 30)
     model, optimizer, first, second, third = accelerator.prepare(model, optimizer, *loaders)
-    options = {"every": 2, "background": False} | (options or {})
+    options = {"every": 2} | (options or {})
     with heard() as texts, relume.accelerate.attach(accelerator, "run", **options, on_event=fate.on_event) as ckpt:
         batches, others = cycle(first), iter(second)
         for step in ckpt.steps(10):
@@ -160,6 +159,38 @@ def cycling(kill=None, options=None):
             optimizer.step()
             optimizer.zero_grad()
     return {"weights": digest(model.state_dict()), "warnings": texts}
+
+
+def shortened(kill=None, options=None, form="break"):
+    """Its epochs have 3 batches, fewer than its first loader, and it ends after step 7."""
+    accelerator, fate, model = accelerator_of(), Fate(kill), Network()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    loaders = loader_of("shuffled", 12), loader_of("shuffled", 6)
+    model, optimizer, first, second = accelerator.prepare(model, optimizer, *loaders)
+    forms = {
+        "break": lambda: zip(first),
+        "islice": lambda: itertools.islice(zip(first), 3),
+        "range": lambda: zip(first, range(3), strict=False),
+        "two loaders": lambda: zip(first, second, strict=False),
+    }
+    is_cut = form == "break"
+    with heard() as texts, relume.accelerate.attach(accelerator, "run", on_event=fate.on_event) as ckpt:
+        step = ckpt.resume()
+        for _ in range(first.epoch, 9):
+            for index, parts in enumerate(forms[form]()):
+                fate.during(step + 1)
+                accelerator.backward(model(sum(parts)).square().mean() * (1 + index))
+                optimizer.step()
+                optimizer.zero_grad()
+                step += 1
+                ckpt.step(step)
+                ckpt.save(step)
+                if step >= 7 or (is_cut and index == 2):
+                    break
+            if step >= 7:
+                ckpt.save(step)
+                break
+    return {"weights": digest(model.state_dict()), "step": step, "warnings": texts}
 
 
 def shapes():

@@ -5,7 +5,7 @@ import relume
 SCRIPT = "accelerate_jobs.script"
 EVERY_3 = {"options": {"every": 3}}
 CASES = {
-    "one process, with workers": (1, [(4, 3), (7, 6)], {"workers": 1, "options": {"every": 3, "background": True}}),
+    "one process, with workers": (1, [(4, 3), (7, 6)], {"workers": 1, **EVERY_3}),
     "every epoch gone through again": (1, [(14, 12)], {"start": "zero", **EVERY_3}),
     "the same, saved after each": (1, [(11, 10)], {"start": "zero", "saves": "epochs"}),
     "the epoch worked out from the step": (1, [(7, 5)], {"start": "worked out", "options": {"every": 5}}),
@@ -32,6 +32,13 @@ def test_killed_runs_are_exact(check_exact, case):
 
 def test_batches_that_are_taken_one_by_one_are_exact(check_exact):
     assert check_exact("accelerate_jobs.cycling", [(5, 4), (8, 6)])[0]["warnings"] == []
+
+
+@pytest.mark.parametrize("form", ["break", "islice", "range", "two loaders"])
+def test_a_loop_that_ends_before_its_loader_does_is_exact(check_exact, launch, tmp_path, form):
+    whole = check_exact("accelerate_jobs.shortened", [(2, 1), (4, 3)], form=form)
+    assert whole[0]["warnings"] == []
+    assert launch("accelerate_jobs.shortened", tmp_path / "cut", form=form).finished == whole
 
 
 def test_loaders_keep_their_lengths_and_batches(launch, tmp_path):

@@ -17,6 +17,7 @@ from relume._state import generators
 from relume._state.handlers.torch.accelerators import find
 from relume._state.handlers.torch.wrappers import is_engine, is_engine_optimizer, unwrapped
 from relume._state.paths import Patterns
+from relume.accelerate._breaks import break_after
 from relume.accelerate._loader import PreparedLoader
 from relume.accelerate._script_loops import Site, running_loops
 from relume.accelerate._sources import seed_of
@@ -169,6 +170,14 @@ class AcceleratorCheckpointer(Checkpointer):
         if self._is_passing:
             with self._job.recorder.keeping_comparison():
                 self._restore(self._last_arguments)
+
+    def has_left(self, index: int | None = None, *, is_inside: bool) -> bool:
+        """Whether the script had come to a `break` right after the restored step."""
+        step = self.restored.step if self.restored is not None else 0
+        condition = break_after(step, index, is_inside=is_inside)
+        if condition and not self._job.control.rank:
+            say(f"the script's loop had ended after step {step}, as `{condition}`, so it gets no more batches")
+        return condition is not None
 
     def rewind(self) -> None:
         """The script is back inside the loop that saved. What it has drawn on its way there, it had drawn before."""

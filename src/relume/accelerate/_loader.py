@@ -6,11 +6,13 @@ tell the last. Only what it reads from is replaced. Nothing says which loader is
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from types import GeneratorType
 from typing import Any, Protocol
 
 from accelerate.data_loader import DataLoaderDispatcher
@@ -19,7 +21,8 @@ from accelerate.utils import recursively_apply
 from relume._format.notes import Cursor
 from relume._frameworks.loaders import ResumableLoader
 from relume._frameworks.patches import Original, Patches
-from relume.accelerate._script_loops import Site, Statement, count_on, running_loops
+from relume.accelerate._iterators import Iterators
+from relume.accelerate._script_loops import Site, Statement, is_first_item_unused, running_loops
 from relume.accelerate._sources import source_of
 from relume.errors import MismatchError
 from relume.torch._loader import START_OVER
@@ -36,6 +39,7 @@ class Run(Protocol):
     def warn(self, text: str) -> None: ...
     def pass_over(self, epoch: int, *, is_last: bool) -> None: ...
     def arrive(self) -> None: ...
+    def has_left(self, index: int | None = None, *, is_inside: bool) -> bool: ...
     def rewind(self) -> None: ...
     def begin_loop(self, site: Site) -> None: ...
 
@@ -209,6 +213,8 @@ class PreparedLoader:
             return None
         self._run.arrive()
         if (awaited := self._awaited) is None:
+            if site.statement and not site.is_generator and self._run.has_left(is_inside=False):
+                return None
             self._prepared.iteration, self._peeks = max(self._prepared.iteration, self._saved["passes"]), 0
             return self._new_loop(site)
         if now > then:
@@ -218,13 +224,17 @@ class PreparedLoader:
                 "loop at the prepared loader's `epoch`."
             )
             if awaited["is_spent"]:
-                self._prepared.iteration, self._epochs = self._saved["passes"] + 1, self._epochs + 1
-                self._saved, self._awaited = {}, None
+                self._end_saved_epoch()
                 return self._new_loop(site)
         self._seek()
         self._awaited, self._prepared.iteration = None, self._saved["passes"]
         self._reader = _Loop(site, self._saved["passes"], deque([self._loader._position]), **awaited, is_resumed=True)
         return self._reader
+
+    def _end_saved_epoch(self) -> None:
+        if self._awaited:
+            self._prepared.iteration, self._epochs = self._saved["passes"] + 1, self._epochs + 1
+            self._saved, self._awaited = {}, None
 
     def _new_loop(self, site: Site) -> _Loop:
         # A look at the first batch leaves the epoch's number as it is, and yet the next look must see another batch.
@@ -273,12 +283,31 @@ class PreparedLoader:
                     self._end(loop, before, has_run_out=has_run_out)
             site = site._replace(counters=(self._last or {}).get("counters", []))  # it follows a rollback
 
+    def _reenter(self, loop: _Loop) -> float:
+        """Bring the script's `for` statement to where it was. Returns how many batches it takes in the whole epoch."""
+        iterators = Iterators(loop.batches)
+        limit = iterators.count_on()
+        frames = [each.gi_frame for each in iterators.after if type(each) is GeneratorType]
+        zipped = [each.f_locals["self"] for each in frames if each and each.f_code is PreparedLoader._iterate.__code__]
+        is_spent = loop.is_spent or any(each._awaited and each._awaited["is_spent"] for each in zipped)
+        if is_spent or loop.batches >= limit or self._run.has_left(iterators.index, is_inside=True):
+            for each in zipped:  # which won't be asked
+                each._end_saved_epoch()
+            return loop.batches
+        if iterators.is_misnumbered and not is_first_item_unused():
+            self._run.warn(
+                "zip() has paired the batch after the checkpoint with the first item of a range or a list. For an "
+                "exact resume, give zip() the loader first."
+            )
+        return limit
+
     def _batches(self, loop: _Loop) -> Generator[Any, None, None]:
         prepared, done = self._prepared, loop.batches
         is_reentered = loop.is_resumed and loop.site.statement and not loop.site.is_generator
         if is_reentered:
             self._run.rewind()
-        if loop.is_spent:
+        limit = self._reenter(loop) if is_reentered and done else math.inf
+        if loop.is_spent or done >= limit:
             return
         iterator = self._iterate_as_before(prepared)
         with closing(iterator), Patches() as patches:
@@ -290,11 +319,12 @@ class PreparedLoader:
                     patches.close()
                     if done and loop.batches == done and is_reentered:
                         self._run.rewind()  # Accelerate may have given all ranks the first one's generators
-                        count_on(done)
                     loop.batches, loop.is_spent = loop.batches + 1, prepared.end_of_dataloader
                     for _ in range(min(self._reads_per_step, len(loop.positions) - 1)):
                         loop.positions.popleft()
                     yield batch
+                    if loop.batches >= limit:
+                        return
                     if prepared not in prepared.gradient_state.dataloader_references:  # a loop inside this has ended
                         prepared.begin()
             finally:

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import dis
 import functools
-import gc
 import inspect
 import itertools
-import sys
-import traceback
 from collections.abc import Collection
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from relume._script.source import script_frames
 from relume._state import variables
@@ -102,18 +98,7 @@ class Site(NamedTuple):
         return [int(self.statement is not None), len(self.counters)]
 
 
-def count_on(batches: int) -> None:
-    """Have an `enumerate` that is now asking a loader for its first batch count on from `batches`.
-
-    Scripts end an accumulation, or an epoch, by that index. Python has no call that would set it.
-    """
-    caller = script_frames()[0]
-    between = [*itertools.takewhile(lambda frame: frame is not caller, dict(traceback.walk_stack(sys._getframe())))]
-    for each in gc.get_objects() if sys.implementation.name == "cpython" else ():
-        if type(each) is enumerate:
-            reduced: Any = each.__reduce__()
-            iterator, index = reduced[1]
-            # From any other start, the script has chosen where to go on.
-            if index in (0, 1) and getattr(iterator, "gi_frame", None) in between:
-                field = ctypes.c_ssize_t.from_address(id(each) + object.__basicsize__)
-                field.value += batches * (field.value == index)
+def is_first_item_unused() -> bool:
+    """Whether the `for` statement that now asks for an item calls the first part of it `_`."""
+    frame = script_frames()[0]
+    return any(each.offsets.start == _offset(frame) and each.variable == "_" for each in _statements(frame.f_code))
