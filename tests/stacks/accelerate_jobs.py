@@ -266,6 +266,26 @@ def schedules():
     return [samples, [each.param_groups[0]["lr"] for each in optimizers]]
 
 
+def stretched(stop):
+    """The rates of schedules that are sized by the number of ranks, as in diffusers, and of one that is not."""
+    accelerator, kinds, rates = accelerator_of(), torch.optim.lr_scheduler, []
+    total = 8 * accelerator.num_processes
+    optimizers = [torch.optim.SGD(Network().parameters(), 1.0) for _ in range(4)]
+    schedulers = accelerator.prepare(
+        kinds.LambdaLR(optimizers[0], lambda done: 1 - done / total),
+        kinds.LambdaLR(optimizers[1], lambda done: min(1, 2 - 2 * done / total)),
+        kinds.LinearLR(optimizers[2], 1, 0, total),
+        kinds.LambdaLR(optimizers[3], lambda done: 1 - done / 16),
+    )
+    with relume.accelerate.attach(accelerator, "run", track={"optimizers": optimizers}) as ckpt:
+        ckpt.resume(settings=["scheduler_2"])
+        for _ in ckpt.steps(stop):
+            for each in (*optimizers, *schedulers):
+                each.step()
+            rates = [each.param_groups[0]["lr"] for each in optimizers]
+    return rates
+
+
 def by_hand(kill=None, options=None):
     """With a plain Checkpointer and Relume's loader. Returns its rates too, from a schedule sized by that loader."""
     accelerator, fate, model, stats = accelerator_of(accumulation=2), Fate(kill), Network(), {"rates": []}

@@ -63,6 +63,11 @@ def test_only_a_schedule_that_would_end_early_is_slowed(launch, tmp_path):
     assert launch("accelerate_jobs.schedules", tmp_path, 2).finished[0][1] == pytest.approx([0.5] * 3)
 
 
+def test_a_schedule_keeps_its_course_on_another_number_of_ranks(launch, tmp_path):
+    assert launch("accelerate_jobs.stretched", tmp_path, 2, stop=2).finished[0] == pytest.approx([0.75, 1, 0.75, 0.75])
+    assert launch("accelerate_jobs.stretched", tmp_path, stop=6).finished[0] == pytest.approx([0.25, 0.5, 0.25, 0.5])
+
+
 @pytest.mark.parametrize("destroys", [False, True])
 def test_a_save_on_the_last_batch_is_made_without_a_close(launch, tmp_path, destroys):
     assert launch("accelerate_jobs.unclosed", tmp_path, 2, destroys=destroys).codes == [0, 0]

@@ -262,13 +262,13 @@ class PreparedLoader:
             self._peeks += 1
 
     def _iterate(self, made_in: list[Statement]) -> Iterator[Any]:
-        site = Site.here(made_in, self._run.outer_loops)
+        site, is_new = Site.here(made_in, self._run.outer_loops), True
         while (loop := self._begin(site)) is not None:
             restores, before, has_run_out = self._restores, loop.batches, False
             self._loops.append(loop)
             try:
                 self._run.begin_loop(site)
-                with closing(self._batches(loop)) as batches:
+                with closing(self._batches(loop, is_new=is_new)) as batches:
                     for batch in batches:
                         yield batch
                         if restores != self._restores:
@@ -282,6 +282,7 @@ class PreparedLoader:
                 if restores == self._restores:
                     self._end(loop, before, has_run_out=has_run_out)
             site = site._replace(counters=(self._last or {}).get("counters", []))  # it follows a rollback
+            is_new = False
 
     def _reenter(self, loop: _Loop) -> float:
         """Bring the script's `for` statement to where it was. Returns how many batches it takes in the whole epoch."""
@@ -301,12 +302,13 @@ class PreparedLoader:
             )
         return limit
 
-    def _batches(self, loop: _Loop) -> Generator[Any, None, None]:
+    def _batches(self, loop: _Loop, *, is_new: bool) -> Generator[Any, None, None]:
+        """The script's iterator `is_new` unless it has had batches from before a rollback."""
         prepared, done = self._prepared, loop.batches
         is_reentered = loop.is_resumed and loop.site.statement and not loop.site.is_generator
         if is_reentered:
             self._run.rewind()
-        limit = self._reenter(loop) if is_reentered and done else math.inf
+        limit = self._reenter(loop) if is_reentered and is_new and done else math.inf
         if loop.is_spent or done >= limit:
             return
         iterator = self._iterate_as_before(prepared)

@@ -74,7 +74,11 @@ class StatefulHandler(registry.TypeHandler):
                 plan.refuse(path, f": {error}")
         lent = [(each, plan.targets.reads_of(each)) for each in plan.targets.filled[start:]]
         plan.actions.append(lambda: own.load(live, resolved(state), lent))
+        own.plan_after_load(plan, live, path)
         return live
+
+    def plan_after_load(self, plan: RestorePlan, live: Any, path: str) -> None:
+        """Add the actions that are to follow `load`."""
 
     def for_layout(self, state: Node, live: Any) -> Node:
         """The saved state, in which a handler may settle what differs between the saved ranks."""

@@ -8,6 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from relume._format.document import digest
 from relume._state.changes import Changes
 from relume._state.given import Given
 from relume._state.handlers.stateful import StatefulHandler, is_stateful, present_state
-from relume._state.nodes import ABSENT, join
+from relume._state.nodes import ABSENT, Node, join
 from relume._state.paths import is_under
+from relume._state.restore_plan import RestorePlan
 from relume.errors import MismatchError
 
 NOT_SETTINGS = ("params", "param_names")
@@ -112,12 +114,46 @@ class SchedulerHandler(StatefulHandler):
         given.note(type(scheduler).__name__, f"{path}/{_CLASS}", is_of_schedule=True)
         given.paths[path] = False
 
+    def plan_after_load(self, plan: RestorePlan, live: Any, path: str) -> None:
+        steps_for_each_rank = _unwrap(live) is not live and live.step_with_optimizer and not live.split_batches
+        if steps_for_each_rank and plan.layout.size != plan.layout.saved_size:
+            plan.actions.append(partial(_follow_ranks, plan, live.scheduler, path))
+
     def check(self, live: Any, state: Any) -> None:
         here, there = (
             len(each.get("base_lrs", ())) for each in (vars(_unwrap(live)), state if type(state) is dict else {})
         )
         if 0 < there < here:
             raise MismatchError(f"it schedules {here} parameter groups here, and {there} in the checkpoint")
+
+
+def _follow_ranks(plan: RestorePlan, scheduler: Any, path: str) -> None:
+    """Accelerate steps a schedule once a rank, so scripts stretch it by their number. Its progress must follow."""
+    changes, old, new = plan.changes, plan.layout.saved_size, plan.layout.size
+    if changes is None or not hasattr(scheduler, "last_epoch"):
+        return
+    done, scaled = scheduler.last_epoch, scheduler.last_epoch * new // old
+    changed = [each for each in changes.differing if is_under(each, path)]
+    if changed == [f"{path}/{_FUNCTIONS}"] and type(scheduler).get_lr is LambdaLR.get_lr:
+        rates = zip(scheduler.lr_lambdas, scheduler.base_lrs, scheduler.get_last_lr(), strict=False)
+        if all(math.isclose(base * function(scaled), last) for function, base, last in rates):
+            scheduler.last_epoch = scaled
+        elif _gives_another_rate(scheduler):
+            plan.targets.warnings.append(
+                f"{path} has changed with the number of ranks, and its rate jumps. Accelerate has stepped it once for "
+                f"each of {old} ranks, up to {done}. To go on elsewhere, set its scheduler.last_epoch after resume()."
+            )
+    elif changed and all(
+        changes.takes(each) and _is_stretched(changes.before[each], changes.differing[each], old, new)
+        for each in changed
+    ):
+        scheduler.last_epoch = scaled  # up to which the new schedule is replayed
+
+
+def _is_stretched(before: Node, now: Node, old: int, new: int) -> bool:
+    if type(before) is type(now) is list:
+        return len(before) == len(now) and all(map(partial(_is_stretched, old=old, new=new), before, now))
+    return type(before) is type(now) is int and before * new == now * old
 
 
 def apply_changes(changes: Changes, optimizer: Any, path: str, is_left: Callable[[str], bool]) -> None:
