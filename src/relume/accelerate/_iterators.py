@@ -15,7 +15,7 @@ from relume._script.source import script_frames
 from relume._state import classes
 
 _LAYERS = (enumerate, zip, map, itertools.islice)
-_LISTS = (type(iter(range(0))), type(iter([])), type(iter(())), itertools.count)
+_LISTS: tuple[type, ...] = (type(iter(range(0))), type(iter([])), type(iter(())), itertools.count)
 
 
 def _fields(layer: Any, count: int) -> Any:
