@@ -81,6 +81,41 @@ def test_the_sum_neither_overflows_nor_rounds(tmp_path):
     assert found["state.single"].tolist() == [1, -np.inf]
 
 
+def test_every_kind_of_float_is_averaged_and_a_sparse_tensor_only_if_its_entries_stay(tmp_path):
+    def state(value):
+        return {
+            "big": np.array([value], ">f4"),
+            "eight": torch.tensor([value]).to(torch.float8_e4m3fn),
+            "fixed": torch.sparse_coo_tensor([[1]], [value], (9,), check_invariants=True),
+            "moving": torch.sparse_coo_tensor([[int(value)]], [value], (9,), check_invariants=True),
+        }
+
+    export = "export", save_steps(tmp_path / "run", map(state, (1.0, 2.0, 6.0))), "-o", tmp_path / "out.npz"
+    assert "state/moving" in relume_(*export, "--average", 3, code=2).err
+    relume_(*export, "--average", 3, "--skip", "state/moving")
+    found = load(tmp_path / "out.npz")
+    assert [found[f"state.{name}"].item() for name in ("big", "eight", "fixed.(values)", "fixed.(indices)")] == [
+        3,
+        3,
+        3,
+        1,
+    ]
+
+
+def test_an_average_keeps_to_its_own_side_of_a_rollback(tmp_path):
+    weights = np.zeros(1)
+    for choice, steps, gain in [({}, range(1, 7), 1), ({"step": 2}, range(3, 6), 100)]:
+        with relume.Checkpointer(tmp_path / "run", keep=None) as ckpt:
+            ckpt.track(weights=weights)
+            ckpt.resume(**choice)
+            for step in steps:
+                weights += gain
+                ckpt.save(step, tag="old" if step == 6 else None, wait=True)
+    for options, mean in [(["--tag", "old"], 4.5), ([], 152)]:
+        relume_("export", tmp_path / "run", "-o", tmp_path / "out.npz", "--average", 4, "--force", *options)
+        assert load(tmp_path / "out.npz")["weights"] == mean
+
+
 def test_shards_are_averaged_and_a_bad_checkpoint_is_passed_over(tmp_path, monkeypatch):
     monkeypatch.setattr(leaves, "WINDOW_BYTES", 10_004)
     run = make_run(tmp_path / "run", nodes=2, steps=(1, 2, 7, 8), axis=1)

@@ -19,6 +19,8 @@ from relume._convert.leaves import leaves_of, select
 from relume._engine.catalog.history import Choice
 from relume._engine.events import size_text
 from relume._engine.journal import pages
+from relume._format.notes import Notes
+from relume._format.record import Record
 from relume._storage import open_storages
 from relume._text import count, some
 from relume.errors import _OptionError
@@ -142,9 +144,10 @@ def export(
     with answering(is_json) as output:
         launch.insist_on_one_process("export")
         exporter = Exporter(destination, dtype, shard_size, config, force)
-        choices = [Choice.of(step, tag)]
-        if average > 1:
-            choices[:0] = map(Choice, _earlier_steps(output, locations, archive, choices[0], average))
+        choice = Choice.of(step, tag)
+        choices: Sequence[Choice | Record] = (
+            _line(output, locations, archive, choice, average) if average > 1 else [choice]
+        )
         checkpoints = [places.reader(output, locations, archive, each) for each in choices]
         facts = exporter.run(checkpoints, only, skip, rank, output.watch)
         output.document(facts)
@@ -170,20 +173,26 @@ def export(
             output.line(f"from_pretrained also needs a {CONFIG} there: model.config.save_pretrained({destination!r}).")
 
 
-def _earlier_steps(
-    output: Output, locations: Sequence[str], archive: str | None, choice: Choice, wanted: int
-) -> list[int]:
-    """The steps that make `wanted` with the chosen one. None is marked bad, or was abandoned by a rollback."""
+def _line(output: Output, locations: Sequence[str], archive: str | None, choice: Choice, wanted: int) -> list[Record]:
+    """The chosen checkpoint, after so many of those that led to it. None of these is marked bad."""
     with places.opened(output, locations, archive) as place:
         run_reader = place.look()
-        last = places.choose(run_reader, choice, output).step
-    steps = sorted({each.step for each in run_reader.history.newest_first() if each.step < last})
-    if len(steps) + 1 < wanted:
+        last = places.choose(run_reader, choice, output)
+    history = run_reader.history
+    notes = Notes(abandoned=("", last.abandoned)) if history.notes.is_abandoned(last.id) else history.notes
+    earlier = {
+        each.step: each
+        for each in history.records.values()
+        if each.id < last.id and each.step < last.step
+        if not (each.is_aside or history.is_bad(each.id) or notes.is_abandoned(each.id))
+    }
+    line = [*(earlier[step] for step in sorted(earlier)), last]
+    if len(line) < wanted:
         raise _OptionError(
-            f"--average {wanted}: up to step {last} the run has only {count(len(steps) + 1, 'checkpoint')} "
-            f"({some([*map(str, [*steps, last])], 20)}). Lower it, or have the job keep more with keep=."
+            f"--average {wanted}: up to step {last.step} the run has only {count(len(line), 'checkpoint')} "
+            f"({some([str(each.step) for each in line], 20)}). Lower it, or have the job keep more with keep=."
         )
-    return steps[1 - wanted :]
+    return line[-wanted:]
 
 
 def import_(

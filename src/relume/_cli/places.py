@@ -224,13 +224,15 @@ def choose(run_reader: RunReader, choice: Choice, output: Output) -> Record:
 
 
 @contextmanager
-def reader(output: Output, locations: Sequence[str], archive: str | None, choice: Choice) -> Iterator[CheckpointReader]:
+def reader(
+    output: Output, locations: Sequence[str], archive: str | None, choice: Choice | Record
+) -> Iterator[CheckpointReader]:
     """One checkpoint, for the verbs that read its values in one process."""
     runtime, group = Runtime(), Solo()
     with runtime.working():
         place = RunLocation(group, runtime, output, locations, archive)
         run_reader = place.look()
-        record = choose(run_reader, choice, output)
+        record = choice if isinstance(choice, Record) else choose(run_reader, choice, output)
         try:
             with group.collective(CheckpointError, f"reading step {record.step}"), malformed_as_damage():
                 run_reader.check_present(record)

@@ -88,7 +88,7 @@ def contents(
 ) -> Contents:
     """Streams `datasets`, and adds to `overflowed` those in which a number became infinite."""
     nodes = [each.source for each in datasets if not isinstance(each.source, np.ndarray) and not each.earlier]
-    means = average.means(reader, [(each.source, *each.earlier) for each in datasets if each.earlier])
+    means = average.means([(each.source, *each.earlier) for each in datasets if each.earlier])
     stream = read_arrays(reader, nodes, [node["item_bytes"] for node in nodes])
 
     def saved_parts(dataset: Dataset) -> Iterator[np.ndarray]:

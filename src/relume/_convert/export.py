@@ -78,7 +78,7 @@ class Exporter:
                 raise _OptionError(
                     f"--rank {rank}: it was saved by {count(ranks, 'rank')}. Choose a lower one, counting from 0."
                 )
-            self._average = Average(earlier, rank)
+            self._average = Average(earlier, reader, rank)
             leaves = [leaf for leaf in select(leaves_of(reader, rank=rank), only, skip) if not leaf.is_transient]
             chosen, warnings = list[adapters.Adapter](), list[str]()
             if not self._lone_name and self._config is None:

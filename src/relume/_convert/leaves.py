@@ -42,6 +42,7 @@ class Leaf(NamedTuple):
     is_transient: bool = False
     """A gradient, or anything else that a `state_dict()` leaves out."""
     is_in_optimizer: bool = False
+    is_in_sparse: bool = False
 
     @property
     def is_array(self) -> bool:
@@ -60,7 +61,8 @@ class Leaf(NamedTuple):
         # Optimizer state goes by its parameter's path, slash included.
         path = f"{self.path}/{key}" if type(key) is str and key and key[0] != "[" else join(self.path, key)
         is_in_optimizer = self.is_in_optimizer or type_of(self.node) == "optimizer"
-        return Leaf((*self.keys, key), path, node, self.ranks, self.is_transient or is_transient, is_in_optimizer)
+        kinds = self.is_transient or is_transient, is_in_optimizer, type_of(self.node) == "sparse"
+        return Leaf((*self.keys, key), path, node, self.ranks, *kinds)
 
 
 def _children(leaf: Leaf) -> list[Leaf]:
