@@ -78,6 +78,17 @@ def test_it_follows_one_run_and_never_mixes_two(tmp_path):
     assert contents(copy) == before
 
 
+def test_a_later_copy_leaves_the_tag_of_an_earlier_one(tmp_path):
+    run, copy = tmp_path / "run", tmp_path / "copy"
+    train(run, 2)
+    relume_("tag", run, "release")
+    relume_("copy", run, copy)
+    train(run, 5)
+    relume_("tag", run, "release", "--step", 4)
+    relume_("copy", run, copy)
+    assert [(each.step, each.tag) for each in relume.checkpoints(copy)] == [(2, "release"), (5, None)]
+
+
 def test_a_lost_checkpoint_is_named_and_the_others_are_copied(tmp_path):
     train(tmp_path / "run", 3, keep=None)
     flip(newest(tmp_path / "run", "*-main.safetensors"))

@@ -126,6 +126,30 @@ def test_a_damaged_link_is_found_and_the_next_copy_is_sound(tmp_path, harm, link
     relume_("verify", archive)
 
 
+def test_milestones_on_a_damaged_chain_are_sent_again(tmp_path):
+    def damage(event):
+        if event["step"] == 5:
+            flip(min((tmp_path / "archive").rglob("*-main.safetensors")))
+
+    with scaled(recheck_bytes=0), pytest.warns(relume.CheckpointWarning, match="is damaged or gone"):
+        archive_table(tmp_path / "run", tmp_path / "archive", range(1, 8), damage, keep_every=2)
+    assert_whole(tmp_path / "archive", [2, 4, 6, 7])
+
+
+def test_arrays_that_come_or_grow_do_not_shift_the_others(tmp_path):
+    state, events = {"losses": np.zeros(1), "table": table_at(0), "seen": []}, []
+    options = {"archive": tmp_path / "archive", "archive_deltas": True, "on_event": events.append}
+    with relume.Checkpointer(tmp_path / "run", **options) as ckpt:
+        ckpt.track(state=state)
+        for step in range(1, 7):
+            state["losses"], state["table"][:] = np.append(state["losses"], step), table_at(step)
+            state["seen"] += [np.ones(1) for _ in range(50)]
+            ckpt.save(step, tag=f"t{step}")
+    sent = [each["bytes"] for each in events if each["event"] == "archive"]
+    assert len(sent) == 6 and max(sent[2:]) < TABLE_BYTES / 4
+    assert np.array_equal(relume.open(tmp_path / "archive")["state"]["losses"], range(7))
+
+
 def test_the_commands_work_on_it(tmp_path, archive):
     archive_table(tmp_path / "run", archive, range(1, 7), keep=None, archive_keep=None)
     assert [each["step"] for each in relume_("ls", archive, "--json").json["checkpoints"]] == [*range(1, 7)]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import relume
-from relume._engine.restore import holding
+from relume._engine.restore import follower, holding
 from relume._storage import Folder
 from tests.support.command import contents, field, make_run, relume_, save_alone
 from tests.support.faults import flip, newest_files
@@ -42,6 +42,21 @@ def test_what_it_has_given_outlasts_rotation_and_a_slow_reader_skips_ahead(tmp_p
                 assert (checkpoint["values"] == step - 3).all()
     shutil.rmtree(tmp_path)
     assert (checkpoint["values"] == 13).all() and list(following) == []
+
+
+def test_a_reader_that_is_slower_than_rotation_is_told_and_catches_up(tmp_path, monkeypatch):
+    steps, hold = iter(range(2, 6)), follower.hold
+    with relume.Checkpointer(tmp_path, keep=1) as ckpt:
+
+        def overtaken(*arguments):
+            if step := next(steps, None):
+                ckpt.save(step, wait=True)
+            return hold(*arguments)
+
+        ckpt.save(1, wait=True)
+        monkeypatch.setattr(follower, "hold", overtaken)
+        with pytest.warns(relume.CheckpointWarning, match="step 3 was rotated out while"):
+            assert [each.step for each in relume.follow(tmp_path, timeout=0)] == [5]
 
 
 def test_on_deltas_it_fetches_only_the_differences(tmp_path, monkeypatch):

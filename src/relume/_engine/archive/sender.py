@@ -51,6 +51,7 @@ class Sent(NamedTuple):
     stored: dict[str, int]
     """The sizes of the new objects, by name."""
     sent_bytes: int
+    has_met_damage: bool = False
 
 
 class _NoDeltaError(Exception):
@@ -69,6 +70,8 @@ class Sender:
         self._next_blocks: dict[str, int] = {}
         """Where the reading back of each label's chain goes on."""
         self._begun = 0
+        self._suspects: set[str] = set()
+        """The links of the chains that have failed a reading back."""
 
     def send(self, upload: Upload, present: Mapping[str, int], base: Upload | None) -> Sent:
         """`present` has the objects that make up those of its files that the archive has already."""
@@ -78,11 +81,11 @@ class Sender:
         there, stored = Chains(present), {}
         chains = Chains({**self._chains.sizes, **present})
         bases = {names.kind(each.name): each for each in base.files} if base else {}
-        sent_bytes = [0]
+        sent_bytes, suspects = [0], len(self._suspects)
         for local in upload.files:
             file = local.file
             if there.is_complete(file.name):
-                if file.size_bytes > budget_bytes:
+                if file.size_bytes > budget_bytes and self._suspects.isdisjoint(there.links(file.name)):
                     continue
                 budget_bytes -= file.size_bytes
                 if self._is_intact(there, file, range(file.blocks)):
@@ -97,7 +100,7 @@ class Sender:
         if upload.record.id >= tried:
             links = {link for each in upload.files for link in chains.links(each.file.name)}
             self._chains = Chains({name: each for name, each in chains.sizes.items() if name in links})
-        return Sent(stored, sent_bytes[0])
+        return Sent(stored, sent_bytes[0], len(self._suspects) > suspects)
 
     def _store(
         self, local: LocalFile, base: LocalFile | None, chains: Chains, sent_bytes: list[int]
@@ -119,9 +122,10 @@ class Sender:
                 size_bytes = sent_bytes[0] - before_bytes
                 if self._read_back(Chains({**chains.sizes, name: size_bytes}), file):
                     return name, size_bytes
+                self._suspects.update(chains.links(base.file.name))
                 warn(
-                    f"{base.file.name} is damaged in {self._archive.location}, or a file that its delta builds on is. "
-                    "The next is sent whole; `relume verify` shows which archived checkpoints are sound."
+                    f"a link in the chain of {base.file.name} is damaged or gone in {self._archive.location}. Whole "
+                    "files are being sent; `relume verify` shows which archived checkpoints are sound."
                 )
         before_bytes = sent_bytes[0]
         self._archive.store(file.name, file.size_bytes, counted(self._read(local), file.size_bytes))

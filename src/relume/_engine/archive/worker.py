@@ -245,8 +245,10 @@ class UploadWorker:
         present, has_base = prepared
         base = backlog.uploads.get(self._base) if self.sends_deltas and has_base and not self._stragglers else None
         everyone = self._patiently(lambda: self._sender.send(upload, present, base))
-        stored = {name: size_bytes for theirs, _ in everyone for name, size_bytes in theirs.items()}
-        moved_bytes = sum(sent_bytes for _, sent_bytes in everyone)
+        stored = {name: size_bytes for theirs, _, _ in everyone for name, size_bytes in theirs.items()}
+        moved_bytes = sum(sent_bytes for _, sent_bytes, _ in everyone)
+        if any(has_met_damage for _, _, has_met_damage in everyone):  # so the tags and milestones are checked again
+            self._done = {each for each in self._done if each >= NOTES}
         self._on_first(self._send_history)
         is_new = self._on_first(lambda: index.commit(record, backlog.notes, backlog.items, stored, self._base))
         self._base = max(self._base, record.id)

@@ -31,7 +31,7 @@ _BLOCKS_AT_ONCE = 8
 def copy(source: RunReader, records: Sequence[Record], target: RunReader, token: str, watch: Watch) -> int:
     """Give `target` those checkpoints of `source`, which is only read. Returns the bytes that were written."""
     topology, catalog, history = target.topology, target.catalog, source.history
-    written_bytes = 0
+    written_bytes, had_tags = 0, set(catalog.notes.tags)
     with topology.group.collective(CheckpointError, f"copying to {topology.location}"):
         catalog.run = history.run
         if not catalog.note_names or catalog.noted_run != history.run:
@@ -47,8 +47,10 @@ def copy(source: RunReader, records: Sequence[Record], target: RunReader, token:
             keeper.replicate(topology, catalog)
         pages.catch_up(topology, [*source.topology.managed.values(), source.archive])
         said = history.notes.portable
-        # A tag on a checkpoint that stays behind is removed, or an older record's own tag would come back.
-        tags = {tag: (stamp, each if each in catalog.records else "") for tag, (stamp, each) in said.tags.items()}
+        # A tag whose checkpoint stays behind is removed, or an older record's own tag would come back. But one that
+        # the target had before stays, since it may be all that keeps an earlier copy.
+        tags = {tag: (stamp, "") for tag, (stamp, _) in said.tags.items() if tag not in had_tags}
+        tags |= {tag: each for tag, each in said.tags.items() if each[1] in catalog.records}
         keeper.write_notes(topology, catalog, token, catalog.applicable(dataclasses.replace(said, tags=tags)), copies=2)
     return written_bytes
 

@@ -123,7 +123,9 @@ class Verifier:
             return verdict
         for file in record.files:
             if not any(copy.name == file.name for copy in self._catalog.copies(file.name)):
-                verdict.faults.append(Fault(None, file.name, "it is missing"))
+                last = next((each.links(file.name)[-1] for each in catalog.chains.values()), file.name)
+                problem = "it is missing" if last == file.name else f"its delta builds on {last}, which is missing"
+                verdict.faults.append(Fault(None, file.name, problem))
             verdict.faults += self._damage_of(file.name)
         if map_name is None and self._had_map(record):
             verdict.scheme = schemes.cheapest(len(set(self._topology.nodes)))

@@ -20,6 +20,11 @@ from relume.errors import CheckpointError, UnrecoverableError, _DamageError
 _SHORTEST_PAUSE_S, _FOLDER_PAUSE_S, _BUCKET_PAUSE_S = 0.02, 0.5, 2.0
 _FIRST_RETRY_S = 2.0
 """A checkpoint that seems damaged is tried again at growing intervals, since a file system may only have lagged."""
+_MISSES_TO_TELL = 3
+
+
+class _RotatedError(Exception):
+    """The checkpoint that was being fetched has been deleted."""
 
 
 class Follower:
@@ -35,6 +40,7 @@ class Follower:
         self._failures: dict[str, tuple[float, float]] = {}
         """When to try each damaged checkpoint again, and the pause until then."""
         self._has_answered = False
+        self._misses = 0
 
     def next(self, timeout_s: float) -> tuple[RunReader, Record] | None:
         """The newest checkpoint after the last that was given, or None if none has come within that time."""
@@ -45,8 +51,17 @@ class Follower:
         while True:
             try:
                 if found := self._look():
+                    self._misses = 0
                     return found
                 failure = None
+            except _RotatedError as error:  # so there is a newer one
+                self._misses += 1
+                if self._misses == _MISSES_TO_TELL:
+                    warn(
+                        f"{error} while it was being fetched, as were those before it. Have the job keep more "
+                        "checkpoints there, or save less often."
+                    )
+                continue
             except CheckpointError as error:
                 if not (self._has_answered and isinstance(error.__cause__, UnreachableError)):
                     raise
@@ -85,7 +100,7 @@ class Follower:
                     run_reader.check_kept(record)
                     self._pass_over(record, error)
                     continue
-                return self._look()  # it was rotated out meanwhile, so there is a newer one
+                raise _RotatedError(f"step {record.step} was rotated out") from None
         self._listed = None if run_reader.catalog.is_changing or run_reader.catalog.stale else listed
         return None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import accumulate
 from math import prod
@@ -19,6 +19,8 @@ from relume._state.snapshot import Block
 
 TINY_BYTES = 16 << 10
 """A piece below this takes less time to copy than to arrange a copy for."""
+_UNSTEADY = "large9"
+"""A label that no large piece gets, since there are at most seven of those."""
 
 Spec = tuple[str, int | None, bool, str, list[int], list[int], Extent, int]
 """A piece without its memory: key, owner, whether it is frozen, dtype, the array's shape, offset, shape, item size."""
@@ -62,9 +64,10 @@ class FilePlan:
 
 
 class SavePlan:
-    """One rank's files. It follows from the specs alone and holds no memory, so equal specs can't make it stale."""
+    """One rank's files. It holds no memory, so equal specs can't make it stale."""
 
-    def __init__(self, specs: list[Spec], rank: int) -> None:
+    def __init__(self, specs: list[Spec], rank: int, unsteady: Collection[str] = ()) -> None:
+        """The small pieces of the arrays with the keys `unsteady` get a file of their own."""
         self.specs = specs
         self._rank = rank
         piece_bytes = [prod(spec[6]) * spec[7] for spec in specs]
@@ -75,7 +78,7 @@ class SavePlan:
         has_ids = any(spec[2] and spec[0].startswith(IDS) for spec in specs)
         labels = _file_labels([(piece_bytes[each], specs[each][2]) for each in order], has_ids)
         for number, label in zip(order, labels, strict=True):
-            members[label].append(number)
+            members[_UNSTEADY if label == names.MAIN and specs[number][0] in unsteady else label].append(number)
         self.files = {label: FilePlan(label, numbers, specs, piece_bytes) for label, numbers in members.items()}
         self.size_bytes = sum(piece_bytes)
 
@@ -97,9 +100,23 @@ class SavePlan:
 class Planner:
     """A cache of two plans: a save has one as it is staged, and may have another once the ranks have compared."""
 
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
+    def __init__(self, rank: int, keeps_places: bool) -> None:
+        """With `keeps_places`, arrays that appear or change their shape don't move the others, as deltas need."""
+        self._rank, self._keeps_places = rank, keeps_places
         self._recent: list[SavePlan] = []
+        self._steady: dict[str, tuple[str, list[int]]] = {}
+        """The dtype and shape of each array that has kept its place."""
+
+    def _unsteady(self, specs: list[Spec]) -> set[str]:
+        if not self._keeps_places:
+            return set()
+        forms = {spec[0]: (spec[3], spec[4]) for spec in specs}
+        new_bytes = sum(prod(spec[6]) * spec[7] * (1 if spec[0] not in self._steady else -1) for spec in specs)
+        if new_bytes > 0:  # most of it is new, as at first and once an optimizer has got its state
+            self._steady = forms
+        # One that has changed its shape stays known, or it would count as new.
+        self._steady = {key: form if forms.get(key) == form else ("", []) for key, form in self._steady.items()}
+        return {key for key, form in forms.items() if self._steady.get(key) != form}
 
     def plan(self, pieces: Sequence[Block]) -> SavePlan:
         specs: list[Spec] = [
@@ -116,7 +133,8 @@ class Planner:
             for array, offset, memory in pieces
             for leaf in [array.nodes[0]]
         ]
-        plan = next((each for each in self._recent if each.specs == specs), None) or SavePlan(specs, self._rank)
+        plan = next((each for each in self._recent if each.specs == specs), None)
+        plan = plan or SavePlan(specs, self._rank, self._unsteady(specs))
         self._recent = [plan, *(each for each in self._recent if each is not plan)][:2]
         return plan
 
