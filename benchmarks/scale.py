@@ -33,15 +33,15 @@ class Meter:
         self.phases = defaultdict(dict)
         self._levels = levels
 
-    def count_messages(self, kind):
-        received = {"_gather": 1, "_all_to_all": 2, "_receive": 1, "_send": None}
-        for name, place in received.items():
+    def count_collectives(self, kind):
+        """Partners and parity move between a few ranks, whatever their number, so only collectives count."""
+        for name, place in {"_gather": 1, "_all_to_all": 2}.items():
             setattr(kind, name, self._counting(getattr(kind, name), place))
 
     def _counting(self, method, place):
         @wraps(method)
         def counted(group, *arguments):
-            self.totals[group.rank].update(messages=1, received_kb=len(arguments[place]) / 1e3 if place else 0)
+            self.totals[group.rank].update(collectives=1, received_kb=len(arguments[place]) / 1e3)
             return method(group, *arguments)
 
         return counted
@@ -68,6 +68,7 @@ def life(meter, checkpointer, rank, size, total_rows, names):
         ckpt = checkpointer(redundancy=REDUNDANCY, node=node_of(rank, size, total_rows // ROWS), background=False)
         ckpt.track(fields=shards)
         done = ckpt.resume()
+        ckpt.wait()  # for the renewal of redundancy
     if done and not all((each == np.arange(first, last) + done).all() for each in arrays):
         raise SystemExit("a wrong restore")
     for step, name in enumerate(names[1:], 1):
@@ -100,7 +101,7 @@ def on_mpi_rank(folder, total_rows, names):
         return {"cpu_s": time.process_time(), "memory_mb": own_mb, "descriptors": process.num_fds()}
 
     meter = Meter(levels)
-    meter.count_messages(MpiGroup)
+    meter.count_collectives(MpiGroup)
     life(meter, lambda **options: relume.Checkpointer(folder, **options), world.rank, world.size, total_rows, names)
     os.write(1, json.dumps({name: each[world.rank] for name, each in meter.phases.items()}).encode() + b"\n")
 
@@ -154,7 +155,7 @@ def simulated(size):
         return {"memory_mb": process.memory_info().rss / 1e6 / ranks, "descriptors": job.processes[rank].descriptors}
 
     process, meter, world = psutil.Process(), Meter(levels), World(Setup(size // RANKS_PER_NODE))
-    meter.count_messages(SimulatedGroup)
+    meter.count_collectives(SimulatedGroup)
     scheduler._MOST_TURNS *= size
     switched_s = time.thread_time()
     greenlet.settrace(charge)
@@ -181,7 +182,7 @@ def main(kind, *sizes):
         phases, files = {"mpi": on_mpi, "simulated": simulated}[kind](int(sizes[0]))
         print(f"{sizes[0]} ranks, {kind}: {files} files in a checkpoint. The worst rank's figures:")
         for name, ranks in phases.items():
-            keys = "cpu_s", "memory_mb", "descriptors", "messages", "received_kb"
+            keys = "cpu_s", "memory_mb", "descriptors", "collectives", "received_kb"
             print(f"  {name:27}", *(f"{key} {max(each.get(key, 0) for each in ranks.values()):<8.4g}" for key in keys))
 
 

@@ -25,8 +25,8 @@ from relume.errors import CheckpointError, _DamageError
 Bytes: TypeAlias = "np.ndarray[tuple[int, ...], np.dtype[np.uint8]]"
 Wait: TypeAlias = Callable[[], object]
 
-_FRAME_BYTES = 192
-_HEAD = struct.Struct("<24sQ")
+_FRAME_BYTES = 100
+_HEAD = struct.Struct("<16sI")
 _INLINE_BYTES = _FRAME_BYTES - _HEAD.size
 _PADDED_BYTES = 64 << 10
 _FAILED = "failed"
@@ -105,7 +105,7 @@ class Group(ABC):
         return lambda: self._link(wait)
 
     def all_gather(self, purpose: str, value: Any = None) -> list[Any]:
-        """Every rank's value, in rank order."""
+        """Every rank's value, in rank order. It takes one exchange if all are short, and else two or three."""
         return self.start_all_gather(purpose, value)()
 
     def start_all_gather(self, purpose: str, value: Any) -> Callable[[], list[Any]]:
@@ -118,6 +118,8 @@ class Group(ABC):
         def finish() -> list[Any]:
             self._link(wait)
             data = frames.tobytes()
+            if len(payload) <= _INLINE_BYTES and purpose != _FAILED and data == frame * self.size:
+                return [json.loads(payload)] * self.size  # as in most votes, which then cost no time for each peer
             starts = range(0, len(data), _FRAME_BYTES)
             purposes, sizes = zip(*(_HEAD.unpack_from(data, start) for start in starts), strict=True)
             if max(sizes) <= _INLINE_BYTES:

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import shutil
+import threading
 import warnings
 from collections import Counter
 
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import relume
+from relume._engine.run import housekeeping
 from relume._redundancy.schemes import group_slots, parse_scheme, strongest_within
 from tests.support.faults import contents, flip, newest_files
 from tests.support.ranks import outcomes, run_ranks
@@ -217,3 +219,33 @@ def test_a_shard_over_2_gib_through_save_parity_rebuild_and_reshard(tmp_path):
     run_ranks(3, lambda group: body(group, [0, total - 2000, total - 1000, total], True), timeout_s=600)
     shutil.rmtree(tmp_path / "0")
     run_ranks(2, lambda group: body(group, [0, 777, total], False), timeout_s=600)
+
+
+def test_a_resume_goes_on_before_redundancy_is_renewed_and_the_next_save_waits_for_that(tmp_path, monkeypatch):
+    assert job(tmp_path, "xor:3", [0, 1, 2], [1, 2]) == [0, 0, 0]
+    shutil.rmtree(tmp_path / "1")
+    all_have_resumed, events, real = threading.Barrier(6), [], housekeeping.rebuild
+
+    def held(run_reader, record, *rest):
+        if record.step == 2:
+            all_have_resumed.wait(60)
+        return real(run_reader, record, *rest)
+
+    def body(group):
+        data, options = np.zeros(SIZES[group.rank], "u1"), {"node": str(group.rank), "on_event": events.append}
+        with relume.Checkpointer(tmp_path / "{node}", group=group, redundancy="xor:3", **options) as ckpt:
+            ckpt.track(data=data)
+            assert ckpt.resume() == 2 and np.array_equal(data, payload(group.rank, 2, SIZES))
+            data[:] = payload(group.rank, 3, SIZES)
+            all_have_resumed.wait(60)
+            ckpt.save(3)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(housekeeping, "rebuild", held)
+        run_ranks(3, body)
+    told = [(each["event"], each["step"]) for each in events]
+    assert told == [("restore", 2), ("repair", 2), ("repair", 1), ("save", 3)] and events[1]["stall_s"] == 0
+    shutil.rmtree(tmp_path / "0")
+    assert np.array_equal(
+        relume.open(tmp_path / "{node}", step=2, reduce={"data": "first"})["data"], payload(0, 2, SIZES)
+    )

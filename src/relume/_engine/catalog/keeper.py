@@ -202,7 +202,9 @@ def _referenced(catalog: Catalog) -> set[str]:
 def _chained(catalog: Catalog, chains: Chains, doubt: str) -> list[str]:
     """The kept files that are or may be stored as deltas, and those that any record up to `doubt` may name."""
     kept = (file.name for record in catalog.records.values() for file in record.files)
-    doubtful = (name for name in chains.deltas if (names.checkpoint_of(name) or "") <= doubt)
+    doubtful = (
+        name for name in chains.deltas.keys() - chains.sizes.keys() if (names.checkpoint_of(name) or "") <= doubt
+    )
     return [*(name for name in kept if name in chains.deltas or not catalog.copies(name)), *doubtful]
 
 
@@ -252,11 +254,17 @@ def _list_folders(storage: Storage, checkpoints: Collection[str] | None) -> list
 
 
 def collect_garbage(
-    topology: Topology, catalog: Catalog, checkpoints: Collection[str] | None = None, horizon: str | None = None
+    topology: Topology,
+    catalog: Catalog,
+    checkpoints: Collection[str] | None = None,
+    horizon: str | None = None,
+    *,
+    is_noted: bool = False,
 ) -> Collected:
     """Delete the leftovers in the folders of `checkpoints`, or everywhere. No rank may be writing meanwhile.
 
     It raises, with no data deleted, if anyone else has started or saved there since the catalog was made.
+    `is_noted` says that every volume has a note of all those checkpoints. Then none has to wait for the others.
     """
     failures: list[str] = []
 
@@ -286,14 +294,14 @@ def collect_garbage(
     unfinished = [
         each for each in collected if each and each not in catalog.notes.committed and not catalog.knows(each)
     ]
-    everyone = topology.group.all_gather("sweeping", sorted(unfinished))
+    everyone = [] if is_noted else topology.group.all_gather("sweeping", sorted(unfinished))
     for storage, doomed in plans:
         delete(storage, doomed)
+    failure = next((theirs[0] for theirs in topology.group.all_gather("swept", failures[:1]) if theirs), None)
     for name in leftovers(catalog, catalog.inventory, horizon):
         catalog.inventory.pop(name, None)
     for chains in catalog.chains.values():
         chains.discard(leftovers(catalog, chains.sizes, horizon))
-    failure = next((theirs[0] for theirs in topology.group.all_gather("swept", failures[:1]) if theirs), None)
     return Collected(failure, {each for theirs in everyone for each in theirs})
 
 
@@ -327,7 +335,10 @@ def remove(
             with suppress(FileNotFoundError):
                 storage.sync(names.COMMITS)
     folders = None if also is None else emptied.union(also)
-    collected = collect_garbage(topology, catalog, folders, horizon) if folders is None or folders else Collected()
+    collected = Collected()
+    if folders is None or folders:
+        are_known = folders is not None and doomed is not None and all(map(catalog.knows, folders))
+        collected = collect_garbage(topology, catalog, folders, horizon, is_noted=is_noted and are_known)
     if not is_noted:
         write_notes(topology, catalog, token, copies=copies)
     # Should the record of a stalled job still land, it must not count without its files.

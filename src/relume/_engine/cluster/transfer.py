@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -58,22 +58,34 @@ def _in_rounds(transfers: Sequence[Transfer]) -> tuple[list[list[Transfer]], int
     return rounds, most_bytes
 
 
-def run_transfers(topology: Topology, transfers: Sequence[Transfer], read: Read) -> None:
+def _asking(topology: Topology, rounds: list[list[Transfer]], rank: int) -> dict[int, list[Any]]:
+    """What a rank with those rounds asks of each of the others."""
+    asking = defaultdict(list)
+    for number, batch in enumerate(rounds):
+        for request in (request for transfer in batch for request in transfer.requests):
+            if request.size_bytes and (server := topology.slots[request.slot].rank) != rank:
+                asking[server].append((number, *request))
+    return asking
+
+
+def run_transfers(
+    topology: Topology, transfers: Sequence[Transfer], read: Read, peers: Mapping[int, Sequence[Transfer]] | None = None
+) -> None:
     """Collective. Handles this rank's transfers in order, and serves the others' meanwhile.
 
     In each round a rank posts all its receives before it sends anything, so no send waits for ever.
     A rank that fails goes on serving, and raises at the end.
+    Where every rank can work out the transfers of the `peers` that need it, no request has to travel.
     """
     group = topology.group
     rounds, most_bytes = _in_rounds(transfers)
     buffer = topology.runtime.kept_buffer("parcels", most_bytes)
-    asking = defaultdict(list)
-    for number, batch in enumerate(rounds):
-        for request in (request for transfer in batch for request in transfer.requests):
-            if request.size_bytes and not topology.is_mine(request.slot):
-                asking[topology.slots[request.slot].rank].append((number, *request))
+    if peers is None:
+        mail = group.all_to_all("transfers", _asking(topology, rounds, group.rank))
+    else:
+        mail = {rank: _asking(topology, _in_rounds(theirs)[0], rank)[group.rank] for rank, theirs in peers.items()}
+        group.all_gather("transfers")  # a rank that has failed would serve nobody
     asked = defaultdict(list)
-    mail = group.all_to_all("transfers", asking)
     for rank in sorted(mail, key=lambda rank: (rank - group.rank) % group.size):
         for number, *fields in mail[rank]:
             asked[number].append((rank, Request(*fields)))

@@ -215,6 +215,7 @@ class Job:
             theirs = generators.encode_globals() if holder else {}
             with self.runtime.busy(), without_collection():
                 found = self.run.resume(request, asked.choice, asked.init_from, asked.is_required)
+            self._saver.protect()
             continued = found if found and found.is_continued else None
             insists = leads or bool(asked.choice.text)
             if continued and not self._companion.take_generators(continued.record, holder, insists=insists):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -50,20 +50,18 @@ def _longest(storages: Iterable[Storage]) -> dict[str, tuple[int, Storage]]:
     return {name: (size_bytes, storage) for name, size_bytes, _, storage in copies}
 
 
-def _spread(topology: Topology, name: str, holder: int, source: Storage | None) -> None:
-    """Collective. The volumes of all other ranks get that rank's copy of a page."""
-    group = topology.group
-    mine = read(source, name).decode("latin-1") if source and group.rank == holder else None
-    data = group.all_gather("history", mine)[holder].encode("latin-1")
-    for storage in topology.managed.values() if data and group.rank != holder else ():
-        with suppress(OSError):
-            storage.put(name, data)
+def offer(topology: Topology, changed: Sequence[str]) -> dict[str, str]:
+    """Those pages of rank 0 as text, if there are other volumes to `accept` them."""
+    sources = topology.managed.values() if topology.group.rank == 0 and len(topology.volumes) > 1 else ()
+    return {name: read(source, name).decode("latin-1") for source in sources for name in changed}
 
 
-def mirror(topology: Topology, changed: Sequence[str]) -> None:
-    """Collective. Pass on rank 0's latest pages."""
-    for name in changed if len(topology.volumes) > 1 else ():
-        _spread(topology, name, 0, next(iter(topology.managed.values()), None))
+def accept(topology: Topology, offered: Mapping[str, str], holder: int = 0) -> None:
+    """Put that rank's pages on this rank's volumes."""
+    for storage in topology.managed.values() if topology.group.rank != holder else ():
+        for name in filter(offered.get, offered):
+            with suppress(OSError):
+                storage.put(name, offered[name].encode("latin-1"))
 
 
 def catch_up(topology: Topology, others: Sequence[Storage | None]) -> None:
@@ -87,7 +85,9 @@ def catch_up(topology: Topology, others: Sequence[Storage | None]) -> None:
         for name in sorted({name for rank in speakers for name in everyone[rank]}):
             sizes = sorted((everyone[rank].get(name, 0), rank) for rank in speakers)
             if sizes[0][0] < sizes[-1][0]:
-                _spread(topology, name, sizes[-1][1], copies.get(name, (0, None))[1])
+                holder = sizes[-1][1]
+                text = read(copies[name][1], name).decode("latin-1") if group.rank == holder else None
+                accept(topology, {name: group.all_gather("history", text)[holder]}, holder)
 
 
 def _entries(pages: dict[str, Storage], leg: str) -> Iterator[dict[str, Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
@@ -111,24 +111,28 @@ class _Output:
 
 
 class _Protection:
-    """This rank's share of writing some redundancy sets."""
+    """A rank's share of writing some redundancy sets. No file is made until its transfers are handled."""
 
-    def __init__(self, topology: Topology, planned: Sequence[PlannedSet], writers: ExitStack) -> None:
+    def __init__(self, topology: Topology, planned: Sequence[PlannedSet], writers: ExitStack, rank: int) -> None:
         self.folders: set[tuple[int, str]] = set()
         self._topology = topology
         self._planned = planned
-        self._mine = [(each, at) for each in planned for at, slot in enumerate(each.slots) if topology.is_mine(slot)]
+        self._mine = [
+            (each, at) for each in planned for at, slot in enumerate(each.slots) if topology.slots[slot].rank == rank
+        ]
         self._writers = writers
         self._outputs: list[_Output] = []
 
     def _output(self, slot: int, name: str, size_bytes: int) -> _Output:
         self.folders.add((slot, name.rpartition("/")[0]))
-        create = partial(self._topology.folder(slot).create, name, size_bytes)
-        self._outputs.append(_Output(self._topology, lambda: self._writers.enter_context(create()), size_bytes))
+
+        def create() -> Writer:
+            return self._writers.enter_context(self._topology.folder(slot).create(name, size_bytes))
+
+        self._outputs.append(_Output(self._topology, create, size_bytes))
         return self._outputs[-1]
 
     def finish(self) -> None:
-        self._topology.group.all_gather("carried")  # a peer whose read failed has sent zeros, which must get no name
         while self._outputs:
             self._outputs.pop().finish()
 
@@ -203,21 +207,37 @@ def _data_of(plan: PlannedSet, stripe: Stripe) -> list[Request]:
     return [Request(plan.slots[cell.position], *cell[1:]) for cell in stripe.cells()[: plan.redundancy_set.scheme.data]]
 
 
-def protect(topology: Topology, planned: Sequence[PlannedSet], read: Read) -> None:
+def protect(topology: Topology, planned: Sequence[PlannedSet], read: Read, uncommitted: str | None = None) -> None:
     """Collective. Each rank writes and syncs what its positions hold; `read` serves the data files.
 
-    All of `planned` have one scheme.
+    All of `planned` have one scheme. Any failure must lead the caller to drop the checkpoint `uncommitted`.
     """
-    scheme = planned[0].redundancy_set.scheme if planned else Scheme()
+    scheme, rank = planned[0].redundancy_set.scheme if planned else Scheme(), topology.group.rank
+    ranks = [{topology.slots[slot].rank for slot in each.slots} for each in planned]
+    neighbours = {peer for members in ranks if rank in members for peer in members} - {rank}
+    near = [each for each, members in zip(planned, ranks, strict=True) if not neighbours.isdisjoint(members)]
+    files = (name for each in planned for name in each.redundancy_set.file_names)
+    is_new = all(names.checkpoint_of(name) == uncommitted for name in files)
     with ExitStack() as writers:
-        protection = _Protection(topology, planned, writers)
+        protection = _Protection(topology, planned, writers, rank)
+        peers = {peer: _Protection(topology, near, writers, peer) for peer in neighbours}
+
+        def carry(transfers: Callable[[_Protection], Iterable[Transfer]], read: Read) -> None:
+            theirs = {peer: list(transfers(each)) for peer, each in peers.items()}
+            run_transfers(topology, list(transfers(protection)), read, theirs)
+
+        def finish() -> None:
+            if not is_new:  # a peer whose read has failed has sent zeros, which must get no name that counts
+                topology.group.all_gather("carried")
+            protection.finish()
+
         if scheme.parity > 1:
             protection.write_multiple_parity(read)
         else:
-            run_transfers(topology, [*protection.single_parity(), *protection.copies(of_parity=False)], read)
-        protection.finish()
+            carry(lambda each: [*each.single_parity(), *each.copies(of_parity=False)], read)
+        finish()
         if scheme.copies > 1 and scheme.parity:
-            run_transfers(topology, list(protection.copies(of_parity=True)), partial(read_whole, topology))
-            protection.finish()
+            carry(lambda each: each.copies(of_parity=True), partial(read_whole, topology))
+            finish()
     for slot, folder in sorted(protection.folders):
         topology.folder(slot).sync(folder)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from relume._engine.catalog import keeper
 from relume._engine.catalog.catalog import Catalog
@@ -46,15 +47,20 @@ class Housekeeper:
     def claim(self) -> str:
         return names.claim(self._attempt, self._token)
 
+    @property
+    def has_claimed(self) -> bool:
+        """Whether all volumes have had this job's claim and a first note."""
+        return self.catalog.claim == self.claim and self._is_noted
+
     def next_id(self) -> str:
         self._sequence += 1
         return names.checkpoint_id(self._attempt, self._sequence, self._token)
 
     @contextmanager
-    def tolerating(self, doing: str) -> Iterator[None]:
+    def tolerating(self, doing: str, *, vote: bool = True) -> Iterator[None]:
         """For work without which every checkpoint is still safe."""
         try:
-            with self._topology.group.collective(SaveError, doing):
+            with self._topology.group.collective(SaveError, doing, vote=vote):
                 yield
         except CheckpointError as error:
             if self._topology.group.broken:
@@ -104,8 +110,8 @@ class Housekeeper:
         catalog.add(*lost)
         self.catalog, self._uncollected, self._is_sure = catalog, None, True
 
-    def take(self, run_reader: RunReader, scheme: Scheme, found: Found | None) -> None:
-        """At a start: claim the folder, protect what is kept, and clear leftovers."""
+    def take(self, run_reader: RunReader, found: Found | None) -> bool:
+        """At a start: claim the folder, and note what the restore has found. False if that could not be done."""
         topology = self._topology
         self.adopt(run_reader)
         self.is_protected = False
@@ -118,28 +124,42 @@ class Housekeeper:
                 catalog.run = catalog.noted_run or catalog.run
             self._attempt = run_reader.next_attempt
             self._was_refused = False
+
+        def claim() -> None:
+            self.renew_claim()
+            # A claim can take so long that another job has started and saved meanwhile. An earlier start's
+            # save is no reason to give up: the claim has ended that job, and ours count as newer.
+            if is_first:
+                keeper.check_unchanged(topology.managed.values(), catalog, self._attempt)
+            keeper.replicate(topology, catalog)
+            if run_reader.history.has_trace:
+                self._note_damage(found)
+
+        return self._tidy(claim, is_first=is_first)
+
+    def protect(self, run_reader: RunReader, scheme: Scheme, found: Found | None, *, stalls: bool) -> None:
+        """After `take`: renew the redundancy of what is kept, and only then clear leftovers."""
+        rebuild_all = partial(self._rebuild_all, run_reader, scheme, found, stalls)
+        if not run_reader.history.has_trace or self._tidy(rebuild_all):
+            self.is_protected = True
+            self._collect_garbage()
+
+    def _tidy(self, action: Callable[[], None], *, is_first: bool = False) -> bool:
+        """Whether it has worked by the second try. The job goes on either way, unless it was refused the folder."""
         for is_retry in (False, True):
             try:
-                with topology.group.collective(SaveError, "tidying up after the start"):
-                    self.renew_claim()
-                    # A claim can take so long that another job has started and saved meanwhile. An earlier start's
-                    # save is no reason to give up: the claim has ended that job, and ours count as newer.
-                    if is_first:
-                        keeper.check_unchanged(topology.managed.values(), catalog, self._attempt)
-                    keeper.replicate(topology, catalog)
-                    if run_reader.history.has_trace:
-                        self._rebuild_all(run_reader, scheme, found)
-                self.is_protected = True
-                break
+                with self._topology.group.collective(SaveError, "tidying up after the start"):
+                    action()
+                return True
             except CheckpointError as error:
                 self._was_refused = is_first and isinstance(error, _FencedError)
-                if topology.group.broken or self._was_refused:
+                if self._topology.group.broken or self._was_refused:
                     raise
                 if is_retry or isinstance(error, _FencedError):
                     self._reporter.warn(f"the job goes on, but {error}")
-                    return
+                    break
                 self._collect_garbage()  # leftovers may be what fills the disk
-        self._collect_garbage()
+        return False
 
     def renew_claim(self) -> None:
         """Raise if a later start has taken over, and else see that the claim and a first note are there."""
@@ -148,8 +168,8 @@ class Housekeeper:
             keeper.write_notes(self._topology, self.catalog, self._token)
             self._is_noted = True
 
-    def _rebuild_all(self, run_reader: RunReader, scheme: Scheme, found: Found | None) -> None:
-        topology, catalog = self._topology, self.catalog
+    def _note_damage(self, found: Found | None) -> None:
+        catalog = self.catalog
         marks = dict.fromkeys(found.passed_over if found else (), DAMAGED)
         if found and catalog.notes.mark(found.reader.record.id) == DAMAGED:
             # Under one stamp SOUND wins over DAMAGED. A new stamp would also undo a BAD that was given meanwhile.
@@ -157,6 +177,9 @@ class Housekeeper:
             catalog.notes |= Notes(marks={found.reader.record.id: (stamp, SOUND)})
         with suppress(_FullError):  # the next note will have them
             self.mark({each: mark for each, mark in marks.items() if each in catalog.records})
+
+    def _rebuild_all(self, run_reader: RunReader, scheme: Scheme, found: Found | None, stalls: bool) -> None:
+        topology, catalog = self._topology, self.catalog
         lost: dict[str, str] = {}
         damaged = found.damaged if found else ()
         newest_first = retention.usable(catalog.records.values(), catalog.notes)[::-1]
@@ -181,7 +204,12 @@ class Housekeeper:
                     text = f"rebuilt {size_text(rebuilt_bytes)} of step {record.step}; its redundancy is {scheme}"
                     source = "redundancy" if archive is None else "redundancy+archive"
                     self._reporter.moved(
-                        "repair", f"{text} ({took_s:.2f} s)", record, rebuilt_bytes, stall_s=took_s, source=source
+                        "repair",
+                        f"{text} ({took_s:.2f} s)",
+                        record,
+                        rebuilt_bytes,
+                        stall_s=took_s * stalls,
+                        source=source,
                     )
         finally:
             catalog.notes |= self._marks(lost)
@@ -206,14 +234,16 @@ class Housekeeper:
         self.catalog.notes |= self._marks(marks, tags) | Notes(strikes={self.next_id(): strike} if strike else {})
         keeper.write_notes(self._topology, self.catalog, self._token, copies=2 if marks or strike else 1)
 
-    def refresh(self) -> None:
-        """Take in the command's notes, and after an unknown outcome all that the folder holds."""
+    def refresh(self, *, renews_claim: bool = False) -> bool:
+        """Take in the command's notes, and after an unknown outcome all that the folder holds. False if that fails."""
         topology, catalog = self._topology, self.catalog
-        with self.tolerating("reading the run's notes"):
+        with self.tolerating("reading the run's notes", vote=False):
             if not self._is_sure:
                 catalog.merge(fresh := scan(topology))
                 keeper.replicate(topology, catalog)
                 self._uncollected, self._is_sure = None, not fresh.stale
+            for storage in topology.managed.values() if renews_claim else ():
+                keeper.claim(storage, self.claim)
             before = catalog.notes.tags
             with self._changing():
                 emptied = keeper.absorb_notes(topology, catalog)
@@ -224,14 +254,20 @@ class Housekeeper:
                     self._reporter.warn(
                         f"the tag {tag!r} came too late for this folder, which had rotated its step out"
                     )
+            return True
+        return False
 
-    def rotate(self, keep: int | None, best: str | None, pinned: Collection[str]) -> None:
-        """Delete the checkpoints that are not kept and not `pinned`, and any leftovers."""
+    def rotate(self, keep: int | None, best: str | None, pinned: Collection[str], *, is_claimed: bool) -> None:
+        """Delete the checkpoints that are not kept and not `pinned`, and any leftovers.
+
+        `is_claimed` says that all volumes have just been seen to have our claim.
+        """
         topology, catalog = self._topology, self.catalog
-        with self.tolerating("removing old checkpoints"):
+        with self.tolerating("removing old checkpoints", vote=False):
             expired = retention.expired(catalog.records.values(), catalog.notes, keep, best) if self._is_sure else ()
             uncollected, self._uncollected = self._uncollected if self._is_sure else (), None
-            keeper.take_over(topology, catalog, self.claim)
+            if not is_claimed:
+                keeper.take_over(topology, catalog, self.claim)
             with self._changing():
                 doomed = [each for each in expired if each not in pinned]
                 self._keep_spares(doomed)

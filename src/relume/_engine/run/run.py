@@ -93,6 +93,7 @@ class Run:
         """The start of the guarded loop under way, for as long as a rollback may need it."""
         self.journal = JournalWriter(runtime, options.folder, group.rank)
         self._writer: CheckpointWriter | None = None
+        self._unprotected: tuple[RunReader, Scheme, Found | None] | None = None
         self._legs = 0
         self._rollback: str | None = None
         self._chosen = ""
@@ -174,7 +175,7 @@ class Run:
                 self._rollback = choice.text
             if source is own:
                 self._chosen = record.id if is_rollback else (since and since[-1].parent) or self._chosen
-                self._start(own, record, found, is_rollback=is_rollback)
+                self._start(own, record, found, is_rollback=is_rollback, may_put_off=True)
                 self.outputs.cut(request.outputs)
             else:
                 self._start(own, record if request.is_training else None)
@@ -285,7 +286,13 @@ class Run:
         return fitted
 
     def _start(
-        self, run_reader: RunReader, previous: Record | None, found: Found | None = None, *, is_rollback: bool = False
+        self,
+        run_reader: RunReader,
+        previous: Record | None,
+        found: Found | None = None,
+        *,
+        is_rollback: bool = False,
+        may_put_off: bool = False,
     ) -> None:
         """Get ready to save the checkpoints that follow `previous`."""
         asked, scheme = self.options.scheme, self._scheme(run_reader)
@@ -303,7 +310,7 @@ class Run:
             self.reporter.log("afresh", step=0)
         housekeeper = self.housekeeper
         self._abandoned = _abandoned(run_reader, previous if is_rollback else None)
-        housekeeper.take(run_reader, scheme, found)
+        self._unprotected = (run_reader, scheme, found) if housekeeper.take(run_reader, found) else None
         if self._writer is None and previous is not None and previous.leg:
             is_fetcher = self.group.rank == 0 and not run_reader.archive_failure
             pages.catch_up(self.topology, [self.options.archive] * is_fetcher)
@@ -313,8 +320,23 @@ class Run:
         self._has_saved = False
         self._legs += 1
         self.journal.begin(names.join_id(housekeeper.claim.partition("/")[2], self._legs), previous)
-        self._update(is_due=True)
+        if may_put_off and scheme != schemes.NONE and self._unprotected:
+            self._update_line()
+        else:
+            self.protect(stalls=True)
         self._writer = CheckpointWriter(self.topology, housekeeper.catalog, scheme, previous, housekeeper.claim)
+
+    @property
+    def owes_protection(self) -> bool:
+        """Whether a resume has left `protect` to its caller. Not collective."""
+        return self._unprotected is not None
+
+    def protect(self, *, stalls: bool) -> None:
+        """Renew the redundancy that was lost, and then see to leftovers and the archive. `stalls` is for the events."""
+        start, self._unprotected = self._unprotected, None
+        if start is not None:
+            self.housekeeper.protect(*start, stalls=stalls)
+        self._update(is_due=True)
 
     def _warn_if_only_in_ram(self) -> None:
         places = (self.options.folder, self.options.archive)
@@ -332,10 +354,13 @@ class Run:
 
     def _update(self, *, is_due: bool = False) -> None:
         """Work out from the catalog what follows from it."""
+        self._update_line()
+        if self.uploader is not None:
+            self.uploader.update(self.housekeeper.catalog, is_due=is_due)
+
+    def _update_line(self) -> None:
         catalog = self.housekeeper.catalog
         self.line = retention.live(catalog.records.values(), catalog.notes | self._pending)
-        if self.uploader is not None:
-            self.uploader.update(catalog, is_due=is_due)
 
     def mark_bad(self, choice: Choice) -> None:
         with self.group.collective(CheckpointError, "marking a checkpoint bad"):
@@ -388,18 +413,18 @@ class Run:
         writer, housekeeper = self._writer, self.housekeeper
         if writer is None or housekeeper.catalog.run is None:
             raise SaveError("the run has not begun")
-        with self.group.collective(SaveError, f"saving step {request.step} in {self.topology.location}", vote=False):
-            housekeeper.renew_claim()
-            label = [self.runtime.now(), request.metrics, request.info, self.journal.settle()]
-            created, metrics, info, changed = self.group.all_gather("label", None if self.group.rank else label)[0]
-            pages.mirror(self.topology, changed)
+        if self.owes_protection:  # the resume has failed after its restore
+            self.protect(stalls=True)
+        if not housekeeper.has_claimed:
+            with self.group.collective(SaveError, f"saving step {request.step} in {self.topology.location}"):
+                housekeeper.renew_claim()
         said = {name: each for name, each in vars(request).items() if name != "is_final"}
-        said |= {"metrics": metrics, "info": info, "leg": self.journal.leg}
         previous = writer.previous
         draft = Record(
             id=housekeeper.next_id(),
             run=housekeeper.catalog.run,
-            created=created,
+            created=self.runtime.now(),
+            leg=self.journal.leg,
             ranks=[],
             parent=(previous.parent if previous.is_aside else previous.id) if previous else None,
             best=self.options.best,
@@ -409,7 +434,7 @@ class Run:
         )
         try:
             with housekeeper.writing():
-                record = writer.save(snapshot, draft, handover, is_final=request.is_final)
+                record = writer.save(snapshot, draft, handover, self.journal.settle, is_final=request.is_final)
         except _FullError:
             if self.uploader is not None:
                 self.uploader.release_base()
@@ -426,10 +451,11 @@ class Run:
         cost = f"stall {times['stall_s']:.3f} s, committed after {times['commit_s']:.2f} s"
         text = f"saved {what} ({size_text(writer.written_bytes)}, {cost})"
         self.reporter.moved("save", text, record, writer.written_bytes, source="memory", **times)
-        self.refresh()
+        is_claimed = housekeeper.refresh(renews_claim=True)
+        self._update()
         if (base := self.base) and any(each.id > base.id for each in retention.trusted(self.line)):
             self.base = None
-        self._rotate()
+        self._rotate(is_claimed=is_claimed)
         self._tell_of_nan()
         return record
 
@@ -453,7 +479,7 @@ class Run:
         if self._has_saved:
             self._rotate()
 
-    def _rotate(self) -> None:
+    def _rotate(self, *, is_claimed: bool = False) -> None:
         pinned = {self.base.id} if self.base else set()
         if uploader := self.uploader:
             everyone = self.group.all_gather("pinned", [uploader.pinned(), uploader.rotted()])
@@ -462,9 +488,10 @@ class Run:
                 with self.housekeeper.tolerating("mending a damaged file for the archive"):
                     uploader.mend(self.housekeeper.catalog, checkpoint)
                     pinned.add(checkpoint)
+                is_claimed = False  # that has taken time
         is_aside = self._writer is not None and self._writer.previous is not None and self._writer.previous.is_aside
         keep = None if is_aside and not self._has_saved else self.options.keep  # such a save makes nothing else go
-        self.housekeeper.rotate(keep, self.options.best, pinned)
+        self.housekeeper.rotate(keep, self.options.best, pinned, is_claimed=is_claimed)
 
     def finish_archive(self, patience_s: float = math.inf) -> None:
         """Send the newest checkpoint, and wait for all that the archive is owed. Not collective."""

@@ -24,6 +24,7 @@ class Saver:
     """Runs a job's saves one at a time, on a thread of their own where it can.
 
     A save in flight owns the run, the run's channel and the staging buffer. Whoever needs one of them calls `wait`.
+    The renewal of redundancy after a resume counts as one, so no save or rotation comes before its end.
     """
 
     def __init__(self, run: Run, control: Group, schedule: Schedule) -> None:
@@ -88,6 +89,26 @@ class Saver:
             tell("save_failed", step=step, cause=events.cause_of(error))
             raise
 
+    def protect(self) -> None:
+        """After a resume, on every rank: let the job go on while the run renews its redundancy."""
+        run = self.run
+        if not run.owes_protection:
+            return
+        if not (self._runtime.has_threads and run.group.allows_threads):
+            run.protect(stalls=True)
+            return
+
+        def protect_in_background() -> None:
+            try:
+                with run.group.collective(SaveError, "renewing the redundancy"):
+                    run.protect(stalls=False)
+            except CheckpointError as error:
+                self.failure = error
+
+        saving = self._saving = Task(self._runtime, protect_in_background)
+        if not saving.start("relume-protect", is_daemon=False):
+            saving.run()
+
     def save(self, snapshot: Snapshot, request: SaveRequest, start_s: float, *, wait: bool) -> None:
         """Every rank has agreed to this save, and nothing is in flight."""
         run, monotonic = self.run, self._runtime.monotonic
@@ -114,11 +135,10 @@ class Saver:
             try:
                 doing = f"saving step {request.step}"
                 with self.telling_failure(request.step), run.group.collective(SaveError, doing, vote=False):
-                    if handover is None:
-                        raise trouble or SaveError("nothing was staged")
-                    run.save(snapshot, request, handover, timing)
+                    given = handover or self.staging.failed(trouble or SaveError("nothing was staged"))
+                    run.save(snapshot, request, given, timing)
                 with suppress(OSError):  # the next save will meet it again
-                    self.staging.conclude(handover)
+                    self.staging.conclude(given)
             except CheckpointError as error:
                 # As with a blocking save, the interrupt has told the program all that it needs to know.
                 if not (handover and handover.gate and handover.gate.was_left):

@@ -1,10 +1,15 @@
-"""Settling between the ranks what is one array, whether it is whole, and who writes it."""
+"""Settling between the ranks what is one array, whether it is whole, and who writes it.
+
+Each step has a short `question`, and all of those travel in one collective. `settle` gets every rank's, and talks
+further only if they show that there is something to do.
+"""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,19 +31,32 @@ from relume.errors import SaveError
 _WORTH_SHARING_BYTES = 1024
 
 
+class Step(Protocol):
+    """One thing that the ranks settle before a save."""
+
+    def question(self, topology: Topology, snapshot: Snapshot, /) -> Any: ...
+
+    def settle(self, topology: Topology, snapshot: Snapshot, everyone: Sequence[Any], /) -> None: ...
+
+
 class LayoutCheck:
     """Fails a save whose pieces do not cover each shared array exactly once."""
 
     def __init__(self) -> None:
         self._passed: list[Any] = []
+        self._claims: list[Any] = []
 
-    def run(self, topology: Topology, snapshot: Snapshot) -> None:
-        claims = [
+    def question(self, topology: Topology, snapshot: Snapshot) -> int:
+        self._claims = [
             (array.key, array.owner, array.nodes[0]["dtype"], array.nodes[0]["shape"], _boxes(array))
             for array in snapshot.arrays
             if array.owner is not None
         ]
-        if not any(topology.group.all_gather("layout", claims != self._passed)):
+        return int(self._claims != self._passed)
+
+    def settle(self, topology: Topology, snapshot: Snapshot, have_changed: Sequence[int]) -> None:
+        claims, self._claims = self._claims, []
+        if not any(have_changed):
             return
         if faults := layout_faults(topology.group.all_to_all("layout", route(claims, topology.group.size))):
             more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
@@ -60,16 +78,17 @@ class TwinCheck:
         self._asked: list[Any] = []
         self._doubled: set[str] = set()
 
-    def run(self, topology: Topology, snapshot: Snapshot) -> None:
-        group = topology.group
-        arrays = {array.key: array for array in snapshot.arrays if array.owner not in (None, ALL_RANKS)}
-        asked = [(key, array.owner) for key, array in arrays.items()]
-        is_apart, is_new = zip(
-            *group.all_gather("copies", [any(at for _, at in asked), asked != self._asked]), strict=True
-        )
+    def question(self, topology: Topology, snapshot: Snapshot) -> tuple[int, int]:
+        asked = [(key, array.owner) for key, array in _held_by_some(snapshot).items()]
+        return int(any(owner for _, owner in asked)), int(asked != self._asked)
+
+    def settle(self, topology: Topology, snapshot: Snapshot, everyone: Sequence[tuple[int, int]]) -> None:
+        group, (is_apart, is_new) = topology.group, zip(*everyone, strict=True)
         if not any(is_apart):
             return
+        arrays = _held_by_some(snapshot)
         if any(is_new):
+            asked = [(key, array.owner) for key, array in arrays.items()]
             mail = group.all_to_all("copies", route(asked, group.size))
             counts = Counter(key for key, _ in {tuple(row) for rows in mail.values() for row in rows})
             answers = {rank: [key for key, _ in rows if counts[key] > 1] for rank, rows in mail.items()}
@@ -93,36 +112,50 @@ class TwinCheck:
                 leaf["digest"] = content
 
 
+def _held_by_some(snapshot: Snapshot) -> dict[str, Array]:
+    return {array.key: array for array in snapshot.arrays if array.owner not in (None, ALL_RANKS)}
+
+
 def _boxes(array: Array) -> list[Any]:
     return [(offset, memory.shape) for offset, memory in array.blocks if memory.size_bytes]
 
 
-def share_equal_arrays(topology: Topology, snapshot: Snapshot) -> None:
-    """Checksum each rank's own arrays, and write those that prove equal once, each holder taking a share."""
-    if topology.group.size == 1:
-        return
-    own = [array for array in snapshot.arrays if array.owner is None and not array.ids and array.name != IDS]
-    bundles: defaultdict[str, list[tuple[str, str, Array]]] = defaultdict(list)
-    for array, content in zip(own, digests(topology, own), strict=True):
-        first = array.nodes[0]
-        for leaf in array.nodes:
-            if not leaf.get("lead"):
-                leaf["digest"] = content
-        if sum(memory.size_bytes for _, memory in array.blocks) >= _WORTH_SHARING_BYTES:
-            # Compared in bundles, so that a rank tells the others a few checksums and not one an array.
-            bundle = dumps([array.name, array.is_frozen, "lead" in first])
-            bundles[bundle].append((array.key, f"{first['dtype']}{first['shape']}{content}", array))
-    mine = {name: digest(dumps(sorted(row[:2] for row in rows)).encode()) for name, rows in bundles.items()}
-    everyone = topology.group.all_gather("equal", mine)
-    for name, rows in bundles.items():
-        holders = [rank for rank, theirs in enumerate(everyone) if theirs.get(name) == mine[name]]
-        if len(holders) > 1:
-            turn = holders.index(topology.group.rank), len(holders), holders[0]
-            for _, _, array in rows:
-                array.owner, array.turn = holders[0], turn
-                for leaf in array.nodes:
-                    leaf["domain"] = holders[0]
-            take_shares(array for _, _, array in rows)
+class EqualArrays:
+    """Checksums each rank's own arrays. Those that prove equal are written once, each holder taking a share."""
+
+    def __init__(self) -> None:
+        self._bundles: dict[str, list[Array]] = {}
+
+    def question(self, topology: Topology, snapshot: Snapshot) -> list[str]:
+        """Arrays are compared in bundles, so that a rank tells the others a few checksums and not one an array."""
+        if topology.group.size == 1:
+            return []
+        own = [array for array in snapshot.arrays if array.owner is None and not array.ids and array.name != IDS]
+        bundles: defaultdict[tuple[str, bool, bool], list[tuple[str, str, Array]]] = defaultdict(list)
+        for array, content in zip(own, digests(topology, own), strict=True):
+            first = array.nodes[0]
+            for leaf in array.nodes:
+                if not leaf.get("lead"):
+                    leaf["digest"] = content
+            if sum(memory.size_bytes for _, memory in array.blocks) >= _WORTH_SHARING_BYTES:
+                row = array.key, f"{first['dtype']}{first['shape']}{content}", array
+                bundles[array.name, array.is_frozen, "lead" in first].append(row)
+        self._bundles = {
+            digest(dumps([name, sorted(row[:2] for row in rows)]).encode()): [array for _, _, array in rows]
+            for name, rows in bundles.items()
+        }
+        return list(self._bundles)
+
+    def settle(self, topology: Topology, snapshot: Snapshot, everyone: Sequence[list[str]]) -> None:
+        for content, arrays in self._bundles.items():
+            holders = [rank for rank, theirs in enumerate(everyone) if content in theirs]
+            if len(holders) > 1:
+                turn = holders.index(topology.group.rank), len(holders), holders[0]
+                for array in arrays:
+                    array.owner, array.turn = holders[0], turn
+                    for leaf in array.nodes:
+                        leaf["domain"] = holders[0]
+                take_shares(arrays)
 
 
 def digests(topology: Topology, arrays: list[Array]) -> list[str]:
@@ -164,7 +197,13 @@ class RowCheck:
     def __init__(self) -> None:
         self._known: dict[Any, _Ghosts | None] = {}
 
-    def run(self, topology: Topology, snapshot: Snapshot) -> None:
+    def question(self, topology: Topology, snapshot: Snapshot) -> int:
+        return int(any(array.ids is not None for array in snapshot.arrays))
+
+    def settle(self, topology: Topology, snapshot: Snapshot, have_ids: Sequence[int]) -> None:
+        if not any(have_ids):
+            self._known = {}
+            return
         group = topology.group
         ids = {array.key: array.ids for array in snapshot.arrays if array.ids is not None}
         distinct = list({id(each): each for each in ids.values()}.values())
@@ -196,8 +235,7 @@ class RowCheck:
                     _compare(Homes(group, shape[0]), ghosts, _take(array, ghosts.rows, row_bytes))
             except UnsupportedError as error:
                 raise SaveError(f"cannot save {key}: it {error}") from None
-        if any(everyone):
-            group.all_gather("ids")
+        group.all_gather("ids")
         self._known = known
 
 

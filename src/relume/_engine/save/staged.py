@@ -88,6 +88,16 @@ class PendingCopy:
         """Let the job go on, however the save has ended."""
 
 
+@dataclass
+class FailedCopy(PendingCopy):
+    """A copy that could not be begun."""
+
+    error: Exception
+
+    def copy(self) -> None:
+        raise self.error
+
+
 class Gate(PendingCopy):
     """A pending copy that keeps the job in its call while the writer reads live memory. Any line may be interrupted."""
 

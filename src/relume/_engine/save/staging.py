@@ -14,7 +14,7 @@ from relume._engine.save.copies import DeviceStaging, start_copies
 from relume._engine.save.host_memory import HostMemory
 from relume._engine.save.overlap import Overlaps
 from relume._engine.save.plan import FilePlan, Planner, SavePlan
-from relume._engine.save.staged import Gate, Handover, PartlyStaged, Region, Staged
+from relume._engine.save.staged import FailedCopy, Gate, Handover, PartlyStaged, Region, Staged
 from relume._format.sizes import sizes
 from relume._state.memory import Copy, Memory, devices_of, finish_device_work, gather
 from relume._state.snapshot import Block, Snapshot
@@ -45,7 +45,7 @@ class Staging:
 
     def __init__(self, runtime: Runtime, options: Options, rank: int) -> None:
         self._runtime, self._options = runtime, options
-        self._planner = Planner(rank)
+        self._planner = Planner(rank, options.archive_deltas)
         self._host = HostMemory(runtime, options.folder, options.staging_bytes)
         self._device = DeviceStaging(options.device_staging_bytes)
         self._overlaps = Overlaps()
@@ -90,6 +90,10 @@ class Staging:
         finish_device_work(memory for array in snapshot.arrays for _, memory in array.blocks)
         self._host.give_back(self._host.spares)
         return Handover(self._planner, self._blocks)
+
+    def failed(self, error: Exception) -> Handover:
+        """For a rank that could not stage. It goes the way of the others, up to where they hear of that."""
+        return Handover(self._planner, self._blocks, pending=[FailedCopy(error)])
 
     def fill(self, snapshot: Snapshot) -> Handover:
         """Point `snapshot` at a copy of its arrays, as far as there is room. The writer makes some of the copies."""

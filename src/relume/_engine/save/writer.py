@@ -1,4 +1,8 @@
-"""One save: every rank's files, then redundancy, then the record."""
+"""One save: every rank's files, then redundancy, then the record.
+
+The ranks meet to begin, to tell the sizes of their files, before redundancy moves, once all is written, and once the
+record is. Whatever else they have to say goes along with one of those.
+"""
 
 from __future__ import annotations
 
@@ -6,17 +10,19 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from typing import Any
 
 from relume._engine.catalog import keeper
 from relume._engine.catalog.catalog import Catalog, StoredFile
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import warn
+from relume._engine.journal import pages
 from relume._engine.repair.encode import PlannedSet, lay_out, protect, read_whole, register_copies
 from relume._engine.repair.rebuild import intact_sets
 from relume._engine.repair.scrub import Problems, Scrubber
 from relume._engine.restore.fetch import read_or_nothing
 from relume._engine.save import non_finite
-from relume._engine.save.dedup import LayoutCheck, RowCheck, TwinCheck, share_equal_arrays
+from relume._engine.save.dedup import EqualArrays, LayoutCheck, RowCheck, Step, TwinCheck
 from relume._engine.save.file_builder import FileBuilder
 from relume._engine.save.staged import Handover
 from relume._format import names
@@ -67,8 +73,16 @@ class CheckpointWriter:
         self._checks = RowCheck(), LayoutCheck(), TwinCheck()
         self._scrubber = Scrubber()
 
-    def save(self, snapshot: Snapshot, draft: Record, handover: Handover, *, is_final: bool = False) -> Record:
-        """Collective. Commits `draft` with the snapshot's files, or leaves nothing of it and raises."""
+    def save(
+        self,
+        snapshot: Snapshot,
+        draft: Record,
+        handover: Handover,
+        settle_history: Callable[[], list[str]],
+        *,
+        is_final: bool = False,
+    ) -> Record:
+        """Collective. Commits rank 0's `draft` with the snapshot's files, or leaves nothing of it and raises."""
         topology, catalog = self._topology, self._catalog
         record = None
         sets: list[RedundancySet] = []
@@ -76,17 +90,25 @@ class CheckpointWriter:
         map_name = names.redundancy_map(draft.id, draft.id)
         try:
             with topology.group.collective(SaveError, doing), _telling_full(self._folder, doing):
+                if topology.managed:
+                    keeper.claim(self._folder, self._claim)
                 handover.copy()
+                history = pages.offer(topology, settle_history())
                 with handover.pinning(devices_of(memory for _, _, memory in snapshot.pieces())):
                     with topology.runtime.busy():
+                        draft, shared = self._begin(snapshot, draft, history)
                         builders = self._builders(snapshot, draft.id, handover)
-                    sets, planned = self._write(builders, draft, handover, is_final)
+                    fresh, draft, damaged = self._choose_files(builders, draft, shared, is_final)
+                    sets, planned = self._write(builders, fresh, draft, damaged, handover)
                 handover.confirm()
                 found = non_finite.summary(each for builder in builders for each in builder.findings.values())
-                everyone = topology.group.all_gather("written", [[builder.file for builder in builders], found])
+                everyone = topology.group.all_gather("written", [[each.file.digest for each in builders], found])
                 record = dataclasses.replace(
                     draft,
-                    ranks=[[DataFile(*file) for file in files] for files, _ in everyone],
+                    ranks=[
+                        [DataFile(*file[:-1], digest) for file, digest in zip(files, digests, strict=True)]
+                        for files, (digests, _) in zip(draft.ranks, everyone, strict=True)
+                    ],
                     non_finite=non_finite.summary((theirs for _, theirs in everyone), draft.metrics),
                 )
                 self._commit(record, map_name, sets)
@@ -100,11 +122,26 @@ class CheckpointWriter:
         self.previous = record
         return record
 
+    def _begin(self, snapshot: Snapshot, draft: Record, history: dict[str, str]) -> tuple[Record, list[list[DataFile]]]:
+        """Settle who writes what. Returns rank 0's draft, and each rank's earlier files that may be shared."""
+        topology, previous = self._topology, self.previous
+        steps: list[Step] = [*self._checks, EqualArrays()]
+        known_info = previous.info if previous else {}
+        label = [draft.created, draft.metrics, 0 if draft.info == known_info else draft.info, history]
+        # Whoever commits must see the previous record too, and its view may lag.
+        mine: list[Any] = [0 if topology.group.rank else label, int(self._has_previous())]
+        mine += [each.question(topology, snapshot) for each in steps]
+        labels, have_previous, *answers = zip(*topology.group.all_gather("begin", mine), strict=True)
+        created, metrics, info, history = labels[0]
+        pages.accept(topology, history)
+        for each, everyone in zip(steps, answers, strict=True):
+            each.settle(topology, snapshot, everyone)
+        ranks = previous.ranks if previous and previous.id in self._catalog.records and all(have_previous) else []
+        draft = dataclasses.replace(draft, created=created, metrics=metrics, info=known_info if info == 0 else info)
+        return draft, ranks if len(ranks) == topology.group.size else []
+
     def _builders(self, snapshot: Snapshot, checkpoint: str, handover: Handover) -> list[FileBuilder]:
         topology, rank = self._topology, self._topology.group.rank
-        for check in self._checks:
-            check.run(topology, snapshot)
-        share_equal_arrays(topology, snapshot)
         pieces = snapshot.pieces()
         plan, memories = handover.planner.plan(pieces), [memory for _, _, memory in pieces]
         if plan is not handover.plan:
@@ -157,36 +194,45 @@ class CheckpointWriter:
         return self.previous is not None and self._folder.exists(names.record(self.previous.id))
 
     def _choose_files(
-        self, builders: list[FileBuilder], draft: Record, is_final: bool
+        self, builders: list[FileBuilder], draft: Record, shared: list[list[DataFile]], is_final: bool
     ) -> tuple[list[FileBuilder], Record, Problems]:
         """The files that this rank must write, `draft` with all ranks' files, and the damage in shared ones."""
-        group, previous = self._topology.group, self.previous
-        ranks = previous.ranks if previous and previous.id in self._catalog.records else []
-        # Whoever commits must see the record too, and its view may lag.
-        may_share = len(ranks) == group.size and all(group.all_gather("previous", self._has_previous()))
-        fresh = [each for each in builders if not (may_share and self._is_reused(each, ranks[group.rank]))]
+        group = self._topology.group
+        fresh = [each for each in builders if not (shared and self._is_reused(each, shared[group.rank]))]
         room_bytes = self._folder.spares.room_bytes() if self._folder.spares else None
-        mine = [[builder.file for builder in builders], sum(each.file.size_bytes for each in fresh), room_bytes]
-        listed, new_bytes, rooms = zip(*group.all_gather("files", mine), strict=True)
+        mine = [[names.label(each.file.name), *(each.file[1:4] if each in fresh else ())] for each in builders]
+        listed, rooms = zip(*group.all_gather("files", [mine, room_bytes]), strict=True)
+
+        def file_of(rank: int, label: str, *lengths: Any) -> DataFile:
+            if lengths:
+                return DataFile._make((names.data_file(draft.id, rank, label), *lengths, ""))
+            return next(file for file in shared[rank] if names.label(file.name) == label)
+
+        ranks = [[file_of(rank, *file) for file in files] for rank, files in enumerate(listed)]
+        new_bytes = [sum(file.size_bytes for file in files if not file.digest) for files in ranks]
         self.written_bytes = sum(new_bytes)
         self._make_room(max(new_bytes), rooms)
-        record = dataclasses.replace(draft, ranks=[[DataFile(*file) for file in files] for files in listed])
+        record = dataclasses.replace(draft, ranks=ranks)
         damaged = self._scrub(record, is_final)
         # Under its old name, which also mends the earlier checkpoints that have it.
         fresh += [each for each in builders if (self._volume, each.file.name) in damaged]
         return fresh, record, damaged
 
     def _write(
-        self, builders: list[FileBuilder], draft: Record, handover: Handover, is_final: bool
+        self,
+        builders: list[FileBuilder],
+        fresh: list[FileBuilder],
+        draft: Record,
+        damaged: Problems,
+        handover: Handover,
     ) -> tuple[list[RedundancySet], list[PlannedSet]]:
         """Write and sync this rank's data and redundancy. Returns all of the checkpoint's sets, and the new ones."""
         topology = self._topology
-        fresh, record, damaged = self._choose_files(builders, draft, is_final)
         kept: list[RedundancySet] = []
         planned: list[PlannedSet] = []
         if self._scheme != NONE:
-            kept, loose = intact_sets(topology, self._catalog, record, self._scheme, damaged)
-            homes = {at: [each for each in files if each.name in loose] for at, files in enumerate(record.ranks)}
+            kept, loose = intact_sets(topology, self._catalog, draft, self._scheme, damaged)
+            homes = {at: [each for each in files if each.name in loose] for at, files in enumerate(draft.ranks)}
             planned = lay_out(topology, self._scheme, homes, names.parity_prefix(draft.id, draft.id))
         with ExitStack() as stack:
             writers = {builder: stack.enter_context(self._create(builder, handover)) for builder in fresh}
@@ -203,10 +249,10 @@ class CheckpointWriter:
                 blocks = [each for each in blocks if each not in live]
             with topology.runtime.running(write, blocks, threads) as wait:
                 if planned and gate is None:
-                    protect(topology, planned, self._server(builders, wait))
+                    protect(topology, planned, self._server(builders, wait), draft.id)
             topology.runtime.map(lambda builder: builder.finish(writers[builder]), fresh)
         if planned and gate is not None:
-            protect(topology, planned, partial(read_whole, topology))
+            protect(topology, planned, partial(read_whole, topology), draft.id)
         for folder in sorted({builder.file.name.rpartition("/")[0] for builder in fresh}):
             self._folder.sync(folder)
         return kept + [each.redundancy_set for each in planned], planned
