@@ -127,6 +127,7 @@ def on_mpi(size):
 def simulated(size):
     import greenlet
 
+    from relume._state import variables
     from tests.simulator import scheduler
     from tests.simulator.job import Job
     from tests.simulator.network import SimulatedGroup
@@ -157,6 +158,7 @@ def simulated(size):
     process, meter, world = psutil.Process(), Meter(levels), World(Setup(size // RANKS_PER_NODE))
     meter.count_collectives(SimulatedGroup)
     scheduler._MOST_TURNS *= size
+    variables.read = dict  # the script's variables would lead every rank through the whole simulated world
     switched_s = time.thread_time()
     greenlet.settrace(charge)
     for ranks, lost, names in lives(size):

@@ -128,7 +128,9 @@ class Catalog:
         return self.inventory.get(name, [])
 
     def add_copy(self, copy: StoredFile) -> None:
-        copies = self.inventory.setdefault(names.original(copy.name), [])
+        copies = self.inventory.setdefault(names.original(copy.name), [copy])
+        if copies == [copy]:  # as for nearly every file of every save
+            return
         copies[:] = sorted(
             [*(each for each in copies if each[:2] != copy[:2]), copy],
             key=lambda each: (each.name, each.volume),

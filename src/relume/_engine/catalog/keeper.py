@@ -218,7 +218,7 @@ def leftovers(catalog: Catalog, listing: Iterable[str], horizon: str | None = No
     doubt = max(catalog.unreadable, default="")
     linked = [each.needed(_chained(catalog, each, doubt)) for each in catalog.chains.values()]
     files, folders = [], set()
-    for name in sorted(listing):
+    for name in sorted(set(listing) - needed):
         checkpoint = names.checkpoint_of(name)
         if record := names.RECORD.fullmatch(name):
             files += [name] if record[1] in catalog.notes.deleted else []

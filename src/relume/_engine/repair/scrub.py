@@ -50,13 +50,15 @@ def _read_parity(
 def plan_checks(topology: Topology, catalog: Catalog, files: Iterable[DataFile]) -> tuple[list[Check], Problems]:
     """This rank's share of reading `files` with their copies and parity, and what their sizes alone show."""
     stored: dict[str, tuple[int, int, Callable[..., Iterator[Bytes]]]] = {}
+    seen: set[str] = set()
     for file in dict.fromkeys(files):
         stored[file.name] = file.size_bytes, file.blocks, partial(verified_chunks, file=file)
         for each in catalog.sets_with(file.name):
-            for position in range(each.scheme.width):
+            for position in range(0 if each.name in seen else each.scheme.width):
                 if parity := parity_file(each, position):
                     cells = parity[1] // parity_cell_bytes(each)
                     stored[parity[0]] = parity[1], cells, partial(_read_parity, each, position)
+            seen.add(each.name)
     checks: list[Check] = []
     problems: Problems = {}
     turns, volumes = dict.fromkeys(topology.volumes, 0), sources(topology, catalog)
