@@ -334,7 +334,8 @@ def remove(
                 storage.delete(names.record(checkpoint))
             with suppress(FileNotFoundError):
                 storage.sync(names.COMMITS)
-    folders = None if also is None else emptied.union(also)
+    unlinked = (name for each in catalog.chains.values() for name in leftovers(catalog, each.sizes, horizon))
+    folders = None if also is None else emptied.union(also, filter(None, map(names.checkpoint_of, unlinked)))
     collected = Collected()
     if folders is None or folders:
         are_known = folders is not None and doomed is not None and all(map(catalog.knows, folders))
