@@ -89,7 +89,8 @@ class Catalog:
         for checkpoint in checkpoints:
             self.unreadable.pop(checkpoint, None)
             if record := self.records.pop(checkpoint, None):
-                used.update(file.name for file in record.files)
+                used.update(files := [file.name for file in record.files])
+                used.update(link for each in self.chains.values() for file in files for link in each.links(file))
             for present in self.sound_documents.values():
                 present.difference_update([names.record(checkpoint), *self.maps.get(checkpoint, ())])
             used.update(redundancy_set.name for redundancy_set in self.sets(checkpoint))

@@ -334,8 +334,10 @@ def remove(
                 storage.delete(names.record(checkpoint))
             with suppress(FileNotFoundError):
                 storage.sync(names.COMMITS)
-    unlinked = (name for each in catalog.chains.values() for name in leftovers(catalog, each.sizes, horizon))
-    folders = None if also is None else emptied.union(also, filter(None, map(names.checkpoint_of, unlinked)))
+    # A broken chain may have held on to any earlier file. Only the job knows that none is of a copy under way.
+    for chains in catalog.chains.values() if ours else ():
+        emptied.update(filter(None, map(names.checkpoint_of, leftovers(catalog, chains.sizes, horizon))))
+    folders = None if also is None else emptied.union(also)
     collected = Collected()
     if folders is None or folders:
         are_known = folders is not None and doomed is not None and all(map(catalog.knows, folders))
