@@ -27,7 +27,7 @@ from relume.errors import _DamageError
 
 _PLANNED_SHARE, _GREATEST_SHARE = 0.5, 0.75
 """What a chain's deltas may add to its whole file: by the estimate, and in fact. That bounds restores and storage."""
-_SAMPLES, _SAMPLES_A_BLOCK, _LEAST_SAMPLE_BYTES = 64, 256, 64
+_SAMPLES, _PASSES, _SAMPLES_A_BLOCK, _LEAST_SAMPLE_BYTES = 64, 8, 256, 64
 
 
 class LocalFile(NamedTuple):
@@ -167,7 +167,12 @@ class Sender:
             sample_bytes = stride_bytes = sizes.block_bytes
         seen_bytes = stored_bytes = 0
         scratch = self._runtime.scratch
-        for offset in range(0, body_bytes, stride_bytes):
+        offsets = range(0, body_bytes, stride_bytes)
+        for count, offset in enumerate(each for first in range(_PASSES) for each in offsets[first::_PASSES]):
+            if (
+                count == _SAMPLES // _PASSES and stored_bytes > _GREATEST_SHARE * seen_bytes
+            ):  # a first pass has shown enough
+                break
             span = offset, min(sample_bytes, body_bytes - offset)
             old = read_or_nothing(base.folder, base.name, *span, scratch).copy()
             new = read_or_nothing(local.folder, local.name, *span, scratch)

@@ -47,12 +47,15 @@ class ChainReader(Source):
         source, name_there = held if held and known > 0 else self._storage, names.original(links[known])
         base_bytes = held.extents[name_there].size_bytes if held and known > 0 else self._chains.sizes.get(name_there)
 
+        is_alone = offset % sizes.block_bytes + size_bytes <= sizes.block_bytes  # no other block needs `scratch`
+
         def base(block: int) -> Bytes:
             if base_bytes is None:
                 raise FileNotFoundError(f"{name_there} is missing")
             start = block * sizes.block_bytes
             length = min(body_bytes_of(base_bytes) - start, sizes.block_bytes)
-            return source.read(name_there, start, length) if length > 0 else np.empty(0, np.uint8)
+            room = scratch if is_alone and scratch is not None and len(scratch) >= length else None
+            return source.read(name_there, start, length, room) if length > 0 else np.empty(0, np.uint8)
 
         try:
             table, parts, end = self._table(links[0]), [], offset + size_bytes
@@ -76,7 +79,8 @@ class ChainReader(Source):
         patched = deltas[: deltas.index(last)] if last else deltas
         patches = {name: self._range(name, *tables[name].span(block)) for name in _turned(patched, block)}
         data = self._range(last, *tables[last].span(block)) if last else read_base(block)
-        size_bytes = None
+        # New memory takes longer than the patches, so the base's block is changed where it lies.
+        size_bytes = len(data) if not last and data.flags.writeable and not len(data) % 8 else None
         for name in reversed(patched):
             if size_bytes != tables[name].block_bytes(block):
                 data = delta.fitted(data[:size_bytes], size_bytes := tables[name].block_bytes(block))
