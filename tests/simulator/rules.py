@@ -389,7 +389,7 @@ def _space(trial, disk, files, place):
     # A lost record may have named any older delta, and a lost link may have needed any.
     if not world.is_unharmed or any(each in world.unnoted for each in lost):
         doubted = [name for name in place.deltas if name.split("/")[1] <= max(lost, default="")]
-        needed |= {link for name in doubted for link in place.chain(name)}
+        needed |= {link for name in doubted for link in (*place.chain(name), *place.chain(name, is_delta=True))}
         for gap in needed - place.present if trial.setup.has_deltas and disk is world.archive else ():
             needed |= {name for name in files if name < gap and gap.rpartition("/")[2] in name}
     for name, kind in zip(files, kinds, strict=True):

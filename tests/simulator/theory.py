@@ -92,9 +92,9 @@ class Place:
     def is_whole(self, record):
         return all(self.can_give(name) for name in files_of(record))
 
-    def chain(self, name):
-        """The deltas that lead to a file, and the whole one that they start from."""
-        if name in self.present or name not in self.deltas:
+    def chain(self, name, is_delta=False):
+        """The deltas that lead to a file, and the whole one that they start from. `is_delta` ignores its own."""
+        if (name in self.present and not is_delta) or name not in self.deltas:
             return [name]
         base = self.deltas[name].partition(".delta-")[2]
         return [self.deltas[name], *self.chain(f"data/{base}/{name.rpartition('/')[2]}")]
