@@ -165,6 +165,9 @@ class World:
         if not newest and trial.resumed and not plan.rollback and not job.intruder:
             # A resume protects its checkpoint anew, unless a call failed or it leans on the archive.
             has_failed = job.struck and plan.fault in (plans.FULL_DISK, plans.NO_ROOM, plans.IO_ERROR)
+            # With threads, it does so in the background, and only a save is sure to have waited for that.
+            has_waited = any(each[0] in ("save", "started") for returns in job.returns for each in returns)
+            has_failed = has_failed or (job.struck and plan.has_threads and not has_waited)
             sources = [event["source"] for event in events if event["event"] == "restore"]
             if not has_failed and plan.lagging_rank is None and not any("archive" in each for each in sources):
                 newest = self.checkpoints[trial.resumed]
