@@ -132,7 +132,7 @@ def _agreement(trial, job):
     # A stalled call keeps its thread, and an interrupt of the clean-up itself leaves the rest to the process's end.
     is_excused = job.struck and job.plan.fault in (plans.STALL, plans.SECOND_CTRL_C)
     is_cut_short = any(job.errors) or is_interrupted  # and then an upload is abandoned, not waited for
-    abandoned = Counter(["relume-upload", "a descriptor"] * job.leaks.count("relume-upload") * is_cut_short)
+    abandoned = Counter(["relume-upload", "a descriptor"] * job.leaks.count("relume-upload") if is_cut_short else [])
     leaks = list(Counter(job.leaks) - abandoned)  # each may have one file open
     if leaks and not job.has_deaths and not is_excused:
         raise Violation("leak", f"{leaks} outlived the Checkpointer")
