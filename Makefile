@@ -44,7 +44,7 @@ test-usage: .venv/ready minio
 	$(RUN_TESTS) $(USAGE)
 
 test-stacks: .venv-stacks/ready
-	PATH="$(CURDIR)/.venv-stacks/bin:$$PATH" tests/run.sh -q -rs --durations=5 tests/stacks
+	PATH="$(CURDIR)/.venv-stacks/bin:$$PATH" tests/run.sh -q -rs -m "not soak" --durations=5 tests/stacks
 
 # Both MPIs with compilers of their own, and Debian's Slurm and file systems, which are unpacked and not installed.
 .cluster/ready: tests/cluster/install.sh
@@ -71,7 +71,7 @@ lint: .venv/ready
 bench: .venv/ready
 	$(BIN)/python -m benchmarks --chart docs/performance.png
 
-soak: .venv/ready minio
+soak: .venv/ready .venv-stacks/ready minio
 	$(BIN)/python -m tests.simulator --schedules 100000 --flips 10000 --seed 1 --jobs 2
 	$(BIN)/python -m tests.simulator --deltas --schedules 100000 --seed 1 --jobs 2
 	$(BIN)/python -m tests.simulator.rollbacks
@@ -79,3 +79,4 @@ soak: .venv/ready minio
 	$(BIN)/python -m tests.launch.kills --kills 300 --seed 1
 	$(BIN)/python -m tests.launch.interrupts --jobs 200 --seed 1
 	$(BIN)/pytest -q -rs -m soak
+	PATH="$(CURDIR)/.venv-stacks/bin:$$PATH" tests/run.sh -q -rs -m soak tests/stacks

@@ -113,6 +113,9 @@ def test_the_command_beside_a_live_job_and_then_a_second_job(clients):
         with clients.job([2, 3], folder, 10**9) as second:
             # Where locks reach, the second job is refused. Where they don't, it may take over instead.
             loser = jobs.first_to_end(first, second)
-            assert "another live job" in loser.output or "a later start of this run has claimed" in loser.output
+            # A cached listing may also lag behind the first job's rotation, and a start refuses to go by that.
+            reasons = ["another live job", "a later start of this run has claimed"]
+            reasons += ["listing is out of date"] * (loser is second)
+            assert any(each in loser.output for each in reasons), loser.output
             winner = first if loser is second else second
             winner.expect("line", count=winner.output.count("saved step") + 3, text="saved step")
