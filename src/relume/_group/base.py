@@ -40,6 +40,11 @@ _KINDS: dict[str, type[CheckpointError]] = {
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
+def frame_of(purpose: str, payload: bytes) -> bytes:
+    """What a rank first sends in a collective."""
+    return (_HEAD.pack(purpose.encode(), len(payload)) + payload[:_INLINE_BYTES]).ljust(_FRAME_BYTES)
+
+
 class Group(ABC):
     """One ordered channel among the ranks, for one thread at a time."""
 
@@ -111,7 +116,7 @@ class Group(ABC):
     def start_all_gather(self, purpose: str, value: Any) -> Callable[[], list[Any]]:
         """Start `all_gather`. Call the result before any other use of this channel."""
         payload = _encode(value).encode()
-        frame = (_HEAD.pack(purpose.encode(), len(payload)) + payload[:_INLINE_BYTES]).ljust(_FRAME_BYTES)
+        frame = frame_of(purpose, payload)
         frames = np.empty(self.size * _FRAME_BYTES, np.uint8)
         wait = self._link(self._gather, np.frombuffer(bytearray(frame), np.uint8), frames)
 

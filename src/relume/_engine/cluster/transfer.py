@@ -12,7 +12,7 @@ from relume._engine.cluster.topology import Topology
 from relume._format.sizes import sizes
 from relume._storage import Bytes
 
-_ROUND_BYTES = 16 << 20
+_ROUND_BYTES = 8 << 20
 
 Read: TypeAlias = Callable[[int, str, int, int], Bytes]
 """Serves a request at one of this rank's slots. A short result is padded with zeros."""

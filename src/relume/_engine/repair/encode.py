@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
@@ -29,6 +29,8 @@ class PlannedSet(NamedTuple):
     redundancy_set: RedundancySet
     slots: list[int]
     """The slot at each position."""
+    intact: Collection[str] = ()
+    """The files that are there already, with all their copies."""
 
 
 def lay_out(
@@ -56,11 +58,12 @@ def lay_out(
 def register_copies(topology: Topology, catalog: Catalog, planned: Sequence[PlannedSet]) -> set[tuple[int, str]]:
     """Enter the files of sets that have been written in the catalog. Returns the volume and name of each."""
     written = set()
-    for redundancy_set, slots in planned:
+    for redundancy_set, slots, intact in planned:
         for position, slot in enumerate(slots):
             for name, size_bytes, _ in holdings(redundancy_set, position):
-                catalog.add_copy(copy := StoredFile(topology.slots[slot].volume, name, size_bytes))
-                written.add(copy[:2])
+                if not intact or names.original(name) not in intact:
+                    catalog.add_copy(copy := StoredFile(topology.slots[slot].volume, name, size_bytes))
+                    written.add(copy[:2])
     return written
 
 
@@ -137,9 +140,10 @@ class _Protection:
             self._outputs.pop().finish()
 
     def copies(self, *, of_parity: bool) -> Iterator[Transfer]:
-        for (redundancy_set, slots), position in self._mine:
+        for (redundancy_set, slots, intact), position in self._mine:
             for name, size_bytes, source in holdings(redundancy_set, position):
-                if source != position and name.startswith(redundancy_set.name) == of_parity:
+                is_due = name.startswith(redundancy_set.name) == of_parity and names.original(name) not in intact
+                if source != position and is_due:
                     copy = self._output(slots[position], name, size_bytes).copy
                     for offset in range(0, size_bytes, sizes.block_bytes):
                         span = offset, min(sizes.block_bytes, size_bytes - offset)
@@ -148,7 +152,7 @@ class _Protection:
     def _parity_files(self) -> Iterator[tuple[PlannedSet, int, _Output, int]]:
         """Each position of this rank that holds parity, its file, and its number of rows."""
         for plan, position in self._mine:
-            if file := parity_file(plan.redundancy_set, position):
+            if (file := parity_file(plan.redundancy_set, position)) and file[0] not in plan.intact:
                 output = self._output(plan.slots[position], *file)
                 yield plan, position, output, _rows(plan.redundancy_set, position)
 
@@ -169,7 +173,7 @@ class _Protection:
         """Where it has several, the holder of the first computes them all, and the others fetch theirs from it."""
         topology, planned, files = self._topology, self._planned, list(self._parity_files())
         row_bytes: Counter[int] = Counter()
-        for redundancy_set, slots in planned:
+        for redundancy_set, slots, _ in planned:
             for slot in slots:
                 row_bytes[topology.slots[slot].rank] += redundancy_set.scheme.parity * parity_cell_bytes(redundancy_set)
         step = max(1, 4 * sizes.block_bytes // max(row_bytes.values()))

@@ -50,7 +50,7 @@ def repair(run_reader: RunReader, verifier: Verifier, scheme: Scheme | None, tok
         keeper.write_notes(topology, catalog, token, news, copies=2)
         has_seen_all = len(verifier.verdicts) == len(run_reader.history.records)
         if has_seen_all and not any(each.loss for each in verifier.verdicts):
-            # Parity that is still damaged has been replaced under a new name, and no checkpoint needs it.
+            # Parity that is still damaged has been replaced elsewhere, and no checkpoint needs it.
             for volume, name in damaged:
                 if volume in topology.managed and names.original(name).endswith(".bin"):
                     topology.managed[volume].delete(name)

@@ -1,12 +1,12 @@
 """Making a checkpoint whole and protected again on the nodes that there are now.
 
+A redundancy set of the right scheme gets back only what it lacks. Files that are in no such set get new ones.
 Files are only added, or replaced whole by rename, until the new map is written everywhere. So a
 kill at any point leaves at least what there was.
 """
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -14,7 +14,8 @@ from functools import partial
 from relume._engine.catalog.catalog import Catalog, StoredFile
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import Advance
-from relume._engine.repair.encode import lay_out, protect, read_whole, register_copies
+from relume._engine.repair.encode import PlannedSet, lay_out, protect, read_whole, register_copies
+from relume._engine.repair.placing import Placer
 from relume._engine.restore.fetch import BlockRead, Fetcher, is_intact, verified_chunks
 from relume._engine.restore.run_reader import RunReader
 from relume._format import names
@@ -73,8 +74,13 @@ def intact_sets(
     return found, loose
 
 
-def rebuild(run_reader: RunReader, record: Record, scheme: Scheme, damaged: Damaged, map_id: str) -> int | None:
-    """Collective. Returns the bytes of data rebuilt, or None if there was nothing to do."""
+def rebuild(
+    run_reader: RunReader, record: Record, scheme: Scheme, damaged: set[tuple[int, str]], map_id: str
+) -> int | None:
+    """Collective. Returns the bytes of data rebuilt, or None if there was nothing to do.
+
+    The copies that it writes again are taken out of `damaged`.
+    """
     topology, catalog = run_reader.topology, run_reader.catalog
     kept, unprotected = intact_sets(topology, catalog, record, scheme, damaged)
     loose = [file for file in record.files if file.name in unprotected]
@@ -84,49 +90,49 @@ def rebuild(run_reader: RunReader, record: Record, scheme: Scheme, damaged: Dama
     is_recorded = scheme == NONE or (len(old_maps) == 1 and set(catalog.sets(record.id)) == set(kept))
     if not loose and is_recorded:
         return None
-    homes = _choose_homes(topology, catalog, record, loose)
+    homes, planned = _plan(Placer(topology, catalog, record), loose, scheme, damaged, map_id)
     rebuilt_bytes = _fill_homes(run_reader.fetcher(record), catalog, homes)
     if scheme != NONE:
-        planned = lay_out(topology, scheme, homes, names.parity_prefix(record.id, map_id))
         protect(topology, planned, partial(read_whole, topology))
         topology.group.all_gather("protected")
         map_name, sets = names.redundancy_map(record.id, map_id), kept + [each[0] for each in planned]
         for storage in topology.managed.values():
             storage.put(map_name, dump_map(record.id, sets))
         topology.group.all_gather("mapped")
-        rewritten = register_copies(topology, catalog, planned)
+        damaged -= register_copies(topology, catalog, planned)
         catalog.drop_maps(record.id)
         catalog.add_map(map_name, sets)
         for present in catalog.sound_documents.values():
             present.add(map_name)
-    else:
-        rewritten = {(topology.slots[slot].volume, file.name) for slot, files in homes.items() for file in files}
-    _drop_damaged(topology, catalog, loose, set(damaged) - rewritten)
+    damaged -= {(topology.slots[slot].volume, file.name) for slot, file in homes}
+    _drop_damaged(topology, catalog, loose, damaged)
     return rebuilt_bytes
 
 
-def _choose_homes(
-    topology: Topology, catalog: Catalog, record: Record, loose: list[DataFile]
-) -> dict[int, list[DataFile]]:
-    """A file stays at the volume that has it. One that is gone goes to the slot with the least."""
-    homes: defaultdict[int, list[DataFile]] = defaultdict(list)
-    load: Counter[int] = Counter()
-    wanted = set(loose)
-    homeless = []
-    for file in record.files:
-        volumes = [copy.volume for copy in catalog.copies(file.name) if copy.name == file.name]
-        if not volumes:
-            homeless += [file] if file in wanted else []
-            continue
-        slot = min((slot for volume in volumes for slot in topology.volumes[volume]), key=load.__getitem__)
-        load[slot] += file.size_bytes
-        if file in wanted:
-            homes[slot].append(file)
-    for file in sorted(homeless, key=lambda file: -file.size_bytes):
-        slot = min(range(len(topology.slots)), key=load.__getitem__)
-        load[slot] += file.size_bytes
-        homes[slot].append(file)
-    return homes
+def _plan(
+    placer: Placer, loose: list[DataFile], scheme: Scheme, damaged: Damaged, map_id: str
+) -> tuple[list[tuple[int, DataFile]], list[PlannedSet]]:
+    """The slot that is to have each of the `loose` files, and the sets that are to protect them."""
+    topology, catalog, checkpoint = placer.topology, placer.catalog, placer.record.id
+    files = {file.name: file for file in loose}
+    homes, planned = [], []
+    for each in catalog.sets(checkpoint):
+        if each.scheme == scheme and all(name in files for name in each.file_names):
+            slots = placer.place_set(each)
+            homes += [(slot, files.pop(file[0])) for slot, file in zip(slots, each.files, strict=True) if file]
+            held = [(slot, *file[:2]) for at, slot in enumerate(slots) for file in holdings(each, at)]
+            lacking = {
+                names.original(name)
+                for slot, name, size_bytes in held
+                if topology.slots[slot].volume not in _volumes_with(catalog, name, size_bytes, damaged)
+            }
+            # Several parity cells of a stripe are computed together.
+            intact = {names.original(name) for _, name, _ in held} - lacking if scheme.parity < 2 else set()
+            planned.append(PlannedSet(each, slots, intact))
+    others = placer.place_files(files.values())
+    if scheme != NONE:
+        planned += lay_out(topology, scheme, others, names.parity_prefix(checkpoint, map_id))
+    return homes + [(slot, file) for slot, theirs in others.items() for file in theirs], planned
 
 
 def write_files(fetcher: Fetcher, orders: Sequence[tuple[Folder, str, DataFile]], advance: Advance = int) -> None:
@@ -154,22 +160,21 @@ def write_files(fetcher: Fetcher, orders: Sequence[tuple[Folder, str, DataFile]]
         group.all_gather("replaced")
 
 
-def _fill_homes(fetcher: Fetcher, catalog: Catalog, homes: dict[int, list[DataFile]]) -> int:
+def _fill_homes(fetcher: Fetcher, catalog: Catalog, homes: list[tuple[int, DataFile]]) -> int:
     """See that each home has a verified copy: parity over damaged bytes would protect the damage."""
     topology = fetcher.topology
-    mine = [(topology.folder(at), file.name, file) for at in filter(topology.is_mine, homes) for file in homes[at]]
+    mine = [(topology.folder(at), file.name, file) for at, file in homes if topology.is_mine(at)]
     broken: list[tuple[Folder, str, DataFile]] = []
 
     def check(order: tuple[Folder, str, DataFile]) -> None:
         if not is_intact(verified_chunks(*order, topology.runtime.scratch)):
             broken.append(order)
 
-    topology.runtime.map(check, mine)
+    topology.runtime.map(check, mine, topology.readers)
     write_files(fetcher, broken)
     rebuilt_bytes = sum(topology.group.all_gather("rebuilt", sum(file.size_bytes for _, _, file in broken)))
-    for slot, files in homes.items():
-        for file in files:
-            catalog.add_copy(StoredFile(topology.slots[slot].volume, file.name, file.size_bytes))
+    for slot, file in homes:
+        catalog.add_copy(StoredFile(topology.slots[slot].volume, file.name, file.size_bytes))
     return int(rebuilt_bytes)
 
 

@@ -115,13 +115,15 @@ class Fetcher:
             reads = [read for read in reads if not read.is_met]
         # More threads than cores would push each other's blocks out of the processor's cache.
         runtime.map(self._from_cache, reads, runtime.cores)
-        runtime.map(self._from_disk, [read for read in reads if not read.is_met])
-        if not any(self.topology.group.all_gather("fetch", not all(read.is_met for read in reads))):
-            return
+        runtime.map(self._from_disk, [read for read in reads if not read.is_met], self.topology.readers)
         for make in (self._from_peer, self._from_parity):
             for turn in count():
-                transfers = [transfer for read in reads if not read.is_met for transfer in make(read, turn)]
-                if not any(self.topology.group.all_gather("fetch", bool(transfers))):
+                reads = [read for read in reads if not read.is_met]
+                transfers = [transfer for read in reads for transfer in make(read, turn)]
+                lack, ask = zip(*self.topology.group.all_gather("fetch", [bool(reads), bool(transfers)]), strict=True)
+                if not any(lack):
+                    return
+                if not any(ask):
                     break
                 run_transfers(self.topology, transfers, self._serve)
         if (archive := self._archive) is not None:

@@ -181,10 +181,11 @@ class Housekeeper:
     def _rebuild_all(self, run_reader: RunReader, scheme: Scheme, found: Found | None, stalls: bool) -> None:
         topology, catalog = self._topology, self.catalog
         lost: dict[str, str] = {}
-        damaged = found.damaged if found else ()
+        damaged = set(found.damaged if found else ())
         newest_first = retention.usable(catalog.records.values(), catalog.notes)[::-1]
         if found and scheme != schemes.NONE and not self._is_scrubbed:
-            damaged, self._is_scrubbed = {*damaged, *self._scrub(found.reader.record, newest_first)}, True
+            damaged.update(self._scrub(found.reader.record, newest_first))
+            self._is_scrubbed = True
         try:
             for record in newest_first:
                 archive = run_reader.archive_with(record)
