@@ -1,9 +1,12 @@
 """What each rank spends as the job grows, with states so small that only the bookkeeping counts.
 
-python -m benchmarks.scale mpi 16 64
-python -m benchmarks.scale simulated 64 256 1024
+python -m benchmarks.scale 64
+python -m benchmarks.scale 4096 --real 32
 """
 
+from __future__ import annotations
+
+import argparse
 import json
 import os
 import shutil
@@ -12,181 +15,112 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
 
-import relume
+from benchmarks.mirror import BLOCK, RANKS_PER_NODE, MirroredGroup
+from relume import Checkpointer, Shard
+from relume._group import Group
 
-RANKS_PER_NODE, ARRAYS, ROWS = 4, 10, 96
-REDUNDANCY = "xor:4"
+_ARRAYS, _ROWS = 10, 96
+_FIGURES = "cpu_s", "memory_mb", "collectives", "received_mb"
 
 
 class Meter:
-    """Each rank's running totals, and how much each phase has added to them."""
+    """What each phase has added to this rank's totals."""
 
-    def __init__(self, levels):
-        self.totals = defaultdict(Counter)
-        self.phases = defaultdict(dict)
-        self._levels = levels
-
-    def count_collectives(self, kind):
+    def __init__(self, kind: type[Group]) -> None:
         """Partners and parity move between a few ranks, whatever their number, so only collectives count."""
+        self.phases: dict[str, dict[str, float]] = {}
+        self._traffic: Counter[str] = Counter()
         for name, place in {"_gather": 1, "_all_to_all": 2}.items():
             setattr(kind, name, self._counting(getattr(kind, name), place))
 
-    def _counting(self, method, place):
-        @wraps(method)
-        def counted(group, *arguments):
-            self.totals[group.rank].update(collectives=1, received_kb=len(arguments[place]) / 1e3)
+    def _counting(self, method: Callable[..., Any], place: int) -> Callable[..., Any]:
+        def counted(group: Group, *arguments: Any) -> Any:
+            self._traffic.update(collectives=1, received_bytes=len(arguments[place]))
             return method(group, *arguments)
 
         return counted
 
+    def _totals(self) -> tuple[float, ...]:
+        memory, traffic = psutil.Process().memory_info(), self._traffic
+        cpu_s = time.process_time() - MirroredGroup.own_s
+        return cpu_s, (memory.rss - memory.shared) / 1e6, traffic["collectives"], traffic["received_bytes"] / 1e6
+
     @contextmanager
-    def phase(self, name, rank):
-        before = self._levels(rank) | self.totals[rank]
+    def phase(self, name: str) -> Iterator[None]:
+        before = self._totals()
         yield
-        after = self._levels(rank) | self.totals[rank]
-        self.phases[name][rank] = {key: value - before.get(key, 0) for key, value in after.items()}
+        self.phases[name] = dict(zip(_FIGURES, np.subtract(self._totals(), before).tolist(), strict=True))
 
 
-def node_of(rank, size, first_size):
-    """Every job has the same nodes."""
-    return f"node{rank * (first_size // RANKS_PER_NODE) // size}"
-
-
-def life(meter, checkpointer, rank, size, total_rows, names):
+def _on_rank(root: str, size: int, first_size: int, is_mirrored: bool, names: list[str]) -> None:
     """One job: a start, a resume, and then saves if there are names left for them."""
-    first, last = total_rows * rank // size, total_rows * (rank + 1) // size
-    arrays = [np.zeros(last - first) for _ in range(ARRAYS)]
-    shards = [relume.Shard(each, offset=(first,), shape=(total_rows,)) for each in arrays]
-    with meter.phase(names[0], rank):
-        ckpt = checkpointer(redundancy=REDUNDANCY, node=node_of(rank, size, total_rows // ROWS), background=False)
-        ckpt.track(fields=shards)
-        done = ckpt.resume()
-        ckpt.wait()  # for the renewal of redundancy
-    if done and not all((each == np.arange(first, last) + done).all() for each in arrays):
-        raise SystemExit("a wrong restore")
-    for step, name in enumerate(names[1:], 1):
-        for each in arrays:
-            each[:] = np.arange(first, last) + step
-        with meter.phase(name, rank):
-            ckpt.save(step)
-    ckpt.close()
-
-
-def lives(size):
-    """The ranks, the node that was lost before, and the phases of each job. A save rotates from the third on."""
-    yield size, None, ["start", "first save", "save", "save"]
-    yield size, None, ["resume"]
-    yield size, "node1", ["resume, one disk lost"]
-    yield size * 3 // 4, None, ["resume on 3/4 of the ranks"]
-
-
-def on_mpi_rank(folder, total_rows, names):
     from mpi4py import MPI
 
     from relume._group.mpi import MpiGroup
 
-    process, world = psutil.Process(), MPI.COMM_WORLD
-    _ = relume.Checkpointer  # its import is no part of a start
+    rank, total = MPI.COMM_WORLD.rank, first_size * _ROWS
+    meter = Meter(MirroredGroup if is_mirrored else MpiGroup)
+    group = MirroredGroup(MpiGroup(MPI.COMM_WORLD, 600.0), size) if is_mirrored else MPI.COMM_WORLD
+    rows = np.arange(total * rank // size, total * (rank + 1) // size)
+    arrays = [np.zeros(len(rows)) for _ in range(_ARRAYS)]
+    node = f"node{rank * (first_size // RANKS_PER_NODE) // size}"  # every job has the same nodes
+    with meter.phase(names[0]):
+        ckpt = Checkpointer(f"{root}/{node}", redundancy="xor:4", node=node, background=False, group=group)
+        # A simulated rank can't answer questions about a shared array.
+        ckpt.track(fields=arrays if is_mirrored else [Shard(each, offset=rows[:1], shape=[total]) for each in arrays])
+        done = ckpt.resume()
+        ckpt.wait()  # for the renewal of redundancy
+    if done and not all((each == rows + done).all() for each in arrays):
+        raise SystemExit("a wrong restore")
+    for step, name in enumerate(names[1:], 1):
+        for each in arrays:
+            each[:] = rows + step
+        with meter.phase(name):
+            ckpt.save(step)
+    ckpt.close()
+    os.write(1, json.dumps(meter.phases).encode() + b"\n")
 
-    def levels(rank):
-        memory = process.memory_info()
-        own_mb = (memory.rss - memory.shared) / 1e6
-        return {"cpu_s": time.process_time(), "memory_mb": own_mb, "descriptors": process.num_fds()}
 
-    meter = Meter(levels)
-    meter.count_collectives(MpiGroup)
-    life(meter, lambda **options: relume.Checkpointer(folder, **options), world.rank, world.size, total_rows, names)
-    os.write(1, json.dumps({name: each[world.rank] for name, each in meter.phases.items()}).encode() + b"\n")
-
-
-def on_mpi(size):
-    phases = defaultdict(dict)
-    with tempfile.TemporaryDirectory() as root:
-        for ranks, lost, names in lives(size):
-            if lost:
-                shutil.rmtree(Path(root, lost))
-            arguments = json.dumps([f"{root}/{{node}}", size * ROWS, names])
-            mpiexec = [Path(sys.executable).with_name("mpiexec"), "-n", str(ranks)]
-            output = subprocess.check_output([*mpiexec, sys.executable, "-m", "benchmarks.scale", "rank", arguments])
-            for rank, line in enumerate(output.splitlines()):
+def _measure(size: int, real: int | None) -> dict[str, list[dict[str, float]]]:
+    """Each phase's figures on each rank. A save rotates from the third on."""
+    jobs = [(size, ["start", "first save", "save", "save"]), (size, ["resume"]), (size, ["resume, one disk lost"])]
+    jobs += [] if real else [(size * 3 // 4, ["resume on 3/4 of the ranks"])]
+    phases = defaultdict(list)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as root:
+        for ranks, names in jobs:
+            if "lost" in names[0]:
+                shutil.rmtree(Path(root, "node1"))
+            mpiexec = [Path(sys.executable).with_name("mpiexec"), "-n", str(real or ranks)]
+            job = "--job", json.dumps([root, ranks, size, bool(real), names])
+            output = subprocess.check_output([*mpiexec, sys.executable, "-m", "benchmarks.scale", str(size), *job])
+            for line in output.splitlines():
                 for name, figures in json.loads(line).items():
-                    phases[name][rank] = figures
-            if len(names) > 1:
-                newest = max(path.name for path in Path(root).glob("*/data/*"))
-                files = len([*Path(root).glob(f"*/data/{newest}/*"), *Path(root).glob(f"*/commits/{newest}*")])
-    return phases, files
+                    phases[name].append(figures)
+    return phases
 
 
-def simulated(size):
-    import greenlet
-
-    from relume._state import variables
-    from tests.simulator import scheduler
-    from tests.simulator.job import Job
-    from tests.simulator.network import SimulatedGroup
-    from tests.simulator.plans import Plan, Setup
-    from tests.simulator.program import _Checkpointer
-    from tests.simulator.runtime import SimulatedRuntime
-    from tests.simulator.world import World
-
-    class ScaleJob(Job):
-        def _main(self, rank):
-            def checkpointer(**options):
-                folder, group = self.folder(rank, self.disks[rank]), SimulatedGroup(self.network, rank)
-                return _Checkpointer(SimulatedRuntime(self, rank), folder, group=group, **options)
-
-            greenlet.getcurrent().rank = rank
-            life(meter, checkpointer, rank, len(self.nodes), size * ROWS, names)
-
-    def charge(event, greenlets):
-        nonlocal switched_s
-        now_s = time.thread_time()
-        meter.totals[getattr(greenlets[0], "rank", None)].update(cpu_s=now_s - switched_s)
-        switched_s = now_s
-
-    def levels(rank):
-        charge("", [greenlet.getcurrent()])
-        return {"memory_mb": process.memory_info().rss / 1e6 / ranks, "descriptors": job.processes[rank].descriptors}
-
-    process, meter, world = psutil.Process(), Meter(levels), World(Setup(size // RANKS_PER_NODE))
-    meter.count_collectives(SimulatedGroup)
-    scheduler._MOST_TURNS *= size
-    variables.read = dict  # the script's variables would lead every rank through the whole simulated world
-    switched_s = time.thread_time()
-    greenlet.settrace(charge)
-    for ranks, lost, names in lives(size):
-        world.disks.pop(lost, None)
-        world.placement = [node_of(rank, ranks, size) for rank in range(ranks)]
-        job = ScaleJob(world, Plan(seed=len(meter.phases)))
-        job.network.is_framed = True
-        if job.run().scheduler.hang:
-            raise SystemExit(job.scheduler.hang)
-        if len(names) > 1:
-            newest = max(world.records)
-            files = sum(newest in name for disk in world.disks.values() for name in disk.files())
-    return meter.phases, files
-
-
-def main(kind, *sizes):
-    if kind == "rank":
-        on_mpi_rank(*json.loads(sizes[0]))
-    elif len(sizes) > 1:  # memory that one size has freed would hide what the next takes
-        for size in sizes:
-            subprocess.run([sys.executable, "-m", "benchmarks.scale", kind, size], check=True)
-    else:
-        phases, files = {"mpi": on_mpi, "simulated": simulated}[kind](int(sizes[0]))
-        print(f"{sizes[0]} ranks, {kind}: {files} files in a checkpoint. The worst rank's figures:")
-        for name, ranks in phases.items():
-            keys = "cpu_s", "memory_mb", "descriptors", "collectives", "received_kb"
-            print(f"  {name:27}", *(f"{key} {max(each.get(key, 0) for each in ranks.values()):<8.4g}" for key in keys))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("ranks", type=int, help=f"a multiple of {BLOCK}")
+    parser.add_argument("--real", type=int, help=f"simulate all but so many, which must be {2 * BLOCK} at least")
+    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.job:
+        _on_rank(*options.job)
+        return
+    phases = _measure(options.ranks, options.real)
+    print(f"{options.ranks} ranks, of which {options.real or 'all'} are real. The worst rank's figures:")
+    for name, ranks in phases.items():
+        print(f"  {name:27}", *(f"{key} {max(each[key] for each in ranks):<8.4g}" for key in _FIGURES))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
