@@ -14,7 +14,8 @@ from tests.support.processes import ROOT, run
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
-def test_a_clean_install_runs_the_readme_and_the_command(tmp_path, source):
+def test_a_clean_install_runs_the_readme_and_the_command(tmp_path, monkeypatch, source):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # or the checkout could stand in for what is installed
     requirement = f"git+file://{ROOT}"
     if source == "wheel":
         run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT])
@@ -25,6 +26,7 @@ def test_a_clean_install_runs_the_readme_and_the_command(tmp_path, source):
     python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/relume"
     run([sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", requirement])
     assert relume.__version__ in run([command, "--version"])[1]
+    assert str(tmp_path / "venv") in run([python, "-c", "import relume; print(relume.__file__)"], tmp_path)[1]
     lacking = {extra: f"import relume.{extra}" for extra in ("torch", "lightning", "transformers", "accelerate")}
     lacking["rs"] = "import relume; relume.Checkpointer('r', redundancy='rs:5+3')"
     lacking["cloud"] = "import relume; relume.open('s3://bucket/run')"

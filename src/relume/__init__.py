@@ -30,7 +30,7 @@ if _typing.TYPE_CHECKING:
     from relume._state.shard import Shard
     from relume.checkpointer import Checkpointer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Appended",

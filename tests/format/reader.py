@@ -1,10 +1,12 @@
 """A reader that follows docs/format.md and uses none of Relume's code."""
 
 import json
+from itertools import pairwise
 from math import prod
 
 import numpy as np
-from xxhash import xxh3_64_intdigest, xxh3_128_digest
+import zstandard
+from xxhash import xxh3_64_intdigest, xxh3_128_digest, xxh32_hexdigest
 
 
 def document(path):
@@ -32,9 +34,43 @@ class Run:
         self.files = {str(path.relative_to(folder)): path for folder in folders for path in folder.rglob("*")}
         self.record = document(self.files[max(name for name in self.files if name.startswith("commits/"))])
 
+    def whole(self, name):
+        """A data file's body and index, also where a delta stands for it."""
+        if name in self.files:
+            return self.files[name].read_bytes()
+        (delta,) = (each for each in self.files if each.startswith(f"{name}.delta-"))
+        data, base = self.files[delta].read_bytes(), self.whole(f"data/{delta[-34:]}/{name.rpartition('/')[2]}")
+        base = base[: -16 * -(-len(base) // ((4 << 20) + 16))]
+        body_bytes = int.from_bytes(data[-24:-16], "little")
+        count = -(-body_bytes // (4 << 20))
+        ends = np.frombuffer(data[-24 - 8 * count : -24], "<u8").tolist()
+        assert xxh3_128_digest(data[ends[-1] : -16]) == data[-16:]
+        base, blocks = base[:body_bytes].ljust(body_bytes, b"\0"), []
+        for number, (start, end) in enumerate(pairwise([0, *ends])):
+            blocks.append(_patched(base[number << 22 :][: 4 << 20], data[start:end]))
+        return b"".join(blocks) + data[ends[-1] :][: 16 * count]
+
+    def history(self):
+        legs = {}
+        for name in sorted(name for name in self.files if name.startswith("journal/0")):
+            lines = (line.partition(b" ") for line in self.files[name].read_bytes().splitlines())
+            sound = [json.loads(text) for checksum, _, text in lines if xxh32_hexdigest(text).encode() == checksum]
+            legs.setdefault(name[len("journal/") : -len("-00000000.log")], []).extend(sound)
+        leg, last, rows = max(legs), float("inf"), []
+        while leg:
+            start, *lines = legs[leg]
+            rows[:0] = [
+                {"step": step, **each.get("metrics", {})}
+                for each in lines
+                if "after" not in each
+                for step in range(each.get("first", each["step"]), min(each["step"], last) + 1)
+            ]
+            leg, last = start["after"], min(start["step"], last)
+        return rows
+
     def verified(self, entry):
         name, _, body_bytes, _, digest = entry
-        data = self.files[name].read_bytes()
+        data = self.whole(name)
         blocks = (data[start : min(start + (4 << 20), body_bytes)] for start in range(0, body_bytes, 4 << 20))
         assert b"".join(map(xxh3_128_digest, blocks)) == data[body_bytes:]
         assert xxh3_128_digest(data[body_bytes:]).hex() == digest
@@ -68,6 +104,17 @@ class Run:
                         f"{name}-{position}.bin",
                         b"".join(_entries(name, lane, member, contents, data, parity, cell_bytes)),
                     )
+
+
+def _patched(block, frame):
+    if len(frame) in (0, len(block)):
+        return frame or block
+    width = frame[0]
+    planes = np.frombuffer(zstandard.ZstdDecompressor().decompressobj().decompress(frame[1:]), "u1")
+    changes = planes.reshape(4 + width, -1).T
+    words = np.frombuffer(block + bytes(-len(block) % width), "u1").reshape(-1, width).copy()
+    words[changes[:, :4].copy().view("<u4")[:, 0].cumsum()] ^= changes[:, 4:]
+    return words.tobytes()[: len(block)]
 
 
 def _entries(name, lane, member, contents, data, parity, cell_bytes):

@@ -17,6 +17,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import relume.torch
 from relume._format.document import VERSION
+from tests.format import runs
 from tests.support.alone import save
 from tests.support.faults import flip, newest_files
 from tests.support.ranks import run_ranks
@@ -167,19 +168,32 @@ def write_ranks(folder, scheme, size):
     run_ranks(size, body)
 
 
+def pack(folder, target):
+    """Only the files' names and contents go in, and not their owner."""
+    with tarfile.open(target, "w:xz") as archive:
+        for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+            entry = tarfile.TarInfo(str(path.relative_to(folder)))
+            entry.size = path.stat().st_size
+            with path.open("rb") as file:
+                archive.addfile(entry, file)
+
+
 def main():
-    target = Path(__file__).with_name(f"version-{VERSION}")
+    target = Path(__file__).resolve().with_name(f"version-{VERSION}")
     target.mkdir(exist_ok=True)
+    os.environ["RELUME_NODE"] = "node"  # or the ledger would have the host's name
     writers = {"single": write_single, "ties": write_ties, "damaged": write_damaged, "torch": write_torch}
     writers |= {"kinds": write_newer_kinds, "rows": write_rows, "strikes": lambda folder: guarded(folder, 8)}
     writers |= {name: lambda folder, how=how: write_ranks(folder, *how) for name, how in SCHEMES.items()}
+    writers |= {name: lambda _, write=write: write() for name, write in runs.WRITERS.items()}
     for name, write in writers.items():
         if (target / f"{name}.tar.xz").exists():
             continue
-        with tempfile.TemporaryDirectory() as folder, tarfile.open(target / f"{name}.tar.xz", "w:xz") as archive:
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
             write(Path(folder))
-            for path in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
-                archive.add(path, os.path.relpath(path, folder))
+            pack(Path(folder), target / f"{name}.tar.xz")
+            os.chdir(target)
 
 
 if __name__ == "__main__":

@@ -10,14 +10,17 @@ import pytest
 import torch
 
 import relume
+from relume._format.document import VERSION
 from relume._redundancy.schemes import parse_scheme
 from tests.format import reader, states
 from tests.state.test_values import bits
 from tests.support.alone import heard, resume, run
 from tests.support.ranks import run_ranks
 
+VERSIONS = sorted(Path(__file__).parent.glob("version-*"))
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("version-*")), ids=lambda path: path.name)
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
 def unpack(request, tmp_path):
     def unpack(name):
         with tarfile.open(request.param / f"{name}.tar.xz") as archive:
@@ -25,6 +28,13 @@ def unpack(request, tmp_path):
         return tmp_path
 
     return unpack
+
+
+since_format_2 = pytest.mark.parametrize("unpack", VERSIONS[1:], indirect=True, ids=lambda path: path.name)
+
+
+def test_each_format_has_its_fixtures():
+    assert [each.name for each in VERSIONS] == [f"version-{number}" for number in range(1, VERSION + 1)]
 
 
 def test_a_single_process(unpack):
@@ -59,8 +69,9 @@ def test_training_state(unpack):
         assert moment.dtype == torch.bfloat16 and (moment == -number).all()
 
 
-def test_the_kinds_that_format_2_has_added(tmp_path):
-    shutil.unpack_archive(Path(__file__).with_name("version-2") / "kinds.tar.xz", tmp_path, filter="data")
+@since_format_2
+def test_the_kinds_that_format_2_has_added(unpack, tmp_path):
+    unpack("kinds")
     objects = states.newer_kinds(0.0)
     (warning,) = run(tmp_path, objects, 1)
     assert "lr stays 7.0, not 0.0" in warning and objects["model"].bias.requires_grad and not objects["model"].training
@@ -69,15 +80,17 @@ def test_the_kinds_that_format_2_has_added(tmp_path):
     assert (items.tolist(), matrix.tolist(), seeds.entropy) == ([7, None], [[7]], 7)
 
 
-def test_rows_by_id_and_particles_of_format_2(tmp_path):
-    shutil.unpack_archive(Path(__file__).with_name("version-2") / "rows.tar.xz", tmp_path, filter="data")
+@since_format_2
+def test_rows_by_id_and_particles(unpack, tmp_path):
+    unpack("rows")
     checkpoint = relume.open(tmp_path, reduce={"particles": "split"})
     assert np.array_equal(checkpoint["cells"], states.table(1)[:5])
     assert checkpoint["particles"]["mass"].tolist() == [4, 0, 2, 1, 1, 3]
 
 
-def test_a_skip_that_format_2_has_stored_still_holds(tmp_path):
-    shutil.unpack_archive(Path(__file__).with_name("version-2") / "strikes.tar.xz", tmp_path, filter="data")
+@since_format_2
+def test_a_skip_that_was_stored_still_holds(unpack, tmp_path):
+    unpack("strikes")
     with relume.Checkpointer(tmp_path) as ckpt:
         ckpt.mark_bad(step=8)
     assert states.guarded(tmp_path, 10) == ([0, 1, 2, 3, 4, 5, 7, 8, 9, 10], [])

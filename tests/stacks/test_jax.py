@@ -47,9 +47,10 @@ def test_kinds_of_arrays_and_of_mistakes(launch, tmp_path):
         assert text in found[name]
 
 
+@pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("job", ["linen", "nnx"])
-def test_a_run_of_format_2_is_loaded_whole(launch, tmp_path, job):
-    expected = unpack(job, tmp_path, 2)
+def test_a_run_of_a_release_is_loaded_whole(launch, tmp_path, job, version):
+    expected = unpack(job, tmp_path, version)
     assert launch(f"jax_jobs.{job}_train", tmp_path).finished == expected
 
 
