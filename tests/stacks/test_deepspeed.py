@@ -94,10 +94,21 @@ def test_a_run_of_format_2_with_round_robin_goes_on_as_it_was_and_then_on_any_la
     for ranks, config in [(3, DEALT), (2, BF16)]:
         error = launch("deepspeed_jobs.loaded", tmp_path, ranks, stage=2, **config).finished[0]
         assert "on 2 ranks with round_robin_gradients" in error
-    assert launch(TRAIN, tmp_path, 2, stage=2, **DEALT).finished == expected
+    # What 0.2 holds once it has loaded this run. Later steps can't be compared by bits, which depend on the CPU.
+    restored = {
+        "weights": "2ca5b1ba163d299c8e64c504d3407528",
+        "fp32": "81876fc6a05e4b1b2275892d6995b0bf",
+        "moments": "d49f40cce46cad03a16ca66b582f30ae",
+    }
+    for found in launch(TRAIN, tmp_path, 2, stage=2, total=2, **DEALT).finished:
+        assert found["contents"].items() >= restored.items()
+    resumed = launch(TRAIN, tmp_path, 2, stage=2, **DEALT).finished
+    for found, whole in zip(resumed, expected, strict=True):
+        assert found["losses"] == pytest.approx(whole["losses"], rel=0.02) and found["warnings"] == []
+        assert (found["samples"], found["contents"]["rate"]) == (whole["samples"], whole["contents"]["rate"])
     for ranks, config in [(3, DEALT), (2, BF16)]:
         for found in launch("deepspeed_jobs.loaded", tmp_path, ranks, stage=2, **config).finished:
-            assert found == {"weights": expected[0]["contents"]["weights"], "fits": True, "warnings": []}
+            assert found == {"weights": resumed[0]["contents"]["weights"], "fits": True, "warnings": []}
 
 
 def test_a_run_of_format_2_without_round_robin_goes_on_with_it(launch, tmp_path):
