@@ -1,6 +1,7 @@
 """What format 3 has added opens and resumes, intact and damaged."""
 
 import datetime
+import json
 import operator
 import shutil
 from pathlib import Path
@@ -22,6 +23,12 @@ def unpack(request, tmp_path, monkeypatch):
     return lambda name: shutil.unpack_archive(request.param / f"{name}.tar.xz", tmp_path, filter="data")
 
 
+def restored_steps():
+    """A run that started afresh would end on the same values."""
+    events = map(json.loads, Path("run/relume-events.jsonl").read_text().splitlines())
+    return [each["step"] for each in events if each["event"] == "restore"]
+
+
 def ancestors(cell):
     return [] if cell is None else [cell, *ancestors(cell.mother)]
 
@@ -30,6 +37,7 @@ def ancestors(cell):
 def test_objects_come_back_with_their_ties_and_go_on(unpack, total, grid):
     unpack("graph")
     found = runs.colony(total)
+    assert restored_steps() == [3]
     state, first, model = found.state, found.first, found.model
     line = ancestors(state["youngest"])
     assert len(line) == runs.Cell.born == 20 * total + 1 and state["cells"] == line[::20]
@@ -112,8 +120,7 @@ def test_an_archive_of_deltas(unpack):
         assert each["state"]["rounds"] == each.step and np.array_equal(each["state"]["table"], table(each.step))
     assert "No damage" in relume_("verify", "archive").out
     state = runs.embedding(6)
-    assert state["rounds"] == 6 and np.array_equal(state["table"], table(6))
-    assert relume.open("run").step == 6 and [each.step for each in relume.checkpoints("run")][-2:] == [5, 6]
+    assert restored_steps() == [4] and state["rounds"] == 6 and np.array_equal(state["table"], table(6))
     assert np.array_equal(relume.open("archive")["state"]["table"], table(6))
     assert relume.history("archive") == [{"step": step, "rows": 2 * step} for step in range(1, 7)]
 
@@ -125,7 +132,7 @@ def test_a_damaged_link_costs_the_later_checkpoints(unpack):
             relume.open("archive", step=step)["state"]
     with pytest.warns(relume.CheckpointWarning, match="fell back"):
         state = runs.embedding(2)
-    assert state["rounds"] == 2 and np.array_equal(state["table"], table(2))
+    assert restored_steps() == [2] and state["rounds"] == 2 and np.array_equal(state["table"], table(2))
 
 
 def test_a_loop_with_no_total_stays_stopped(unpack):
@@ -145,7 +152,7 @@ def test_a_loop_that_was_left_after_a_nan(unpack):
 def test_a_stream_goes_on_at_its_next_batch(unpack):
     unpack("stream")
     assert relume.open("run")["seen"] == [*range(6)]
-    assert runs.stream(6) == [*range(10), 0, 1]
+    assert runs.stream(6) == [*range(10), 0, 1] and restored_steps() == [3]
 
 
 def test_the_format_page_is_enough_to_read_deltas_and_the_journal(tmp_path, monkeypatch):
