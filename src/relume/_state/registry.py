@@ -256,6 +256,11 @@ def handler_of(value: Any) -> TypeHandler:
     return handler
 
 
+def array_types() -> set[type]:
+    """The classes of the imported libraries' plain arrays."""
+    return {kind for each in handlers() if each.arrays for kind in each.types}
+
+
 def named(name: str) -> TypeHandler:
     """The handler that a file asks for."""
     if name not in _by_name:

@@ -25,7 +25,10 @@ _LEAVES = {*values.JSON_TYPES, bytes, np.ndarray}
 class Tracked:
     """The tracked objects at one moment. It is made anew for each save or restore, since containers may change."""
 
-    def __init__(self, objects: Mapping[str, Any], origins: Origins | None = None) -> None:
+    def __init__(
+        self, objects: Mapping[str, Any], origins: Origins | None = None, *, finds_arrays: bool = True
+    ) -> None:
+        self._leaves = _LEAVES if finds_arrays else _LEAVES | registry.array_types()
         self.objects = dict(sorted(objects.items(), key=lambda item: (registry.handler_of(item[1]).turn, item[0])))
         self._origins = origins
         self._indexes: dict[Any, Any] = {}
@@ -36,7 +39,7 @@ class Tracked:
     def found(self) -> list[Visit]:
         """Whatever is no container and no plain value."""
         found = []
-        for visit in walk(self.objects, passes_over=_LEAVES):
+        for visit in walk(self.objects, passes_over=self._leaves):
             if visit.is_container:
                 self._containers[id(visit.value)] = type(visit.value)
                 continue

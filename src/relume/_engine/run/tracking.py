@@ -195,7 +195,7 @@ class Tracking:
 
     def gradient_state(self, may_wait: bool = False) -> tuple[bool, bool]:
         """Whether gradients are out of reach, and whether waiting would give a checkpoint that can be resharded."""
-        tracked = cache(partial(Tracked, self.objects))
+        tracked = cache(partial(Tracked, self.objects, finds_arrays=False))
         is_hidden, is_mid_step = zip(*(each.readiness(tracked, may_wait) for each in registry.libraries()), strict=True)
         return any(is_hidden), any(is_mid_step)
 
