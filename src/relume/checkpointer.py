@@ -35,11 +35,12 @@ class Checkpointer:
             train_step()
 
     Creating it is collective, like every method but `track`, `track_all`, `ignore`, `report` and `unwatched`. A
-    duration is a string such as "90s" or "1h30min", a timedelta, or (except for `every`) a number of seconds.
+    duration is a string such as "90s" or "1h30min", a timedelta, or a number of seconds. For `every` and
+    `archive_every`, a number counts steps.
 
     Args:
         directory: The run's folder. "{node}" in it stands for this node's name.
-        every: A number of steps, a duration, or "auto" (see `mtbf`). None: only explicit saves.
+        every: A number of steps, a duration, or "auto" (see `mtbf`). None: no periodic saves.
         keep: How many of the newest checkpoints to keep. None: all.
         keep_every: Also save every step that is a multiple of this, and keep it for good.
         best: "min:loss" or "max:accuracy": save on a new best, and keep that one too.
