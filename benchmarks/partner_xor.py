@@ -23,7 +23,13 @@ _TARGETS = {
     1: {_LATER: 1.5, _EARLY: 1.5, _INTACT: 4, _LOST: 4},
 }
 """By a rank's MiB: the most that Relume's time over partner-xor's may be."""
-_OPEN_MPI = {"OMPI_MCA_mpi_yield_when_idle": "1", "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
+_ONE_MACHINE = {
+    "OMPI_MCA_btl": "self,sm",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "UCX_TLS": "self,sm",
+}
+"""The ranks talk through shared memory, and there may be more of them than cores."""
 
 
 def _round(mpiexec: Path, program: Path, folder: Path, size_bytes: int) -> dict[str, float]:
@@ -83,7 +89,7 @@ def main() -> None:
         return
     if lacking := [each for each in ("include/combined.h", "lib/libcombined.so") if not (options.peer / each).exists()]:
         parser.error(f"{options.peer} has no {lacking[0]}. Give the prefix that partner-xor was installed with.")
-    for name, value in _OPEN_MPI.items():  # there may be more ranks than cores
+    for name, value in _ONE_MACHINE.items():
         os.environ.setdefault(name, value)
     with tempfile.TemporaryDirectory() as scratch:
         mpicc, source, ours = options.mpi / "mpicc", Path(__file__).with_suffix(".c"), Path(scratch)
