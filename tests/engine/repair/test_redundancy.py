@@ -110,6 +110,21 @@ def test_spares_and_shuffles_one_loss_after_another(tmp_path, scheme):
         assert all(np.array_equal(each, payload(rank, step, SIZES)) for rank, each in enumerate(saved))
 
 
+@pytest.mark.parametrize("scheme, rewritten", [("partner:2", 1), ("xor:4", 0), ("partner:2+xor:4", 3)])
+def test_a_rebuild_writes_little_beyond_what_was_lost(tmp_path, scheme, rewritten):
+    def stored():
+        files = [each for each in tmp_path.glob("*/data/*/*") if each.suffix != ".json"]
+        return {each: (each.stat().st_mtime_ns, each.read_bytes()) for each in files}
+
+    job(tmp_path, scheme, range(8), [1], sizes=[20_000])
+    before = stored()
+    shutil.rmtree(tmp_path / "2")
+    assert job(tmp_path, scheme, range(8), sizes=[20_000]) == [1] * 8
+    after = stored()
+    assert {each: data for each, (_, data) in after.items()} == {each: data for each, (_, data) in before.items()}
+    assert sum(after[each] != before[each] for each in after if tmp_path / "2" not in each.parents) == rewritten
+
+
 @pytest.mark.parametrize("nodes", ["aabbccdd", "abcdabcd", "aaaabcd", "abcde", "aabbbcd"])
 @pytest.mark.parametrize("scheme", ["partner:2", "xor:3", "rs:2+2"])
 @pytest.mark.slow
