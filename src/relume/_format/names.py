@@ -108,6 +108,11 @@ def parity_prefix(checkpoint: str, writer: str) -> str:
     return f"{folder(checkpoint)}/parity-{writer}"
 
 
+def parity(redundancy_set: str, position: int) -> str:
+    """The name of the parity that a position of that set computes."""
+    return f"{redundancy_set}-{position}.bin"
+
+
 def label(name: str) -> str:
     """Which of a rank's files it is, such as "main" or "frozen"."""
     return name.rpartition("-")[2].partition(".")[0]

@@ -107,10 +107,6 @@ def parity_cell_bytes(redundancy_set: RedundancySet) -> int:
     return redundancy_set.cell_bytes + (redundancy_set.scheme.data + 1) * CHECKSUM_BYTES
 
 
-def _parity_name(redundancy_set: RedundancySet, position: int) -> str:
-    return f"{redundancy_set.name}-{position}.bin"
-
-
 def parity_file(redundancy_set: RedundancySet, position: int) -> tuple[str, int] | None:
     """The name and size of the parity that a position computes."""
     scheme = redundancy_set.scheme
@@ -119,7 +115,7 @@ def parity_file(redundancy_set: RedundancySet, position: int) -> tuple[str, int]
     )
     rows = -(-largest // (scheme.data * redundancy_set.cell_bytes))
     size_bytes = rows * scheme.parity * parity_cell_bytes(redundancy_set)
-    return (_parity_name(redundancy_set, position), size_bytes) if size_bytes else None
+    return (names.parity(redundancy_set.name, position), size_bytes) if size_bytes else None
 
 
 def holdings(redundancy_set: RedundancySet, position: int) -> Iterator[tuple[str, int, int]]:
@@ -168,7 +164,7 @@ class Stripe:
             else:
                 size_bytes = parity_cell_bytes(redundancy_set)
                 offset = (self._row * scheme.parity + slot - scheme.data) * size_bytes
-                cells.append(Cell(position, _parity_name(redundancy_set, position), offset, size_bytes))
+                cells.append(Cell(position, names.parity(redundancy_set.name, position), offset, size_bytes))
         return cells
 
     def _padded(self, data: Bytes) -> Bytes:

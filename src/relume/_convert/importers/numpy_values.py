@@ -16,10 +16,10 @@ from relume._convert.importers.rebuilding import Build, Builder, Rebuilder, as_b
 from relume._convert.importers.source import Unread
 from relume._format.document import FormatError
 from relume._state.arrays import dtype_name, numpy_dtype
+from relume._state.handlers.numpy import BIT_GENERATORS
 from relume._state.nodes import UnsupportedError
 from relume._storage import Bytes
 
-_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 NPY = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 20
 
@@ -71,7 +71,7 @@ def _bit_generator(call: Call, build: Build) -> Any:
     if state is None:
         return build(call.arguments[0])
     state = build(state)
-    if state["bit_generator"] not in _BIT_GENERATORS:
+    if state["bit_generator"] not in BIT_GENERATORS:
         raise ValueError("not one of NumPy's own")
     bits = getattr(np.random, state["bit_generator"])(0)
     bits.state = state

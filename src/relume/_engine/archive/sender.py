@@ -8,6 +8,7 @@ whole chain. Whatever is in doubt is sent whole.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -81,7 +82,7 @@ class Sender:
         there, stored = Chains(present), {}
         chains = Chains({**self._chains.sizes, **present})
         bases = {names.kind(each.name): each for each in base.files} if base else {}
-        sent_bytes, suspects = [0], len(self._suspects)
+        sent, suspects = Counter[str](), len(self._suspects)
         for local in upload.files:
             file = local.file
             if there.is_complete(file.name):
@@ -92,44 +93,41 @@ class Sender:
                     continue
             earlier = bases.get(names.kind(file.name)) if (names.checkpoint_of(file.name) or "") > tried else None
             try:
-                name, size_bytes = self._store(local, earlier, chains, sent_bytes)
+                name = self._store(local, earlier, chains, sent)
             except _DamageError as error:
                 raise _DamageError(f"the local copy is damaged: {error}") from error
-            stored[name] = size_bytes
+            stored[name] = sent[name]
         chains.add(stored)
         if upload.record.id >= tried:
             links = {link for each in upload.files for link in chains.links(each.file.name)}
             self._chains = Chains({name: each for name, each in chains.sizes.items() if name in links})
-        return Sent(stored, sent_bytes[0], len(self._suspects) > suspects)
+        return Sent(stored, sent.total(), len(self._suspects) > suspects)
 
-    def _store(
-        self, local: LocalFile, base: LocalFile | None, chains: Chains, sent_bytes: list[int]
-    ) -> tuple[str, int]:
+    def _store(self, local: LocalFile, base: LocalFile | None, chains: Chains, sent: Counter[str]) -> str:
+        """Returns the name of the object that counts. `sent` gets the bytes of each try."""
         file = local.file
 
-        def counted(chunks: Iterator[Bytes], most_bytes: int) -> Iterator[Bytes]:
+        def counted(name: str, chunks: Iterator[Bytes], most_bytes: int) -> Iterator[Bytes]:
             for chunk in chunks:
-                if sent_bytes[0] + len(chunk) > before_bytes + most_bytes:
+                if sent[name] + len(chunk) > most_bytes:
                     raise _NoDeltaError
-                sent_bytes[0] += len(chunk)
+                sent[name] += len(chunk)
                 yield chunk
 
         if base is not None and (room_bytes := self._room_for_delta(local, base, chains)):
-            name, before_bytes = names.delta(file.name, base.file.name), sent_bytes[0]
+            name = names.delta(file.name, base.file.name)
             chunks = delta.chunks(file.body_bytes, self._read(local), self._read_base(base))
             with suppress(_NoDeltaError):
-                self._archive.store(name, room_bytes, counted(chunks, room_bytes), may_be_less=True)
-                size_bytes = sent_bytes[0] - before_bytes
-                if self._read_back(Chains({**chains.sizes, name: size_bytes}), file):
-                    return name, size_bytes
+                self._archive.store(name, room_bytes, counted(name, chunks, room_bytes), may_be_less=True)
+                if self._read_back(Chains({**chains.sizes, name: sent[name]}), file):
+                    return name
                 self._suspects.update(chains.links(base.file.name))
                 warn(
                     f"a link in the chain of {base.file.name} is damaged or gone in {self._archive.location}. Whole "
                     "files are being sent; `relume verify` shows which archived checkpoints are sound."
                 )
-        before_bytes = sent_bytes[0]
-        self._archive.store(file.name, file.size_bytes, counted(self._read(local), file.size_bytes))
-        return file.name, file.size_bytes
+        self._archive.store(file.name, file.size_bytes, counted(file.name, self._read(local), file.size_bytes))
+        return file.name
 
     def _moving(self, chunks: Iterator[Bytes]) -> Iterator[Bytes]:
         for chunk in chunks:
@@ -169,10 +167,8 @@ class Sender:
         scratch = self._runtime.scratch
         offsets = range(0, body_bytes, stride_bytes)
         for count, offset in enumerate(each for first in range(_PASSES) for each in offsets[first::_PASSES]):
-            if (
-                count == _SAMPLES // _PASSES and stored_bytes > _GREATEST_SHARE * seen_bytes
-            ):  # a first pass has shown enough
-                break
+            if count == _SAMPLES // _PASSES and stored_bytes > _GREATEST_SHARE * seen_bytes:
+                break  # a first pass has shown enough
             span = offset, min(sample_bytes, body_bytes - offset)
             old = read_or_nothing(base.folder, base.name, *span, scratch).copy()
             new = read_or_nothing(local.folder, local.name, *span, scratch)

@@ -16,7 +16,7 @@ from relume._engine.events import Reporter
 from relume._engine.journal.pages import copy_pages
 from relume._engine.options import Options
 from relume._engine.repair.rebuild import write_files
-from relume._engine.restore.fetch import Fetcher, is_intact, verified_chunks
+from relume._engine.restore.fetch import Fetcher, not_intact
 from relume._engine.restore.run_reader import RunReader
 from relume._format import names
 from relume._format.notes import SOUND, Notes
@@ -122,9 +122,7 @@ class Uploader:
         self._mended.add(checkpoint)
         if (upload := self._uploads.get(checkpoint)) is None:
             return
-        scratch = self._topology.runtime.scratch
-        orders = [(folder, name, file) for file, folder, name in upload.files]
-        broken = [each for each in orders if not is_intact(verified_chunks(*each, scratch))]
+        broken = not_intact(self._topology.runtime, [(folder, name, file) for file, folder, name in upload.files])
         write_files(Fetcher(self._topology, catalog), broken)
         del self._uploads[checkpoint]
         self.update(catalog)

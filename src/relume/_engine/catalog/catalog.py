@@ -127,6 +127,10 @@ class Catalog:
     def copies(self, name: str) -> list[StoredFile]:
         return self.inventory.get(name, [])
 
+    def volumes_with(self, stored: str) -> list[int]:
+        """Those that have a file under that very name."""
+        return [copy.volume for copy in self.copies(names.original(stored)) if copy.name == stored]
+
     def add_copy(self, copy: StoredFile) -> None:
         copies = self.inventory.setdefault(names.original(copy.name), [copy])
         if copies == [copy]:  # as for nearly every file of every save

@@ -24,7 +24,6 @@ from relume._format.document import FormatError
 from relume._format.notes import DAMAGED, IdSet, Notes
 from relume._format.record import Record
 from relume._format.redundancy import dump_map
-from relume._redundancy.stripes import parity_file
 from relume._storage import Folder, Storage, is_full
 from relume.errors import _FencedError, _FullError
 
@@ -193,9 +192,9 @@ def _referenced(catalog: Catalog) -> set[str]:
     found = {file.name for record in catalog.records.values() for file in record.files}
     for checkpoint in (*catalog.records, *catalog.unreadable):
         found.update(catalog.maps.get(checkpoint, ()))
-        for redundancy_set in catalog.sets(checkpoint):
-            parity = (parity_file(redundancy_set, position) for position in range(redundancy_set.scheme.width))
-            found.update(file[0] for file in parity if file)
+        found.update(
+            names.parity(each.name, at) for each in catalog.sets(checkpoint) for at in range(each.scheme.width)
+        )
     return found
 
 

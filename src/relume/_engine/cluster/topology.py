@@ -57,8 +57,8 @@ class Topology:
         return {volume: each for volume, each in self.storages.items() if self.is_mine(self.volumes[volume][0])}
 
     @cached_property
-    def readers(self) -> int | None:
-        """How many threads read this rank's volumes at once. For a disk they mostly wait; in RAM each takes a core."""
+    def io_threads(self) -> int | None:
+        """How many threads use this rank's volumes at once. For a disk they mostly wait; in RAM each takes a core."""
         is_in_ram = all(isinstance(each, Folder) and each.is_in_ram for each in self.storages.values())
         return self.runtime.cores if is_in_ram else None
 

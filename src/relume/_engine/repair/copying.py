@@ -16,7 +16,7 @@ from relume._engine.cluster.topology import Topology
 from relume._engine.events import Advance, Watch
 from relume._engine.journal import pages
 from relume._engine.repair.rebuild import write_files
-from relume._engine.restore.fetch import BlockRead, Fetcher, is_intact, verified_chunks
+from relume._engine.restore.fetch import BlockRead, Fetcher, not_intact
 from relume._engine.restore.run_reader import RunReader
 from relume._engine.tasks import Task
 from relume._format import names
@@ -97,18 +97,11 @@ def _lacking(topology: Topology, catalog: Catalog, record: Record) -> list[tuple
     homes = {}
     for rank, files in enumerate(record.ranks):
         for file in files:
-            volumes = [each.volume for each in catalog.copies(file.name) if each.name == file.name]
-            homes[file] = (
-                topology.volumes[volumes[0]][0] if volumes else rank * len(topology.slots) // len(record.ranks)
-            )
-    sound: list[str] = []
-
-    def check(file: DataFile) -> None:
-        storage = topology.storages[topology.slots[homes[file]].volume]
-        if is_intact(verified_chunks(storage, file.name, file, topology.runtime.scratch)):
-            sound.append(file.name)
-
-    topology.runtime.map(check, [file for file in homes if catalog.copies(file.name) and topology.is_mine(homes[file])])
+            near = (topology.volumes[volume][0] for volume in catalog.volumes_with(file.name))
+            homes[file] = next(near, rank * len(topology.slots) // len(record.ranks))
+    mine = [(topology.slots[slot].volume, file) for file, slot in homes.items() if topology.is_mine(slot)]
+    found = [(topology.storages[volume], file.name, file) for volume, file in mine if catalog.copies(file.name)]
+    sound = [name for _, name, _ in set(found) - set(not_intact(topology.runtime, found))]
     there = {name for theirs in topology.group.all_gather("sound", sound) for name in theirs}
     for file, slot in homes.items():
         catalog.add_copy(StoredFile(topology.slots[slot].volume, file.name, file.size_bytes))

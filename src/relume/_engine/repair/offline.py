@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from relume._engine.catalog import keeper
-from relume._engine.catalog.catalog import StoredFile
 from relume._engine.cluster.topology import Topology, local_topology
-from relume._engine.events import Advance, Watch
+from relume._engine.events import Watch
 from relume._engine.journal import pages
-from relume._engine.repair.rebuild import rebuild, write_files
+from relume._engine.repair.rebuild import drop_damaged, rebuild
 from relume._engine.repair.verify import LOST, REPAIRABLE, Verifier, fitted
 from relume._engine.restore.run_reader import RunReader
 from relume._format import names
@@ -38,8 +37,8 @@ def repair(run_reader: RunReader, verifier: Verifier, scheme: Scheme | None, tok
         for sequence, verdict in enumerate(wanted, 1):
             record, map_id = verdict.record, names.checkpoint_id(attempt, sequence, token)
             with watch(f"repairing step {record.step}", record.size_bytes) as advance:
-                _replace_damaged(run_reader, record, damaged, advance)
-                rebuild(run_reader, record, scheme or fitted(topology, verdict.scheme), damaged, map_id)
+                rebuild(run_reader, record, scheme or fitted(topology, verdict.scheme), damaged, map_id, advance)
+            drop_damaged(topology, catalog, record.files, damaged)
             topology.group.all_gather("mended")
             catalog.add(record)
         keeper.replicate(topology, catalog)
@@ -61,21 +60,6 @@ def repair(run_reader: RunReader, verifier: Verifier, scheme: Scheme | None, tok
                 "`relume prune`."
             )
     return repaired
-
-
-def _replace_damaged(run_reader: RunReader, record: Record, damaged: set[tuple[int, str]], advance: Advance) -> None:
-    """Rewrite damaged copies where they lie, which leaves their redundancy standing."""
-    topology, catalog = run_reader.topology, run_reader.catalog
-    broken = [(copy, file) for file in record.files for copy in catalog.copies(file.name) if copy[:2] in damaged]
-    orders = [
-        (topology.folder(topology.volumes[copy.volume][0]), copy.name, file)
-        for copy, file in broken
-        if copy.volume in topology.managed
-    ]
-    write_files(run_reader.fetcher(record), orders, advance)
-    for copy, file in broken:
-        damaged.discard((copy.volume, copy.name))
-        catalog.add_copy(StoredFile(copy.volume, copy.name, file.size_bytes))
 
 
 def annotate(run_reader: RunReader, topology: Topology, token: str, **said: Mapping[str, str]) -> None:

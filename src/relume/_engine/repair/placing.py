@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable
 
 from relume._engine.catalog.catalog import Catalog
 from relume._engine.cluster.topology import Topology
-from relume._format import names
 from relume._format.container import DataFile
 from relume._format.record import Record
 from relume._format.redundancy import RedundancySet
@@ -22,11 +21,8 @@ class Placer:
         self._load_bytes: Counter[int] = Counter()
         self._homes: dict[str, int] = {}
         for file in record.files:
-            if volumes := self._volumes_with(file.name):
+            if volumes := self.catalog.volumes_with(file.name):
                 self._homes[file.name] = self._choose(volumes, file.size_bytes)
-
-    def _volumes_with(self, stored: str) -> list[int]:
-        return [copy.volume for copy in self.catalog.copies(names.original(stored)) if copy.name == stored]
 
     def _choose(self, volumes: Iterable[int], size_bytes: int, taken: Collection[str] = ()) -> int:
         """A slot at one of `volumes`, or else any, that is on none of the nodes `taken`."""
@@ -49,7 +45,7 @@ class Placer:
         """A slot for each position, all on different nodes. Those of which the most is left choose first."""
         positions = range(redundancy_set.scheme.width)
         held = [list(holdings(redundancy_set, at)) for at in positions]
-        left = [Counter(volume for name, _, _ in each for volume in self._volumes_with(name)) for each in held]
+        left = [Counter(volume for name, _, _ in each for volume in self.catalog.volumes_with(name)) for each in held]
         most = [max(each.values(), default=0) for each in left]
         slots: dict[int, int] = {}
         for at in sorted(positions, key=lambda at: -most[at]):

@@ -7,7 +7,7 @@ kill at any point leaves at least what there was.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -16,7 +16,7 @@ from relume._engine.cluster.topology import Topology
 from relume._engine.events import Advance
 from relume._engine.repair.encode import PlannedSet, lay_out, protect, read_whole, register_copies
 from relume._engine.repair.placing import Placer
-from relume._engine.restore.fetch import BlockRead, Fetcher, is_intact, verified_chunks
+from relume._engine.restore.fetch import BlockRead, Fetcher, not_intact
 from relume._engine.restore.run_reader import RunReader
 from relume._format import names
 from relume._format.container import INDEX, DataFile
@@ -75,7 +75,12 @@ def intact_sets(
 
 
 def rebuild(
-    run_reader: RunReader, record: Record, scheme: Scheme, damaged: set[tuple[int, str]], map_id: str
+    run_reader: RunReader,
+    record: Record,
+    scheme: Scheme,
+    damaged: set[tuple[int, str]],
+    map_id: str,
+    advance: Advance = int,
 ) -> int | None:
     """Collective. Returns the bytes of data rebuilt, or None if there was nothing to do.
 
@@ -91,7 +96,7 @@ def rebuild(
     if not loose and is_recorded:
         return None
     homes, planned = _plan(Placer(topology, catalog, record), loose, scheme, damaged, map_id)
-    rebuilt_bytes = _fill_homes(run_reader.fetcher(record), catalog, homes)
+    rebuilt_bytes = _fill_homes(run_reader.fetcher(record), catalog, homes, damaged, advance)
     if scheme != NONE:
         protect(topology, planned, partial(read_whole, topology))
         topology.group.all_gather("protected")
@@ -105,7 +110,7 @@ def rebuild(
         for present in catalog.sound_documents.values():
             present.add(map_name)
     damaged -= {(topology.slots[slot].volume, file.name) for slot, file in homes}
-    _drop_damaged(topology, catalog, loose, damaged)
+    drop_damaged(topology, catalog, loose, damaged)
     return rebuilt_bytes
 
 
@@ -126,9 +131,10 @@ def _plan(
                 for slot, name, size_bytes in held
                 if topology.slots[slot].volume not in _volumes_with(catalog, name, size_bytes, damaged)
             }
-            # Several parity cells of a stripe are computed together.
-            intact = {names.original(name) for _, name, _ in held} - lacking if scheme.parity < 2 else set()
-            planned.append(PlannedSet(each, slots, intact))
+            intact = {names.original(name) for _, name, _ in held} - lacking
+            # Where a stripe has several parity cells, they are computed together.
+            is_redone = scheme.parity > 1 and not lacking.issubset(each.file_names)
+            planned.append(PlannedSet(each, slots, () if is_redone else intact))
     others = placer.place_files(files.values())
     if scheme != NONE:
         planned += lay_out(topology, scheme, others, names.parity_prefix(checkpoint, map_id))
@@ -160,33 +166,34 @@ def write_files(fetcher: Fetcher, orders: Sequence[tuple[Folder, str, DataFile]]
         group.all_gather("replaced")
 
 
-def _fill_homes(fetcher: Fetcher, catalog: Catalog, homes: list[tuple[int, DataFile]]) -> int:
+def _fill_homes(
+    fetcher: Fetcher, catalog: Catalog, homes: list[tuple[int, DataFile]], damaged: Damaged, advance: Advance
+) -> int:
     """See that each home has a verified copy: parity over damaged bytes would protect the damage."""
     topology = fetcher.topology
-    mine = [(topology.folder(at), file.name, file) for at, file in homes if topology.is_mine(at)]
     broken: list[tuple[Folder, str, DataFile]] = []
-
-    def check(order: tuple[Folder, str, DataFile]) -> None:
-        if not is_intact(verified_chunks(*order, topology.runtime.scratch)):
-            broken.append(order)
-
-    topology.runtime.map(check, mine, topology.readers)
-    write_files(fetcher, broken)
+    unread = broken.copy()
+    for slot, file in homes:
+        if topology.is_mine(slot):
+            is_there = topology.slots[slot].volume in _volumes_with(catalog, file.name, file.size_bytes, damaged)
+            (unread if is_there else broken).append((topology.folder(slot), file.name, file))
+    broken += not_intact(topology.runtime, unread, topology.io_threads)
+    write_files(fetcher, broken, advance)
     rebuilt_bytes = sum(topology.group.all_gather("rebuilt", sum(file.size_bytes for _, _, file in broken)))
     for slot, file in homes:
         catalog.add_copy(StoredFile(topology.slots[slot].volume, file.name, file.size_bytes))
     return int(rebuilt_bytes)
 
 
-def _drop_damaged(topology: Topology, catalog: Catalog, files: list[DataFile], damaged: Damaged) -> None:
-    """Remove the damaged copies that new ones elsewhere have replaced."""
+def drop_damaged(topology: Topology, catalog: Catalog, files: Iterable[DataFile], damaged: Damaged) -> None:
+    """Remove the damaged copies of files that are known to have a sound one."""
     for file in files:
         copies = catalog.inventory[file.name]
         for copy in [each for each in copies if each[:2] in damaged or each.size_bytes != file.size_bytes]:
             copies.remove(copy)
             # The rank that reported it may only have had a stale view.
-            if copy.volume in topology.managed and not is_intact(
-                verified_chunks(topology.managed[copy.volume], copy.name, file, topology.runtime.scratch)
+            if (storage := topology.managed.get(copy.volume)) and not_intact(
+                topology.runtime, [(storage, copy.name, file)]
             ):
                 with suppress(OSError):
-                    topology.managed[copy.volume].delete(copy.name)
+                    storage.delete(copy.name)

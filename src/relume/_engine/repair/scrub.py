@@ -89,7 +89,7 @@ def run_checks(topology: Topology, checks: list[Check], advance: Advance = int) 
             found.append((check.copy.volume, name, str(error).removeprefix(f"{name} in {storage.location}: ")))
         advance(check.size_bytes)
 
-    topology.runtime.map(run, checks, topology.readers)
+    topology.runtime.map(run, checks, topology.io_threads)
     everyone = topology.group.all_gather("read", sorted(found, reverse=True))
     return {(volume, name): why for theirs in everyone for volume, name, why in theirs}
 

@@ -122,7 +122,7 @@ class Verifier:
                 verdict.faults.append(Fault(None, names.record(record.id), "it is only in the archive"))
             return verdict
         for file in record.files:
-            if not any(copy.name == file.name for copy in self._catalog.copies(file.name)):
+            if not catalog.volumes_with(file.name):
                 last = next((each.links(file.name)[-1] for each in catalog.chains.values()), file.name)
                 problem = "it is missing" if last == file.name else f"its delta builds on {last}, which is missing"
                 verdict.faults.append(Fault(None, file.name, problem))
@@ -163,11 +163,8 @@ class Verifier:
             verdict.faults += self._damage_of(name)
         _, unprotected = intact_sets(self._topology, self._catalog, record, scheme, self.damaged)
         if unprotected:
-            verdict.faults += [
-                Fault(None, name, "it is missing")
-                for name in sorted(held - files)
-                if not any(copy.name == name for copy in self._catalog.copies(names.original(name)))
-            ]
+            missing = [name for name in sorted(held - files) if not self._catalog.volumes_with(name)]
+            verdict.faults += [Fault(None, name, "it is missing") for name in missing]
             if not verdict.faults:
                 verdict.faults.append(Fault(None, names.folder(record.id), f"it is not protected by {scheme} here"))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
+from typing import TypeVar
 
 import numpy as np
 import xxhash
@@ -15,6 +16,7 @@ from relume._engine.catalog.catalog import Catalog, StoredFile
 from relume._engine.cluster.topology import Topology
 from relume._engine.cluster.transfer import Request, Transfer, run_transfers
 from relume._engine.restore.deltas import sources
+from relume._engine.runtime import Runtime
 from relume._format.container import INDEX, DataFile
 from relume._redundancy.stripes import Stripe
 from relume._storage import Bytes, Source, check_cancelled, is_damage
@@ -24,6 +26,7 @@ from relume.errors import _DamageError, _UnreachableError
 _BLOCKS_A_TURN = 8
 _Range = tuple[str, int, int]
 """A file's name, an offset and a size."""
+_Copy = TypeVar("_Copy", bound=tuple[Source, str, DataFile])
 
 
 class BlockRead:
@@ -84,6 +87,19 @@ def is_intact(chunks: Iterator[Bytes]) -> bool:
     return True
 
 
+def not_intact(runtime: Runtime, copies: Sequence[_Copy], threads: int | None = None) -> list[_Copy]:
+    """Those of the copies, each with its place, its name there and its file, that fail a checksum or are gone."""
+    intact: set[int] = set()
+
+    def check(at: int) -> None:
+        source, name, file = copies[at]
+        if is_intact(verified_chunks(source, name, file, runtime.scratch)):
+            intact.add(at)
+
+    runtime.map(check, range(len(copies)), threads)
+    return [each for at, each in enumerate(copies) if at not in intact]
+
+
 class Fetcher:
     """Reads blocks, and delivers only those that pass their checksums. `_offer` is the one way to live memory."""
 
@@ -115,7 +131,7 @@ class Fetcher:
             reads = [read for read in reads if not read.is_met]
         # More threads than cores would push each other's blocks out of the processor's cache.
         runtime.map(self._from_cache, reads, runtime.cores)
-        runtime.map(self._from_disk, [read for read in reads if not read.is_met], self.topology.readers)
+        runtime.map(self._from_disk, [read for read in reads if not read.is_met], self.topology.io_threads)
         for make in (self._from_peer, self._from_parity):
             for turn in count():
                 reads = [read for read in reads if not read.is_met]

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import partial
 
-from relume._engine.restore.fetch import BlockRead, is_intact, verified_chunks
+from relume._engine.restore.fetch import BlockRead, not_intact
 from relume._engine.restore.run_reader import RunReader
 from relume._format import names
 from relume._format.container import INDEX, DataFile
@@ -25,12 +25,8 @@ def hold(run_reader: RunReader, record: Record, earlier: HeldFiles) -> HeldFiles
     runtime = run_reader.topology.runtime
     held = {file.name: earlier.extents[file.name] for file in record.files if file.name in earlier}
     opened, lasting = open_files(run_reader, [file for file in record.files if file.name not in held])
-
-    def check(file: DataFile) -> None:
-        if is_intact(verified_chunks(opened, file.name, file, runtime.scratch)):
-            held[file.name] = opened.extents[file.name]
-
-    runtime.map(check, lasting)
+    broken = {name for _, name, _ in not_intact(runtime, [(opened, file.name, file) for file in lasting])}
+    held |= {file.name: opened.extents[file.name] for file in lasting if file.name not in broken}
     # Files of one label change together, so a frozen one keeps no other's copy alive.
     copies: defaultdict[str, OpenFile] = defaultdict(OpenFile.temporary)
     ends: Counter[str] = Counter()

@@ -163,7 +163,7 @@ class CheckpointWriter:
         earlier = next((file for file in previous if names.label(file.name) == label), None)
         if earlier is None or label == names.MAIN:
             return False
-        if (self._volume, earlier.name) not in (each[:2] for each in self._catalog.copies(earlier.name)):
+        if self._volume not in self._catalog.volumes_with(earlier.name):
             return False
         index = read_or_nothing(self._folder, earlier.name, *earlier.span(INDEX), topology.runtime.scratch).tobytes()
         return builder.adopt(earlier, index)
@@ -237,7 +237,8 @@ class CheckpointWriter:
         with ExitStack() as stack:
             writers = {builder: stack.enter_context(self._create(builder, handover)) for builder in fresh}
             blocks = [(builder, block) for builder in fresh for block in range(builder.file.blocks)]
-            threads = self._threads(handover)
+            if (threads := topology.io_threads) and handover.is_background:
+                threads = min(max(threads // 2, 1), _BACKGROUND_THREADS)
 
             def write(item: tuple[FileBuilder, int]) -> None:
                 item[0].write_block(writers[item[0]], item[1])
@@ -263,13 +264,6 @@ class CheckpointWriter:
             handover.written.add(label := names.label(builder.file.name))
             spare = handover.spares.pop(label, None)
         return self._folder.create(builder.file.name, builder.file.size_bytes, spare)
-
-    def _threads(self, handover: Handover) -> int | None:
-        """How many write at once. For a disk they mostly wait, and in RAM each takes a core."""
-        if self._folder.spares is None:
-            return None
-        cores = self._topology.runtime.cores
-        return min(max(cores // 2, 1), _BACKGROUND_THREADS) if handover.is_background else cores
 
     def _server(self, builders: list[FileBuilder], wait: Callable[[], None]) -> Callable[[int, str, int, int], Bytes]:
         by_name = {builder.file.name: builder for builder in builders}

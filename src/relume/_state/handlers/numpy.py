@@ -22,7 +22,7 @@ from relume._state.shard import Shard, _id_array, _misfit
 
 _FAMILIES = ("Generator", "RandomState", "BitGenerator")
 _TWISTER_BYTES = 625 * 4  # its words, and its place among them
-_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
 class _Arrays(registry.Arrays):
@@ -129,7 +129,7 @@ class NumpyGeneratorHandler(GeneratorHandler):
 
     def kind_of(self, generator: Any) -> str:
         variety = type(_bits(generator)).__name__
-        if variety not in _BIT_GENERATORS:
+        if variety not in BIT_GENERATORS:
             raise UnsupportedError(
                 f"uses {variety}, a bit generator that is not NumPy's own; track a dict that holds its state instead"
             )
@@ -149,7 +149,7 @@ class NumpyGeneratorHandler(GeneratorHandler):
 
     def create(self, kind: str) -> Any:
         family, _, variety = kind.partition(":")
-        if variety not in _BIT_GENERATORS:
+        if variety not in BIT_GENERATORS:
             raise FormatError("a generator is of an unknown kind")
         bits = getattr(np.random, variety)(0)
         return bits if family == "BitGenerator" else getattr(np.random, family)(bits)
