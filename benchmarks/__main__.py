@@ -30,6 +30,7 @@ def _mpiexec(ranks: int) -> list[str]:
 _SECTIONS = {
     "large": [(_ALONE, "single", ["large"])],
     "small": [(_ALONE, "single", ["5,000 small"]), (_ALONE, "single", ["20,000 small"])],
+    "cached": [(_ALONE, "cached", [])],
     "objects": [(_ALONE, "objects", [])],
     "training": [(_ALONE, "training", ["cpu"])],
     "solver": [(_mpiexec(2), "solver", [])],

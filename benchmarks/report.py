@@ -23,6 +23,8 @@ _TARGETS: list[tuple[str, str, str | None, str, float]] = [
     ("large / blocking save, s", "DCP", "Relume", "≥", 1.6),
     ("large / cold restore, s", "DCP", "Relume", "≥", 2),
     ("large / cached restore, s", "safetensors", "Relume", "≥", 0.8),
+    ("cached weights / restore, s", "safetensors", "Relume", "≥", 0.9),
+    ("cached 5,000 small / restore, s", "safetensors", "Relume", "≥", 1),
     ("large / MiB beyond staging=", "Relume", None, "≤", 64),
     *((f"{state} / blocking save, s", "safetensors", "Relume", ">", 1) for state in _SMALL),
     *((f"{state} / cached restore, s", "safetensors", "Relume", ">", 1) for state in _SMALL),

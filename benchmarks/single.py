@@ -15,8 +15,8 @@ from benchmarks.measure import Results, evict, raw_read, raw_write, read_through
 from relume._storage.pages import is_in_ram
 
 _LAYER = [768, 768, 768 * 2304, 2304, 768 * 768, 768, 768, 768, 768 * 3072, 3072, 3072 * 768, 768]
-_GPT2 = [50257 * 768, 1024 * 768, *_LAYER * 12, 768, 768]
-SIZES = {"large": _GPT2 * 3, "5,000 small": [1024] * 5000, "20,000 small": [1024] * 20_000}
+GPT2 = [50257 * 768, 1024 * 768, *_LAYER * 12, 768, 768]
+SIZES = {"large": GPT2 * 3, "5,000 small": [1024] * 5000, "20,000 small": [1024] * 20_000}
 STAGING_MIB = 256
 
 
