@@ -142,6 +142,25 @@ def test_a_log_that_no_step_depends_on_is_named_and_is_no_divergence(tmp_path):
     assert second.named("verified")
 
 
+SEMICOLONS = """
+ckpt.track(totals=(totals := {"sum": 0}))
+a = 0; n = ckpt.resume(); twice = 2 * n
+while n < 12:
+    check(n + 1)
+    a = 0; b = 0
+    for part in range(3): a += part + n; b += a
+    totals["sum"] += b + twice; twice += 2; n += 1; ckpt.step(n)
+result = totals
+"""
+
+
+def test_statements_that_share_a_line_bring_no_warning(tmp_path):
+    whole, first = launch(tmp_path / "whole", SEMICOLONS), launch(tmp_path, SEMICOLONS, kill_at=11)
+    second = launch(tmp_path, SEMICOLONS)
+    assert whole.warnings + first.warnings + second.warnings == []
+    assert second.result == whole.result and second.named("verified")
+
+
 EPOCHS = """
 def run_epoch(data, step):
     for x, in data:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import linecache
 import sys
 import threading
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from relume._format.document import digest
@@ -17,6 +18,7 @@ from relume._state import classes
 
 LOOPS = (ast.For, ast.While)
 _MAX_FILES = 40
+_OUR_CALLS = ("resume", "step", "steps", "save", "track_all")
 _parsing = threading.RLock()  # Python 3.11's parser fails if two threads meet in it
 
 
@@ -25,6 +27,13 @@ class Place(NamedTuple):
 
     path: str
     line: int
+
+
+class _Running(Place):
+    """One at which a frame has stood. Its instruction tells apart the statements that share the line."""
+
+    code: CodeType
+    offset: int
 
 
 class File(NamedTuple):
@@ -49,7 +58,15 @@ def script_frames() -> list[FrameType]:
 
 
 def place_of(frame: FrameType) -> Place:
-    return Place(frame.f_code.co_filename, frame.f_lineno)
+    place = _Running(frame.f_code.co_filename, frame.f_lineno)
+    place.code, place.offset = frame.f_code, frame.f_lasti
+    return place
+
+
+def _column(place: Place) -> int | None:
+    if sys.version_info < (3, 11) or not isinstance(place, _Running) or place.offset < 0:
+        return None
+    return next(itertools.islice(place.code.co_positions(), place.offset // 2, None))[2]
 
 
 def _changed_by(function: ast.FunctionDef) -> Iterator[str]:
@@ -101,6 +118,16 @@ def _blocks(part: ast.AST) -> Iterator[list[ast.stmt]]:
         yield from (each for each in blocks if isinstance(each, list))
 
 
+def _is_at(part: ast.stmt, line: int, column: int | None) -> bool:
+    if column is None or line < part.lineno:
+        return line in lines_of(part)
+    return (part.lineno, part.col_offset) <= (line, column) < (part.end_lineno or 0, part.end_col_offset or 0)
+
+
+def _calls_us(part: ast.stmt) -> bool:
+    return any(isinstance(each, ast.Attribute) and each.attr in _OUR_CALLS for each in ast.walk(part))
+
+
 class Position(NamedTuple):
     """Where one frame stands in its function."""
 
@@ -112,13 +139,15 @@ class Position(NamedTuple):
 
     @classmethod
     def of(cls, place: Place) -> Position:
-        found, part = cls(None, [], []), read(place.path).tree
+        found, part, column = cls(None, [], []), read(place.path).tree, _column(place)
         while inner := [
             (each, block[at + 1 :])
             for block in _blocks(part)
             for at, each in enumerate(block)
-            if place.line in lines_of(each)
+            if _is_at(each, place.line, column)
         ]:
+            if len(inner) > 1:  # with no column, the last that looks like a call of ours is the best guess
+                inner = [each for each in reversed(inner) if _calls_us(each[0])] or inner
             part, rest = inner[0]  # type: ignore[assignment]
             if isinstance(part, ast.FunctionDef):
                 found = cls(part, [], [])
