@@ -1,9 +1,11 @@
 """Scripts under Accelerate, written as their users would write them."""
 
 import atexit
+import contextlib
 import itertools
 import math
 import os
+import signal
 
 import accelerate
 import torch
@@ -178,6 +180,7 @@ def shortened(kill=None, options=None, form="break"):
         step = ckpt.resume()
         for _ in range(first.epoch, 9):
             for index, parts in enumerate(forms[form]()):
+                ckpt.wait()  # for the last step's second save
                 fate.during(step + 1)
                 accelerator.backward(model(sum(parts)).square().mean() * (1 + index))
                 optimizer.step()
@@ -191,6 +194,67 @@ def shortened(kill=None, options=None, form="break"):
                 ckpt.save(step)
                 break
     return {"weights": digest(model.state_dict()), "step": step, "warnings": texts}
+
+
+def busy(kill=None, options=None, cut=9, limit=9, leaves=False, trouble=None, saves=False):
+    """Its body goes on after the step: it draws, moves its schedule, and ends its epoch at each multiple of `cut`.
+
+    It ends at step `limit`, or if it `leaves`, at such a multiple. `trouble` is a step, and what befalls it.
+    """
+    accelerator, fate, model = accelerator_of(), Fate(kill), Network()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    scheduler, stats = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), {"score": 0.0, "checks": 0}
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader_of("shuffled", 10 * ranks()))
+    options = {"every": 2, "track": {"scheduler": scheduler, "stats": stats}} | (options or {})
+
+    def meets(kind):
+        return [step, kind] == trouble
+
+    with heard() as texts, relume.accelerate.attach(accelerator, "run", **options, on_event=fate.on_event) as ckpt:
+        step = ckpt.resume()
+        with contextlib.suppress(KeyError):
+            for _ in range(loader.epoch, 9):
+                for batch in tqdm(loader, disable=True):
+                    fate.during(step + 1)
+                    accelerator.backward(model(batch).square().mean())
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    step += 1
+                    if meets("signal") or meets("signal and kill"):
+                        os.kill(os.getpid(), signal.SIGTERM)
+                    ckpt.report(rest=-step)
+                    ckpt.step(step)
+                    if saves:
+                        ckpt.save(step, wait=True)
+                    stats["score"] += noise()
+                    if meets("error"):
+                        raise KeyError(step)
+                    if meets("signal and kill"):
+                        os.kill(os.getpid(), signal.SIGKILL)
+                    scheduler.step()
+                    stats["checks"] += 1
+                    if step >= limit or step % cut == 0:
+                        break
+                noise()
+                if step >= limit or (leaves and step % cut == 0):
+                    break
+    return {"weights": digest(model.state_dict(), stats), "step": step, "warnings": texts}
+
+
+def stopping(patience):
+    """It stops early, on a count that it tracks."""
+    accelerator, model, stats = accelerator_of(), Network(), {"bad": 0}
+    model, loader = accelerator.prepare(model, loader_of("shuffled", 20))
+    with heard() as texts, relume.accelerate.attach(accelerator, "run", every=3, track={"stats": stats}) as ckpt:
+        step = ckpt.resume()
+        for batch in loader:
+            accelerator.backward(model(batch).sum())
+            step += 1
+            ckpt.step(step)
+            stats["bad"] += 1
+            if stats["bad"] >= patience:
+                break
+    return [step, texts]
 
 
 def shapes():

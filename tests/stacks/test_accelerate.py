@@ -1,8 +1,9 @@
 import pytest
 
 import relume
+from tests.frameworks.warm import read_steps
 
-SCRIPT = "accelerate_jobs.script"
+SCRIPT, BUSY = "accelerate_jobs.script", "accelerate_jobs.busy"
 EVERY_3 = {"options": {"every": 3}}
 CASES = {
     "one process, with workers": (1, [(4, 3), (7, 6)], {"workers": 1, **EVERY_3}),
@@ -39,6 +40,54 @@ def test_a_loop_that_ends_before_its_loader_does_is_exact(check_exact, launch, t
     whole = check_exact("accelerate_jobs.shortened", [(2, 1), (4, 3)], form=form)
     assert whole[0]["warnings"] == []
     assert launch("accelerate_jobs.shortened", tmp_path / "cut", form=form).finished == whole
+
+
+@pytest.fixture(scope="module")
+def unbroken(launch, tmp_path_factory):
+    return launch(BUSY, tmp_path_factory.mktemp("unbroken")).finished
+
+
+def test_what_follows_the_step_in_the_body_is_in_its_checkpoint(check_exact):
+    assert check_exact(BUSY, [(4, 2)])[0]["warnings"] == []
+
+
+def test_a_break_on_any_condition_still_ends_its_epoch(check_exact):
+    assert check_exact(BUSY, [(6, 4)], 2, cut=4)[0]["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "saved"),
+    [
+        ({"trouble": [3, "signal"]}, 75, 3),
+        ({"trouble": [5, "signal"]}, 75, 5),
+        ({"trouble": [4, "error"]}, 0, 2),
+        ({"limit": 4}, 0, 4),
+        ({"limit": 3, "saves": True, "options": {"best": "min:rest"}}, 0, 3),
+    ],
+    ids=["preempted", "on the last batch", "an error", "a lower limit", "its own saves and a best"],
+)
+def test_a_job_that_ends_inside_the_body_is_continued_exactly(launch, unbroken, tmp_path, arguments, code, saved):
+    assert launch(BUSY, tmp_path, **arguments).codes == [code]
+    assert launch(BUSY, tmp_path).finished == unbroken
+    assert read_steps(tmp_path)[0] == saved + 1
+
+
+def test_a_job_that_leaves_at_each_multiple_goes_on_and_says_so(launch, unbroken, tmp_path):
+    launch(BUSY, tmp_path, cut=6, leaves=True)
+    [found] = launch(BUSY, tmp_path, cut=6, leaves=True).finished
+    assert found["weights"] == unbroken[0]["weights"]
+    assert ["left its loop after step 6" in each for each in found["warnings"]] == [True]
+
+
+def test_a_preempted_job_has_a_save_before_the_rest_of_the_body_and_names_it(launch, tmp_path):
+    launch(BUSY, tmp_path, trouble=[3, "signal and kill"])
+    [warning] = launch(BUSY, tmp_path).finished[0]["warnings"]
+    assert "step 3 was saved in the middle" in warning
+
+
+def test_a_run_that_has_stopped_early_stays_stopped_until_its_limit_is_raised(launch, tmp_path):
+    found = [launch("accelerate_jobs.stopping", tmp_path, patience=each).finished[0] for each in (3, 3, 5)]
+    assert found == [[3, []], [3, []], [5, []]]
 
 
 def test_loaders_keep_their_lengths_and_batches(launch, tmp_path):

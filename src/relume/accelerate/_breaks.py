@@ -1,22 +1,32 @@
-"""The `break` that follows a step in the script's loop.
+"""The ways out of the script's loop, for a job that follows one which has ended by taking one.
 
-A resume enters the loop at its top, and so would train on one more batch before it came to that `break`.
+That job may have finished the run, or only its own share of it. Both look the same, so the conditions must tell.
 """
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from relume._script.source import LOOPS, Position, place_of, script_frames
 from relume._state import variables
 
 _PLACES = (ast.Name, ast.Attribute, ast.Subscript)
-# No `%`: a script that leaves at each multiple of a step means to go on in its next job.
 _PLAIN = (*_PLACES, ast.Constant, ast.Load, ast.Compare, ast.cmpop, ast.BoolOp, ast.boolop, ast.UnaryOp, ast.unaryop)
-_ARITHMETIC = (ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv)
+_ARITHMETIC = (ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod)
+_PURE = ("len", "min", "max", "int", "abs")
+
+
+class Exit(NamedTuple):
+    """A `break` or a `return`."""
+
+    condition: str = ""
+    is_taken: bool | None = None
+    """None if that can't be told."""
+    is_plain: bool = False
+    """Whether it does no more than a loop that runs out: it sets no variable, and does not return."""
 
 
 def _stores(part: ast.AST) -> dict[str, int]:
@@ -25,35 +35,42 @@ def _stores(part: ast.AST) -> dict[str, int]:
     return {ast.unparse(each): each.lineno for each in sorted(found, key=lambda each: each.lineno)}
 
 
-def _conditions(block: list[ast.stmt], counters: set[str]) -> Iterator[ast.expr]:
-    """Each of these leaves the loop, at the end of a step that has gone through that block."""
+def _jumps(part: ast.AST, kinds: tuple[type, ...] = (ast.Break, ast.Return)) -> Iterator[ast.AST]:
+    """Those in a statement that leave the loop around it."""
+    yield from [part] if isinstance(part, kinds) else ()
+    for each in () if isinstance(part, ast.FunctionDef) else ast.iter_child_nodes(part):
+        yield from _jumps(each, (ast.Return,) if isinstance(part, LOOPS) else kinds)
+
+
+def _branches(block: list[ast.stmt], counters: set[str]) -> Iterator[ast.If]:
+    """Each of these leaves the loop if its test holds, at the end of a step that has gone through that block."""
     for each in block:
         if isinstance(each, ast.If) and isinstance(each.body[-1], (ast.Break, ast.Return)):
-            is_any = isinstance(each.test, ast.BoolOp) and isinstance(each.test.op, ast.Or)
-            yield from each.test.values if is_any else [each.test]  # type: ignore[attr-defined]
+            yield each
         elif isinstance(each, (ast.With, ast.Try)) or (isinstance(each, ast.If) and counters & _stores(each).keys()):
-            yield from _conditions(each.body, counters)
+            yield from _branches(each.body, counters)
 
 
 def _value(part: ast.expr, names: dict[str, Any]) -> Any:
-    """None if it calls anything but `len`, or can't be worked out."""
-    parts = [each for each in ast.walk(part) if not (isinstance(each, ast.Call) and ast.unparse(each.func) == "len")]
+    """None if it calls anything that may have an effect, or can't be worked out."""
+    parts = [each for each in ast.walk(part) if not (isinstance(each, ast.Call) and ast.unparse(each.func) in _PURE)]
     if all(isinstance(each, _PLAIN + _ARITHMETIC) for each in parts):
         with suppress(Exception):
             return eval(ast.unparse(part), dict(names))
     return None
 
 
-def break_after(step: int, index: int | None = None, *, is_inside: bool) -> str | None:
-    """The condition on which the script would have left its loop after that step, going by its present limits.
+def exits_after(step: int, index: int | None, restored: Callable[[str, Any], bool], *, is_inside: bool) -> list[Exit]:
+    """Those of the script's loop, and whether it takes them after that step, going by its present limits.
 
-    If the step `is_inside` the loop that now asks for a batch, that loop is meant, and `index` is its `enumerate`'s.
-    Otherwise it is the loop around that. Of the loop's variables, only the step's counter and the index are known.
+    If the step `is_inside` the loop at which the script stands, that loop is meant, and `index` is its `enumerate`'s.
+    Otherwise it is the loop around that. Of the loop's variables, only the step's counter, the index and those that are
+    `restored` are known.
     """
     frame = script_frames()[0]
     loops = [each for each in Position.of(place_of(frame)).statements if isinstance(each, LOOPS)]
     if not step or len(loops) < 2 - is_inside:
-        return None
+        return [Exit()]
     loop = loops[0 if is_inside else 1]
     used, stores = {each.id for each in ast.walk(loop) if isinstance(each, ast.Name)}, _stores(loop)
     own = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars, *frame.f_code.co_freevars}
@@ -62,13 +79,25 @@ def break_after(step: int, index: int | None = None, *, is_inside: bool) -> str 
     values = {each: _value(ast.parse(each, mode="eval").body, names) for each in stores}
     counted = {ast.unparse(each.target) for each in ast.walk(loop) if isinstance(each, ast.AugAssign)}
     counters = {each for each in counted if type(values[each]) is int and values[each] == step}
-    known, target = set(counters), getattr(loop, "target", None)
+    tracked = {name for name, each in names.items() if restored(name, each)}
+    known = counters | tracked | {each for each in stores if each.replace("[", ".").partition(".")[0] in tracked}
+    target = getattr(loop, "target", None)
     if index is not None and isinstance(target, ast.Tuple) and isinstance(first := target.elts[0], ast.Name):
         names[first.id] = index
         known |= {first.id} if stores[first.id] == first.lineno else set()
-    for condition in _conditions(loop.body, counters):
-        changed = {ast.unparse(each) for each in ast.walk(condition) if isinstance(each, _PLACES)} & stores.keys()
-        is_known = changed and changed <= known and all(stores[each] < condition.lineno for each in changed)
-        if is_known and _value(condition, names) is True:
-            return ast.unparse(condition)
-    return None
+    found, jumps = [], {jump for each in loop.body for jump in _jumps(each)}
+    for branch in _branches(loop.body, counters):
+        jumps.discard(branch.body[-1])
+        is_plain = isinstance(branch.body[-1], ast.Break) and not any(map(_stores, branch.body))
+        test = branch.test
+        for condition in test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.Or) else [test]:
+            read = {ast.unparse(each) for each in ast.walk(condition) if isinstance(each, _PLACES)}
+            is_known = read & known and all(
+                each in known and stores[each] < condition.lineno for each in read & stores.keys()
+            )
+            value = _value(condition, names) if is_known else None
+            # A script that leaves at each multiple of a step may mean to go on in its next job.
+            if value is True and any(isinstance(each, ast.Mod) for each in ast.walk(condition)):
+                value = None
+            found.append(Exit(ast.unparse(condition), value if type(value) is bool else None, is_plain))
+    return found + [Exit()] * len(jumps)

@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,15 +18,28 @@ from relume._state import generators
 from relume._state.handlers.torch.accelerators import find
 from relume._state.handlers.torch.wrappers import is_engine, is_engine_optimizer, unwrapped
 from relume._state.paths import Patterns
-from relume.accelerate._breaks import break_after
-from relume.accelerate._loader import PreparedLoader
-from relume.accelerate._script_loops import Site, running_loops
+from relume.accelerate._breaks import exits_after
+from relume.accelerate._loader import Point, PreparedLoader
+from relume.accelerate._saves import Saves
+from relume.accelerate._script_loops import all_loops, running_loops
 from relume.accelerate._sources import seed_of
 from relume.checkpointer import Checkpointer, _adopt
 from relume.errors import _OptionError
 
 TESTED = "1.16.0"
 _DEFAULTS = {name: each.default for name, each in inspect.signature(Checkpointer.resume).parameters.items()}
+_GOES_ON = "the last job left its loop after step {step}, and this one trains on"
+_ENDED = (
+    f"{_GOES_ON}. If that job had finished the run, as by early stopping, these steps are too many. In that case, "
+    "track what the loop ends on, and check it before the loop."
+)
+_DOUBTS = {
+    Point.CLOSE: _ENDED,
+    Point.INSIDE: (
+        "step {step} was saved in the middle of the loop's body. What the script did in the rest of that round, be it "
+        "a `break`, is not repeated. If that matters, put ckpt.step() or ckpt.save() last in the body."
+    ),
+}
 
 
 def _numbered(name: str, objects: Iterable[Any]) -> dict[str, Any]:
@@ -59,8 +73,11 @@ class AcceleratorCheckpointer(Checkpointer):
         self._known = 0
         """How many optimizers the accelerator had when its objects were last collected."""
         self._told: set[str] = set()
-        self._holder: Site | None = None
-        """The loop on whose last batch a save was held back."""
+        self.saves = Saves(self._job, self._loaders.values())
+        self._point = Point.END
+        """The restored checkpoint's."""
+        self._doubt = ""
+        """What to warn of if the script trains on from there."""
         self._is_passing = self._has_passed_all = False
         """Whether the script goes through epochs that the checkpoint has behind it, and is in the last of them."""
         self.outer_loops = running_loops()
@@ -127,7 +144,7 @@ class AcceleratorCheckpointer(Checkpointer):
     def _resume(self, **arguments: Any) -> int:
         if not self._job.restores:
             self._collect()
-            self.outer_loops = running_loops()
+            self.outer_loops, self.saves.outer_loops = running_loops(), all_loops()
             given = {name: each for name, each in arguments.items() if each != _DEFAULTS.get(name, False)}
             arguments = arguments | dict(self._arguments) | given
         else:  # a rollback names its own checkpoint
@@ -142,7 +159,11 @@ class AcceleratorCheckpointer(Checkpointer):
 
     def _restore(self, arguments: dict[str, Any]) -> int:
         step = super()._resume(**arguments)
-        self._last_arguments, self._holder = arguments, None
+        self._last_arguments = arguments
+        self._point = next((each.saved_point for each in self._loaders.values()), Point.END)
+        self._doubt = _DOUBTS.get(self._point, "").format(step=step)
+        if self._point == Point.INSIDE and any(each.is_awaited for each in self._loaders.values()):
+            self.warn(self._doubt)
         if self.restored is not None and any(map(is_engine, self._accelerator._models)):
             self._accelerator.step = 0  # an engine is saved only between two accumulations
         self._generators = generators.encode_globals() if self.restored is not None else None
@@ -174,10 +195,19 @@ class AcceleratorCheckpointer(Checkpointer):
     def has_left(self, index: int | None = None, *, is_inside: bool) -> bool:
         """Whether the script had come to a `break` right after the restored step."""
         step = self.restored.step if self.restored is not None else 0
-        condition = break_after(step, index, is_inside=is_inside)
-        if condition and not self._job.control.rank:
-            say(f"the script's loop had ended after step {step}, as `{condition}`, so it gets no more batches")
-        return condition is not None
+        is_left, tell = self._point in (Point.BREAK, Point.CLOSE), str if self._job.control.rank else say
+        exits = exits_after(step, index, self.saves.is_tracked if is_left else lambda *_: False, is_inside=is_inside)
+        if taken := next((each for each in exits if each.is_taken), None):
+            tell(f"the script's loop had ended after step {step}, as `{taken.condition}`, so it gets no more batches")
+        if is_left:
+            # With no way out in sight, a loop over batches was left by an exit or an exception.
+            is_open = all(each.is_taken is False for each in exits) and bool(exits or not is_inside)
+            self._doubt = "" if is_open or (taken and taken.is_plain) else _ENDED.format(step=step)
+            if is_open and exits:
+                why = f", as `{' or '.join(each.condition for each in exits)}` is false"
+                more = ". The checkpoint also has what that job did after the loop" * (self._point == Point.CLOSE)
+                tell(_GOES_ON.format(step=step) + why + more)
+        return taken is not None
 
     def rewind(self) -> None:
         """The script is back inside the loop that saved. What it has drawn on its way there, it had drawn before."""
@@ -185,11 +215,6 @@ class AcceleratorCheckpointer(Checkpointer):
             generators.restore_globals(self._generators)
         for each in self._loaders.values():
             each.rewind()
-
-    def begin_loop(self, site: Site) -> None:
-        if self._holder is not None and self._holder.statement == site.statement:
-            self._holder = None
-            self._job.make_held_save()
 
     def _is_repeated(self, step: int) -> bool:
         """Whether the call comes from between two finished epochs, where the state is that of no step."""
@@ -202,6 +227,8 @@ class AcceleratorCheckpointer(Checkpointer):
         return step <= saved
 
     def _note_training(self, *, is_backward: bool) -> None:
+        if self._doubt and (is_backward or any(each.passes for each in self._loaders.values())):
+            self.warn(self._doubt)
         for each in self._loaders.values():
             each.note_training(is_backward=is_backward)
         if len(self._accelerator._optimizers) > self._known:
@@ -213,9 +240,7 @@ class AcceleratorCheckpointer(Checkpointer):
     def _backward(self, backward: Original, *others: Any, **named: Any) -> Any:
         self._note_training(is_backward=True)
         for each in self._accelerator.gradient_state.dataloader_references:
-            if hasattr(each, "base_dataloader") and not (
-                id(each) in self._loaders and self._loaders[id(each)].is_in_loop
-            ):
+            if hasattr(each, "base_dataloader") and not (id(each) in self._loaders and self._loaders[id(each)].passes):
                 self.warn(
                     "the script trains with an iterator from before attach(), or with a loader from after resume(), "
                     "whose position is in no checkpoint. Prepare first, then attach, and then call iter(). A resume "
@@ -224,26 +249,28 @@ class AcceleratorCheckpointer(Checkpointer):
         return backward(*others, **named)
 
     def _end_training(self, end: Original) -> None:
-        self._job.make_held_save()
+        self.saves.finish()
         end()
 
     def _destroy_group(self, destroy: Original, group: Any = None) -> None:
         """A distributed model can't be saved without its group."""
         if group in (None, torch.distributed.group.WORLD):
-            self._job.make_held_save()
+            self.saves.finish()
         destroy(group)
 
     def step(self, step: int) -> bool:
         if self._is_repeated(step):
             return False
         self._note_training(is_backward=False)
-        # A script that works its first epoch out from the step would leave out all that follows the epoch's last batch.
-        self._holder = next(filter(None, (each.ending_loop for each in self._loaders.values())), None)
-        return self._job.step(step, holds_save=self._holder is not None)
+        return self.saves.step(step)
+
+    def wait(self) -> None:
+        self.saves.hurry()
+        super().wait()
 
     def save(
         self, step: int, *, metrics: Mapping[str, Any] | None = None, tag: str | None = None, wait: bool = False
     ) -> None:
         if not self._is_repeated(step):
             self._note_training(is_backward=False)
-            super().save(step, metrics=metrics, tag=tag, wait=wait)
+            self.saves.save(partial(super().save, step, metrics=metrics, tag=tag, wait=wait))

@@ -27,6 +27,16 @@ def _sources(layer: Any) -> Any:
     return gc.get_referents(layer) if type(layer) is itertools.islice else layer.__reduce__()[1]
 
 
+def _is_prepared(source: Any) -> bool:
+    """Whether it is a pass over a prepared loader, perhaps in a wrapper such as a progress bar's."""
+    if type(source) in _LAYERS:
+        return any(map(_is_prepared, _sources(source)))
+    frame = source.gi_frame if type(source) is GeneratorType else None
+    if frame is None or frame.f_globals.get("__package__") == __package__:
+        return frame is not None
+    return any(type(each) is GeneratorType and _is_prepared(each) for each in gc.get_referents(source, frame))
+
+
 class Iterators:
     """Those that are now asking a loader for its first batch, although the epoch has had `batches` already."""
 
@@ -50,6 +60,8 @@ class Iterators:
             at = [*map(is_asking, sources)].index(True)
             self._before += sources[:at]
             self.after += sources[at + 1 :]
+        self.is_behind = any(type(each) not in _LISTS and not _is_prepared(each) for each in self._before)
+        """Whether a `zip` asks something first whose state a save may have seen."""
         self.index: int | None = None
         """What an `enumerate` had given the last of those batches."""
         self.is_misnumbered = False

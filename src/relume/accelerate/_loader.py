@@ -6,9 +6,11 @@ tell the last. Only what it reads from is replaced. Nothing says which loader is
 
 from __future__ import annotations
 
+import enum
 import math
+import sys
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +20,7 @@ from typing import Any, Protocol
 from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import recursively_apply
 
+from relume._engine import frames
 from relume._format.notes import Cursor
 from relume._frameworks.loaders import ResumableLoader
 from relume._frameworks.patches import Original, Patches
@@ -31,21 +34,44 @@ from relume.torch._position import Position
 _set_class = vars(object)["__class__"].__set__  # Accelerate's loaders hide it behind a property
 
 
+class Point(enum.Enum):
+    """Where the script stood when it saved."""
+
+    END = "end"
+    """At the end of its loop's body, or outside any loop."""
+    REQUEST = "request"
+    """Asking for its next batch."""
+    INSIDE = "inside"
+    """With more of the body to come."""
+    BREAK = "break"
+    CLOSE = "close"
+    """At the job's end, with no loop over the loader since the step's."""
+
+
 class Run(Protocol):
     """What a loader needs of its Checkpointer."""
 
     outer_loops: list[Statement]
 
+    @property
+    def saves(self) -> Listener: ...
     def warn(self, text: str) -> None: ...
     def pass_over(self, epoch: int, *, is_last: bool) -> None: ...
     def arrive(self) -> None: ...
     def has_left(self, index: int | None = None, *, is_inside: bool) -> bool: ...
     def rewind(self) -> None: ...
-    def begin_loop(self, site: Site) -> None: ...
+
+
+class Listener(Protocol):
+    """What hears of each pass."""
+
+    def begin(self, site: Site) -> None: ...
+    def go_on(self, current: Pass) -> None: ...
+    def leave(self, current: Pass, way_out: Callable[[], frames.WayOut]) -> None: ...
 
 
 @dataclass(eq=False)
-class _Loop:
+class Pass:
     """One pass over the loader."""
 
     site: Site
@@ -68,9 +94,9 @@ class PreparedLoader:
         self._loader, self._is_own_share = source_of(prepared, seed, self._ranks)
         self._is_dispatched = issubclass(type(prepared), DataLoaderDispatcher)
         self._reads_per_step = self._ranks if self._is_dispatched and not prepared.split_batches else 1
-        self._loops: list[_Loop] = []
+        self._loops: list[Pass] = []
         """Those under way. The last counts."""
-        self._reader: _Loop | None = None
+        self._reader: Pass | None = None
         """The one at whose position Relume's loader stands."""
         self._epochs = self._peeks = self._restores = 0
         """The passes in which the script has trained, and those that it has left since it last did."""
@@ -82,6 +108,9 @@ class PreparedLoader:
         self._awaited: Mapping[str, Any] | None = None
         """Its `loop`, while no loop has taken that up."""
         self._passed: set[Any] = set()
+        self.saved_point = Point.END
+        self.override: dict[str, Any] = {}
+        """During a save: what takes the place of its state."""
         members = {
             "__iter__": lambda _: self._iterate(running_loops()),
             "epoch": property(lambda _: self.epoch),
@@ -98,14 +127,13 @@ class PreparedLoader:
         return self._epochs if self._last else int(self._prepared.iteration)
 
     @property
-    def is_in_loop(self) -> bool:
-        return bool(self._loops)
+    def passes(self) -> list[Pass]:
+        return self._loops
 
     @property
-    def ending_loop(self) -> Site | None:
-        """The `for` statement that is on its last batch, if there is one."""
-        loop = self._loops[-1] if self._loops else None
-        return loop.site if loop and loop.is_spent and loop.site.statement and not loop.site.is_generator else None
+    def is_awaited(self) -> bool:
+        """Whether the checkpoint was saved inside a pass that has yet to be taken up."""
+        return bool(self._awaited)
 
     def note_training(self, *, is_backward: bool) -> None:
         if not self._loops:
@@ -125,7 +153,7 @@ class PreparedLoader:
 
     def state_dict(self) -> dict[str, Any]:
         if self._awaited and not self._loops:
-            return dict(self._saved)
+            return {**self._saved, **self.override}
         loader, loop = self._loader, self._loops[-1] if self._loops else None
         ahead, loader._position = loader._position, self._position()
         try:
@@ -140,7 +168,8 @@ class PreparedLoader:
             "site": {"form": loop.site.form, "counters": loop.site.counters} if loop else self._last,
             "loop": loop and {"batches": loop.batches, "is_spent": loop.is_spent, "padding": loop.padding},
             "position": position,
-        }
+            "point": Point.END.value,
+        } | self.override
 
     def _layout(self) -> list[int] | None:
         return [self._ranks, self._loader._batch_size] if self._is_own_share else None
@@ -165,6 +194,7 @@ class PreparedLoader:
                 loop = {"batches": 0, "is_spent": False, "padding": []}
             state = {**state, "position": None, "loop": loop, "layout": self._layout()}
         self._saved, self._awaited, self._last = state, state["loop"], state["site"]
+        self.saved_point = Point(state.get("point", Point.END))
         self._epochs, self._has_backward = state["epochs"], state["has_backward"]
         self._loops, self._passed, self._restores = [], set(), self._restores + 1
         self.rewind()
@@ -199,7 +229,7 @@ class PreparedLoader:
         if self._saved["position"] is not None:
             self._loader.load_state_dict(self._saved["position"])
 
-    def _begin(self, site: Site) -> _Loop | None:
+    def _begin(self, site: Site) -> Pass | None:
         """None for a loop that the checkpoint has behind it."""
         saved = self._saved.get("site")
         if self._loops or not saved or (saved["form"] or [1, min(len(site.counters), 1)]) != site.form:
@@ -228,7 +258,7 @@ class PreparedLoader:
                 return self._new_loop(site)
         self._seek()
         self._awaited, self._prepared.iteration = None, self._saved["passes"]
-        self._reader = _Loop(site, self._saved["passes"], deque([self._loader._position]), **awaited, is_resumed=True)
+        self._reader = Pass(site, self._saved["passes"], deque([self._loader._position]), **awaited, is_resumed=True)
         return self._reader
 
     def _end_saved_epoch(self) -> None:
@@ -236,12 +266,12 @@ class PreparedLoader:
             self._prepared.iteration, self._epochs = self._saved["passes"] + 1, self._epochs + 1
             self._saved, self._awaited = {}, None
 
-    def _new_loop(self, site: Site) -> _Loop:
+    def _new_loop(self, site: Site) -> Pass:
         # A look at the first batch leaves the epoch's number as it is, and yet the next look must see another batch.
         number = self._prepared.iteration + (0 if site.statement else self._peeks)
-        return _Loop(site, number, deque([Position(number)]))
+        return Pass(site, number, deque([Position(number)]))
 
-    def _end(self, loop: _Loop, batches_before: int, *, has_run_out: bool) -> None:
+    def _end(self, loop: Pass, batches_before: int, *, has_run_out: bool) -> None:
         if loop in self._loops:
             self._loops.remove(loop)
         if self._reader is loop:
@@ -263,18 +293,26 @@ class PreparedLoader:
 
     def _iterate(self, made_in: list[Statement]) -> Iterator[Any]:
         site, is_new = Site.here(made_in, self._run.outer_loops), True
+        statements = frames.loops_around(frames.stack_of(sys._getframe()))
         while (loop := self._begin(site)) is not None:
             restores, before, has_run_out = self._restores, loop.batches, False
             self._loops.append(loop)
             try:
-                self._run.begin_loop(site)
+                self._run.saves.begin(site)
                 with closing(self._batches(loop, is_new=is_new)) as batches:
                     for batch in batches:
-                        yield batch
+                        try:
+                            yield batch
+                        except GeneratorExit:
+                            self._run.saves.leave(
+                                loop, lambda: frames.way_out(statements, frames.stack_of(sys._getframe()))
+                            )
+                            raise
                         if restores != self._restores:
                             break
                         if loop not in self._loops:
                             self._loops.append(loop)
+                        self._run.saves.go_on(loop)
                     else:
                         has_run_out = True
                         return
@@ -284,25 +322,26 @@ class PreparedLoader:
             site = site._replace(counters=(self._last or {}).get("counters", []))  # it follows a rollback
             is_new = False
 
-    def _reenter(self, loop: _Loop) -> float:
+    def _reenter(self, loop: Pass) -> float:
         """Bring the script's `for` statement to where it was. Returns how many batches it takes in the whole epoch."""
         iterators = Iterators(loop.batches)
         limit = iterators.count_on()
-        frames = [each.gi_frame for each in iterators.after if type(each) is GeneratorType]
-        zipped = [each.f_locals["self"] for each in frames if each and each.f_code is PreparedLoader._iterate.__code__]
+        after = [each.gi_frame for each in iterators.after if type(each) is GeneratorType]
+        zipped = [each.f_locals["self"] for each in after if each and each.f_code is PreparedLoader._iterate.__code__]
         is_spent = loop.is_spent or any(each._awaited and each._awaited["is_spent"] for each in zipped)
         if is_spent or loop.batches >= limit or self._run.has_left(iterators.index, is_inside=True):
             for each in zipped:  # which won't be asked
                 each._end_saved_epoch()
             return loop.batches
-        if iterators.is_misnumbered and not is_first_item_unused():
+        is_misnumbered = iterators.is_misnumbered and not is_first_item_unused()
+        if is_misnumbered or (iterators.is_behind and self.saved_point == Point.REQUEST):
             self._run.warn(
-                "zip() has paired the batch after the checkpoint with the first item of a range or a list. For an "
-                "exact resume, give zip() the loader first."
+                "zip() has paired the batch after the checkpoint with another item than before. For an exact resume, "
+                "give zip() the prepared loader first."
             )
         return limit
 
-    def _batches(self, loop: _Loop, *, is_new: bool) -> Generator[Any, None, None]:
+    def _batches(self, loop: Pass, *, is_new: bool) -> Generator[Any, None, None]:
         """The script's iterator `is_new` unless it has had batches from before a rollback."""
         prepared, done = self._prepared, loop.batches
         is_reentered = loop.is_resumed and loop.site.statement and not loop.site.is_generator
@@ -332,7 +371,7 @@ class PreparedLoader:
             finally:
                 prepared.end()
 
-    def _read(self, loop: _Loop) -> Iterator[Any]:
+    def _read(self, loop: Pass) -> Iterator[Any]:
         loader, batches = self._loader, None
         while True:
             if self._reader is not loop:
@@ -361,7 +400,7 @@ class PreparedLoader:
         return self._loader._relume_samples(start, end)
 
 
-def _with_padding(loop: _Loop, calls: list[None], cut: Original, *others: Any, **named: Any) -> Any:
+def _with_padding(loop: Pass, calls: list[None], cut: Original, *others: Any, **named: Any) -> Any:
     """A dispatcher's first cut is of the samples to fill its last batch with. A resumed loop has those it had."""
     samples = cut(*others, **named)
     calls.append(None)

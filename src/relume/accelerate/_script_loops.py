@@ -10,6 +10,7 @@ from collections.abc import Collection
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from relume._engine import frames
 from relume._script.source import script_frames
 from relume._state import variables
 
@@ -66,6 +67,46 @@ def running_loops() -> list[Statement]:
     return [(frame.f_code, each.offsets.start) for frame, each in _around()]
 
 
+def all_loops() -> list[frames.Loop]:
+    """With the `while` statements."""
+    return frames.loops_around([(each.f_code, each.f_lasti) for each in script_frames()])
+
+
+def asking_statement() -> Statement | None:
+    return next(((each.f_code, _offset(each)) for each in script_frames()), None)
+
+
+@functools.lru_cache(maxsize=64)
+def _way_on(code: CodeType, offset: int) -> int | None:
+    """Where the code jumps back to after the call at that offset, or -1 if it returns. None if it does more."""
+    listed = {each.offset: each for each in dis.get_instructions(code)}
+    lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+    ahead, has_result = offset + 2, True
+    for each in listed.values():
+        if each.offset < ahead:
+            continue
+        if "JUMP" in each.opname and each.argval <= each.offset:
+            return int(each.argval)
+        if each.opname.startswith("RETURN"):
+            return -1
+        is_header = not has_result and (lines[each.offset] or 0) < (lines[offset] or 0)  # of a `with` or a `while`
+        if each.opname in ("JUMP_FORWARD", "JUMP_ABSOLUTE"):
+            ahead = each.argval
+        elif each.opname == "POP_TOP" and has_result:
+            has_result = False
+        elif not is_header and each.opname not in ("NOP", "POP_BLOCK", "LOAD_CONST", "EXTENDED_ARG"):
+            return None
+    return None
+
+
+def is_round_over(statement: Statement | None) -> bool:
+    """Whether the script's present call is the last thing in the body of that statement, or else of any loop."""
+    for frame in script_frames():
+        if (target := _way_on(frame.f_code, frame.f_lasti)) != -1:
+            return target is not None and (not statement or (frame.f_code is statement[0] and target <= statement[1]))
+    return True
+
+
 class Site(NamedTuple):
     """Where the script asks a loader for a first batch."""
 
@@ -79,10 +120,9 @@ class Site(NamedTuple):
     @classmethod
     def here(cls, made_in: list[Statement], outer: Collection[Statement]) -> Site:
         """`made_in` are the loops that ran when the iterator was made. Those in `outer` count no epochs."""
-        frames = script_frames()
-        if not frames or running_loops() != made_in:
+        if not (statement := asking_statement()) or running_loops() != made_in:
             return cls(None, False, [])
-        code, offset = frames[0].f_code, _offset(frames[0])
+        code, offset = statement
         if dis.opname[code.co_code[offset]] not in ("FOR_ITER", "SEND", "YIELD_FROM"):
             return cls(None, False, [])
         counters = []

@@ -20,7 +20,7 @@ from relume._engine.catalog.history import Choice, check_tag
 from relume._engine.healing.guard import Guard, go_back
 from relume._engine.healing.watchdog import NoWatchdog, Watchdog
 from relume._engine.job.companions import Companion, holder_of_generators
-from relume._engine.job.loop import BEST, DIVERGED, DUE, FAILED, FAULT, HIDDEN, Decision, Loop
+from relume._engine.job.loop import BEST, DIVERGED, DUE, FAILED, FAULT, HIDDEN, Decision, Held, Loop
 from relume._engine.job.recorder import Recorder
 from relume._engine.ledger import PEER_LOST
 from relume._engine.options import DEFAULTS, Options, ResumeOptions
@@ -98,7 +98,10 @@ class Job:
             self._companion.is_joined_by(each._companion) for each in self._others()
         )
         self._last_error = 0
-        self._held: SaveRequest | None = None
+        self._held: Held | None = None
+        self._last_saved: SaveRequest | None = None
+        self.finish_held_save: Callable[[bool], object] = bool
+        """Set by whoever holds saves. It is called as the job ends, with whether that is in a collective call."""
         runtime.jobs[self._key] = self
         # Registered last, so that it runs before the libraries that it needs clean up.
         atexit.unregister(_end_all)
@@ -366,8 +369,9 @@ class Job:
         return metrics
 
     def step(self, step: int, *, is_last: bool = False, holds_save: bool = False) -> bool:
-        """End a step. Returns whether it has been saved. With `holds_save`, one that can wait does so."""
+        """End a step. Returns whether it has been saved. With `holds_save`, that is left to `make_held_save`."""
         self._hooks.on_step(step, is_last)
+        self._held = None  # it is still owed, and this step takes its place
         if type(step) is not int or step < 0:
             step = amounts.count(step, "step", 0)
         loop, guard, metrics = self.loop, self.guard, self._reach_boundary(step)
@@ -389,15 +393,53 @@ class Job:
         if not decision.is_wanted and not flags & (BEST | FAILED):
             return False
         request = self._request(step, metrics, is_final=is_last)
-        if holds_save and not decision.must_wait and not flags & (BEST | FAILED):
-            loop.owed = self._held = loop.with_debts(request)
-            return False
+        if holds_save:
+            loop.owed, is_urgent = loop.with_debts(request), bool(decision.must_wait or flags & (BEST | FAILED))
+            self._held = Held(loop.owed, decision, bool(flags & BEST), bool(flags & FAILED), is_urgent)
+            return True
         return self.call(partial(self._carry_out, decision, request, self.runtime.monotonic()))
 
-    def make_held_save(self) -> None:
-        """Make the save that the last step has held back, unless another has taken its place."""
-        if (held := self._held) is not None and held is self.loop.owed and not self.is_closed:
-            self.save(held.step, held.metrics, wait=False)
+    @property
+    def held(self) -> Held | None:
+        """The save that the last step has held back, unless another has taken its place."""
+        return self._held if self._held and self._held.request is self.loop.owed and not self.is_closed else None
+
+    def hold_again(self) -> None:
+        """The step that has just been saved is to be saved once more."""
+        if last := self._last_saved:
+            self.loop.owed, is_leaving = dataclasses.replace(last, tag=None, milestone=False), bool(self.loop.leaving)
+            self._held = Held(self.loop.owed, Decision(True, is_leaving, is_leaving, may_put_off=False))
+
+    def forget_held_save(self) -> None:
+        self._held = None
+
+    def make_held_save(self, *, goes_on: bool = False) -> bool:
+        """Only where the loop `goes_on` may the save be put off, or the job leave."""
+        held, self._held = self.held, None
+        if held is None:
+            return False
+        decision = held.decision._replace(may_put_off=held.decision.may_put_off and goes_on)
+        self.loop.owed = held.request if decision.is_wanted else None
+        return self.call(partial(self._carry_out, decision, held.request, self.runtime.monotonic(), may_leave=goes_on))
+
+    def on_any_rank(self, *facts: bool) -> list[bool]:
+        """Collective. It does not wait for the save in flight."""
+
+        def gather() -> list[bool]:
+            self._check_open()
+            with self.control.collective(SaveError, "saving", vote=False):
+                self._saver.votes.settle()
+                return [*map(any, zip(*self.control.all_gather("facts", facts), strict=True))]
+
+        return self.call(gather, waits=False) if self.control.size > 1 else [*facts]
+
+    @contextmanager
+    def raising_later(self) -> Iterator[None]:
+        """Where nothing may be raised, a save fails as it does in the background."""
+        try:
+            yield
+        except CheckpointError as error:
+            self._saver.failure = error
 
     def on_close(self, undo: Callable[[], object]) -> None:
         self._closers.append(undo)
@@ -410,14 +452,14 @@ class Job:
             return False
         return verdict or None
 
-    def _carry_out(self, decision: Decision, request: SaveRequest, start_s: float) -> bool:
+    def _carry_out(self, decision: Decision, request: SaveRequest, start_s: float, *, may_leave: bool = True) -> bool:
         failure = self._saver.wait(is_lenient=decision.is_kept)
         if decision.must_wait:
             self.run.base = None
         # The save that was in flight may have been a better one.
         is_saved = decision.is_wanted or self.control.all_gather("best", self.loop.pending.is_best(request.metrics))[0]
         is_saved = is_saved and self._save(request, start_s, wait=decision.must_wait, may_put_off=decision.may_put_off)
-        if is_saved and self.loop.leaving:
+        if is_saved and self.loop.leaving and may_leave:
             self._leave(request.step)
         if failure and not self.loop.leaving:
             raise failure
@@ -497,6 +539,7 @@ class Job:
         self._saver.save(snapshot, request, start_s, wait=wait)
         self._hooks.on_save(request.step)
         loop.end_save()
+        self._last_saved = request
         return True
 
     @without_collection()
@@ -634,12 +677,12 @@ class Job:
         if not (loop.steps_seen or loop.begun or self._saves_seen):
             self.run.outputs.take_back()
         # A rank that waits for its peers at its exit must have reason to think that they are leaving too.
-        is_safe = loop.was_left_on_purpose or self.control.size == 1 or (loop.owed and loop.owed is self._held)
+        is_safe = loop.was_left_on_purpose or self.control.size == 1 or self.held
         if not is_collective and not (saves_rest and is_safe and not self.control.broken):
             self._saver.wait()
             return
         if saves_rest and not self.tracking.refusal:
-            self.make_held_save()
+            self.finish_held_save(is_collective)
         step = loop.unsaved_step if saves_rest and not self.tracking.refusal else None
         with self.calling(SaveError, "closing"):
             steps = set(self.control.all_gather("close", step))

@@ -35,6 +35,18 @@ class Decision(NamedTuple):
     """Until the optimizer has stepped."""
 
 
+class Held(NamedTuple):
+    """A save that waits for the program to reach a better place for it."""
+
+    request: SaveRequest
+    decision: Decision
+    is_best: bool = False
+    has_failed: bool = False
+    """Whether the save before it has."""
+    is_urgent: bool = True
+    """False for one that is merely due."""
+
+
 class Loop:
     """The state of a job's loop: the last step that has ended, its metrics, and the saves that are owed."""
 
@@ -167,6 +179,11 @@ class Loop:
     def time_left_s(self) -> float:
         """For a job that is leaving."""
         return max(min(self._leaving_s + self._options.grace_s, self._deadline.at_s) - self._runtime.monotonic(), 0.0)
+
+    @property
+    def has_time_for_two_saves(self) -> bool:
+        """With as much again to spare."""
+        return 4 * self._schedule.commit_s < self.time_left_s
 
     def with_debts(self, request: SaveRequest) -> SaveRequest:
         """The save to make now, which also stands for those that were put off or have failed."""
