@@ -200,8 +200,11 @@ class OfArray(Fingerprint):
                 checksum.update(data.data)
             return form, checksum.digest()
         starts = range(0, size_bytes - _SAMPLE_BYTES, size_bytes // _SAMPLES // 8 * 8) if memory.device is None else ()
-        for start in starts:
-            checksum.update(memory.view(start, _SAMPLE_BYTES, scratch).data)
+        if starts and (flat := memory.flat) is not None:  # at once, since a start may sample hundreds of arrays
+            checksum.update(np.ndarray((len(starts), _SAMPLE_BYTES), np.uint8, flat, 0, (starts[1], 1)).tobytes())
+        else:
+            for start in starts:
+                checksum.update(memory.view(start, _SAMPLE_BYTES, scratch).data)
         with suppress(RuntimeError):  # a tensor of inference mode counts no writes
             checksum.update(b"%d" % getattr(value, "_version", 0))
         return form, checksum.digest()
