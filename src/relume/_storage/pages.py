@@ -40,14 +40,17 @@ def _libc() -> Any:
     return libc
 
 
-def _file_system(path: str) -> int | None:
+def _file_system(file: str | int) -> int | None:
+    if sys.platform != "linux":
+        return None
     facts = (ctypes.c_long * 32)()
-    return facts[0] if sys.platform == "linux" and _libc().statfs(os.fsencode(path), facts) == 0 else None
+    status = _libc().fstatfs(file, facts) if isinstance(file, int) else _libc().statfs(os.fsencode(file), facts)
+    return None if status else facts[0]
 
 
-def is_in_ram(path: str) -> bool:
-    """Whether a folder lies on tmpfs."""
-    return _file_system(path) == _TMPFS
+def is_in_ram(file: str | int) -> bool:
+    """Whether a path or an open file lies on tmpfs."""
+    return _file_system(file) == _TMPFS
 
 
 def is_local(path: str) -> bool:

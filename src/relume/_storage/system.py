@@ -112,8 +112,8 @@ class System:
         os.close(descriptor)
 
     def allocate(self, descriptor: int, size_bytes: int) -> None:
-        """A hint. If it fails for lack of space, so will the writes."""
-        if self.is_direct and (call := _fallocate()):
+        """A hint. If it fails for lack of space, so will the writes. In RAM it would only hold them up."""
+        if self.is_direct and (call := _fallocate()) and not pages.is_in_ram(descriptor):
             call(descriptor, 0, 0, size_bytes)
 
     def is_in_ram(self, path: str) -> bool:
