@@ -257,6 +257,56 @@ def stopping(patience):
     return [step, texts]
 
 
+def averaging(epochs=9, limit=99, form="for"):
+    """Each epoch has two batches, and then moves an average and a schedule. It ends at step `limit`."""
+    accelerator, model, done = accelerator_of(), Network(), False
+    average = Network().requires_grad_(False)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader_of("shuffled", 10))
+    track = {"average": average, "scheduler": scheduler}
+
+    def train(batch):
+        accelerator.backward(model(batch).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def end_epoch():
+        scheduler.step()
+        for mean, each in zip(average.parameters(), model.parameters(), strict=True):
+            mean.lerp_(each.detach() + noise(), 0.5)
+
+    with heard() as texts, relume.accelerate.attach(accelerator, "run", every=2, track=track) as ckpt:
+        step = ckpt.resume()
+        for _ in range(loader.epoch, epochs) if form == "for" else ():
+            for index, batch in enumerate(loader):
+                train(batch)
+                step += 1
+                ckpt.step(step)
+                if index >= 1:
+                    break
+            end_epoch()
+            if step >= limit:
+                break
+        while form == "flag" and not done:
+            for batch in loader:
+                train(batch)
+                step += 1
+                ckpt.step(step)
+                if step >= limit:
+                    done = True
+                    break
+        while form == "while" and step < limit:
+            for batch in loader:
+                train(batch)
+                step += 1
+                ckpt.step(step)
+                if step >= limit:
+                    break
+            end_epoch()
+    return {"weights": digest(model.state_dict(), average.state_dict()), "step": step, "warnings": texts}
+
+
 def shapes():
     """For each set-up: what Accelerate's loader gives by itself, and what it gives once attached."""
 

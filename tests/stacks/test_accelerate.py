@@ -3,7 +3,7 @@ import pytest
 import relume
 from tests.frameworks.warm import read_steps
 
-SCRIPT, BUSY = "accelerate_jobs.script", "accelerate_jobs.busy"
+SCRIPT, BUSY, AVERAGING = "accelerate_jobs.script", "accelerate_jobs.busy", "accelerate_jobs.averaging"
 EVERY_3 = {"options": {"every": 3}}
 CASES = {
     "one process, with workers": (1, [(4, 3), (7, 6)], {"workers": 1, **EVERY_3}),
@@ -88,6 +88,19 @@ def test_a_preempted_job_has_a_save_before_the_rest_of_the_body_and_names_it(lau
 def test_a_run_that_has_stopped_early_stays_stopped_until_its_limit_is_raised(launch, tmp_path):
     found = [launch("accelerate_jobs.stopping", tmp_path, patience=each).finished[0] for each in (3, 3, 5)]
     assert found == [[3, []], [3, []], [5, []]]
+
+
+@pytest.mark.parametrize(("first", "then"), [({"epochs": 2}, {"epochs": 4}), ({"form": "flag", "limit": 2},) * 2])
+def test_a_run_that_has_ended_is_extended_or_left_exactly(launch, tmp_path, first, then):
+    whole = launch(AVERAGING, tmp_path / "whole", **then).finished
+    launch(AVERAGING, tmp_path / "cut", **first)
+    assert launch(AVERAGING, tmp_path / "cut", **then).finished == whole
+
+
+@pytest.mark.parametrize(("form", "text"), [("for", "changed average, scheduler once more"), ("while", "left out")])
+def test_a_job_with_no_step_left_names_what_it_repeats_or_leaves_out(launch, tmp_path, form, text):
+    first, second = (launch(AVERAGING, tmp_path, limit=2, form=form).finished[0] for _ in range(2))
+    assert first["warnings"] == [] and [text in each for each in second["warnings"]] == [True]
 
 
 def test_loaders_keep_their_lengths_and_batches(launch, tmp_path):

@@ -6,9 +6,10 @@ That job may have finished the run, or only its own share of it. Both look the s
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any, NamedTuple, TypeGuard
 
 from relume._script.source import LOOPS, Position, place_of, script_frames
 from relume._state import variables
@@ -26,7 +27,9 @@ class Exit(NamedTuple):
     is_taken: bool | None = None
     """None if that can't be told."""
     is_plain: bool = False
-    """Whether it does no more than a loop that runs out: it sets no variable, and does not return."""
+    """Whether a loop that runs out does the same, once the variables are `assigned`."""
+    assigned: Mapping[str, Any] = {}
+    """The flags that it sets, as in `done = True`."""
 
 
 def _stores(part: ast.AST) -> dict[str, int]:
@@ -60,6 +63,25 @@ def _value(part: ast.expr, names: dict[str, Any]) -> Any:
     return None
 
 
+def _is_flag(statement: ast.stmt) -> TypeGuard[ast.Assign]:
+    is_constant = isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Constant)
+    return is_constant and all(isinstance(each, ast.Name) for each in getattr(statement, "targets", ()))
+
+
+def _loops(frame: FrameType) -> list[Any]:
+    """Those around the place at which it stands, the innermost first."""
+    return [each for each in Position.of(place_of(frame)).statements if isinstance(each, LOOPS)]
+
+
+def has_sequel() -> bool:
+    """Whether the loop around the script's present one goes on after that, with more than its own `break`."""
+    inner, *outer = _loops(script_frames()[0]) or [None]
+    later = [each for each in outer[0].body if each.lineno > inner.end_lineno] if outer else []
+    return any(
+        not (isinstance(each, ast.If) and [*map(type, each.body + each.orelse)] == [ast.Break]) for each in later
+    )
+
+
 def exits_after(step: int, index: int | None, restored: Callable[[str, Any], bool], *, is_inside: bool) -> list[Exit]:
     """Those of the script's loop, and whether it takes them after that step, going by its present limits.
 
@@ -68,7 +90,7 @@ def exits_after(step: int, index: int | None, restored: Callable[[str, Any], boo
     `restored` are known.
     """
     frame = script_frames()[0]
-    loops = [each for each in Position.of(place_of(frame)).statements if isinstance(each, LOOPS)]
+    loops = _loops(frame)
     if not step or len(loops) < 2 - is_inside:
         return [Exit()]
     loop = loops[0 if is_inside else 1]
@@ -88,7 +110,14 @@ def exits_after(step: int, index: int | None, restored: Callable[[str, Any], boo
     found, jumps = [], {jump for each in loop.body for jump in _jumps(each)}
     for branch in _branches(loop.body, counters):
         jumps.discard(branch.body[-1])
-        is_plain = isinstance(branch.body[-1], ast.Break) and not any(map(_stores, branch.body))
+        flags = [each for each in branch.body if _is_flag(each)]
+        assigned = {
+            f"{variables.scope_of(frame, is_local=name in own)}:{name}": _value(each.value, {})
+            for each in flags
+            for name in _stores(each)
+        }
+        others = (each for each in branch.body if each not in flags)
+        is_plain = isinstance(branch.body[-1], ast.Break) and not any(map(_stores, others))
         test = branch.test
         for condition in test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.Or) else [test]:
             read = {ast.unparse(each) for each in ast.walk(condition) if isinstance(each, _PLACES)}
@@ -99,5 +128,5 @@ def exits_after(step: int, index: int | None, restored: Callable[[str, Any], boo
             # A script that leaves at each multiple of a step may mean to go on in its next job.
             if value is True and any(isinstance(each, ast.Mod) for each in ast.walk(condition)):
                 value = None
-            found.append(Exit(ast.unparse(condition), value if type(value) is bool else None, is_plain))
+            found.append(Exit(ast.unparse(condition), value if type(value) is bool else None, is_plain, assigned))
     return found + [Exit()] * len(jumps)

@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,14 +15,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from relume._engine.events import say
 from relume._frameworks.patches import Original, Patches, StandIn
-from relume._state import generators
+from relume._state import generators, variables
 from relume._state.handlers.torch.accelerators import find
 from relume._state.handlers.torch.wrappers import is_engine, is_engine_optimizer, unwrapped
 from relume._state.paths import Patterns
+from relume._text import some
 from relume.accelerate._breaks import exits_after
+from relume.accelerate._ending import Ending
 from relume.accelerate._loader import Point, PreparedLoader
 from relume.accelerate._saves import Saves
-from relume.accelerate._script_loops import all_loops, running_loops
+from relume.accelerate._script_loops import Site, Statement, all_loops, asking_statement, running_loops
 from relume.accelerate._sources import seed_of
 from relume.checkpointer import Checkpointer, _adopt
 from relume.errors import _OptionError
@@ -33,6 +36,7 @@ _ENDED = (
     f"{_GOES_ON}. If that job had finished the run, as by early stopping, these steps are too many. In that case, "
     "track what the loop ends on, and check it before the loop."
 )
+_LEFT = (Point.BREAK, Point.BREAK_BEFORE_MORE, Point.CLOSE)
 _DOUBTS = {
     Point.CLOSE: _ENDED,
     Point.INSIDE: (
@@ -78,12 +82,19 @@ class AcceleratorCheckpointer(Checkpointer):
         """The restored checkpoint's."""
         self._doubt = ""
         """What to warn of if the script trains on from there."""
+        self._ending: Ending | None = None
+        """Until the script trains, if the last job has ended with the restored checkpoint."""
+        self._repeated: tuple[Statement | None, bool] | None = None
+        """Then also the `for` statement whose sequel runs a second time, and whether the last job had left it early."""
+        self._lacks_sequel = False
+        """Whether the restored checkpoint was saved at a `break`, and the script has yet to run what follows that."""
         self._is_passing = self._has_passed_all = False
         """Whether the script goes through epochs that the checkpoint has behind it, and is in the last of them."""
         self.outer_loops = running_loops()
         """Those that lie around the whole run, and so count no epochs."""
         self._patches = patches = Patches()
         self._job.on_close(patches.close)
+        self._job.on_close(self._name_repeats)
         try:
             if isinstance(vars(accelerator).get("backward"), StandIn):
                 raise _OptionError("This Accelerator is attached already. Close that Checkpointer first.")
@@ -162,6 +173,8 @@ class AcceleratorCheckpointer(Checkpointer):
         self._last_arguments = arguments
         self._point = next((each.saved_point for each in self._loaders.values()), Point.END)
         self._doubt = _DOUBTS.get(self._point, "").format(step=step)
+        self._ending = Ending(self._job.tracking.objects) if self._point == Point.CLOSE else None
+        self._repeated, self._lacks_sequel = None, self._point == Point.BREAK_BEFORE_MORE
         if self._point == Point.INSIDE and any(each.is_awaited for each in self._loaders.values()):
             self.warn(self._doubt)
         if self.restored is not None and any(map(is_engine, self._accelerator._models)):
@@ -175,6 +188,39 @@ class AcceleratorCheckpointer(Checkpointer):
         if text not in self._told:
             self._told.add(text)
             self._job.run.reporter.warn(text)
+
+    def doubt(self, text: str) -> None:
+        """Warn if the script trains on."""
+        self._doubt = text
+
+    def _name_repeats(self) -> None:
+        ending, self._ending, step = self._ending, None, self._job.loop.ended
+        with suppress(Exception):  # the script may have taken its model apart
+            if changed := ending and ending.changed():
+                self.warn(
+                    f"the last job had ended after step {step}, and its checkpoint has what it did then. This job has "
+                    f"trained no further, and has changed {some(changed)} once more. For the run's result, use "
+                    "relume.open() or `relume export`."
+                )
+        if self._lacks_sequel:
+            self.warn(
+                f"step {step} was saved at a `break`, and this job has not entered that loop, so it has left out the "
+                "code that follows it there. Have the script enter the loop even if no step is left."
+            )
+
+    def undo_repeats(self, site: Site) -> None:
+        """At a further pass. The script has done again what the checkpoint has, but for its loaders and generators."""
+        if self._repeated is None or self._repeated[0] != site.statement:
+            return
+        was_left = self._repeated[1]
+        states, drawn = {each: each.state_dict() for each in self._loaders.values()}, generators.encode_globals()
+        with self._job.recorder.keeping_comparison():
+            self._restore(self._last_arguments)
+        if was_left:  # they were saved as they were at that point
+            for loader, state in states.items():
+                loader.load_state_dict(state)
+            generators.restore_globals(drawn)
+            self._generators, self._point, self._doubt = drawn, Point.END, ""
 
     def pass_over(self, epoch: int, *, is_last: bool) -> None:
         """A loop that the checkpoint has behind it is given no batches."""
@@ -195,10 +241,12 @@ class AcceleratorCheckpointer(Checkpointer):
     def has_left(self, index: int | None = None, *, is_inside: bool) -> bool:
         """Whether the script had come to a `break` right after the restored step."""
         step = self.restored.step if self.restored is not None else 0
-        is_left, tell = self._point in (Point.BREAK, Point.CLOSE), str if self._job.control.rank else say
+        is_left, tell = self._point in _LEFT, str if self._job.control.rank else say
         exits = exits_after(step, index, self.saves.is_tracked if is_left else lambda *_: False, is_inside=is_inside)
         if taken := next((each for each in exits if each.is_taken), None):
             tell(f"the script's loop had ended after step {step}, as `{taken.condition}`, so it gets no more batches")
+            variables.write(taken.assigned)
+            self._repeated = (asking_statement(), is_inside) if self._point == Point.CLOSE else None
         if is_left:
             # With no way out in sight, a loop over batches was left by an exit or an exception.
             is_open = all(each.is_taken is False for each in exits) and bool(exits or not is_inside)
@@ -211,6 +259,7 @@ class AcceleratorCheckpointer(Checkpointer):
 
     def rewind(self) -> None:
         """The script is back inside the loop that saved. What it has drawn on its way there, it had drawn before."""
+        self._lacks_sequel = False
         if self._generators is not None:
             generators.restore_globals(self._generators)
         for each in self._loaders.values():
@@ -229,6 +278,7 @@ class AcceleratorCheckpointer(Checkpointer):
     def _note_training(self, *, is_backward: bool) -> None:
         if self._doubt and (is_backward or any(each.passes for each in self._loaders.values())):
             self.warn(self._doubt)
+        self._ending, self._repeated, self._lacks_sequel = None, None, False
         for each in self._loaders.values():
             each.note_training(is_backward=is_backward)
         if len(self._accelerator._optimizers) > self._known:

@@ -44,6 +44,8 @@ class Point(enum.Enum):
     INSIDE = "inside"
     """With more of the body to come."""
     BREAK = "break"
+    BREAK_BEFORE_MORE = "break before more"
+    """The loop around that has more to do in its round."""
     CLOSE = "close"
     """At the job's end, with no loop over the loader since the step's."""
 
@@ -56,6 +58,8 @@ class Run(Protocol):
     @property
     def saves(self) -> Listener: ...
     def warn(self, text: str) -> None: ...
+    def doubt(self, text: str) -> None: ...
+    def undo_repeats(self, site: Site) -> None: ...
     def pass_over(self, epoch: int, *, is_last: bool) -> None: ...
     def arrive(self) -> None: ...
     def has_left(self, index: int | None = None, *, is_inside: bool) -> bool: ...
@@ -249,7 +253,8 @@ class PreparedLoader:
             return self._new_loop(site)
         if now > then:
             outcome = "what follows its last batch is left out" if awaited["is_spent"] else "the rest of it comes first"
-            self._run.warn(
+            tell = self._run.warn if awaited["is_spent"] else self._run.doubt
+            tell(
                 f"the script's loop begins after the epoch in which the checkpoint was saved, so {outcome}. Begin the "
                 "loop at the prepared loader's `epoch`."
             )
@@ -294,6 +299,7 @@ class PreparedLoader:
     def _iterate(self, made_in: list[Statement]) -> Iterator[Any]:
         site, is_new = Site.here(made_in, self._run.outer_loops), True
         statements = frames.loops_around(frames.stack_of(sys._getframe()))
+        self._run.undo_repeats(site)
         while (loop := self._begin(site)) is not None:
             restores, before, has_run_out = self._restores, loop.batches, False
             self._loops.append(loop)

@@ -14,7 +14,7 @@ from relume._engine.frames import Loop, WayOut
 from relume._engine.job.job import Job
 from relume._script.selection import LOCALS
 from relume._state import generators
-from relume.accelerate._breaks import exits_after
+from relume.accelerate._breaks import exits_after, has_sequel
 from relume.accelerate._loader import Pass, Point, PreparedLoader
 from relume.accelerate._script_loops import Site, all_loops, asking_statement, is_round_over, running_loops
 
@@ -143,7 +143,7 @@ class Saves:
                 # Unless a resume can tell that the loop is over, only the script's next move shows what it has meant.
                 exits = exits_after(held.request.step, None, self.is_tracked, is_inside=True)
                 if job.on_any_rank(not any(each.is_taken and each.is_plain for each in exits)) == [False]:
-                    self._make(Point.BREAK, goes_on=False)
+                    self._make(Point.BREAK_BEFORE_MORE if has_sequel() else Point.BREAK, goes_on=False)
 
     def finish(self, is_asked: bool = True) -> None:
         """The job ends. Unless it `is_asked` to by a call, the program is exiting."""
