@@ -330,6 +330,8 @@ def _rollback(trial):
         return
     ranges = [*records[restored].get("abandoned", ()), (restored, "~")] if is_rollback else run.abandoned
     for checkpoint in run.records:
+        if covers(run.abandoned, checkpoint) and checkpoint not in trial.after.records:
+            continue  # a job that has deleted it everywhere, and then resumes again, need not remember it
         if covers(ranges, checkpoint) != covers(records[trial.commits[0]].get("abandoned", ()), checkpoint):
             raise Violation("wrong branch", f"{trial.commits[0]} is wrong about whether it follows {checkpoint}")
 
