@@ -203,6 +203,8 @@ class UploadWorker:
         if item in backlog.uploads and item not in self._failures:
             step = backlog.uploads[item].record.step
             self._reporter.event("archive_failed", None, step=step, checkpoint=item, cause=cause_of(error))
+        if item in self._gaps:  # the files that did arrive may have replaced chains
+            self._index = self._new_index()
         self._failures[item] = str(error)
         self._tries[item] += 1
         self._last_failures += is_last_try

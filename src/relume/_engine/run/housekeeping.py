@@ -120,8 +120,9 @@ class Housekeeper:
             # A job that is saving there now keeps the folder, as it would under a lock that worked.
             keeper.check_unchanged(topology.managed.values(), catalog)
             self._horizon = keeper.find_horizon(topology, catalog, trusts_other_hosts=True)
-            if self._horizon and not run_reader.history.run:  # its first record may yet land beside ours
-                catalog.run = catalog.noted_run or catalog.run
+            # Whatever the lock says, an earlier start's first record may yet land beside ours.
+            if catalog.claim and not run_reader.history.run:
+                catalog.run = catalog.noted_run or catalog.claim.rpartition("-")[2]
             self._attempt = run_reader.next_attempt
             self._was_refused = False
 
