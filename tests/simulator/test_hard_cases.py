@@ -314,6 +314,19 @@ def test_an_archive_record_that_lands_after_another_start_has_swept_its_files_do
     assert _restart(world).warnings == []
 
 
+def test_a_delta_goes_once_its_whole_file_is_there_though_the_rest_of_that_copy_has_failed():
+    world = _saved(Setup(2, redundancy="none", keep=3, has_archive=True, has_deltas=True), 2)
+    _restart(world, saves=1, fault=KILL, at=Call("create", "/vault/data/"))
+    first, second = (f"data/{world.checkpoints[step]}" for step in (1, 2))
+    main, large = "rank00000-main.safetensors", "rank00001-large0.safetensors"
+    assert any(name.startswith(f"{second}/{large}.delta-") for name in world.archive.files())
+    _damage(world, world.archive, [f"{first}/{main}", f"{first}/{large}"], "missing file")
+    _damage(world, world.disks["node0"], [f"{first}/{main}", f"{second}/{main}"], "missing file")
+    _damage(world, world.disks["node1"], [f"{first}/{large}"], "missing file")
+    assert _has_warned(_restart(world, saves=1), "step 2 is not in the archive")
+    assert [name for name in world.archive.files() if name.startswith(f"{second}/{large}")] == [f"{second}/{large}"]
+
+
 # Other writers
 
 
@@ -382,6 +395,16 @@ def test_a_first_record_that_lands_after_another_start_leaves_a_run_that_goes_on
 def test_two_first_starts_never_leave_two_runs():
     world = World(Setup())
     world.run(Plan(1, at=COMMITTING, intruder=SECOND_JOB, intruder_stalls_at=COMMITTING, locks=GRANTING_LOCKS))
+    assert _recorded_steps(world.disks["node0"]) == [1, 2]
+    assert _resumed(_restart(world)) == 2
+
+
+@pytest.mark.parametrize("locks", [GRANTING_LOCKS, plans.LOCAL_LOCKS])
+@pytest.mark.parametrize("folder", ["/job/notes/", "/job/data/"])
+def test_a_first_commit_between_another_start_s_look_and_its_claim_leaves_one_run(locks, folder):
+    world = World(Setup())
+    rival = {"intruder": SECOND_JOB, "intruder_saves": 1, "intruder_stalls_at": Call("create", CLAIMING.path)}
+    world.run(Plan(1, at=Call("create", folder), locks=locks, **rival))
     assert _recorded_steps(world.disks["node0"]) == [1, 2]
     assert _resumed(_restart(world)) == 2
 

@@ -107,6 +107,7 @@ def test_a_start_grows_no_faster_than_the_number_of_checkpoints(tmp_path, is_nod
 def test_direct_io_and_preallocation_can_be_turned_off(tmp_path, monkeypatch, setting, is_used):
     flags, allocated, real = [], [], os.open
     monkeypatch.setenv("RELUME_DIRECT_IO", setting)
+    monkeypatch.setattr("relume._storage.pages.is_in_ram", lambda file: False)
     monkeypatch.setattr(os, "open", lambda path, mode, *rest: (flags.append(mode), real(path, mode, *rest))[1])
     monkeypatch.setattr("relume._storage.system._fallocate", lambda: lambda *arguments: allocated.append(arguments))
     run_steps(tmp_path, [1], items=300_000)
