@@ -203,7 +203,8 @@ class Housekeeper:
                     continue
                 if rebuilt_bytes is not None:
                     took_s = topology.runtime.monotonic() - start_s
-                    text = f"rebuilt {size_text(rebuilt_bytes)} of step {record.step}; its redundancy is {scheme}"
+                    what = size_text(rebuilt_bytes) if rebuilt_bytes else "the copies or parity"
+                    text = f"rebuilt {what} of step {record.step}; its redundancy is {scheme}"
                     source = "redundancy" if archive is None else "redundancy+archive"
                     self._reporter.moved(
                         "repair",
