@@ -78,7 +78,7 @@ def _lead_nowhere(handler: TypeHandler, found: Collection[Any]) -> bool:
         return False
     inners = map(handler.children, found, repeat(Reach.CONTAINERS))
     if handler.arrays:
-        return all(each is None for each in inners) and not any(map(handler.is_doubtful, found))
+        return all(each is None for each in inners) and not handler.refusal
     return all(each is not None and values.JSON_TYPES.issuperset(map(type, map(_ITEM, each))) for each in inners)
 
 

@@ -174,7 +174,7 @@ class Origins:
         entry.is_watched, entry.holders = not handler.is_immutable, -1
         self._new.append(entry)
         self.classes.add(type(value))
-        if not visit.is_container and (handler.is_doubtful(value) or "reduced" in handler.names):
+        if not visit.is_container and (handler.refusal or "reduced" in handler.names):
             self.doubtful.append(entry)
         return entry
 

@@ -159,10 +159,6 @@ class TypeHandler:
     def note_start(self, given: Any, value: Any, path: str) -> None:
         """Tell a `Given` how the script has set the value up, beyond what its children show."""
 
-    def is_doubtful(self, value: Any) -> bool:
-        """Whether there may be no way to save it, so that this is to be tried before the first step."""
-        return self.refusal is not None
-
     def is_essential(self, value: Any) -> bool:
         """Whether a restore may neither drop nor replace it."""
         return self.is_always_essential

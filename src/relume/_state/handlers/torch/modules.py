@@ -91,18 +91,19 @@ def replicas(value: Any) -> dict[int, int]:
     return {each: len(ddp.ranks_of(wrapper)) for wrapper in wrappers for each in ddp.syncs(wrapper)}
 
 
+def _has_fsdp1(module: Any) -> bool:
+    try:
+        return bool(fsdp1.units_of(module.modules()))
+    except UnsupportedError:
+        return True
+
+
 class ModuleHandler(registry.TypeHandler):
     """Modules."""
 
     bases, names, turn = (Module,), ("module",), 2
     is_given = is_always_essential = True
     remade_from = ("torch.nn.modules.", "torch.optim.", "torchvision.", "timm.", "transformers.", "diffusers.")
-
-    def is_doubtful(self, value: Any) -> bool:
-        try:
-            return bool(fsdp1.units_of(value.modules()))
-        except UnsupportedError:
-            return True
 
     def children(self, value: Any, reach: Reach) -> Iterable[tuple[Any, Any]] | None:
         if reach == Reach.CONTAINERS:
@@ -118,6 +119,8 @@ class ModuleHandler(registry.TypeHandler):
         return (tree.parameters | buffers).items()
 
     def note_start(self, given: Given, value: Any, path: str) -> None:
+        if _has_fsdp1(value) and (entry := given.origins.of(value)):  # not every such model can be saved
+            given.origins.doubtful.append(entry)
         tree = ModuleTree(value)
         flags = {name: bool(getattr(*place)) for name, place in _switches(tree, "").items()}
         if value in _first_flags:
