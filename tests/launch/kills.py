@@ -44,7 +44,7 @@ TORCHRUN_LAYOUTS = [LAYOUTS[2], LAYOUTS[0]]
 SERIES_KILLS = {"mpiexec": 15, "torchrun": 6}
 
 # Each phase lies between two of the job's reports.
-PHASES = {"restore": ("resuming", "restored"), "rebuild": ("restored", "resumed"), "save": ("resumed", "committed")}
+PHASES = {"restore": ("resuming", "restored"), "rebuild": ("restored", "protected"), "save": ("protected", "committed")}
 
 
 class Series:
@@ -55,7 +55,7 @@ class Series:
         self.certain_step = 0
         """The newest step that a job has called committed, or has resumed from."""
         self.unprotected = set()
-        """The nodes erased since a resume last ran to its end."""
+        """The nodes erased since a job last renewed the redundancy."""
         self.took_s = dict.fromkeys(PHASES, 0.03)
 
     def _start(self, steps_to_go):
@@ -101,8 +101,9 @@ class Series:
             assert each["digest"] == uninterrupted.digest(), f"wrong bits:\n{job.output}"
         # In what Relume says, and not in the source lines of a survivor's traceback.
         assert not re.search(r"(relume: |CheckpointWarning: |relume\.errors\.).*damaged", job.output), job.output
-        if resumed:
+        if job.said("protected"):
             self.unprotected.clear()
+        if resumed:
             self.counts["resumes checked"] += 1
         self.certain_step = max([self.certain_step, *(each["step"] for each in resumed + job.said("committed"))])
         reached = {each["kind"]: each["at_s"] for each in reversed(job.reports) if "at_s" in each}

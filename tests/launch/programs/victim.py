@@ -23,7 +23,9 @@ def run(world, folder, options, shift, steps_to_go):
         if world.rank == 0:
             world.say("resuming", at_s=time.monotonic())
         first = ckpt.resume()
-        world.say("resumed", step=first, digest=state.digest(), at_s=time.monotonic())
+        world.say("resumed", step=first, digest=state.digest())
+        ckpt.wait()  # for the renewal of redundancy
+        world.say("protected", at_s=time.monotonic())
         for _ in ckpt.steps(first + steps_to_go):
             state.advance()
     world.say("done", step=first + steps_to_go, digest=state.digest())
