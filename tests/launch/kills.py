@@ -52,6 +52,7 @@ class Series:
         self.chance, self.folder, self.launcher, self.layout, self.counts = chance, folder, launcher, layout, counts
         self.options = {"redundancy": layout.scheme, "keep": chance.choice([1, 2]), "background": chance.random() < 0.6}
         self.options["staging"] = chance.choice([None, None, ITEMS]) if self.options["background"] else None
+        self.jobs = 0
         self.certain_step = 0
         """The newest step that a job has called committed, or has resumed from."""
         self.unprotected = set()
@@ -59,7 +60,7 @@ class Series:
         self.took_s = dict.fromkeys(PHASES, 0.03)
 
     def _start(self, steps_to_go):
-        shift = self.chance.randrange(self.layout.size)
+        self.jobs, shift = self.jobs + 1, self.chance.randrange(self.layout.size)
         arguments = self.folder, self.options, shift, steps_to_go
         return jobs.Job(jobs.command(self.launcher, self.layout.size, "victim.run", *arguments))
 
@@ -114,10 +115,12 @@ class Series:
 
     def _check_disks(self, checkpoints):
         size, files = self.layout.size, [path for path in self.folder.rglob("*") if path.is_file()]
+        journal = [path for path in files if path.parent.name == "journal"]
+        assert len(journal) <= size * (self.jobs + size), sorted(journal)  # a page a job, and a file a rank
         largest = State(size - 1, size, ITEMS)
         checkpoint_bytes = self.layout.cost * size * (largest.own.nbytes + largest.rows.nbytes + 16_000)
         assert sum(path.stat().st_size for path in files) <= checkpoints * checkpoint_bytes + 100_000, sorted(files)
-        assert len(files) <= size * (8 * checkpoints + 10), sorted(files)
+        assert len(files) - len(journal) <= size * (8 * checkpoints + 10), sorted(files)
 
     def _maybe_erase(self):
         for _ in range(self.layout.survives):
