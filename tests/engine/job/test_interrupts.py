@@ -1,7 +1,10 @@
 """Ctrl-C, and any other exception that can come at any line, on any thread."""
 
+import dis
+import linecache
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -26,6 +29,12 @@ def _ctrl_c_interrupts():
     signal.signal(signal.SIGINT, previous)
 
 
+def _is_releasing_a_lock(frame):
+    """Python handles no signal between the end of a `with` block and a lock's release. Only a tracer gets in there."""
+    is_lock = re.match(r"\s*with self\._(writing|lock)\b", linecache.getline(frame.f_code.co_filename, frame.f_lineno))
+    return is_lock and not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("LOAD_FAST", "LOAD_DEREF"))
+
+
 class Tripwire:
     """Raises KeyboardInterrupt at one line of Relume's, on the calling thread or on the others."""
 
@@ -36,7 +45,7 @@ class Tripwire:
     def __call__(self, frame, event, argument):
         if not frame.f_code.co_filename.startswith(SOURCE):
             return None
-        if event == "line" and self.is_armed and not self.has_tripped:
+        if event == "line" and self.is_armed and not self.has_tripped and not _is_releasing_a_lock(frame):
             line = frame.f_code.co_filename, frame.f_lineno
             self.passed[line] = self.passed.get(line, 0) + 1
             if (*line, self.passed[line]) == self._place:
