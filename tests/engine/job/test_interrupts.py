@@ -29,10 +29,11 @@ def _ctrl_c_interrupts():
     signal.signal(signal.SIGINT, previous)
 
 
-def _is_releasing_a_lock(frame):
-    """Python handles no signal between the end of a `with` block and a lock's release. Only a tracer gets in there."""
+def _is_only_for_tracers(frame):
+    """Python handles no signal at a bare `try:`, or just before a lock's release, and guards neither."""
+    name = dis.opname[frame.f_code.co_code[frame.f_lasti]]
     is_lock = re.match(r"\s*with self\._(writing|lock)\b", linecache.getline(frame.f_code.co_filename, frame.f_lineno))
-    return is_lock and not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("LOAD_FAST", "LOAD_DEREF"))
+    return name == "NOP" or (is_lock and not name.startswith(("LOAD_FAST", "LOAD_DEREF")))
 
 
 class Tripwire:
@@ -45,7 +46,7 @@ class Tripwire:
     def __call__(self, frame, event, argument):
         if not frame.f_code.co_filename.startswith(SOURCE):
             return None
-        if event == "line" and self.is_armed and not self.has_tripped and not _is_releasing_a_lock(frame):
+        if event == "line" and self.is_armed and not self.has_tripped and not _is_only_for_tracers(frame):
             line = frame.f_code.co_filename, frame.f_lineno
             self.passed[line] = self.passed.get(line, 0) + 1
             if (*line, self.passed[line]) == self._place:
