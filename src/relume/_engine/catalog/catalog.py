@@ -14,6 +14,9 @@ from relume._format.record import Record
 from relume._format.redundancy import RedundancySet
 from relume._redundancy.stripes import can_rebuild
 
+Damaged = Collection[tuple[int, str]]
+"""The volume and name of copies that are known to be damaged."""
+
 
 class StoredFile(NamedTuple):
     """One copy of a file, as it lies on one volume."""
@@ -130,6 +133,11 @@ class Catalog:
     def volumes_with(self, stored: str) -> list[int]:
         """Those that have a file under that very name."""
         return [copy.volume for copy in self.copies(names.original(stored)) if copy.name == stored]
+
+    def volumes_with_sound(self, stored: str, size_bytes: int, damaged: Damaged) -> set[int]:
+        """Those where it also has the right size, and no known damage."""
+        copies = self.copies(names.original(stored))
+        return {each.volume for each in copies if each[1:] == (stored, size_bytes) and each[:2] not in damaged}
 
     def add_copy(self, copy: StoredFile) -> None:
         copies = self.inventory.setdefault(names.original(copy.name), [copy])

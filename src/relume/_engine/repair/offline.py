@@ -38,7 +38,7 @@ def repair(run_reader: RunReader, verifier: Verifier, scheme: Scheme | None, tok
             record, map_id = verdict.record, names.checkpoint_id(attempt, sequence, token)
             with watch(f"repairing step {record.step}", record.size_bytes) as advance:
                 rebuild(run_reader, record, scheme or fitted(topology, verdict.scheme), damaged, map_id, advance)
-            drop_damaged(topology, catalog, record.files, damaged)
+            drop_damaged(topology, catalog, record.files, damaged)  # also spare copies, outside the sets
             topology.group.all_gather("mended")
             catalog.add(record)
         keeper.replicate(topology, catalog)

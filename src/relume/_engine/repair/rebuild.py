@@ -7,14 +7,14 @@ kill at any point leaves at least what there was.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from relume._engine.catalog.catalog import Catalog, StoredFile
+from relume._engine.catalog.catalog import Catalog, Damaged, StoredFile
 from relume._engine.cluster.topology import Topology
 from relume._engine.events import Advance
-from relume._engine.repair.encode import PlannedSet, lay_out, protect, read_whole, register_copies
+from relume._engine.repair.encode import protect, read_whole, register_copies
 from relume._engine.repair.placing import Placer
 from relume._engine.restore.fetch import BlockRead, Fetcher, not_intact
 from relume._engine.restore.run_reader import RunReader
@@ -28,21 +28,13 @@ from relume._storage import Bytes, Folder, Writer
 
 _OPEN_FILES = 64
 
-Damaged = Collection[tuple[int, str]]
-"""The volume and name of copies that are known to be damaged."""
-
-
-def _volumes_with(catalog: Catalog, name: str, size_bytes: int, damaged: Damaged) -> set[int]:
-    copies = catalog.copies(names.original(name))
-    return {each.volume for each in copies if each[1:] == (name, size_bytes) and each[:2] not in damaged}
-
 
 def _is_whole(topology: Topology, catalog: Catalog, redundancy_set: RedundancySet, damaged: Damaged) -> bool:
     """Whether all of a redundancy set's files are there, each position's on a node of its own."""
     choices = []
     for position in range(redundancy_set.scheme.width):
         if held := [
-            _volumes_with(catalog, name, size, damaged) for name, size, _ in holdings(redundancy_set, position)
+            catalog.volumes_with_sound(name, size, damaged) for name, size, _ in holdings(redundancy_set, position)
         ]:
             choices.append(
                 {topology.nodes[slot] for volume in set.intersection(*held) for slot in topology.volumes[volume]}
@@ -91,11 +83,11 @@ def rebuild(
     loose = [file for file in record.files if file.name in unprotected]
     old_maps = catalog.maps.get(record.id, {})
     if scheme == NONE:
-        loose = [file for file in loose if not _volumes_with(catalog, file.name, file.size_bytes, damaged)]
+        loose = [file for file in loose if not catalog.volumes_with_sound(file.name, file.size_bytes, damaged)]
     is_recorded = scheme == NONE or (len(old_maps) == 1 and set(catalog.sets(record.id)) == set(kept))
     if not loose and is_recorded:
         return None
-    homes, planned = _plan(Placer(topology, catalog, record), loose, scheme, damaged, map_id)
+    homes, planned = Placer(topology, catalog, record).plan(loose, scheme, damaged, map_id)
     rebuilt_bytes = _fill_homes(run_reader.fetcher(record), catalog, homes, damaged, advance)
     if scheme != NONE:
         protect(topology, planned, partial(read_whole, topology))
@@ -112,33 +104,6 @@ def rebuild(
     damaged -= {(topology.slots[slot].volume, file.name) for slot, file in homes}
     drop_damaged(topology, catalog, loose, damaged)
     return rebuilt_bytes
-
-
-def _plan(
-    placer: Placer, loose: list[DataFile], scheme: Scheme, damaged: Damaged, map_id: str
-) -> tuple[list[tuple[int, DataFile]], list[PlannedSet]]:
-    """The slot that is to have each of the `loose` files, and the sets that are to protect them."""
-    topology, catalog, checkpoint = placer.topology, placer.catalog, placer.record.id
-    files = {file.name: file for file in loose}
-    homes, planned = [], []
-    for each in catalog.sets(checkpoint):
-        if each.scheme == scheme and all(name in files for name in each.file_names):
-            slots = placer.place_set(each)
-            homes += [(slot, files.pop(file[0])) for slot, file in zip(slots, each.files, strict=True) if file]
-            held = [(slot, *file[:2]) for at, slot in enumerate(slots) for file in holdings(each, at)]
-            lacking = {
-                names.original(name)
-                for slot, name, size_bytes in held
-                if topology.slots[slot].volume not in _volumes_with(catalog, name, size_bytes, damaged)
-            }
-            intact = {names.original(name) for _, name, _ in held} - lacking
-            # Where a stripe has several parity cells, they are computed together.
-            is_redone = scheme.parity > 1 and not lacking.issubset(each.file_names)
-            planned.append(PlannedSet(each, slots, () if is_redone else intact))
-    others = placer.place_files(files.values())
-    if scheme != NONE:
-        planned += lay_out(topology, scheme, others, names.parity_prefix(checkpoint, map_id))
-    return homes + [(slot, file) for slot, theirs in others.items() for file in theirs], planned
 
 
 def write_files(fetcher: Fetcher, orders: Sequence[tuple[Folder, str, DataFile]], advance: Advance = int) -> None:
@@ -175,7 +140,7 @@ def _fill_homes(
     unread = broken.copy()
     for slot, file in homes:
         if topology.is_mine(slot):
-            is_there = topology.slots[slot].volume in _volumes_with(catalog, file.name, file.size_bytes, damaged)
+            is_there = topology.slots[slot].volume in catalog.volumes_with_sound(file.name, file.size_bytes, damaged)
             (unread if is_there else broken).append((topology.folder(slot), file.name, file))
     broken += not_intact(topology.runtime, unread, topology.io_threads)
     write_files(fetcher, broken, advance)
