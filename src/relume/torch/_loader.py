@@ -7,7 +7,6 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
 from functools import partial
 from types import FrameType
 from typing import Any, Literal, TypeVar
@@ -18,9 +17,10 @@ from torch.utils import data
 
 from relume._format.notes import Cursor
 from relume._group.gloo import GlooGroup
-from relume.errors import CheckpointError, CheckpointWarning, MismatchError, _OptionError
+from relume.errors import CheckpointWarning, MismatchError, _OptionError
 from relume.torch import _schedule
 from relume.torch._fetch import OUT_OF_ORDER, BatchFetcher, list_tasks
+from relume.torch._iterator import BatchIterator, EpochBatches, Loop
 from relume.torch._likeness import Likeness
 from relume.torch._order import EpochOrder, OrderFactory, UnlistedError
 from relume.torch._position import EpochSplit, Position, Skips, fit_to_length, own_items
@@ -37,17 +37,6 @@ _STATE_VERSION = 1
 STREAM = "stream"
 _OWN_ARGUMENTS = ("self", "__class__", "seed", "group")
 START_OVER = "To start the data over, leave the loader out with resume(skip=[its name])."
-
-
-@dataclass
-class _Loop:
-    """One loop over the loader. Only the latest may move its position."""
-
-    start: Position
-    endless: bool
-    first: bool  # no other iterator has run since the position was set
-    batches: int = 0
-    stay: bool = False  # set_epoch has asked for this epoch since
 
 
 class DataLoader(data.DataLoader[_Sample]):
@@ -123,7 +112,7 @@ class DataLoader(data.DataLoader[_Sample]):
             self.seed = self._source.sampler.seed
 
         self._position = Position()
-        self._loop: _Loop | None = None
+        self._loop: Loop | None = None
         self._moves = 0  # how often the position was set from outside
         self._order: tuple[int, EpochOrder] | None = None  # with its epoch
         self._fetcher: BatchFetcher | None = None  # kept only for its persistent workers
@@ -229,7 +218,7 @@ class DataLoader(data.DataLoader[_Sample]):
         return self._iterate(endless=False)
 
     def _iterate(self, *, endless: bool) -> Iterator[Any]:
-        batches = _Iterator(self, endless)
+        batches = BatchIterator(self, endless)
         if self._prepared is None:
             return batches
         is_filled = self._fills_steps and self._stream is None and not (self._drop_last or self._whole_batches)
@@ -414,7 +403,7 @@ class DataLoader(data.DataLoader[_Sample]):
         self._position, self._loop, self._order = position, None, None
         self._moves += 1
 
-    def _start_loop(self, endless: bool) -> _Loop:
+    def _start_loop(self, endless: bool) -> Loop:
         """Settles what the iterator before this one left unfinished."""
         last = self._loop
         if last is None:  # the program may have changed the dataset since the load
@@ -431,7 +420,7 @@ class DataLoader(data.DataLoader[_Sample]):
                     f"The loop over epoch {position.epoch} was left after batch {position.batch_index}, so "
                     "this one starts the next epoch; a checkpoint saved in between would go back into it."
                 )
-        self._loop = _Loop(self._position, endless, first=last is None)
+        self._loop = Loop(self._position, endless, first=last is None)
         return self._loop
 
     def _warn(self, what: str) -> None:
@@ -440,7 +429,7 @@ class DataLoader(data.DataLoader[_Sample]):
             advice = "To end an epoch early, call loader.set_epoch(loader.epoch + 1) right after the loop."
             warnings.warn(f"{what} {advice}", CheckpointWarning, stacklevel=5)
 
-    def _open(self) -> _EpochBatches | StreamEpoch:
+    def _open(self) -> EpochBatches | StreamEpoch:
         """Starts loading at the position."""
         askers, self._askers = self._askers, None
         for frame, line in askers if askers and self._rank_and_ranks()[1] > 1 else ():
@@ -469,11 +458,11 @@ class DataLoader(data.DataLoader[_Sample]):
         self._fetcher = fetcher if self.persistent_workers else None
         return fetcher
 
-    def _open_listed(self) -> _EpochBatches:
+    def _open_listed(self) -> EpochBatches:
         position, seed = self._position, self._seed()
         length = position.known_length if position.offset else self._length()
         if position.offset and position.size is not None and position.offset >= position.size:
-            return _EpochBatches(iter(()), self._split(position.size), position.digest, length)
+            return EpochBatches(iter(()), self._split(position.size), position.digest, length)
         if self._order is None or self._order[0] != position.epoch or not position.offset:
             self._order = position.epoch, self._source.order(seed, position.epoch, position.size)
         order, self._has_drawn = self._order[1], True
@@ -485,135 +474,12 @@ class DataLoader(data.DataLoader[_Sample]):
             )
         split = self._split(order.size)
         if not split.step_size(position.offset):
-            return _EpochBatches(iter(()), split, order.digest, length)
+            return EpochBatches(iter(()), split, order.digest, length)
         key = derive_seed("batches", self._default_seed() if self._has_batch_seed else seed, position.epoch, split.rank)
         batches = self._new_fetcher().start(
             list_tasks(self._skips.applied(order, position.epoch), split, position.offset, key), key
         )
-        return _EpochBatches(batches, split, order.digest, length)
-
-
-@dataclass(frozen=True)
-class _EpochBatches:
-    """The batches that are left of one epoch."""
-
-    batches: Iterator[Any]
-    split: EpochSplit
-    digest: str | None
-    dataset_length: int | None
-
-    def has_next(self, position: Position) -> bool:
-        return bool(self.split.step_size(position.offset))
-
-    def take(self) -> Any:
-        return next(self.batches)
-
-    def finish(self) -> None:
-        next(self.batches, None)  # lets torch stop its workers
-
-    @property
-    def why_empty(self) -> str:
-        return (
-            f"an epoch of {self.split.size} samples fills no batch of {self.split.batch_size} on {self.split.ranks} "
-            "rank(s). Lower batch_size or set drop_last=False."
-        )
-
-    def after(self, position: Position) -> Position:
-        offset = position.offset + self.split.step_size(position.offset)
-        return replace(
-            position,
-            offset=offset,
-            batch_index=position.batch_index + 1,
-            digest=self.digest,
-            size=self.split.size,
-            is_spent=not self.split.step_size(offset),
-            known_length=self.dataset_length,
-        )
-
-
-class _Iterator:
-    """An iterator over the batches at the loader's position. Nothing happens before the first `next`."""
-
-    def __init__(self, loader: DataLoader[Any], endless: bool) -> None:
-        self._loader = loader
-        self._endless = endless
-        self._loop: _Loop | None = None
-        self._moves = -1
-        self._batches: _EpochBatches | StreamEpoch | None = None
-        self._past_failure: Position | None = None
-        self._finished = False
-
-    def __iter__(self) -> _Iterator:
-        return self
-
-    def __len__(self) -> int:
-        if self._endless:
-            raise TypeError("cycle() has no length, since it never ends. For an epoch's, use len(loader).")
-        return len(self._loader)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __next__(self) -> Any:
-        while True:
-            offset, batch = self._next()
-            if not self._loader._skips.drop(self._loader.epoch, offset, self._loader._position.offset):
-                return batch
-
-    def is_spent(self) -> bool:
-        """Whether the batch that it has just given is its epoch's last. In a stream that is collective."""
-        return self._batches is not None and not self._batches.has_next(self._loader._position)
-
-    def _next(self) -> tuple[int, Any]:
-        """A batch, with the offset at which it starts."""
-        if self._finished:
-            raise StopIteration
-        loader = self._loader
-        if self._loop is None or self._moves != loader._moves:
-            self._batches = self._past_failure = None
-            self._loop, self._moves = loader._start_loop(self._endless), loader._moves
-        elif self._loop is not loader._loop:
-            self._batches = None
-            raise CheckpointError(
-                "Another loop has used this loader since this one's last batch, and a loader has a single "
-                "position. Make a second loader for the other loop."
-            )
-        if self._past_failure is not None:  # the program caught the error: skip that batch, as torch does
-            loader._position, self._past_failure = self._past_failure, None
-        rest = self._find_batch()
-        try:
-            batch = rest.take()
-        except BaseException as error:
-            # The position stays, so a save on the way out loses no batch. The workers may be dead.
-            self._batches = loader._fetcher = None
-            if isinstance(error, Exception):
-                self._past_failure = rest.after(loader._position)
-            if isinstance(error, StopIteration):
-                raise RuntimeError(
-                    "The dataset or collate_fn raised StopIteration, which would pass for the end of the epoch. "
-                    "Have it raise another error."
-                ) from error
-            raise
-        offset, loader._position = loader._position.offset, rest.after(loader._position)
-        self._loop.batches += 1
-        self._loop.stay = False
-        return offset, batch
-
-    def _find_batch(self) -> _EpochBatches | StreamEpoch:
-        """An epoch's rest that has a batch left. Ends the epoch if there is none."""
-        loader = self._loader
-        while True:
-            rest, self._batches = self._batches or loader._open(), None
-            if rest.has_next(loader._position):
-                self._batches = rest
-                return rest
-            rest.finish()
-            if self._endless and not loader._position.offset:
-                raise _OptionError(f"cycle() has no batch to give: {rest.why_empty}")
-            loader._position = Position(loader.epoch + 1)
-            if not self._endless:
-                self._finished = True
-                raise StopIteration
+        return EpochBatches(batches, split, order.digest, length)
 
 
 def _whole_number(name: str, value: Any) -> int:
