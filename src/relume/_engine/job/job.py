@@ -9,38 +9,34 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
-from relume._engine import events, frames, hooks
+from relume._engine import events, hooks
 from relume._engine.catalog.history import Choice, check_tag
 from relume._engine.healing.guard import Guard, go_back
 from relume._engine.healing.watchdog import NoWatchdog, Watchdog
+from relume._engine.job import ending
 from relume._engine.job.companions import Companion, holder_of_generators
-from relume._engine.job.loop import BEST, DIVERGED, DUE, FAILED, FAULT, HIDDEN, Decision, Held, Loop
+from relume._engine.job.loop import BEST, DIVERGED, FAILED, FAULT, Decision, Held, Loop
 from relume._engine.job.recorder import Recorder
-from relume._engine.ledger import PEER_LOST
+from relume._engine.job.saving import Saving
 from relume._engine.options import DEFAULTS, Options, ResumeOptions
-from relume._engine.run import info
 from relume._engine.run.run import Resumed, Run, SaveRequest
 from relume._engine.run.saver import Saver
 from relume._engine.run.tracking import Belongings, Tracking
 from relume._engine.runtime import Runtime, without_collection
-from relume._engine.save.replicas import Replicas
 from relume._format.record import Metrics, Record
 from relume._group import Group, connect, torch_rank
-from relume._group.job import tells_of_lost_peer
 from relume._policy import amounts
 from relume._policy.deadline import Deadline
 from relume._policy.schedule import Schedule
 from relume._script.coverage import Coverage
 from relume._script.selection import select
 from relume._state import generators
-from relume._state.memory import finish_device_work
-from relume._state.nodes import GUARD
 from relume._state.scalars import plain_metrics, reported
 from relume._state.snapshot import Snapshot
 from relume._text import some
@@ -92,14 +88,15 @@ class Job:
         self.loop = Loop(self.run, schedule, deadline, self._hooks.should_save)
         self.guard = Guard(self._saver, self.tracking, self.watchdog) if options.guard else None
         self.recorder = Recorder(self._saver, self.tracking, self._coverage)
-        self._replicas = Replicas(control, runtime, self.run.reporter.warn)
+        self._saving = Saving(
+            self._saver, self.loop, self.tracking, self.watchdog, self.guard, self.recorder, self._hooks.on_save
+        )
         self._companion = Companion(control.size, self.loop, runtime.monotonic)
         self.tracking.shares_loop = lambda: any(
             self._companion.is_joined_by(each._companion) for each in self._others()
         )
         self._last_error = 0
         self._held: Held | None = None
-        self._last_saved: SaveRequest | None = None
         self.finish_held_save: Callable[[bool], object] = bool
         """Set by whoever holds saves. It is called as the job ends, with whether that is in a collective call."""
         runtime.jobs[self._key] = self
@@ -144,10 +141,6 @@ class Job:
         """What the checkpoints of all open jobs have."""
         everyone = [each.tracking for each in list(self.runtime.jobs.values())]
         return Coverage((each.objects for each in everyone), (each.origins for each in everyone))
-
-    @cached_property
-    def _info(self) -> dict[str, Any]:
-        return info.of_job(self.control.size, self.options.info)
 
     def _check_open(self) -> None:
         if self.is_closed:
@@ -236,7 +229,7 @@ class Job:
             self.tracking.rules = asked.rules
             if found is None or found.record.run != self.run.housekeeper.catalog.run:
                 self.run.outputs.start_afresh(self.tracking.objects)
-            is_first, job_info = not self.restores, self._info  # which every job takes at this point
+            is_first, job_info = not self.restores, self._saving.info  # which every job takes at this point
             self._restart(continued)
             if self._has_history:  # now, so that the first step does not have to find room for a thread
                 self.run.journal.start()
@@ -256,7 +249,7 @@ class Job:
         self.loop.restart(restored and restored.record)
         self._companion.resumed()
         self.recorder.restart(restored and restored.record)
-        self._replicas.have_drifted = bool(restored and restored.record.drifted)
+        self._saving.replicas.have_drifted = bool(restored and restored.record.drifted)
         self.tracking.end_restore()
 
     def return_to_newest(self) -> Record | None:
@@ -280,6 +273,7 @@ class Job:
 
     def begin_loop(self, total: float, *, has_resumed: bool) -> None:
         """A loop over `steps(total)` begins, inside which the guard can roll back."""
+        self._check_open()
         self.recorder.total = count = None if total == math.inf else int(total)
         self._hooks.on_loop(count)
         self.loop.total, done = total, self.loop.ended or 0
@@ -289,7 +283,7 @@ class Job:
         if self.guard and self.call(partial(self.guard.begin_loop, total, has_resumed=has_resumed)):
             # Lazy modules, for one, can't be saved yet. A real fault meets the next save.
             with suppress(SaveError):
-                self.call(partial(self._save_aside, done, base=True))
+                self.call(partial(self._saving.save_aside, done, base=True))
             self.tracking.is_rehearsed = False
 
     def has_seen_error(self) -> bool:
@@ -324,11 +318,6 @@ class Job:
         if not self.options.best:
             return metrics
         return plain_metrics(metrics) if self.options.best.partition(":")[2] in metrics else metrics
-
-    def _request(self, step: int, metrics: Metrics, **more: Any) -> SaveRequest:
-        more |= {"sound_step": self.guard.sound_step, "spike_limit": self.guard.limit} if self.guard else {}
-        more.setdefault("milestone", self.loop.is_milestone(step))
-        return SaveRequest(step, plain_metrics(metrics), info=self._info, stops=self.loop.stops_by_now or None, **more)
 
     def _flags(self, metrics: Metrics) -> int:
         flags = self.loop.flags(metrics) | (0 if self._saver.failure is None else FAILED)
@@ -386,13 +375,13 @@ class Job:
                 partial(self._review, guard, may_wait=not decision.must_wait, is_last=is_last), waits=False
             )
             if verdict is None and decision.is_wanted:
-                loop.owed = loop.owed or self._request(step, metrics)
-                loop.pending.make(self._request(step, metrics))
+                loop.owed = loop.owed or self._saving.request(step, metrics)
+                loop.pending.make(self._saving.request(step, metrics))
             if not verdict:
                 return False
         if not decision.is_wanted and not flags & (BEST | FAILED):
             return False
-        request = self._request(step, metrics, is_final=is_last)
+        request = self._saving.request(step, metrics, is_final=is_last)
         if holds_save:
             loop.owed, is_urgent = loop.with_debts(request), bool(decision.must_wait or flags & (BEST | FAILED))
             self._held = Held(loop.owed, decision, bool(flags & BEST), bool(flags & FAILED), is_urgent)
@@ -406,7 +395,7 @@ class Job:
 
     def hold_again(self) -> None:
         """The step that has just been saved is to be saved once more."""
-        if last := self._last_saved:
+        if last := self._saving.last:
             self.loop.owed, is_leaving = dataclasses.replace(last, tag=None, milestone=False), bool(self.loop.leaving)
             self._held = Held(self.loop.owed, Decision(True, is_leaving, is_leaving, may_put_off=False))
 
@@ -453,12 +442,15 @@ class Job:
         return verdict or None
 
     def _carry_out(self, decision: Decision, request: SaveRequest, start_s: float, *, may_leave: bool = True) -> bool:
+        self._check_open()
         failure = self._saver.wait(is_lenient=decision.is_kept)
         if decision.must_wait:
             self.run.base = None
         # The save that was in flight may have been a better one.
         is_saved = decision.is_wanted or self.control.all_gather("best", self.loop.pending.is_best(request.metrics))[0]
-        is_saved = is_saved and self._save(request, start_s, wait=decision.must_wait, may_put_off=decision.may_put_off)
+        is_saved = is_saved and self._saving.save(
+            request, start_s, wait=decision.must_wait, may_put_off=decision.may_put_off
+        )
         if is_saved and self.loop.leaving and may_leave:
             self._leave(request.step)
         if failure and not self.loop.leaving:
@@ -490,73 +482,13 @@ class Job:
                 self.recorder.note(number, known)
             if guard and not self._review(guard, may_wait=False, may_act=not guard.is_in_loop):
                 self.run.reporter.say(f"the save of step {number} is put off, as {guard.metric!r} is in doubt")
-                loop.owed = self._request(number, known, tag=name)
+                loop.owed = self._saving.request(number, known, tag=name)
                 return
-            request = self._request(number, known, tag=name)
+            request = self._saving.request(number, known, tag=name)
             loop.pending.observe(request.metrics)
-            self._save(request, start_s, wait=bool(wait), is_explicit=True)
+            self._saving.save(request, start_s, wait=bool(wait), is_explicit=True)
 
         self.call(save)
-
-    def _snapshot(self, *, is_ending: bool = False) -> Snapshot:
-        self.recorder.before_save()
-        with self.runtime.busy():
-            snapshot = self.tracking.snapshot(is_ending=is_ending)
-        if self.guard:
-            snapshot.trees[GUARD] = self.guard.learned()
-        return snapshot
-
-    @without_collection()
-    def _save(
-        self, request: SaveRequest, start_s: float, *, wait: bool, is_explicit: bool = False, may_put_off: bool = False
-    ) -> bool:
-        loop, request, is_last = self.loop, self.loop.with_debts(request), request.is_final
-        with self._saver.telling_failure(request.step), self.calling(SaveError, f"saving step {request.step}"):
-            if self.options.has_watchdog:
-                with self.watchdog.counting():
-                    finish_device_work()
-            with self.watchdog.counting(after_s=self.options.timeout_s):  # a state_dict() may be slow, or may hang
-                is_hidden, is_mid_step = self.tracking.gradient_state(may_put_off and loop.prefers_whole_steps)
-                snapshot = None if (is_hidden and not is_last) else self._snapshot()
-                checksums = self._replicas.look(snapshot) if snapshot else {}
-            vote = [request.step, is_hidden, is_mid_step, loop.is_patient(start_s), checksums]
-            steps, hidden, mid_step, patient, replicas = zip(*self.control.all_gather("capture", vote), strict=True)
-            if len(set(steps)) > 1:
-                raise SaveError(f"the ranks disagree on the step: they are saving steps {sorted(set(steps))[:8]}")
-            if any(hidden) and is_explicit and wait:
-                raise SaveError(f"cannot save step {request.step}: {HIDDEN}. Save after the optimizer's step.")
-        if snapshot is None or (any(hidden) and not is_last) or (any(mid_step) and all(patient)):
-            loop.put_off(request, is_hidden=any(hidden), is_explicit=is_explicit)
-            return False
-        if any(hidden):
-            self.run.reporter.warn(f"the last step is saved without its gradients, as {HIDDEN}")
-        with self._saver.telling_failure(request.step):
-            request = self._share(snapshot, request, replicas)
-        if loop.leaving:
-            self.runtime.signals.answer()
-        self._saver.votes.forget(DUE)
-        loop.begin_save(start_s)
-        self._saver.save(snapshot, request, start_s, wait=wait)
-        self._hooks.on_save(request.step)
-        loop.end_save()
-        self._last_saved = request
-        return True
-
-    @without_collection()
-    def _save_aside(self, step: int, **kind: bool) -> None:
-        """A base or a partial checkpoint, which lie beside the run's line."""
-        is_ending = "partial" in kind
-        with self.calling(SaveError, f"saving step {step}"):
-            request = self._request(step, self.loop.metrics if is_ending else {}, milestone=False, **kind)
-            is_possible = is_ending or not self.tracking.gradient_state()[0]
-            snapshot = self._snapshot(is_ending=is_ending) if is_possible else None
-            replicas = self.control.all_gather("aside", self._replicas.look(snapshot) if snapshot else None)
-        if snapshot is not None and None not in replicas:
-            self.commit(snapshot, self._share(snapshot, request, replicas))
-
-    def _share(self, snapshot: Snapshot, request: SaveRequest, replicas: Sequence[dict[str, str]]) -> SaveRequest:
-        self._replicas.share(snapshot, replicas)
-        return dataclasses.replace(request, drifted=self._replicas.have_drifted)
 
     def commit(self, snapshot: Snapshot, request: SaveRequest) -> None:
         """Save a snapshot, which need not have been made from live objects, and wait."""
@@ -649,13 +581,13 @@ class Job:
             try:
                 self.watchdog.end_loop()
                 if error is not None:
-                    self._note_failure(error)
+                    ending.note_failure(self._saver, self.loop, self.watchdog, error)
                     self.control.broken = self.control.broken or "the job is ending with an error"
                 with _collecting(failures):
                     self._finish_saving(is_collective, saves_rest)
                 if not self.control.broken:
                     with _collecting(failures):
-                        self._finish_run(is_collective and not failures, patience_s)
+                        ending.finish_run(self.run, self.loop, is_collective and not failures, patience_s)
             finally:
                 self._release()
             for each in failures[is_collective:]:
@@ -688,40 +620,11 @@ class Job:
             steps = set(self.control.all_gather("close", step))
         if step is not None and len(steps) == 1:
             try:
-                self._save_aside(step, partial=True, is_final=True)
+                self._saving.save_aside(step, partial=True, is_final=True)
             except CheckpointError as error:  # nobody has asked for this save, so it must not fail the job
                 if self.control.broken:
                     raise
                 self.run.reporter.warn(f"the steps since the last checkpoint are not saved: {error}")
-
-    def _finish_run(self, is_collective: bool, patience_s: float) -> None:
-        run = self.run
-        run.reporter.log("end", reason=self.loop.reason)
-        if is_collective or self.control.size == 1:
-            run.refresh()
-        self.loop.report()
-        if uploader := run.uploader:
-            is_thorough = is_collective and patience_s == math.inf
-            uploader.finish(run.housekeeper.catalog, patience_s, checks=is_thorough)
-            if is_thorough:
-                uploader.release_base()
-                run.rotate()  # what the copy held on to
-                run.finish_archive()  # what that has mended
-            uploader.check()
-
-    def _note_failure(self, error: BaseException) -> None:
-        log, step = self.run.reporter.log, None if self.loop.ended is None else self.loop.ended + 1
-        has_lost_peer = isinstance(error, CheckpointError) and (
-            self.control.has_lost_peer or self.run.group.has_lost_peer
-        )
-        if isinstance(error, (KeyboardInterrupt, Preempted)):
-            log("end", reason=self.loop.reason)
-        elif has_lost_peer or (tells_of_lost_peer(error) and frames.is_from_compiled_code(error)):
-            log("failure", step=step, cause=PEER_LOST)
-            self.watchdog.await_news()
-        else:
-            cause = events.cause_of(error)[:120]
-            log("failure", step=step, cause=cause, ranks=[self.control.rank], nodes=[self.options.node])
 
     def _release(self) -> None:
         """Let go of everything, but only once no worker needs it. If it is interrupted, it can be called again."""

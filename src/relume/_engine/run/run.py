@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from relume._engine.options import Options
 from relume._engine.restore.loader import restore
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.restore.run_reader import Found, RunReader
+from relume._engine.run import resuming
 from relume._engine.run.housekeeping import Housekeeper
 from relume._engine.run.outputs import Outputs
 from relume._engine.runtime import Runtime
@@ -34,7 +34,6 @@ from relume._group import Group
 from relume._policy import retention
 from relume._redundancy import schemes
 from relume._state.nodes import GUARD
-from relume._state.paths import Patterns
 from relume._state.snapshot import Snapshot
 from relume._storage import Folder
 from relume._text import some
@@ -155,22 +154,9 @@ class Run:
             elif starts_over or not own.history.has_trace:
                 self._start_afresh(own, choice.text or ("required=True" if is_required else None))
                 return None
-            request = _narrowed(request, is_own=source is own, has_origin=init_from is not None)
-            since = self._since_rollback(own, choice)
-            found = source.first_whole(
-                since or self._candidates(source, choice, is_own=source is own, is_continued=request.is_training),
-                lambda reader: restore(reader, request),
-                is_newest=bool(since) or not choice.text,
-            )
+            request = resuming.narrowed(request, is_own=source is own, has_origin=init_from is not None)
+            found, since = self._restore(source, request, choice, start_s)
             record, is_rollback = found.reader.record, bool(choice.text and not since)
-            doubts = (
-                source.history.warnings(choice, record, self.options.best) if is_rollback else source.history.doubts
-            )
-            for doubt in doubts:
-                self.reporter.warn(doubt)
-            if source is not own:
-                self.reporter.log("afresh", step=record.step, checkpoint=record.id)
-            found = self._announce(found, source, choice, self.runtime.monotonic() - start_s, request.is_training)
             if not self.has_begun:  # a requeued script repeats only its first call
                 self._rollback = choice.text
             if source is own:
@@ -180,6 +166,26 @@ class Run:
             else:
                 self._start(own, record if request.is_training else None)
             return Resumed(source, record, request.is_training, self._learned(found))
+
+    def _restore(
+        self, source: RunReader, request: RestoreRequest, choice: Choice, start_s: float
+    ) -> tuple[Found, list[Record]]:
+        """Returns what it has restored, and the saves since a rollback that is asked for again."""
+        reporter, history, best = self.reporter, source.history, self.options.best
+        is_first = not self.has_begun
+        since = resuming.since_rollback(history, choice) if is_first and request.is_own else []
+        found = source.first_whole(
+            since or resuming.candidates(source, request, choice, best, reporter),
+            lambda reader: restore(reader, request),
+            is_newest=bool(since) or not choice.text,
+        )
+        record = found.reader.record
+        for doubt in history.warnings(choice, record, best) if choice.text and not since else history.doubts:
+            reporter.warn(doubt)
+        if not request.is_own:
+            reporter.log("afresh", step=record.step, checkpoint=record.id)
+        repeated = choice.text if is_first and record.rollback == choice.text else None
+        return resuming.announce(found, source, reporter, start_s, request.is_training, repeated), since
 
     def _start_afresh(self, run_reader: RunReader, demand: str | None) -> None:
         history, location = run_reader.history, self.topology.location
@@ -192,24 +198,6 @@ class Run:
         self.reporter.say(f"{lack} in {location}: starting from step 0")
         self._start(run_reader, None)
 
-    def _candidates(self, source: RunReader, choice: Choice, *, is_own: bool, is_continued: bool) -> list[Record]:
-        """What to try, in order. The state in which a loop was left can start another run, but not continue one."""
-        line, left = source.candidates(choice, self.options.best), source.history.newest()
-        if choice.text or left is None or not left.partial:
-            return line
-        if not is_continued:
-            return [left, *line]
-        if not line and not is_own:
-            self.reporter.warn(
-                f"init_from has only the state in which a loop was left, so step {left.step} may be half done"
-            )
-            return [left]
-        self.reporter.say(
-            "passing over the state in which a loop was left, as it may hold half a step; "
-            f"resume(step={left.step}) takes it"
-        )
-        return line
-
     def _learned(self, found: Found) -> Any:
         is_same_size = len(found.reader.record.ranks) == self.group.size
         return found.reader.manifests[self.group.rank].trees.get(GUARD) if is_same_size else None
@@ -220,7 +208,7 @@ class Run:
             start_s, own = self.runtime.monotonic(), self._look()
             request = dataclasses.replace(request, is_own=True)
             found = own.first_whole([target], lambda reader: restore(reader, request), is_newest=False)
-            found = self._announce(found, own, Choice(), self.runtime.monotonic() - start_s, True)
+            found = resuming.announce(found, own, self.reporter, start_s)
             abandoned = self._abandoned
             self._start(own, target, found)
             self.outputs.cut(request.outputs)
@@ -235,43 +223,6 @@ class Run:
             raise UnrecoverableError(f"init_from={os.fspath(location)!r} holds no checkpoint. Check the path.")
         run_reader.check_fresh()
         return run_reader
-
-    def _since_rollback(self, run_reader: RunReader, choice: Choice) -> list[Record]:
-        """A rollback that is asked for again, by a requeued script, goes on from its own saves."""
-        since = []
-        for record in run_reader.history.newest_first() if choice.text and not self.has_begun else ():
-            if record.rollback != choice.text:
-                break
-            since.append(record)
-        return since
-
-    def _announce(
-        self, found: Found, run_reader: RunReader, choice: Choice, took_s: float, is_continued: bool
-    ) -> Found:
-        """Report a restore. Returns `found` with the damage that any rank has met."""
-        fetcher, record = found.reader.fetcher, found.reader.record
-        everyone = self.group.all_gather("sources", [sorted(fetcher.sources), sorted(fetcher.damaged)])
-        source = "+".join(sorted({each for sources, _ in everyone for each in sources}))
-        if run_reader.archive_failure:
-            self.reporter.warn(
-                f"going on without the archive, which may hold a newer checkpoint: {run_reader.archive_failure}"
-            )
-        if found.passed_over:
-            reasons = "; ".join(found.passed_over.values())
-            self.reporter.warn(
-                f"fell back to step {record.step} past damaged checkpoints, which are left in place: {reasons}"
-            )
-        details = [f"{size_text(record.size_bytes)}, {took_s:.2f} s, source: {source}"]
-        if len(record.ranks) != self.group.size:
-            details.append(f"resharded from {len(record.ranks)} ranks to {self.group.size}")
-        if found.passed_over:
-            details.append(f"passed over {len(found.passed_over)} damaged")
-        if choice.text and record.rollback == choice.text and not self.has_begun:
-            details.append(f"going on from the saves made since the rollback to {choice.text}")
-        doing = "resumed" if is_continued else "starting at step 0 with parts of"
-        text = f"{doing} step {record.step} from {run_reader.topology.location} ({'; '.join(details)})"
-        self.reporter.moved("restore", text, record, record.size_bytes, stall_s=took_s, source=source)
-        return found._replace(damaged={(volume, name) for _, damaged in everyone for volume, name in damaged})
 
     def _scheme(self, run_reader: RunReader) -> Scheme:
         asked, nodes = self.options.scheme, len(set(self.topology.nodes))
@@ -309,7 +260,7 @@ class Run:
         if self._writer is None and previous is None:
             self.reporter.log("afresh", step=0)
         housekeeper = self.housekeeper
-        self._abandoned = _abandoned(run_reader, previous if is_rollback else None)
+        self._abandoned = resuming.abandoned(run_reader, previous if is_rollback else None)
         self._unprotected = (run_reader, scheme, found) if housekeeper.take(run_reader, found) else None
         if self._writer is None and previous is not None and previous.leg:
             is_fetcher = self.group.rank == 0 and not run_reader.archive_failure
@@ -522,23 +473,3 @@ class Run:
         self.journal.close()
         if self.uploader is not None:
             self.uploader.close()
-
-
-def _narrowed(request: RestoreRequest, *, is_own: bool, has_origin: bool) -> RestoreRequest:
-    """`init_only`, and the `skip` that comes with it, are for the other run's checkpoint alone."""
-    request, surgery = dataclasses.replace(request, is_own=is_own, has_origin=has_origin), request.surgery
-    if surgery.only and is_own:
-        return dataclasses.replace(request, surgery=dataclasses.replace(surgery, only=Patterns(), skip=Patterns()))
-    return dataclasses.replace(request, is_training=False, given=None) if surgery.only else request
-
-
-def _abandoned(run_reader: RunReader, target: Record | None) -> Ranges:
-    """The checkpoints that the next commit leaves off its line: after a rollback to `target`, all since that too."""
-    history = run_reader.history
-    known = sorted({*history.records, *history.unreadable})
-    ranges = history.notes.abandoned[1] if target is None else (*target.abandoned, (target.id, known[-1]))
-    return tuple(
-        (after, last)
-        for after, last in ranges
-        if bisect_right(known, after) < bisect_right(known, last) or (run_reader.archive_failure and after < last)
-    )
