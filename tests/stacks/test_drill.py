@@ -19,3 +19,22 @@ def test_an_environment_that_starts_over_is_named_and_a_progress_bar_is_not():
     """)
     report = drill(words, "--steps", 3)
     assert (report["verdict"], named(report)) == ("diverged", [("object", "world")])
+
+
+def test_accelerate_is_exact_and_loses_nothing_of_relumes_own():
+    words = script("""
+        import accelerate, torch, relume.accelerate
+
+        torch.manual_seed(0)
+        accelerator = accelerate.Accelerator(cpu=True)
+        model, loader = accelerator.prepare(torch.nn.Linear(2, 1), torch.utils.data.DataLoader(torch.ones(6, 2), 2))
+        with relume.accelerate.attach(accelerator, "run") as ckpt:
+            step = ckpt.resume()
+            for epoch in range(loader.epoch, 3):
+                for batch in loader:
+                    accelerator.backward(model(batch).sum())
+                    step += 1
+                    ckpt.step(step)
+    """)
+    report = drill(words, "--steps", 8)
+    assert report["verdict"] == "exact" and "_loader" not in str(report)

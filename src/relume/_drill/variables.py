@@ -32,6 +32,10 @@ def own_modules() -> dict[str, ModuleType]:
     return {vars(each).get("__file__") or name: each for name, each in found.items() if isinstance(each, ModuleType)}
 
 
+def _is_relumes(value: Any) -> bool:
+    return type(value).__module__.partition(".")[0] == "relume"
+
+
 class _Scanner(scan.Scanner):
     """It also goes into what is tracked, for the attributes that a restore leaves out."""
 
@@ -57,6 +61,8 @@ class _Scanner(scan.Scanner):
         kind, saved, objects = kinds.kind_of(value), self._checksums.saved, self._checksums.objects
         if hasattr(type(value), "__next__") and kinds.draws_on(value, lambda each: id(each) in saved):
             kind = None  # it is new after a restart, and has lost nothing by that
+        if kind == "loader" and path.depth and _is_relumes(value) and _is_relumes(objects.get(path.root[1:])):
+            return  # an integration's, which saves its position for it
         if not (kind or kinds.is_own(value) or isinstance(value, _HOLDERS)):
             kind, package = "object", type(value).__module__.partition(".")[0]
             # What lies in a library's tracked object, such as an engine's timers, is that library's affair.
