@@ -241,6 +241,30 @@ def busy(kill=None, options=None, cut=9, limit=9, leaves=False, trouble=None, sa
     return {"weights": digest(model.state_dict(), stats), "step": step, "warnings": texts}
 
 
+def with_one_bar(limit, form):
+    """Only rank 0 has a progress bar, whose variable keeps the loop's iterator alive after a `break`."""
+    accelerator, model = accelerator_of(), Network()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader_of("shuffled", 20))
+    forms = {"around": lambda: tqdm(enumerate(loader)), "inside": lambda: enumerate(tqdm(loader))}
+    with heard() as texts, relume.accelerate.attach(accelerator, "run", every=1, timeout=20) as ckpt:
+        step = ckpt.resume()
+        for _ in range(loader.epoch, 9):
+            bar = forms[form]() if accelerator.is_main_process else None
+            for index, batch in enumerate(loader) if bar is None else bar:
+                accelerator.backward(model(batch).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+                step += 1
+                ckpt.step(step)
+                if index >= 1:
+                    break
+            accelerator.wait_for_everyone()
+            if step >= limit:
+                break
+    return {"weights": digest(model.state_dict()), "step": step, "warnings": texts}
+
+
 def stopping(patience):
     """It stops early, on a count that it tracks."""
     accelerator, model, stats = accelerator_of(), Network(), {"bad": 0}

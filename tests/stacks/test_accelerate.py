@@ -1,4 +1,7 @@
+import weakref
+
 import pytest
+from tqdm import tqdm
 
 import relume
 from tests.frameworks.warm import read_steps
@@ -70,6 +73,34 @@ def test_a_job_that_ends_inside_the_body_is_continued_exactly(launch, unbroken, 
     assert launch(BUSY, tmp_path, **arguments).codes == [code]
     assert launch(BUSY, tmp_path).finished == unbroken
     assert read_steps(tmp_path)[0] == saved + 1
+
+
+@pytest.mark.parametrize("form", ["around", "inside"])
+def test_a_break_that_only_some_ranks_report_stalls_none(launch, tmp_path, form):
+    def run(folder, limit):
+        return launch("accelerate_jobs.with_one_bar", tmp_path / folder, 2, limit=limit, form=form).finished
+
+    assert [each["step"] for each in run("cut", 4)] == [4, 4]
+    assert run("cut", 6) == run("whole", 6)
+
+
+@pytest.mark.parametrize("wrap", [iter, enumerate, lambda each: tqdm(enumerate(each)), lambda each: zip(tqdm(each))])
+def test_an_iterator_is_kept_only_if_more_than_its_loop_leads_to_it(wrap):
+    from relume.accelerate._holders import is_kept
+
+    class Loader:
+        def __iter__(self):
+            iterator = (each for each in [0])
+            self.iterator = weakref.ref(iterator)
+            return iterator
+
+    loader, found = Loader(), []
+    for _ in wrap(loader):
+        found.append(is_kept(loader.iterator))
+    variable = wrap(loader)
+    for _ in variable:
+        found.append(is_kept(loader.iterator))
+    assert found == [False, True]
 
 
 def test_a_job_that_leaves_at_each_multiple_goes_on_and_says_so(launch, unbroken, tmp_path):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import math
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -88,6 +89,8 @@ class Pass:
     is_resumed: bool = False
     padding: list[Any] = field(default_factory=list)
     """The tensors of its first samples, with which a dispatcher fills its last batch."""
+    iterator: Callable[[], object] = object
+    """Gives what the script's `for` statement asks, without keeping that alive."""
 
 
 class PreparedLoader:
@@ -116,7 +119,7 @@ class PreparedLoader:
         self.override: dict[str, Any] = {}
         """During a save: what takes the place of its state."""
         members = {
-            "__iter__": lambda _: self._iterate(running_loops()),
+            "__iter__": lambda _: self._new_iterator(),
             "epoch": property(lambda _: self.epoch),
             "_update_state_dict": lambda _: None,  # a StatefulDataLoader would start workers of its own
         }
@@ -296,12 +299,18 @@ class PreparedLoader:
         else:
             self._peeks += 1
 
-    def _iterate(self, made_in: list[Statement]) -> Iterator[Any]:
+    def _new_iterator(self) -> Iterator[Any]:
+        iterator = self._iterate(running_loops(), lambda: reference())
+        reference: Callable[[], object] = weakref.ref(iterator)
+        return iterator
+
+    def _iterate(self, made_in: list[Statement], itself: Callable[[], object]) -> Iterator[Any]:
         site, is_new = Site.here(made_in, self._run.outer_loops), True
         statements = frames.loops_around(frames.stack_of(sys._getframe()))
         self._run.undo_repeats(site)
         while (loop := self._begin(site)) is not None:
             restores, before, has_run_out = self._restores, loop.batches, False
+            loop.iterator = itself
             self._loops.append(loop)
             try:
                 self._run.saves.begin(site)

@@ -15,8 +15,9 @@ from relume._engine.job.job import Job
 from relume._script.selection import LOCALS
 from relume._state import generators
 from relume.accelerate._breaks import exits_after, has_sequel
+from relume.accelerate._holders import is_kept
 from relume.accelerate._loader import Pass, Point, PreparedLoader
-from relume.accelerate._script_loops import Site, all_loops, asking_statement, is_round_over, running_loops
+from relume.accelerate._script_loops import Site, Statement, all_loops, asking_statement, is_round_over, running_loops
 
 
 class Saves:
@@ -30,6 +31,10 @@ class Saves:
         """Those of the `for` statement that the held save waits for. A `zip` has several."""
         self._is_second = False
         """Whether the held save stands in for one that was made too early."""
+        self._is_heard = True
+        """Whether all ranks will hear of it at the same point if the script leaves that statement early."""
+        self._kept: dict[Statement | None, bool] = {}
+        """For each statement, whether this rank's script holds on to its iterator."""
         self._way_out: WayOut | None = None
         self._left: tuple[dict[PreparedLoader, Any], Any] | None = None
         """The loaders and the global generators as they were when the script left that statement early."""
@@ -60,6 +65,17 @@ class Saves:
         """Whether the loop has more to do in this round, once its call of Relume returns."""
         return not is_round_over(self._statement) and self._is_in_loop()
 
+    def _is_kept(self) -> bool:
+        if self._job.control.size > 1 and self._statement not in self._kept:
+            self._kept[self._statement] = any(is_kept(each.iterator) for each in self._passes)
+        return self._kept.get(self._statement, False)
+
+    def _on_any_rank(self, *facts: bool) -> list[bool]:
+        """Collective, for a save that may be held. The first answer is whether the loop's round has a rest."""
+        is_unheard, *answers = self._job.on_any_rank(self._is_kept(), self._has_rest(), *facts)
+        self._is_heard = not is_unheard
+        return answers
+
     @contextmanager
     def _at(self, point: Point, states: dict[PreparedLoader, Any] | None = None) -> Iterator[None]:
         for each in self._loaders:
@@ -86,7 +102,7 @@ class Saves:
         self._find_loop()
         # A body may have any number of steps, and a job that is leaving can't wait for them all.
         is_late = was_held and not loop.is_patient(job.runtime.monotonic())
-        has_rest, is_late, is_short = job.on_any_rank(self._has_rest(), is_late, not loop.has_time_for_two_saves)
+        has_rest, is_late, is_short = self._on_any_rank(is_late, not loop.has_time_for_two_saves)
         # A script that works its first epoch out from the step would leave out all that follows the epoch's last batch.
         if not self._passes or is_late or not (has_rest or (self._is_spent and not held.is_urgent)):
             return self._make(Point.INSIDE if has_rest else Point.END, goes_on=True)
@@ -100,7 +116,7 @@ class Saves:
     def save(self, save: Callable[[], object]) -> None:
         """For a save that the script asks for now."""
         self._find_loop()
-        [has_rest] = self._job.on_any_rank(self._has_rest())
+        [has_rest] = self._on_any_rank()
         with self._at(Point.INSIDE if has_rest else Point.END):
             save()
         if has_rest and self._passes and self._job.loop.owed is None:
@@ -136,6 +152,8 @@ class Saves:
         job.tracking.read_variables()
         if way != WayOut.RAN_OUT and not self._is_spent:
             self._left = {each: each.state_dict() for each in self._loaders}, generators.encode_globals()
+        if not self._is_heard:  # a rank that has not heard would not join the save
+            return
         with job.raising_later():
             if way == WayOut.RAN_OUT and held.is_urgent:
                 self._make(Point.REQUEST, goes_on=False)
@@ -147,9 +165,11 @@ class Saves:
 
     def finish(self, is_asked: bool = True) -> None:
         """The job ends. Unless it `is_asked` to by a call, the program is exiting."""
-        if self._way_out == WayOut.ERROR and is_asked and not isinstance(sys.exc_info()[1], SystemExit):
-            self._job.forget_held_save()  # the state may have half of the body
         if self._job.held is None:
+            return
+        has_raised = self._way_out == WayOut.ERROR and is_asked and not isinstance(sys.exc_info()[1], SystemExit)
+        if self._job.on_any_rank(has_raised) == [True]:
+            self._job.forget_held_save()  # the state may have half of the body
             return
         now = generators.encode_globals()
         states, then = self._left or ({}, now)
