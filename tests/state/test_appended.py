@@ -68,6 +68,18 @@ def test_a_rollback_cuts_it_back_and_a_job_that_only_looks_does_not(tmp_path):
     assert rows(tmp_path / "rows") == list(range(1, 7))
 
 
+def test_a_look_back_after_the_last_step_leaves_all_rows(tmp_path):
+    script = WAYS["an open file"] + LOOP.replace("file.close()", "ckpt.resume(step=12)")
+    for total in (14, 15):
+        launch(tmp_path, script.replace("steps(14)", f"steps({total})"), options={"keep": None})
+    assert (rows(tmp_path / "rows"), list(tmp_path.glob("rows.*"))) == (list(range(1, 16)), [])
+
+
+def test_a_reader_describes_it(tmp_path):
+    job(tmp_path, 5)
+    assert relume.open(tmp_path / "run").describe()["rows"] == {"file": str(tmp_path / "rows"), "length": 8}
+
+
 def test_the_guard_cuts_it_back(tmp_path):
     with heard(), relume.Checkpointer(tmp_path / "run", every=4, guard="loss") as ckpt:
         ckpt.track(rows=relume.Appended(tmp_path / "rows"))
@@ -132,6 +144,18 @@ def test_ranks_have_files_of_their_own_and_one_that_only_the_first_writes(tmp_pa
             run_ranks(ranks, lambda group, until=until: body(group, until))
     assert [rows(tmp_path / name) for name in ("own0", "own1", "shared")] == [list(range(1, 15))] * 3
     assert rows(tmp_path / "own2") == list(range(9, 15))
+
+
+def test_the_file_of_a_rank_that_is_gone_is_named(tmp_path):
+    def body(group):
+        with relume.Checkpointer(tmp_path / "run", group=group) as ckpt:
+            ckpt.track(own=relume.Appended(tmp_path / f"own{group.rank}"), shared=relume.Appended(tmp_path / "all"))
+            list(ckpt.steps(1))
+
+    with heard() as warnings:
+        run_ranks(3, body), run_ranks(2, body)
+    [warning] = set(warnings)
+    assert "own2" in warning and "own1" not in warning
 
 
 def test_what_cannot_be_cut_is_refused(tmp_path):

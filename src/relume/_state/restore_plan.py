@@ -48,6 +48,7 @@ from relume._state.targets import Layout
 from relume._state.tracked import Tracked
 from relume._state.tree import Labels, root_of
 from relume._state.walk import walk
+from relume._text import some
 from relume.errors import MismatchError
 
 MISSING = "is not in the checkpoint"
@@ -457,6 +458,11 @@ class RestorePlan(ArrayPlan):
             mine = dict(by_rank).get(self.layout.rank, by_rank[0][1])
             return self.bind(variants[mine] | {"own": True}, live, path, place)
         if rule is None and {*map(type_of, variants)} == {"appended"}:
+            kept = {variants[at]["name"] for rank, at in by_rank if rank < self.layout.size}
+            if self.changes and self.changes.is_own and (gone := {each["name"] for each in variants} - kept):
+                self.warnings.append(
+                    f"no rank is left for {some(sorted(gone))}, so the rows from after the checkpoint stay there."
+                )
             return self.bind(choose_mark(variants, live), live, path, place)
         if rule is None and self.usual_rule is reducers.first:
             self.warnings.append(

@@ -199,6 +199,8 @@ def describe(node: Any) -> Any:
         return {"same as": node["to"]}
     if kind == "code":
         return node["text"]
+    if kind == "appended":
+        return {"file": node["name"], "length": node["length"]}
     if kind in ("dict", "fields", "parts", "module", "reduced"):
         return {_hashable(describe(key)): describe(each) for part, key, each in children(node) if part != "buffers"}
     if kind in ("list", "tuple", "deque", "set", "frozenset"):

@@ -312,6 +312,7 @@ class Job:
 
     def _end_step(self, step: int, *, is_final: bool) -> Metrics:
         metrics = self.loop.end_step(step, is_final=is_final)
+        self.run.outputs.keep_cuts()
         self.tracking.read_variables()
         if self.guard:
             self.guard.end_step(step)
@@ -606,7 +607,7 @@ class Job:
             self.conclude()
         if not self.control.broken:
             self.recorder.read_devices()
-        if not (loop.steps_seen or loop.begun or self._saves_seen):
+        if not loop.begun:
             self.run.outputs.take_back()
         # A rank that waits for its peers at its exit must have reason to think that they are leaving too.
         is_safe = loop.was_left_on_purpose or self.control.size == 1 or self.held

@@ -17,7 +17,7 @@ from relume.errors import CheckpointError
 
 
 class Outputs:
-    """One job's cuts. Until it has run a step, it may be one that only looks, and so can take them back."""
+    """One job's cuts. Until a step or a save follows, the job may only be looking, and so can take them back."""
 
     def __init__(self, topology: Topology) -> None:
         self._topology, self._group = topology, topology.group
@@ -69,14 +69,18 @@ class Outputs:
                 return typed(unseal("outputs", data, names.OUTPUTS).get("marks"), dict, "marks")
         return {}
 
+    def keep_cuts(self) -> None:
+        """The job has built on them. Not collective."""
+        self._cuts.clear()
+
     def take_back(self) -> None:
-        """For a job that has run no step: undo each cut, unless the file has changed since. Not collective."""
+        """Undo each cut that is not to be kept, unless the file has changed since. Not collective."""
         while self._cuts:
             output, mark, side = self._cuts.pop()
             with suppress(OSError):
                 if output.mark() == mark:
                     output.put_back(side)
-                    say(f"put back what was cut off {output.name}, since no step has run")
+                    say(f"put back what was cut off {output.name}, since no step has followed")
 
 
 def _identity(output: Output) -> str:
