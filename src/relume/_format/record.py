@@ -61,6 +61,8 @@ class Record:
     """Whether the run's replicas have been seen to differ, so that each rank has saved its own."""
     stops: int | None = None
     """How many of the run's loops with no total have stopped."""
+    stopped: bool = False
+    """Whether the script called `stop` in this very step."""
 
     @property
     def is_aside(self) -> bool:
@@ -119,6 +121,7 @@ class Record:
             leg=optional("leg", names.ID),
             info=typed(fields.get("info", {}), dict, "info"),
             drifted=typed(fields.get("drifted", False), bool, "drifted"),
+            stopped=typed(fields.get("stopped", False), bool, "stopped"),
             stops=integer(fields["stops"], "stops", 1, MAX_STEPS) if "stops" in fields else None,
             non_finite={
                 key: integer(count, "a count", 1, MAX_STEPS)

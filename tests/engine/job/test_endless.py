@@ -41,3 +41,14 @@ def test_each_loop_runs_until_it_stops_and_stays_stopped(tmp_path):
     assert solve(tmp_path) == ([], [9, 10, 11, 12, 13])
     assert solve(tmp_path) == ([], [])
     assert solve(tmp_path, total=15) == ([14, 15], [])
+
+
+def test_a_loop_with_a_total_goes_on_after_a_stop_and_says_so(tmp_path, capsys):
+    def job():
+        with relume.Checkpointer(tmp_path) as ckpt:
+            for step in ckpt.steps(4):
+                if step == 2:
+                    ckpt.stop()
+        return step, "had called stop() in step 2" in capsys.readouterr().err
+
+    assert [job(), job()] == [(2, False), (4, True)]

@@ -62,6 +62,8 @@ class Loop:
         self.stops = self.stops_passed = 0
         """How many loops with no total have stopped in the run, and how many of those this job has got past."""
         self.is_stopping = self.is_endless = self.has_unsaved_steps = False
+        self.stopped_at: int | None = None
+        """The restored step, if `stop` was called in it."""
         self.metrics: Metrics = {}
         """Reported since the last `step` or `save`."""
         self.owed: SaveRequest | None = None
@@ -104,6 +106,7 @@ class Loop:
         """Go on from a restore, or from the start."""
         self.ended, self.begun, self.has_unsaved_steps = restored.step if restored else 0, 0, False
         self.stops = (restored and restored.stops) or 0
+        self.stopped_at = restored.step if restored and restored.stopped else None
         self.stops_passed = min(self.stops_passed, self.stops)
         self.metrics, self._saved_metrics, self.owed = {}, (-1, {}), None
         self._deadline.restart()

@@ -52,7 +52,8 @@ class Saving:
     def request(self, step: int, metrics: Metrics, **more: Any) -> SaveRequest:
         more |= {"sound_step": self._guard.sound_step, "spike_limit": self._guard.limit} if self._guard else {}
         more.setdefault("milestone", self._loop.is_milestone(step))
-        return SaveRequest(step, plain_metrics(metrics), info=self.info, stops=self._loop.stops_by_now or None, **more)
+        more |= {"stops": self._loop.stops_by_now or None, "stopped": self._loop.is_stopping}
+        return SaveRequest(step, plain_metrics(metrics), info=self.info, **more)
 
     def _snapshot(self, *, is_ending: bool = False) -> Snapshot:
         self._recorder.before_save()

@@ -76,6 +76,11 @@ def _steps(job: Job, total: float, has_resumed: bool) -> Iterator[int]:
             "this loop had stopped in an earlier job, and stays stopped. To go on, give steps() a total."
         )
         return
+    if loop.stopped_at == done < total < math.inf:
+        job.run.reporter.say(
+            f"an earlier job had called stop() in step {done}, and this loop goes on, since it has a total. If that "
+            "was meant to end the run, use steps(None), which stays stopped."
+        )
     try:
         job.begin_loop(total, has_resumed=has_resumed)
         while done < total and not loop.is_stopping:
@@ -100,5 +105,5 @@ def _note_way_out(job: Job, stack: frames.Stack) -> None:
     if loop.open_step is not None and loop.way_out != WayOut.RAN_OUT:
         job.run.reporter.warn(
             f"the loop was left during step {loop.open_step}, so a restart repeats the steps since the last whole "
-            "checkpoint. To end early for good, call ckpt.stop() instead of break, and let the step run to its end."
+            "checkpoint. To end early, call ckpt.stop() instead of break, and let the step run to its end."
         )

@@ -55,6 +55,7 @@ class SaveRequest:
     info: dict[str, Any] = dataclasses.field(default_factory=dict)
     drifted: bool = False
     stops: int | None = None
+    stopped: bool = False
     is_final: bool = False
     """Whether the job has done its work, so that no later save will come upon rot that this one builds on."""
 
