@@ -39,6 +39,10 @@ FORGOTTEN = {
         "class Clock:\n    t = 0\n    def tick(self): self.t += 1; return self.t\nclock = Clock()",
         "x = x * clock.tick()",
     ),
+    "solver.fields": (
+        "class Solver: ...\nsolver = Solver(); solver.fields, solver.out = {'u': np.ones(2)}, open('rows', 'a')",
+        "solver.fields['u'] += 1; x = x * solver.fields['u'][0]",
+    ),
     "level": ("level = 1.0\ndef lower():\n    global level\n    level /= 2", "lower(); x = x * level"),
     "drift": (
         "drift = torch.zeros(4)\ndef timed(u): start = time.time(); return u + 1, time.time() - start",
@@ -46,6 +50,8 @@ FORGOTTEN = {
     ),
     "first": ("first = None", "\n    if step == 1: first = model.bias.sum().item()\n    x = x * (first or 1)"),
     "ids": ("ids = itertools.count(1)", "x = x / next(ids)"),
+    "price": ("price = np.ones(4)", "price = np.exp(np.log(price) + 0.1); x = x * price.sum()"),
+    "u": ("u = np.ones(4)\ndef advance(*fields): return fields[0] + 1", "u = advance(u); x = x * u.sum()"),
     "best": ("best = 9.0", "best = min(best, float(x.sum())); x = x + best"),
 }
 HARMLESS = {

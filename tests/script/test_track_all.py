@@ -7,6 +7,7 @@ import torch
 
 import relume
 from tests.support.alone import heard
+from tests.support.ranks import run_ranks
 from tests.support.scripts import launch
 
 SIMULATION = """
@@ -102,6 +103,97 @@ def test_a_variable_that_only_the_loop_makes_comes_back(tmp_path):
     """
     launches = [launch(tmp_path / "whole", script), launch(tmp_path, script, kill_at=11), launch(tmp_path, script)]
     assert (launches[2].result, [each.warnings for each in launches]) == (launches[0].result, [[], [], []])
+
+
+SOLVER = """
+class Solver:
+    def advance(self):
+        self.t += 0.1
+        print(self.t, file=self.out)
+solver = Solver()
+solver.t, solver.out = 0.0, open("rows", "a", buffering=1)
+"""
+MODELS = """
+model = torch.nn.Linear(2, 2)
+new = lambda rate: torch.optim.Adam(model.parameters(), rate)
+optimizer, other = new(0.1), torch.optim.SGD(model.parameters(), 0.1, 0.9)
+def train(): model(torch.randn(2)).square().sum().backward(), optimizer.step(), optimizer.zero_grad()
+"""
+CARRIED = {  # what comes before the loop, what is in it, and the result
+    "a name like a bar's": ("u_bar, u = np.eye(2) * 1.1, np.ones(2)", "u = u_bar.dot(u)", "u"),
+    "read by a lambda": ("u = 1.0; rate = lambda: u * 1.1", "u = rate()", "u"),
+    "read by a function in a list": ("u = 1.0\ndef rate(): return u * 1.1\nterms = [rate]", "u = terms[0]()", "u"),
+    "read by a function that is passed on": (
+        "u = 1.0\ndef rate(by): return u * by",
+        "u = sum(map(rate, [1.1])); rate(1)",
+        "u",
+    ),
+    "read by a function of the loop's": ("u = 1.0", "def rate(by): return u * by\n    u = sum(map(rate, [1.1]))", "u"),
+    "only printed": ("best = None", "if step == 3: best = random.random()", "print(best) or globals()['best']"),
+    "only printed, and made in the loop": ("", "if step == 3: best = 1", "print(best) or globals()['best']"),
+    "an object that holds its file": (SOLVER, "solver.advance()", "solver.t, open('rows').read()"),
+    "a writer of rows": (
+        "import csv; rows = csv.DictWriter(open('rows', 'a', buffering=1), 'a')",
+        "rows.writerow({'a': step})",
+        "open('rows').read()",
+    ),
+    "an optimizer that is made anew": (MODELS, "if step == 5: optimizer = new(0.01)\n    train()", "model.bias"),
+    "an optimizer that is swapped": (MODELS, "if step == 5: optimizer = other\n    train()", "model.bias"),
+}
+AROUND = """{}
+ckpt.track_all()
+for step in ckpt.steps(14):
+    check(step)
+    {}
+result = {}
+"""
+
+
+@pytest.mark.parametrize("case", CARRIED)
+def test_all_that_the_loop_may_carry_comes_back(tmp_path, case):
+    script = AROUND.format(*CARRIED[case])
+    launches = [launch(tmp_path / "whole", script), launch(tmp_path, script, kill_at=11), launch(tmp_path, script)]
+    assert (launches[2].result, [each.warnings for each in launches]) == (launches[0].result, [[], [], []])
+
+
+def test_an_object_that_a_restart_would_not_make_is_named_at_once(tmp_path):
+    inside = "if step == 5: optimizer = torch.optim.RMSprop(model.parameters())\n    train()"
+    [warning] = launch(tmp_path, AROUND.format(MODELS, inside, None), kill_at=7).warnings
+    assert "`optimizer` has changed its class from Adam to RMSprop" in warning
+
+
+def test_a_function_takes_the_global_file_that_it_prints_to(tmp_path):
+    script = """
+    log = open("rows", "a", buffering=1)
+    def main():
+        ckpt.track_all()
+        for step in ckpt.steps(14):
+            print(step, file=log)
+            check(step)
+    main()
+    """
+    launch(tmp_path, script, kill_at=11), launch(tmp_path, script)
+    assert (tmp_path / "rows").read_text().split() == [*map(str, range(1, 15))]
+
+
+@pytest.mark.parametrize("ghosts", [0, 1])
+def test_the_array_around_a_shard_does_not_stand_in_the_way_of_other_ranks(tmp_path, ghosts):
+    def body(group, total):
+        size = 12 // group.size
+        u = np.zeros(size + 2 * ghosts)
+        field = relume.Shard(u[ghosts : ghosts + size], offset=(group.rank * size,), shape=(12,))
+        with relume.Checkpointer(tmp_path, group=group) as ckpt:
+            ckpt.track_all()
+            for _ in ckpt.steps(total):
+                u += np.arange(len(u)) - ghosts + group.rank * size
+        return field.local.tolist(), u[0]
+
+    with heard() as warnings:
+        run_ranks(3, lambda group: body(group, 1))
+        same = run_ranks(3, lambda group: body(group, 2))
+        fewer = run_ranks(2, lambda group: body(group, 3))
+    assert same[1][1] == 2 * (4 - ghosts) and warnings == []
+    assert fewer[0][0] + fewer[1][0] == [3 * at for at in range(12)]
 
 
 def test_what_it_cannot_reach_is_warned_of(tmp_path):

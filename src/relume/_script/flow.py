@@ -8,12 +8,13 @@ and for choices that the script is told of.
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from relume._script.source import Source
+from relume._script.source import Source, definitions, outer_names
 
 CLOCK, CHANCE, RESTORED = "(clock)", "(chance)", "(restored)"
 """Sources that are no variables: the time, the system's entropy, and what `resume()` gives."""
@@ -80,9 +81,12 @@ class Flow:
         """The variables of the `running` functions keep their plain names."""
         self.read_first: set[str] = set()
         """Those whose first value is read, other than for a log."""
+        self.exposed: set[str] = set()
+        """Those whose first value may be read in any way. To be in it needlessly does less harm than to be left out."""
         self.written: set[str] = set()
         self.rebound: set[str] = set()
         """Those that are given another object by `=`."""
+        self.rebound_in_loop: set[str] = set()
         self.updated: set[str] = set()
         """Those whose next value is made from their first."""
         self.altered: set[str] = set()
@@ -105,7 +109,11 @@ class Flow:
         self._outer_counters: set[str] = set()
         self._scope: dict[str, str] = {}
         self._entered: list[ast.FunctionDef] = []
-        self._calls = 0
+        self._calls = self._loops = 0
+        self._known: set[ast.AST] = set()
+        """The functions and lambdas whose reads have been counted where they happen."""
+        self._statements: set[ast.AST] = set()
+        """The expressions whose value is thrown away."""
 
     def behind(self, keys: Iterable[str], *, is_direct: bool = False) -> set[str]:
         """Those keys, and all that their values may have been made from. With `is_direct`, only by arithmetic."""
@@ -153,12 +161,16 @@ class Flow:
         if isinstance(part, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Lambda)):
             own = {each.id for each in ast.walk(part) if isinstance(each, ast.Name) and type(each.ctx) is ast.Store}
             own |= {each.arg for each in ast.walk(part) if isinstance(each, ast.arg)}
+            self._known.add(part)
             outer, self._scope = self._scope, self._scope | {name: f"(inner):{name}" for name in own}
             found = self._read_all(ast.iter_child_nodes(part), deciders, is_logged=is_logged)
             self._scope = outer
             return found
         found = set(self._chain(part)[-1:])
         self.read_first |= set() if is_logged else found - self._overwritten
+        self._expose(found)
+        for function in self._source.functions.get(part.id, ()) if isinstance(part, ast.Name) else ():
+            self._expose(outer_names(function))  # whoever is given a function may call it
         inner = self._read_all(ast.iter_child_nodes(part), deciders, is_logged=is_logged)
         if isinstance(part, ast.Dict):
             for name, value in zip(part.keys, part.values, strict=True):
@@ -167,6 +179,9 @@ class Flow:
             isinstance(part, ast.Subscript) and found != set(self._chain(part.value)[-1:])
         )
         return found | (_beside(inner) if is_named or isinstance(part, (ast.Tuple, ast.List, ast.Dict)) else inner)
+
+    def _expose(self, keys: Iterable[str]) -> None:
+        self.exposed |= set(keys) - self._overwritten
 
     def _read_all(self, parts: Iterable[ast.AST], deciders: set[str], *, is_logged: bool = False) -> set[str]:
         return set[str]().union(*(self.read(each, deciders, is_logged=is_logged) for each in parts))
@@ -178,7 +193,7 @@ class Flow:
         if functions and owner is None and self._calls < _MAX_CALLS:
             return set[str]().union(*(self._enter(each, call, None, deciders) for each in functions))
         receiver = self._chain(owner or call.func)
-        is_logged = is_logged or bool(_LOGGING.search("".join([*receiver, ".", name])))
+        is_logged |= call in self._statements and bool(_LOGGING.search("".join([*receiver, ".", name])))
         at = _OUTPUTS.get(name, len(call.args))
         outputs = [*call.args[at : at + 1], *(each.value for each in call.keywords if each.arg in ("out", "recvbuf"))]
         outputs += [owner] if owner and _REFILLING.fullmatch(name) else []
@@ -217,12 +232,17 @@ class Flow:
         names = [each.arg for each in (*function.args.posonlyargs, *function.args.args)]
         prefix = "" if function in self._running else f"{function.name} {function.lineno}:"
         scope = {name: prefix + name for name in {*stored, *(each.arg for each in parts if isinstance(each, ast.arg))}}
-        given: dict[Any, ast.expr] = {}
+        given: list[tuple[Any, ast.expr]] = []
         if call is not None:
             positional = [owner, *call.args] if owner and function in self._source.methods else call.args
-            given = dict(zip(names, positional, strict=False)) | {each.arg: each.value for each in call.keywords}
-        for name, argument in given.items():
-            if prefix and name in scope and name not in stored and isinstance(argument, (ast.Name, ast.Attribute)):
+            rest = getattr(function.args.vararg, "arg", None)
+            given = [*zip(itertools.chain(names, itertools.repeat(rest)), positional, strict=False)]
+            given += [(each.arg, each.value) for each in call.keywords]
+            self._known.add(function)
+        for name, argument in given:
+            is_plain = name in scope and name not in stored and name != rest
+            if prefix and is_plain and isinstance(argument, (ast.Name, ast.Attribute)):
+                self._expose(self._chain(argument))
                 self._read_all(ast.iter_child_nodes(argument), deciders)
                 scope[name] = self._chain(argument)[-1]
             else:
@@ -268,6 +288,12 @@ class Flow:
         for key, sources in aside._sources.items():
             self._sources[key] |= sources
 
+    def expose_unseen(self) -> None:
+        """A function or a lambda that has not been seen to run may still be called, at any point."""
+        for file in self._source.files[:1]:
+            unseen = set(definitions(file.tree, self._running)) - self._known
+            self.exposed.update(*map(outer_names, unseen), self.read_first)
+
     def _alter(self, chain: list[str]) -> None:
         self.altered.update(chain, *(self._holders[key] for key in chain))
 
@@ -312,6 +338,7 @@ class Flow:
             self._update(chain[-1:], values)
         elif not isinstance(target, ast.Subscript) or chain != self._chain(target.value):
             self.rebound.update(chain[-1:])
+            self.rebound_in_loop.update(chain[-1:] if self._loops else ())
             self._overwrite(chain[-1:], values)
         elif self._fills(target.slice):
             self._overwrite(chain[-1:], values)
@@ -345,7 +372,9 @@ class Flow:
             self.driven |= items if is_outer else set()
             for key in targets:
                 self._holders[key] |= items
+        self._loops += 1
         self.run(loop.body, deciders)
+        self._loops -= 1
 
     def run(self, parts: Iterable[ast.AST], deciders: set[str]) -> None:
         """Run statements."""
@@ -379,9 +408,13 @@ class Flow:
                         self._sources[f"{self._entered[-1].lineno} returns {at}"] |= self.read(each, deciders)
                 case ast.Break() | ast.Continue() | ast.Return():
                     self.effects |= deciders | self.read(part, deciders)
+                case ast.Expr(value=value):
+                    self._statements.add(value)
+                    self.read(value, deciders)
                 case ast.expr():
                     self.read(part, deciders)
                 case ast.FunctionDef(name=name):
+                    self._known.add(part)
                     self._overwrite([self._scope.get(name, name)], set())
                 case ast.ClassDef() | ast.Assert() | ast.Delete():
                     pass

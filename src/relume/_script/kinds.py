@@ -6,6 +6,7 @@ import gc
 import io
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -33,7 +34,7 @@ _OUTPUT = (
     "progressbar.",
 )
 _OURS = ("relume.checkpointer.", "relume._engine.", "relume._group.", "relume._checkpoint.", "relume.Checkpoint")
-_MAX_REFERENTS = 300
+_MAX_REFERENTS, _MAX_ITEMS = 300, 64
 
 
 def is_own(value: Any) -> bool:
@@ -78,15 +79,37 @@ def _is_outlet(value: Any) -> bool:
     return classes.descends(type(value), _OUTPUT) or (registry.handler_of(value).is_code and not is_plumbing)
 
 
+def is_handle(value: Any) -> bool:
+    """Whether its type alone shows it to be an output, code, or a part of Relume."""
+    is_listed = classes.descends(type(value), (*_OUTPUT, *_OURS))
+    return is_listed or output_of(value) is not None or registry.handler_of(value).is_code
+
+
 def is_output(value: Any) -> bool:
     """Whether it is a handle, or a logger, a progress bar or a figure: something that only takes what the job says."""
-    if classes.descends(type(value), (*_OUTPUT, *_OURS)) or output_of(value) or registry.handler_of(value).is_code:
+    if is_handle(value):
         return True
-    if isinstance(value, CONTAINERS) or kind_of(value) or registry.handler_of(value).arrays:
+    if isinstance(value, CONTAINERS) or _is_state(value):
         return False
     parts = classes.attributes(value).values()
     others = [each for each in parts if type(each) in JSON_TYPES or not _is_outlet(each)]
-    return len(others) < len(parts) and not any(kind_of(each) or registry.handler_of(each).arrays for each in others)
+    if len(others) == len(parts):
+        return False
+    tables = [each.values() if isinstance(each, dict) else each for each in others if isinstance(each, CONTAINERS)]
+    items = [item for each in tables for item in islice(each, _MAX_ITEMS)] if is_own(value) else []
+    return not any(map(_is_state, others + items))
+
+
+def _is_state(value: Any) -> bool:
+    return bool(kind_of(value) or registry.handler_of(value).arrays)
+
+
+def file_behind(value: Any) -> Any:
+    """The file that a writer of the `csv` module appends to, or None."""
+    if not classes.descends(type(value), ("_csv.", "csv.")):
+        return None
+    methods = gc.get_referents(getattr(value, "writer", value))
+    return next(filter(output_of, (getattr(each, "__self__", None) for each in methods)), None)
 
 
 def draws_on(iterator: Any, is_wanted: Callable[[Any], bool]) -> bool:

@@ -20,6 +20,7 @@ from relume._state.capture import Capture, Refusal
 from relume._state.nodes import RESERVED, UnsupportedError
 from relume._state.origins import is_plain
 from relume._state.paths import Patterns
+from relume._state.shard import Shard
 from relume._state.variables import scope_of
 from relume._state.walk import walk
 from relume._text import some
@@ -41,6 +42,8 @@ class Selection:
     """More of them, which only the loop makes."""
     scopes: dict[str, list[str]] = field(default_factory=dict)
     """The names of those, by the scope that has them."""
+    around_shards: list[str] = field(default_factory=list)
+    """The paths of arrays that are a `Shard`'s memory, perhaps with a rim. They fit only the layout that saved."""
     left_out: list[str] = field(default_factory=list)
     """The paths of datasets, and of what can't be saved, inside the objects."""
     unsaved: list[str] = field(default_factory=list)
@@ -49,7 +52,7 @@ class Selection:
 
     @property
     def text(self) -> str:
-        taken = some([*self.objects, *self.rebound, *self.to_come], 30) or "nothing"
+        taken = some([*(self.objects | self.rebound), *self.to_come], 30) or "nothing"
         return f"tracking {taken}" + (f"; can't save {some(self.unsaved)}" if self.unsaved else "")
 
 
@@ -59,6 +62,7 @@ def _ahead(frame: FrameType, variables: Mapping[str, Any]) -> Flow:
     flow = Flow(Source([place], variables.values()), [position.function])
     flow.run_ahead([each for rest in position.rests for each in rest])
     flow.run_callbacks({name for name, each in variables.items() if not kinds.is_output(each)})
+    flow.expose_unseen()
     return flow
 
 
@@ -73,12 +77,21 @@ def _prune(visit: Any) -> bool:
     return is_dataset
 
 
+def _has_more_than_output(value: Any, flow: Flow) -> bool:
+    """An object of the script's that holds a file or a logger may be a solver as well as a log."""
+    parts = classes.attributes(value) if kinds.is_own(value) and not kinds.is_handle(value) else {}
+    changed = flow.written | flow.altered
+    return any(output_of(each) or (f".{name}" in changed and not kinds.is_output(each)) for name, each in parts.items())
+
+
 def _is_wanted(name: str, value: Any, flow: Flow) -> bool:
     """Whether an object may be state. Nothing but the source tells a constant, so without it there are none."""
     if output_of(value):
         return not getattr(value, "closed", False)
-    if is_plain(value) or kinds.is_output(value) or kinds.is_dataset(value):
+    if is_plain(value) or kinds.is_dataset(value):
         return False
+    if kinds.is_output(value):
+        return _has_more_than_output(value, flow)
     if registry.handler_of(value).arrays:
         return bool(getattr(getattr(value, "flags", None), "writeable", True))
     if kinds.kind_of(value):
@@ -113,15 +126,19 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
     own, shared = visible(locals_of(frame)), visible(frame.f_globals)
     flow, found = _ahead(frame, shared | own), Selection()
     if frame.f_code.co_name != "<module>":
-        shared = {name: each for name, each in shared.items() if name in flow.read_first}
+        shared = {name: each for name, each in shared.items() if name in flow.exposed}
     variables = {name: each for name, each in (shared | own).items() if not (name in RESERVED or ignored.match(name))}
     for name, value in variables.items():
         is_rebound = name in flow.rebound or (name in flow.written and registry.handler_of(value).is_immutable)
-        if is_rebound and not hasattr(value, "state_dict"):
-            if name in flow.read_first and not flow.is_timer([name]) and not kinds.is_output(value):
+        is_stateful = hasattr(value, "state_dict")
+        if is_rebound and not is_stateful:
+            is_handle = kinds.is_output(value) and not _has_more_than_output(value, flow)
+            if name in flow.exposed and not flow.is_timer([name]) and not is_handle:
                 found.rebound[name] = value
-        elif name not in tracked and _is_wanted(name, value, flow):
+        elif name not in tracked and _is_wanted(name, value := kinds.file_behind(value) or value, flow):
             found.objects[name] = value
+        if is_stateful and name in flow.rebound_in_loop & flow.exposed and not kinds.is_output(value):
+            found.rebound[name] = value
     loaders = {id(each) for each in (*variables.values(), *tracked.values()) if hasattr(each, "state_dict")}
     _drop_parts(found.objects, tracked)
     found.rebound |= {
@@ -131,8 +148,10 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
         for name in list(table):
             _vet(found, table, name, loaders)
     found.restarting = [each for each in found.restarting if not ignored.match(each)]
+    paths = found.objects | {f"{LOCALS}/{name}": each for name, each in found.rebound.items()}
+    found.around_shards = _around_shards(paths, {**tracked, **paths})
     code = frame.f_code
-    to_come = (flow.rebound & flow.read_first) - flow.set_late - variables.keys()
+    to_come = (flow.rebound & flow.exposed) - flow.set_late - variables.keys()
     found.to_come = sorted(
         each for each in to_come if each.isidentifier() and not (flow.is_timer([each]) or ignored.match(each))
     )
@@ -141,6 +160,24 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
             scope_of(frame, is_local=name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)), []
         ).append(name)
     return found
+
+
+def _around_shards(chosen: Mapping[str, Any], tracked: Mapping[str, Any]) -> list[str]:
+    def is_around(outer: Any, inner: Any) -> bool:
+        if not (outer and inner and outer.span and inner.span and outer.span[0] == inner.span[0]):
+            return False
+        return (
+            len(outer.shape) == len(inner.shape) and inner.span[1] - outer.span[1] == outer.span[2] - inner.span[2] >= 0
+        )
+
+    visits = (each for each in islice(walk(tracked), _MAX_VISITS) if not _prune(each))
+    shards = [registry.describe(each.value.local) for each in visits if type(each.value) is Shard]
+    arrays = {path: each for path, each in chosen.items() if shards and registry.handler_of(each).arrays}
+    return [
+        path
+        for path, each in arrays.items()
+        if type(each) is not Shard and any(is_around(registry.describe(each), shard) for shard in shards)
+    ]
 
 
 def _vet(found: Selection, table: dict[str, Any], name: str, loaders: set[int]) -> None:

@@ -9,7 +9,7 @@ import linecache
 import sys
 import threading
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -79,6 +79,26 @@ def _changed_by(function: ast.FunctionDef) -> Iterator[str]:
             yield from [f".{name}"] if isinstance(name, str) else ()
             target = target.value
         yield from [target.id] if isinstance(target, ast.Name) else ()
+
+
+def definitions(part: ast.AST, running: Collection[ast.AST | None]) -> Iterator[ast.AST]:
+    """The outermost functions and lambdas, but that those which are `running` are looked into."""
+    for each in ast.iter_child_nodes(part):
+        is_whole = isinstance(each, (ast.FunctionDef, ast.Lambda)) and not any(
+            map(running.__contains__, ast.walk(each))
+        )
+        yield from [each] if is_whole else definitions(each, running)
+
+
+@functools.lru_cache(maxsize=1024)
+def outer_names(function: ast.AST) -> frozenset[str]:
+    """The variables that a function or a lambda takes from around it."""
+    parts = list(ast.walk(function))
+    names = [each for each in parts if isinstance(each, ast.Name)]
+    own = {each.id for each in names if type(each.ctx) is ast.Store}
+    own |= {each.arg for each in parts if isinstance(each, ast.arg)}
+    own -= {name for each in parts if isinstance(each, (ast.Global, ast.Nonlocal)) for name in each.names}
+    return frozenset({each.id for each in names if type(each.ctx) is ast.Load} - own)
 
 
 @functools.lru_cache(maxsize=256)

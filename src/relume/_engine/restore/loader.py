@@ -38,7 +38,8 @@ def malformed_as_damage() -> Iterator[None]:
 def restore(reader: CheckpointReader, request: RestoreRequest) -> None:
     """Collective."""
     group = reader.fetcher.topology.group
-    skip = Patterns([*request.surgery.skip.texts, *request.ignored.texts])
+    around_shards = request.around_shards if len(reader.record.ranks) != group.size else ()
+    skip = Patterns([*request.surgery.skip.texts, *request.ignored.texts, *around_shards])
     matcher = Matcher(reader, replace(request, surgery=replace(request.surgery, skip=skip)))
     plan, idle = matcher.match(), matcher.idle_skips(request.surgery.skip.texts)
     reads = plan.targets.reads
@@ -107,10 +108,13 @@ def _summary(plan: RestorePlan, request: RestoreRequest) -> tuple[list[str], lis
     surgery, changes = plan.surgery, plan.changes
     grown, left, dropped = (list(filterfalse(request.ignored.match, each)) for each in plan.outcomes.values())
     loaded = [name for name in plan.tracked.objects if name not in left]
+    around_shards = [each for each in left if each in request.around_shards]
+    left, dropped = ([each for each in paths if each not in around_shards] for paths in (left, dropped))
     parts = {
         "renamed": [f"{old} to {new}" for old, new in surgery.rename.items()],
         "did not rename, since the checkpoint fits as it is": [] if request.is_own else list(surgery.idle),
         "grew": grown,
+        "filled only where a Shard lies": around_shards,
         "left as the script made it": left,
         "dropped from the checkpoint": dropped,
     }
@@ -119,7 +123,7 @@ def _summary(plan: RestorePlan, request: RestoreRequest) -> tuple[list[str], lis
     warnings = [
         f"{path} was to be left as it is, but it is the same array as {other}, which was loaded. Skip that too."
         for path, live in plan.left
-        if (other := plan.targets.claimant(live))
+        if path not in request.around_shards and (other := plan.targets.claimant(live))
     ][:5]
     if changes is None:
         return lines, warnings

@@ -61,6 +61,8 @@ class RestoreRequest:
     """Whether that run began from another."""
     ignored: Patterns = field(default_factory=Patterns)
     """Like `skip`, but nothing is said of it."""
+    around_shards: Collection[str] = ()
+    """The paths of arrays that another number of ranks fills only through the shards that lie in them."""
     outputs: list[tuple[Output, int]] = field(default_factory=list)
     """Gets the files that are yet to be cut back, each with its length."""
     told: list[str] = field(default_factory=list)

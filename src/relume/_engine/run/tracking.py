@@ -62,9 +62,12 @@ class Tracking:
         """Those of the last resume, which hold for its rollbacks too."""
         self.ignored = Patterns()
         """What is meant to start afresh."""
-        self.is_rehearsed = False
+        self.is_rehearsed = self._has_resumed = False
         self._scopes: dict[str, list[str]] = {}
         """The script's variables that the tracked dict `LOCALS` stands for."""
+        self._followed: dict[str, type] = {}
+        """The tracked names that go with a variable of `LOCALS`, each with its object's class."""
+        self._around_shards: list[str] = []
         self._steady: set[str] = set()
         """The names that `track_all` has chosen, some of which may be constants."""
         self._runtime, self._rank, self._ranks, self._notes_start = runtime, rank, ranks_by_torch_rank, notes_start
@@ -119,6 +122,8 @@ class Tracking:
             self._scopes[scope] = list(dict.fromkeys([*self._scopes.get(scope, ()), *names]))
         rebound = {LOCALS: self.objects.get(LOCALS, {}) | chosen.rebound} if chosen.scopes else {}
         self.add(chosen.objects | rebound, is_optional=True)
+        self._followed |= {name: type(each) for name, each in chosen.rebound.items() if name in self.objects}
+        self._around_shards += chosen.around_shards
         self._steady.update(chosen.objects)
         self._dropped.update(chosen.objects)  # the script has not named them, and so may well let go of them
 
@@ -153,6 +158,22 @@ class Tracking:
                     events.say(f"can't save {name} (a {type(now.pop(name)).__name__})")
                     self._scopes = {at: [each for each in names if each != name] for at, names in self._scopes.items()}
             table.update(now)
+            for name in self._followed.keys() & now.keys() if self._followed else ():
+                self._follow(name, now[name])
+
+    def _follow(self, name: str, value: Any) -> None:
+        """The loop may have put a new model or optimizer in the place of a tracked one."""
+        objects, kind = self.objects, self._followed[name]
+        if name not in objects or not hasattr(value, "state_dict") or any(value is each for each in objects.values()):
+            return
+        for library in registry.libraries():
+            library.on_track([value], self._undo)
+        objects[name], self._followed[name] = value, type(value)
+        if type(value) is not kind and self._has_resumed:
+            events.warn(
+                f"`{name}` has changed its class from {kind.__name__} to {type(value).__name__}, which a restart can't "
+                "follow. Make both objects before track_all(), and let the loop only choose between them."
+            )
 
     def release(self) -> None:
         """Take off whatever has been put on the objects and their libraries, and let go of them."""
@@ -175,6 +196,7 @@ class Tracking:
             call="resume(",
             optional=self._optional,
             ignored=self.ignored,
+            around_shards=self._around_shards,
             torch_ranks=frozenset(self._ranks),
             on_touch=self._refuse_saves,
             given=self._given if self._notes_start else None,
@@ -187,7 +209,7 @@ class Tracking:
         )
 
     def end_restore(self) -> None:
-        self._given.is_first_restore, self.refusal = False, None
+        self._given.is_first_restore, self.refusal, self._has_resumed = False, None, True
         table = self.objects.get(LOCALS, {})
         variables.write(
             {f"{at}:{name}": table[name] for at, names in self._scopes.items() for name in names if name in table}
