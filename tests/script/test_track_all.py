@@ -131,6 +131,32 @@ CARRIED = {  # what comes before the loop, what is in it, and the result
     "read by a function of the loop's": ("u = 1.0", "def rate(by): return u * by\n    u = sum(map(rate, [1.1]))", "u"),
     "only printed": ("best = None", "if step == 3: best = random.random()", "print(best) or globals()['best']"),
     "only printed, and made in the loop": ("", "if step == 3: best = 1", "print(best) or globals()['best']"),
+    "set after a continue": ("best = None", "if step > 3: continue\n    best = step", "best"),
+    "set in a try": ("x = u = 0", "try: x = [1, 2, 3][step]\n    except IndexError: pass\n    u += x", "u"),
+    "set in a match": ("x = u = 0", "match step:\n        case 3: x = 1\n    u += x", "u"),
+    "set in a loop that may not run": ("x = u = 0", "for x in range(5 - step, 0, -3): pass\n    u += x", "u"),
+    "set in half of a condition": ("x = u = 0", "step < 3 and (x := step)\n    u += x", "u"),
+    "beside a time": ("best = None", "if step == 3: best = dict(x=1, at=time.time())", "best['x']"),
+    "made from a simulated time": (
+        "class Clock:\n    def now(self): return 1.0\nclock, u = Clock(), 0.0",
+        "u = u + clock.now()",
+        "u",
+    ),
+    "a function": (
+        "u, force = 0, abs\ndef double(x): return 2 * x",
+        "if step == 3: force = double\n    u += force(1)",
+        "u",
+    ),
+    "changed through a bound method": ("kept = []; keep = kept.append", "keep(step)", "kept"),
+    "changed through a partial": (
+        "import functools; kept = []; keep = functools.partial(list.append, kept)",
+        "keep(1)",
+        "kept",
+    ),
+    "changed by del": ("todo = dict.fromkeys(range(20))", "del todo[step]", "todo"),
+    "changed in a chosen item": ("cells = [[0], [0]]", "random.choice(cells)[0] += 1", "cells"),
+    "changed in items that are picked": ("cells = [[0], [0]]", "a, b = random.sample(cells, 2); a[0] += 1", "cells"),
+    "changed in an entry that is got": ("kept = {'a': []}", "kept.get('a').append(step)", "kept"),
     "an object that holds its file": (SOLVER, "solver.advance()", "solver.t, open('rows').read()"),
     "a writer of rows": (
         "import csv; rows = csv.DictWriter(open('rows', 'a', buffering=1), 'a')",
@@ -156,10 +182,61 @@ def test_all_that_the_loop_may_carry_comes_back(tmp_path, case):
     assert (launches[2].result, [each.warnings for each in launches]) == (launches[0].result, [[], [], []])
 
 
-def test_an_object_that_a_restart_would_not_make_is_named_at_once(tmp_path):
-    inside = "if step == 5: optimizer = torch.optim.RMSprop(model.parameters())\n    train()"
+@pytest.mark.parametrize("new", ["RMSprop(model.parameters())", "Adam([model.bias])"])
+def test_an_object_that_a_restart_would_not_make_is_named_at_once(tmp_path, new):
+    inside = f"if step == 5: optimizer = torch.optim.{new}\n    train()"
     [warning] = launch(tmp_path, AROUND.format(MODELS, inside, None), kill_at=7).warnings
-    assert "`optimizer` has changed its class from Adam to RMSprop" in warning
+    assert "`optimizer` now holds an object of another class or size" in warning
+
+
+AFTERWARDS = {
+    "after the loop": "ckpt.track_all()\nfor step in ckpt.steps(6): loss = w @ w * step\nresult = loss.item(), step",
+    "in a finally": "try:\n ckpt.track_all()\n for step in ckpt.steps(6): loss = step\nfinally: result = loss",
+    "by a caller": "def main():\n global result\n ckpt.track_all()\n for step in ckpt.steps(6): result = step\nmain()",
+}
+
+
+@pytest.mark.parametrize("case", AFTERWARDS)
+def test_a_finished_run_has_what_is_read_afterwards(tmp_path, case):
+    first, second = (launch(tmp_path, f"w = torch.ones(2, requires_grad=True)\n{AFTERWARDS[case]}") for _ in range(2))
+    assert (second.result, first.warnings + second.warnings) == (first.result, []) and first.result != ["None"]
+
+
+@pytest.mark.parametrize(
+    ("inside", "path"),
+    [
+        ("pending and pending.join(); pending = start()", "locals/pending"),
+        ("pending and pending(); pending = lambda: step", "locals/pending"),
+        ("threads.append(start())", "threads"),
+        ("job.threads.append(start())", "job/threads"),
+        ("job.thread = start(); job.steps += 1", "job/thread"),
+    ],
+)
+def test_a_handle_that_the_loop_makes_is_left_out_and_fails_no_save(tmp_path, inside, path):
+    before = "import threading, types; u, pending, threads = 0, None, []\n"
+    before += "job = types.SimpleNamespace(steps=0, threads=[])\n"
+    before += "def start(): (thread := threading.Thread()).start(); return thread"
+    script = AROUND.format(before, f"u += 1; {inside}", "u, job.steps % 14, all(threads + job.threads)")
+    [warning] = launch(tmp_path, script, kill_at=11).warnings
+    assert f'ckpt.ignore("{path}")' in warning and launch(tmp_path, script).result == ["(14, 0, True)"]
+
+
+def test_what_is_only_printed_does_not_stand_in_the_way_of_other_ranks(tmp_path):
+    def body(group, total):
+        t = 0
+        with relume.Checkpointer(tmp_path, group=group) as ckpt:
+            ckpt.track_all()
+            for step in ckpt.steps(total):
+                t += 1
+                if step == 1 and group.rank == 0:
+                    first = t
+                if step == 3 and group.rank == 0:
+                    print(first)
+        return t
+
+    with heard() as warnings:
+        assert [run_ranks(3, lambda group: body(group, 2)), run_ranks(2, lambda group: body(group, 3))][1] == [3, 3]
+    assert [each.partition(",")[0] for each in set(warnings)] == ["locals/first differs between the saved ranks"]
 
 
 def test_a_function_takes_the_global_file_that_it_prints_to(tmp_path):
@@ -211,6 +288,7 @@ def test_what_it_cannot_reach_is_warned_of(tmp_path):
     """
     iterator, variable = launch(tmp_path, script).warnings
     assert "the iterator data/batches" in iterator and "in `u` (ndarray)" in variable
+    assert "add ckpt.track_all()" not in variable
 
 
 def test_the_arguments_of_the_next_job_count(tmp_path):

@@ -11,7 +11,7 @@ import ast
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from relume._script.source import Source, definitions, outer_names
@@ -36,9 +36,13 @@ _OUTPUTS = {"copyto": 0, "Recv": 0, "Irecv": 0, "recv": 0, "irecv": 0, "all_gath
 )
 """For functions that fill an argument: which."""
 _PART = re.compile(r"""\.(\w+)|\[['"](.*?)['"]\]""")
+_JUMPS = (ast.Break, ast.Continue, ast.Raise)
 _MAX_CALLS = 500
 _BESIDE = "~"
 """Marks a source that a value is only a part of, holds among others, or is decided by."""
+_SURELY = "!"
+"""Marks a key that has been overwritten even if no loop has had a round."""
+_PICKING = re.compile(r"choices?|sample|get|max|min|next|sorted|reversed|list|tuple|values|items|zip|enumerate")
 
 
 def keys_of(path: str) -> list[str]:
@@ -62,6 +66,15 @@ def _beside(keys: Iterable[str]) -> set[str]:
 
 def _plain(keys: Iterable[str]) -> set[str]:
     return {each.lstrip(_BESIDE) for each in keys}
+
+
+def _name_of(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
+def last_words(part: ast.stmt) -> list[ast.stmt]:
+    """What a `try` statement may run after its body."""
+    return [each for handler in getattr(part, "handlers", ()) for each in handler.body] + getattr(part, "finalbody", [])
 
 
 def _steps_in(part: ast.stmt) -> bool:
@@ -151,6 +164,15 @@ class Flow:
                 return self._chain(base)
         return []
 
+    def _owners(self, part: ast.AST) -> list[str]:
+        """Its `_chain`, and the collections that a call on the way picks items from."""
+        if isinstance(part, (ast.Attribute, ast.Subscript)):
+            return [*self._chain(part), *self._owners(part.value)]
+        if isinstance(part, ast.Call) and _PICKING.fullmatch(_name_of(part)):
+            sources = (getattr(part.func, "value", part.func), *part.args[:1])
+            return [key for each in sources for key in self._owners(each)]
+        return self._chain(part)
+
     def read(self, part: ast.AST, deciders: set[str], *, is_logged: bool = False) -> set[str]:
         """The keys that an expression's value is made from. `deciders` has those that decide whether it runs."""
         if isinstance(part, ast.Call):
@@ -171,7 +193,10 @@ class Flow:
         self._expose(found)
         for function in self._source.functions.get(part.id, ()) if isinstance(part, ast.Name) else ():
             self._expose(outer_names(function))  # whoever is given a function may call it
+        before = set(self._overwritten) if isinstance(part, (ast.BoolOp, ast.IfExp)) else None
         inner = self._read_all(ast.iter_child_nodes(part), deciders, is_logged=is_logged)
+        if before is not None:  # a `:=` in it may not be reached
+            self._forget_sure(before)
         if isinstance(part, ast.Dict):
             for name, value in zip(part.keys, part.values, strict=True):
                 self._sources[f".{getattr(name, 'value', '')}"] |= self.read(value, deciders, is_logged=True)
@@ -181,14 +206,18 @@ class Flow:
         return found | (_beside(inner) if is_named or isinstance(part, (ast.Tuple, ast.List, ast.Dict)) else inner)
 
     def _expose(self, keys: Iterable[str]) -> None:
-        self.exposed |= set(keys) - self._overwritten
+        self.exposed.update(each for each in keys if _SURELY + each not in self._overwritten)
+
+    def _forget_sure(self, before: set[str]) -> None:
+        """What has been overwritten since is likely to be so, but not certain."""
+        self._overwritten -= {each for each in self._overwritten - before if each.startswith(_SURELY)}
 
     def _read_all(self, parts: Iterable[ast.AST], deciders: set[str], *, is_logged: bool = False) -> set[str]:
         return set[str]().union(*(self.read(each, deciders, is_logged=is_logged) for each in parts))
 
     def _call(self, call: ast.Call, deciders: set[str], *, is_logged: bool) -> set[str]:
         owner = call.func.value if isinstance(call.func, ast.Attribute) else None
-        name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+        name = _name_of(call)
         functions = [each for each in self._source.functions.get(name, ()) if each not in self._entered]
         if functions and owner is None and self._calls < _MAX_CALLS:
             return set[str]().union(*(self._enter(each, call, None, deciders) for each in functions))
@@ -199,11 +228,14 @@ class Flow:
         outputs += [owner] if owner and _REFILLING.fullmatch(name) else []
         inputs = [each for each in (*call.args, *(each.value for each in call.keywords)) if each not in outputs]
         given = self._read_all(inputs, deciders, is_logged=is_logged)
-        found = given | (set() if owner in outputs else self.read(owner or call.func, deciders))
+        is_bundle = len(inputs) > 1 and name not in ("min", "max", "round")
+        found = (_beside(given) if is_bundle else given) | (
+            set() if owner in outputs else self.read(owner or call.func, deciders)
+        )
         for keyword in call.keywords if name == "report" else ():
             self._sources[metric_key(keyword.arg)] |= self.read(keyword.value, deciders, is_logged=True)
         self._has_resumed |= name == "resume"
-        found |= {CLOCK} if _CLOCKS.fullmatch(name) else set()
+        found |= {CLOCK} if _CLOCKS.fullmatch(name) and name not in self._source.functions else set()
         if _ENTROPY.fullmatch(name) or (name in _SEEDED and not inputs):
             self.effects.add(CHANCE)
         for output in outputs:
@@ -212,12 +244,13 @@ class Flow:
         if name == "next" and call.args:
             self.driven.update(self._chain(call.args[0])[-1:])
         elif owner and _ADDING.fullmatch(name):
-            self._alter(receiver)
+            self._alter(self._owners(owner))
             self._update(receiver[-1:], given | deciders)
         elif not PURE.fullmatch(name):
             self.driven.update(receiver[-1:])
             self.altered.update(receiver[:1] if len(receiver) > 1 and is_logged else receiver)
             if not is_logged:
+                self._alter(self._owners(owner) if owner and not receiver else [])
                 spread = [each.value for each in call.keywords if each.arg is None]
                 self.altered.update(key for each in inputs if each not in spread for key in self._chain(each)[-1:])
                 self.effects |= found | deciders
@@ -268,7 +301,7 @@ class Flow:
                 self.run_loop(part, set(), is_outer=True)
                 self.run_ahead(each for each in part.body if isinstance(each, (ast.For, ast.While)) and _steps_in(each))
             elif isinstance(part, (ast.With, ast.Try, ast.If)) and _steps_in(part):
-                self.run_ahead([*part.body, *getattr(part, "orelse", ())])
+                self.run_ahead([*part.body, *getattr(part, "orelse", ()), *last_words(part)])
             else:
                 self.run([part], set())
 
@@ -303,14 +336,15 @@ class Flow:
                 self.updated.add(key)
             self._sources[key] |= values
             self.written.add(key)
-            self._overwritten.add(key)
+            self._overwritten |= {key, _SURELY + key}
 
     def _update(self, keys: list[str], values: set[str]) -> None:
         self.read_first |= set(keys) - self._overwritten
+        self._expose(keys)
+        before = set(self._overwritten)
         for key in keys:
-            is_overwritten = key in self._overwritten
             self._overwrite([key], values | {key})
-            self._overwritten -= set() if is_overwritten else {key}
+        self._overwritten = before
 
     def _fills(self, index: ast.expr) -> bool:
         """Whether a store at that index is meant for the whole array, but perhaps for its rim."""
@@ -331,9 +365,10 @@ class Flow:
             return
         chain = self._chain(target)
         self.read_first |= set(chain[:-1]) - self._overwritten
+        self._expose(chain[:-1])
         self.effects |= set() if isinstance(target, ast.Name) else values
         if is_update or not isinstance(target, ast.Name):
-            self._alter(chain)
+            self._alter(self._owners(target))
         if is_update:
             self._update(chain[-1:], values)
         elif not isinstance(target, ast.Subscript) or chain != self._chain(target.value):
@@ -356,11 +391,11 @@ class Flow:
         for (each, given), values in zip(pairs, sources, strict=True):
             # `if loss < best: best = loss` keeps a record, and `if is_first: is_first = False` does not.
             self._write(each, values | deciders if values else values)
-            self._holders[(self._chain(each) or [""])[-1]].update(self._chain(given))
+            self._holders[(self._chain(each) or [""])[-1]].update(self._owners(given))
 
     def run_loop(self, loop: ast.For | ast.While, deciders: set[str], *, is_outer: bool = False) -> None:
         """One round. An outer loop is one that goes on from step to step."""
-        self.has_loop = True
+        self.has_loop, before = True, set(self._overwritten)
         if isinstance(loop, ast.While):
             self.effects |= self.read(loop.test, deciders)
         else:
@@ -375,6 +410,17 @@ class Flow:
         self._loops += 1
         self.run(loop.body, deciders)
         self._loops -= 1
+        self._forget_sure(before)
+        self._run_one_of([loop.orelse, []], deciders)
+
+    def _run_one_of(self, blocks: Iterable[Sequence[ast.AST]], deciders: set[str]) -> None:
+        """Afterwards, only what all of them overwrite is overwritten, leaving aside those that end in a jump."""
+        before, outcomes = self._overwritten, []
+        for block in blocks:
+            self._overwritten = set(before)
+            self.run(block, deciders)
+            outcomes += [] if block and isinstance(block[-1], _JUMPS) else [self._overwritten]
+        self._overwritten = set.intersection(*outcomes or [before])
 
     def run(self, parts: Iterable[ast.AST], deciders: set[str]) -> None:
         """Run statements."""
@@ -396,8 +442,17 @@ class Flow:
                     taken, self._overwritten = self._overwritten, before
                     self._under[condition] = taken - before
                     self.run(orelse, inner)
-                    is_exit = isinstance(body[-1], (ast.Break, ast.Continue, ast.Raise))
+                    is_exit = isinstance(body[-1], _JUMPS)
                     self._overwritten &= self._overwritten if is_exit else taken
+                case ast.Try(body=body, orelse=orelse, handlers=handlers, finalbody=last):
+                    self._run_one_of([body + orelse, *(each.body for each in handlers)], deciders)
+                    self.run(last, deciders)
+                case ast.Match(subject=subject, cases=cases):
+                    blocks = ([*ast.iter_child_nodes(each)] for each in cases)
+                    self._run_one_of([*blocks, []], deciders | _beside(self.read(subject, deciders)))
+                case ast.Delete(targets=targets):
+                    for target in targets:
+                        self._alter([] if isinstance(target, ast.Name) else self._owners(target))
                 case ast.For() | ast.While():
                     self.run_loop(part, deciders)
                 case ast.withitem(context_expr=value, optional_vars=ast.expr() as target):
@@ -416,7 +471,7 @@ class Flow:
                 case ast.FunctionDef(name=name):
                     self._known.add(part)
                     self._overwrite([self._scope.get(name, name)], set())
-                case ast.ClassDef() | ast.Assert() | ast.Delete():
+                case ast.ClassDef() | ast.Assert():
                     pass
                 case _:
                     self.run(ast.iter_child_nodes(part), deciders)

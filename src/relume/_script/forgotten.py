@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from types import GeneratorType
 from typing import Any, NamedTuple
 
@@ -150,8 +150,9 @@ def texts_of(habits: Habits, leaves: Collection[str]) -> dict[str, str]:
     return {name: found[name].text for name in leaves if name in found}
 
 
-def advice(found: Sequence[Forgotten], rebound: Collection[str], variables: Mapping[str, Any]) -> str:
+def advice(found: Sequence[Forgotten], habits: Habits) -> str:
     """The warning, with the lines to add."""
+    rebound, variables = habits.loop.rebound, habits.variables()
     plain, bare, roots = list[str](), list[str](), dict[str, None]()
     for name, kind, _, _ in found:
         root = name if kind in kinds.BY_NATURE or "." not in name else name.rpartition(".")[0]
@@ -168,7 +169,10 @@ def advice(found: Sequence[Forgotten], rebound: Collection[str], variables: Mapp
         arguments = ", ".join(f"{keys_of(name)[-1].lstrip('.')}={name}" for name in roots)
         lines.append(f"Before the loop, add: ckpt.track({arguments})")
     if bare:
-        way = "add ckpt.track_all() before the loop, or " if all(each.isidentifier() for each in bare) else ""
+        is_called = any(
+            getattr(each, "attr", "") == "track_all" for file in habits.source.files for each in ast.walk(file.tree)
+        )
+        way = "add ckpt.track_all() before the loop, or " * (all(map(str.isidentifier, bare)) and not is_called)
         lines.append(f"For {some(bare)}, {way}keep the value in a dict and track that.")
     if plain:
         lines.append(f"In place of {some(plain)}, track a relume.torch.DataLoader or something else with a state_dict.")

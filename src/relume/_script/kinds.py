@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import io
 from collections import deque
 from collections.abc import Callable
 from itertools import islice
-from types import FrameType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from relume._state import classes, registry
@@ -110,6 +111,15 @@ def file_behind(value: Any) -> Any:
         return None
     methods = gc.get_referents(getattr(value, "writer", value))
     return next(filter(output_of, (getattr(each, "__self__", None) for each in methods)), None)
+
+
+def bound_to(value: Any) -> list[Any]:
+    """The objects that a bound method, a partial or a closure works on."""
+    if isinstance(value, functools.partial):
+        return [*bound_to(value.func), *value.args, *value.keywords.values()]
+    if isinstance(value, FunctionType):
+        return [each for cell in value.__closure__ or () for each in gc.get_referents(cell)]
+    return [value.__self__] if isinstance(value, (MethodType, BuiltinMethodType)) else []
 
 
 def draws_on(iterator: Any, is_wanted: Callable[[Any], bool]) -> bool:

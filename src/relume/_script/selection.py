@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -11,7 +12,7 @@ from typing import Any
 
 from relume._script import kinds
 from relume._script.coverage import Coverage
-from relume._script.flow import Flow
+from relume._script.flow import Flow, last_words
 from relume._script.habits import locals_of, visible
 from relume._script.source import Position, Source, place_of
 from relume._state import classes, registry
@@ -28,6 +29,8 @@ from relume.errors import CheckpointError
 
 LOCALS = "locals"
 """The name of the tracked dict that stands for the variables which the code rebinds."""
+UNSET = "(not set)"
+"""Its entry for a variable that the loop has yet to make, so that all ranks have the same entries."""
 _MAX_VISITS, _MAX_REFUSALS = 2000, 16
 
 
@@ -42,6 +45,8 @@ class Selection:
     """More of them, which only the loop makes."""
     scopes: dict[str, list[str]] = field(default_factory=dict)
     """The names of those, by the scope that has them."""
+    doubtful: list[str] = field(default_factory=list)
+    """The paths of those that are taken only in case. They must not keep a job from resuming on other ranks."""
     around_shards: list[str] = field(default_factory=list)
     """The paths of arrays that are a `Shard`'s memory, perhaps with a rim. They fit only the layout that saved."""
     left_out: list[str] = field(default_factory=list)
@@ -60,9 +65,14 @@ def _ahead(frame: FrameType, variables: Mapping[str, Any]) -> Flow:
     """The flow of the first loop that is left of that frame's function, and of all that follows it."""
     position = Position.of(place := place_of(frame))
     flow = Flow(Source([place], variables.values()), [position.function])
-    flow.run_ahead([each for rest in position.rests for each in rest])
+    ends = zip(position.statements, position.rests, strict=True)
+    flow.run_ahead([each for statement, rest in ends for each in (*last_words(statement), *rest)])
     flow.run_callbacks({name for name, each in variables.items() if not kinds.is_output(each)})
     flow.expose_unseen()
+    if (code := frame.f_code).co_name != "<module>":  # what is not its own outlives the function
+        flow.exposed |= flow.rebound.difference(code.co_varnames, code.co_cellvars)
+    bound = {id(part) for name in flow.driven & variables.keys() for part in kinds.bound_to(variables[name])}
+    flow.altered.update(name for name, each in variables.items() if id(each) in bound)
     return flow
 
 
@@ -132,8 +142,9 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
         is_rebound = name in flow.rebound or (name in flow.written and registry.handler_of(value).is_immutable)
         is_stateful = hasattr(value, "state_dict")
         if is_rebound and not is_stateful:
-            is_handle = kinds.is_output(value) and not _has_more_than_output(value, flow)
-            if name in flow.exposed and not flow.is_timer([name]) and not is_handle:
+            is_timer = flow.is_timer([name]) and is_plain(value)
+            is_handle = kinds.is_output(value) and not (inspect.isroutine(value) or _has_more_than_output(value, flow))
+            if name in flow.exposed and not is_timer and not is_handle:
                 found.rebound[name] = value
         elif name not in tracked and _is_wanted(name, value := kinds.file_behind(value) or value, flow):
             found.objects[name] = value
@@ -155,6 +166,7 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
     found.to_come = sorted(
         each for each in to_come if each.isidentifier() and not (flow.is_timer([each]) or ignored.match(each))
     )
+    found.doubtful = [f"{LOCALS}/{each}" for each in (*found.rebound, *found.to_come) if each not in flow.read_first]
     for name in (*found.rebound, *found.to_come):
         found.scopes.setdefault(
             scope_of(frame, is_local=name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)), []

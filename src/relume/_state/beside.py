@@ -62,6 +62,8 @@ class _Collector:
         while waiting := [each for each in _watched(self._origins, capture.met, capture.outer) if each[1] not in done]:
             done.update(entry for _, entry in waiting)
             for path, entry in sorted(waiting, key=lambda each: each[1].handler.arrays is not None):  # views first
+                if capture.is_ignored(path):
+                    continue
                 if (value := entry.get()) is not ABSENT and (entry in owners or not capture.has_met(value)):
                     entry.pin()
                     self._add(entry, value, path, is_owner=entry in owners)

@@ -25,13 +25,15 @@ from relume._state.snapshot import Array, Snapshot
 from relume._state.tracked import Tracked
 from relume.errors import SaveError
 
+IGNORED = {"type": "code", "text": "a value that was ignored", "own": True}
+
 
 class Refusal(Exception):
     """A value that can't be saved, and its path. It becomes a `SaveError` once the walk has unwound."""
 
-    def __init__(self, path: str, error: UnsupportedError) -> None:
+    def __init__(self, path: str, error: UnsupportedError, *, is_code: bool = False) -> None:
         super().__init__(f"cannot save {path}: it {error}")
-        self.path, self.error = path, error
+        self.path, self.error, self.is_code = path, error, is_code
 
 
 class Met:
@@ -64,6 +66,8 @@ class Capture:
         self.snapshot = Snapshot()
         self.ignored: Patterns | None = None
         """The paths that are to start afresh, if there are any."""
+        self.refused_code: str | None = None
+        """The path of the function or handle that has failed the capture, if one has."""
         self.name = ""
         """The tracked name under way."""
         self._rank = rank
@@ -92,7 +96,7 @@ class Capture:
         """`beside` adds what lies beside the tracked objects."""
         finish_device_work()  # the walk reads gradients, and a state_dict() may read anything
         for name, value in reversed(self.tracked.objects.items()):  # each is written under its own name
-            if registry.handler_of(value).has_identity:
+            if registry.handler_of(value).has_identity and not self.is_ignored(name):
                 self.met[id(value)] = Met(value, name)
         for name, value in self.tracked.objects.items():
             met = self.met.get(id(value))
@@ -103,12 +107,16 @@ class Capture:
         beside(self)
         return self.finish()
 
+    def is_ignored(self, path: str) -> bool:
+        return bool(self.ignored and self.ignored.match(path))
+
     def add_tree(self, name: str, make: Callable[[], Node]) -> None:
         self.name, self._deep = name, []
         try:
             node = make()
             self._take_up()
         except Refusal as refusal:
+            self.refused_code = refusal.path if refusal.is_code else None
             raise SaveError(str(refusal)) from refusal.error.__cause__
         deep = [each.node for each, _, _ in self._deep]
         self.snapshot.trees[name] = {"type": "graph", "value": node, "deep": deep} if deep else node
@@ -143,7 +151,7 @@ class Capture:
     def encode(self, value: Any, path: str) -> Node:
         """The node of any value."""
         if self.ignored and self.ignored.match(path):
-            return {"type": "code", "text": "a value that was ignored", "own": True}
+            return dict(IGNORED)
         if type(value) in values.JSON_TYPES:
             return values.encode(value)
         handler = registry.handler_of(value)
@@ -192,7 +200,7 @@ class Capture:
         try:
             node = handler.capture(self, value, path)
         except UnsupportedError as error:
-            raise Refusal(path, error) from None
+            raise Refusal(path, error, is_code=handler.is_code) from None
         except Refusal as refusal:
             raise _blamed(refusal, value, handler, path) from None
         finally:

@@ -42,6 +42,7 @@ from relume._state.nodes import (
     type_of,
 )
 from relume._state.overlaps import Region
+from relume._state.paths import Patterns
 from relume._state.shard import Shard
 from relume._state.surgery import Surgery
 from relume._state.targets import Layout
@@ -93,6 +94,8 @@ class Terms:
     is_lenient: bool = False
     """Whether names that differ are left for a module's own loading code to judge."""
     torch_ranks: frozenset[int] = frozenset()
+    doubtful: Patterns = field(default_factory=Patterns)
+    """What may be no state at all, and so gets the first rank's value, with a warning, where the ranks' differ."""
 
 
 @dataclass
@@ -464,12 +467,13 @@ class RestorePlan(ArrayPlan):
                     f"no rank is left for {some(sorted(gone))}, so the rows from after the checkpoint stay there."
                 )
             return self.bind(choose_mark(variants, live), live, path, place)
-        if rule is None and self.usual_rule is reducers.first:
+        usual_rule = reducers.first if self.terms.doubtful.match(path) else self.usual_rule
+        if rule is None and usual_rule is reducers.first:
             self.warnings.append(
                 f"{path} differs between the saved ranks, so every rank has the first one's. To settle it otherwise, "
                 f"pass reduce={{{path!r}: ...}}."
             )
-        if (rule or self.usual_rule) is reducers.first:
+        if (rule or usual_rule) is reducers.first:
             return self.bind(variants[by_rank[0][1]], live, path, place)
         if rule is reducers.split:
             share = partial(self.decoder.share, node, path, self.layout.rank, self.layout.size)

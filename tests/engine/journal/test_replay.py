@@ -118,3 +118,14 @@ def test_the_ranks_that_have_their_journal_judge(tmp_path, lost):
 def test_another_number_of_ranks_is_not_compared(tmp_path):
     job(tmp_path, 3, 11)
     assert job(tmp_path, 4, 11, 1) == []
+
+
+def test_a_numpy_scalar_that_differs_is_no_verified_resume(tmp_path):
+    script = """
+    ckpt.track(state=(state := {"u": np.float64(0)}))
+    for step in ckpt.steps(14):
+        check(step)
+        state["u"] += step * pace
+    """
+    launch(tmp_path, script, kill_at=11, pace=1)
+    assert [each["step"] for each in launch(tmp_path, script, pace=2).named("diverged")] == [9]

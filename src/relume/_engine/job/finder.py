@@ -43,7 +43,7 @@ class Finder:
         if self._earlier or is_last:
             self.found = forgotten.find(habits, now, self._earlier or now, ignored(), counts_itself=self._counts_itself)
         if self.found:
-            self._warn(forgotten.advice(self.found, habits.loop.rebound, habits.variables()))
+            self._warn(forgotten.advice(self.found, habits))
         self.is_done = bool(self.found) or is_last or self._steps == _LOOKS[-1]
         self._earlier = None if self.is_done else now
 

@@ -7,6 +7,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from relume._script import kinds
 from relume._script.samples import sample
 from relume._state import classes, registry
@@ -74,6 +76,8 @@ class Fingerprinter:
                 visit.goes_in &= isinstance(value, kinds.CONTAINERS) or _is_scripts(value)
             elif type(value) in (int, float) and len(numbers) < _MAX_EACH:
                 numbers[path] = value
+            elif isinstance(value, (np.integer, np.floating)) and value.itemsize <= 8 and len(numbers) < _MAX_EACH:
+                numbers[path] = value.item()
             elif is_generator(handler) and len(self._generators) < _MAX_EACH:
                 self._generators[path] = handler, value
             elif hasattr(type(value), "_relume_place"):

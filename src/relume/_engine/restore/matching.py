@@ -61,6 +61,7 @@ class RestoreRequest:
     """Whether that run began from another."""
     ignored: Patterns = field(default_factory=Patterns)
     """Like `skip`, but nothing is said of it."""
+    doubtful: Patterns = field(default_factory=Patterns)
     around_shards: Collection[str] = ()
     """The paths of arrays that another number of ranks fills only through the shards that lie in them."""
     outputs: list[tuple[Output, int]] = field(default_factory=list)
@@ -181,7 +182,9 @@ class Matcher:
 
     def _attempt(self, surgery: Surgery, *, is_lenient: bool = False) -> _Attempt:
         reader, request, group, own = self._reader, self._request, self._group, self._own
-        terms = Terms(request.rules, surgery, request.is_training, None, is_lenient, request.torch_ranks)
+        terms = Terms(
+            request.rules, surgery, request.is_training, None, is_lenient, request.torch_ranks, request.doubtful
+        )
         first = None
         if own is not None:
             spread = {name for theirs in group.all_gather("spread", own.spread) for name in theirs}
@@ -274,9 +277,13 @@ class Matcher:
                 break
         if complaint:
             return 'Make them match, or leave parts out, as in skip=["model/head"].'
-        asked = replace(surgery, rename={**self._request.surgery.rename, **surgery.rename})
+        request = self._request
+        skip = Patterns(
+            [each for each in surgery.skip.texts if each not in (*request.ignored.texts, *request.around_shards)]
+        )
+        asked = replace(surgery, rename={**request.surgery.rename, **surgery.rename}, skip=skip)
         arguments = ", ".join(f"{name}={value!r}" for name, value in asked.arguments().items()).replace("'", '"')
-        kept = " What is skipped keeps the value that it has now." if surgery.skip else ""
+        kept = " What is skipped keeps the value that it has now." if skip else ""
         return f"Make them match, or settle it with {self._request.call}{arguments}).{kept}"
 
 

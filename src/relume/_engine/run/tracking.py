@@ -6,12 +6,14 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
 from relume._engine import events, frames
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.runtime import Runtime, without_collection
-from relume._script.selection import LOCALS, Selection, refusals
+from relume._script import kinds
+from relume._script.selection import LOCALS, UNSET, Selection, refusals
 from relume._state import registry, variables
 from relume._state.beside import capture_changes
 from relume._state.capture import Capture, Refusal
@@ -25,6 +27,17 @@ from relume._state.rehearsal import rehearse
 from relume._state.snapshot import Snapshot
 from relume._state.tracked import Tracked, check_trackable, dropped
 from relume.errors import SaveError
+
+
+def _is_unset(table: Mapping[str, Any], name: str) -> bool:
+    return type(value := table.get(name, UNSET)) is str and value == UNSET
+
+
+def _outline(value: Any) -> object:
+    """What a model or an optimizer must have in common with another to take its state."""
+    groups = [each["params"] for each in getattr(value, "param_groups", ())]
+    groups += [[*value.parameters()]] if kinds.kind_of(value) == "module" and hasattr(value, "parameters") else []
+    return type(value), [len(each) for each in groups]
 
 
 class Belongings:
@@ -65,8 +78,9 @@ class Tracking:
         self.is_rehearsed = self._has_resumed = False
         self._scopes: dict[str, list[str]] = {}
         """The script's variables that the tracked dict `LOCALS` stands for."""
-        self._followed: dict[str, type] = {}
-        """The tracked names that go with a variable of `LOCALS`, each with its object's class."""
+        self._followed: set[str] = set()
+        """The tracked names that go with a variable of `LOCALS`."""
+        self._doubtful: list[str] = []
         self._around_shards: list[str] = []
         self._steady: set[str] = set()
         """The names that `track_all` has chosen, some of which may be constants."""
@@ -120,9 +134,11 @@ class Tracking:
         self.ignore(chosen.left_out)
         for scope, names in chosen.scopes.items():
             self._scopes[scope] = list(dict.fromkeys([*self._scopes.get(scope, ()), *names]))
-        rebound = {LOCALS: self.objects.get(LOCALS, {}) | chosen.rebound} if chosen.scopes else {}
+        unset = dict.fromkeys(chosen.to_come, UNSET)
+        rebound = {LOCALS: unset | self.objects.get(LOCALS, {}) | chosen.rebound} if chosen.scopes else {}
         self.add(chosen.objects | rebound, is_optional=True)
-        self._followed |= {name: type(each) for name, each in chosen.rebound.items() if name in self.objects}
+        self._followed |= chosen.rebound.keys() & self.objects.keys()
+        self._doubtful += chosen.doubtful
         self._around_shards += chosen.around_shards
         self._steady.update(chosen.objects)
         self._dropped.update(chosen.objects)  # the script has not named them, and so may well let go of them
@@ -153,26 +169,26 @@ class Tracking:
         """Bring `LOCALS` up to date."""
         if self._scopes and (table := self.objects.get(LOCALS)) is not None:
             now = variables.pick(self._scopes)
-            for name in now.keys() - table.keys():  # the loop has just made it
+            for name in [each for each in now if _is_unset(table, each)]:  # the loop has just made it
                 if refusals(name, now[name]):
                     events.say(f"can't save {name} (a {type(now.pop(name)).__name__})")
                     self._scopes = {at: [each for each in names if each != name] for at, names in self._scopes.items()}
             table.update(now)
-            for name in self._followed.keys() & now.keys() if self._followed else ():
+            for name in self._followed.intersection(now):
                 self._follow(name, now[name])
 
     def _follow(self, name: str, value: Any) -> None:
         """The loop may have put a new model or optimizer in the place of a tracked one."""
-        objects, kind = self.objects, self._followed[name]
+        objects = self.objects
         if name not in objects or not hasattr(value, "state_dict") or any(value is each for each in objects.values()):
             return
         for library in registry.libraries():
             library.on_track([value], self._undo)
-        objects[name], self._followed[name] = value, type(value)
-        if type(value) is not kind and self._has_resumed:
+        old, objects[name] = objects[name], value
+        if self._has_resumed and _outline(value) != _outline(old):
             events.warn(
-                f"`{name}` has changed its class from {kind.__name__} to {type(value).__name__}, which a restart can't "
-                "follow. Make both objects before track_all(), and let the loop only choose between them."
+                f"`{name}` now holds an object of another class or size, which a restart can't follow. Make both "
+                "objects before track_all(), and let the loop only choose between them."
             )
 
     def release(self) -> None:
@@ -196,6 +212,7 @@ class Tracking:
             call="resume(",
             optional=self._optional,
             ignored=self.ignored,
+            doubtful=Patterns(self._doubtful),
             around_shards=self._around_shards,
             torch_ranks=frozenset(self._ranks),
             on_touch=self._refuse_saves,
@@ -212,7 +229,12 @@ class Tracking:
         self._given.is_first_restore, self.refusal, self._has_resumed = False, None, True
         table = self.objects.get(LOCALS, {})
         variables.write(
-            {f"{at}:{name}": table[name] for at, names in self._scopes.items() for name in names if name in table}
+            {
+                f"{at}:{name}": table[name]
+                for at, names in self._scopes.items()
+                for name in names
+                if not _is_unset(table, name)
+            }
         )
 
     def gradient_state(self, may_wait: bool = False) -> tuple[bool, bool]:
@@ -252,10 +274,8 @@ class Tracking:
                 "If the loop rebinds it, keep it in a dict that the loop updates, and track that."
             )
         try:
-            capture = self.new_capture()
             warnings: list[str] = []
-            self.let_go()
-            snapshot = capture.run(partial(capture_changes, self._given.origins, warnings))
+            capture, snapshot = self._capture(warnings)
             if self._given.is_reliable:
                 snapshot.trees[GIVEN] = self._given.record(capture)
             if not self.is_rehearsed:
@@ -270,6 +290,25 @@ class Tracking:
         except UnsupportedError as error:
             raise SaveError(f"cannot save: a tracked module {error}") from None
         return snapshot
+
+    def _capture(self, warnings: list[str]) -> tuple[Capture, Snapshot]:
+        """A handle that has got into what `track_all` chose is left out, as it would have been at the start."""
+        while True:
+            capture = self.new_capture()
+            self.let_go()
+            try:
+                return capture, capture.run(partial(capture_changes, self._given.origins, warnings))
+            except SaveError:
+                refused = capture.refused_code or ""
+                path = "/".join(takewhile(lambda part: not part.startswith("["), refused.split("/")))
+                is_chosen = (name := path.partition("/")[0]) in self._steady or (name == LOCALS and self._scopes)
+                if not is_chosen or self.ignored.match(refused):
+                    raise
+            self.ignored = Patterns([*self.ignored.texts, path])
+            warnings.append(
+                f"{path} holds a handle or a function that only the run makes, so it is not saved, and a restart has "
+                f'it as the script sets it up. Make that before the loop, or add: ckpt.ignore("{path}")'
+            )
 
     def _mark_constants(self, capture: Capture) -> None:
         """An array that seems not to have changed goes with the frozen ones, whose file checkpoints can share."""

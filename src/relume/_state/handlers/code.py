@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from relume._state import classes, registry
-from relume._state.capture import Capture
+from relume._state.capture import IGNORED, Capture
 from relume._state.decode import Decoder
 from relume._state.handlers import reduced
 from relume._state.nodes import ABSENT, Node, UnsupportedError
@@ -112,5 +112,7 @@ class CodeHandler(registry.TypeHandler):
         return found if found is None or self.matches(found) or reduced.is_singleton(found) else None
 
     def plan_restore(self, plan: RestorePlan, node: Node, live: Any, path: str, place: int) -> Any:
+        if live is ABSENT and node == IGNORED:
+            return None
         is_own = node.get("own") or "name" not in node
         return live if is_own and live is not ABSENT else self.decode(plan.decoder, node, path)
