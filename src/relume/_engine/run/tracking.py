@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from functools import cache, partial
-from itertools import takewhile
 from typing import Any
 
 from relume._engine import events, frames
 from relume._engine.restore.matching import RestoreRequest
+from relume._engine.run.chosen import Chosen
 from relume._engine.runtime import Runtime, without_collection
-from relume._script import kinds
-from relume._script.selection import LOCALS, UNSET, Selection, refusals
-from relume._state import registry, variables
+from relume._script.selection import Selection
+from relume._state import registry
 from relume._state.beside import capture_changes
 from relume._state.capture import Capture, Refusal
 from relume._state.generators import encode_globals
@@ -27,17 +26,6 @@ from relume._state.rehearsal import rehearse
 from relume._state.snapshot import Snapshot
 from relume._state.tracked import Tracked, check_trackable, dropped
 from relume.errors import SaveError
-
-
-def _is_unset(table: Mapping[str, Any], name: str) -> bool:
-    return type(value := table.get(name, UNSET)) is str and value == UNSET
-
-
-def _outline(value: Any) -> object:
-    """What a model or an optimizer must have in common with another to take its state."""
-    groups = [each["params"] for each in getattr(value, "param_groups", ())]
-    groups += [[*value.parameters()]] if kinds.kind_of(value) == "module" and hasattr(value, "parameters") else []
-    return type(value), [len(each) for each in groups]
 
 
 class Belongings:
@@ -75,15 +63,8 @@ class Tracking:
         """Those of the last resume, which hold for its rollbacks too."""
         self.ignored = Patterns()
         """What is meant to start afresh."""
-        self.is_rehearsed = self._has_resumed = False
-        self._scopes: dict[str, list[str]] = {}
-        """The script's variables that the tracked dict `LOCALS` stands for."""
-        self._followed: set[str] = set()
-        """The tracked names that go with a variable of `LOCALS`."""
-        self._doubtful: list[str] = []
-        self._around_shards: list[str] = []
-        self._steady: set[str] = set()
-        """The names that `track_all` has chosen, some of which may be constants."""
+        self.is_rehearsed = False
+        self._chosen = Chosen(lambda value: self._hook([value]))
         self._runtime, self._rank, self._ranks, self._notes_start = runtime, rank, ranks_by_torch_rank, notes_start
         self._optional: set[str] = set()
         self._dropped: set[str] = set()
@@ -121,75 +102,42 @@ class Tracking:
         objects = {name: value for name, value in objects.items() if not self.ignored.match(name)}
         for name, value in objects.items():
             check_trackable(name, value)
-        for library in registry.libraries():
-            library.on_track(objects.values(), self._undo)
+        self._hook(objects.values())
         self.objects.update(objects)
         self._optional.update(objects if is_optional else ())
         if self._notes_start:
             with without_collection():
                 self._given.take(objects, self.ignored)
 
-    def add_all(self, chosen: Selection) -> None:
+    def _hook(self, values: Collection[Any]) -> None:
+        for library in registry.libraries():
+            library.on_track(values, self._undo)
+
+    def add_all(self, selection: Selection) -> None:
         """A later resume only warns if its checkpoint lacks one of them."""
-        self.ignore(chosen.left_out)
-        for scope, names in chosen.scopes.items():
-            self._scopes[scope] = list(dict.fromkeys([*self._scopes.get(scope, ()), *names]))
-        unset = dict.fromkeys(chosen.to_come, UNSET)
-        rebound = {LOCALS: unset | self.objects.get(LOCALS, {}) | chosen.rebound} if chosen.scopes else {}
-        self.add(chosen.objects | rebound, is_optional=True)
-        self._followed |= chosen.rebound.keys() & self.objects.keys()
-        self._doubtful += chosen.doubtful
-        self._around_shards += chosen.around_shards
-        self._steady.update(chosen.objects)
-        self._dropped.update(chosen.objects)  # the script has not named them, and so may well let go of them
+        self.ignore(selection.left_out)
+        self.add(self._chosen.add(selection, self.objects), is_optional=True)
+        self._dropped.update(selection.objects)  # the script has not named them, and so may well let go of them
 
     def ignore(self, paths: Iterable[str]) -> None:
         self.ignored = Patterns([*self.ignored.texts, *Patterns(paths, "ignore").texts])
         for name in list(filter(self.ignored.match, self.objects)):
             del self.objects[name]
-        for names in self._scopes.values():
-            for name in list(filter(self.ignored.match, names)):
-                names.remove(name)
-                self.objects[LOCALS].pop(name, None)
+        self._chosen.drop(self.ignored, self.objects)
 
     @property
     def accounted_for(self) -> Patterns:
         """The variables and paths that the script need not be warned of. What `on_event` fills is a log."""
         code = getattr((self._belongings() or Belongings()).on_event, "__code__", None)
         logs = (*code.co_freevars, *code.co_names) if code else ()
-        innermost = {key.partition(":")[2]: key for key in reversed(variables.read() if self._scopes else {})}
-        saved = [name for at, names in self._scopes.items() for name in names if innermost.get(name) == f"{at}:{name}"]
-        return Patterns([*self.ignored.texts, *logs, *saved])
+        return Patterns([*self.ignored.texts, *logs, *self._chosen.saved_variables])
 
     @property
     def origins(self) -> Origins:
         return self._given.origins
 
     def read_variables(self) -> None:
-        """Bring `LOCALS` up to date."""
-        if self._scopes and (table := self.objects.get(LOCALS)) is not None:
-            now = variables.pick(self._scopes)
-            for name in [each for each in now if _is_unset(table, each)]:  # the loop has just made it
-                if refusals(name, now[name]):
-                    events.say(f"can't save {name} (a {type(now.pop(name)).__name__})")
-                    self._scopes = {at: [each for each in names if each != name] for at, names in self._scopes.items()}
-            table.update(now)
-            for name in self._followed.intersection(now):
-                self._follow(name, now[name])
-
-    def _follow(self, name: str, value: Any) -> None:
-        """The loop may have put a new model or optimizer in the place of a tracked one."""
-        objects = self.objects
-        if name not in objects or not hasattr(value, "state_dict") or any(value is each for each in objects.values()):
-            return
-        for library in registry.libraries():
-            library.on_track([value], self._undo)
-        old, objects[name] = objects[name], value
-        if self._has_resumed and _outline(value) != _outline(old):
-            events.warn(
-                f"`{name}` now holds an object of another class or size, which a restart can't follow. Make both "
-                "objects before track_all(), and let the loop only choose between them."
-            )
+        self._chosen.read(self.objects)
 
     def release(self) -> None:
         """Take off whatever has been put on the objects and their libraries, and let go of them."""
@@ -212,8 +160,8 @@ class Tracking:
             call="resume(",
             optional=self._optional,
             ignored=self.ignored,
-            doubtful=Patterns(self._doubtful),
-            around_shards=self._around_shards,
+            doubtful=Patterns(self._chosen.doubtful),
+            around_shards=self._chosen.around_shards,
             torch_ranks=frozenset(self._ranks),
             on_touch=self._refuse_saves,
             given=self._given if self._notes_start else None,
@@ -226,16 +174,8 @@ class Tracking:
         )
 
     def end_restore(self) -> None:
-        self._given.is_first_restore, self.refusal, self._has_resumed = False, None, True
-        table = self.objects.get(LOCALS, {})
-        variables.write(
-            {
-                f"{at}:{name}": table[name]
-                for at, names in self._scopes.items()
-                for name in names
-                if not _is_unset(table, name)
-            }
-        )
+        self._given.is_first_restore, self.refusal = False, None
+        self._chosen.write(self.objects)
 
     def gradient_state(self, may_wait: bool = False) -> tuple[bool, bool]:
         """Whether gradients are out of reach, and whether waiting would give a checkpoint that can be resharded."""
@@ -299,10 +239,8 @@ class Tracking:
             try:
                 return capture, capture.run(partial(capture_changes, self._given.origins, warnings))
             except SaveError:
-                refused = capture.refused_code or ""
-                path = "/".join(takewhile(lambda part: not part.startswith("["), refused.split("/")))
-                is_chosen = (name := path.partition("/")[0]) in self._steady or (name == LOCALS and self._scopes)
-                if not is_chosen or self.ignored.match(refused):
+                refused = capture.refused_code
+                if not refused or self.ignored.match(refused) or not (path := self._chosen.part_around(refused)):
                     raise
             self.ignored = Patterns([*self.ignored.texts, path])
             warnings.append(
@@ -312,6 +250,6 @@ class Tracking:
 
     def _mark_constants(self, capture: Capture) -> None:
         """An array that seems not to have changed goes with the frozen ones, whose file checkpoints can share."""
-        for array, value in capture.arrays.values() if self._steady else ():
-            if array.name in self._steady and (entry := self.origins.of(value)) and entry.first:
+        for array, value in capture.arrays.values() if self._chosen.names else ():
+            if array.name in self._chosen.names and (entry := self.origins.of(value)) and entry.first:
                 array.is_frozen |= not entry.first.has_changed(value)
