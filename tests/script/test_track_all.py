@@ -136,6 +136,27 @@ CARRIED = {  # what comes before the loop, what is in it, and the result
     "set in a match": ("x = u = 0", "match step:\n        case 3: x = 1\n    u += x", "u"),
     "set in a loop that may not run": ("x = u = 0", "for x in range(5 - step, 0, -3): pass\n    u += x", "u"),
     "set in half of a condition": ("x = u = 0", "step < 3 and (x := step)\n    u += x", "u"),
+    "set under a condition that then changes": (
+        "done, x, u = False, 0, 0",
+        "if done: x = step\n    done = step % 5 == 0\n    if done: u += x",
+        "u",
+    ),
+    "set under a condition inside another": (
+        "on, x, u = True, 0, 0",
+        "if step == 3:\n        if on: x = 1\n    if on: u += x",
+        "u",
+    ),
+    "an iterator over an object's loader": (
+        "import types; job, u = types.SimpleNamespace(data=relume.torch.DataLoader(range(9), 2, True)), 0\n"
+        "batches = job.data.cycle()",
+        "u = 2 * u + next(batches).sum().item()",
+        "u",
+    ),
+    "a progress bar": (
+        "import tqdm; u = 0",
+        "if step % 5 == 1: bar = tqdm.tqdm()\n    step % 5 == 1 and bar.update(); u += 1",
+        "u",
+    ),
     "beside a time": ("best = None", "if step == 3: best = dict(x=1, at=time.time())", "best['x']"),
     "made from a simulated time": (
         "class Clock:\n    def now(self): return 1.0\nclock, u = Clock(), 0.0",
@@ -182,11 +203,58 @@ def test_all_that_the_loop_may_carry_comes_back(tmp_path, case):
     assert (launches[2].result, [each.warnings for each in launches]) == (launches[0].result, [[], [], []])
 
 
-@pytest.mark.parametrize("new", ["RMSprop(model.parameters())", "Adam([model.bias])"])
-def test_an_object_that_a_restart_would_not_make_is_named_at_once(tmp_path, new):
-    inside = f"if step == 5: optimizer = torch.optim.{new}\n    train()"
-    [warning] = launch(tmp_path, AROUND.format(MODELS, inside, None), kill_at=7).warnings
-    assert "`optimizer` now holds an object of another class or size" in warning
+@pytest.mark.parametrize(
+    ("name", "new"),
+    [
+        ("optimizer", "torch.optim.RMSprop(model.parameters())"),
+        ("optimizer", "torch.optim.Adam([model.bias])"),
+        ("drop", "torch.nn.Dropout(0.5)"),
+        ("data", "relume.torch.DataLoader(range(9), 3)"),
+    ],
+)
+def test_an_object_that_a_restart_would_not_make_is_named_at_once(tmp_path, name, new):
+    before = MODELS + "drop, data = torch.nn.Dropout(0.1), relume.torch.DataLoader(range(9), 2)"
+    inside = f"if step == 5: {name} = {new}\n    train(), drop, data"
+    [warning] = launch(tmp_path, AROUND.format(before, inside, None), kill_at=7).warnings
+    assert f"`{name}` now holds an object that is built otherwise" in warning
+
+
+def test_what_is_saved_only_in_case_costs_no_memory_and_no_resume(tmp_path):
+    script = """
+    import weakref
+    class Opaque:
+        def __init__(self): self.lines = (each for each in "")
+    u, rounds, alive = 0, 2, []
+    ckpt.ignore("alive", "last")
+    ckpt.track_all()
+    for step in ckpt.steps(14):
+        check(step)
+        for _ in range(rounds): certain = torch.ones(2)
+        for _ in [1]: scores, other = torch.ones(2), Opaque() if step > 5 else 0
+        alive.append(step > 9 and last() is not None)
+        last, u = weakref.ref(scores), u + certain.sum() + scores.sum() + bool(other)
+    result = u.item(), any(alive)
+    """
+    launch(tmp_path, script, kill_at=11)
+    assert launch(tmp_path, script).result == ["(65.0, False)"]
+    assert {"scores", "certain"} & relume.open(tmp_path / "run")["locals"].keys() == {"scores"}
+
+
+def test_an_edit_that_leaves_no_variable_to_save_still_resumes(tmp_path):
+    script = "ckpt.track_all()\nfor step in ckpt.steps(14): check(step)\n"
+    launch(tmp_path, script + "print(step)", kill_at=11)
+    assert [each["step"] for each in launch(tmp_path, script).named("restore")] == [8]
+
+
+def test_a_doubtful_variable_that_cannot_be_restored_is_named(tmp_path):
+    script = AROUND.format(
+        "u, Part = 0, type(name, (), {})", "for _ in [1]: part = Part()\n    u += 2 * bool(part)", "u"
+    )
+    for name, kill_at in (("A", 6), ("B", 11), ("C", None)):  # no job has the last one's class
+        found = launch(tmp_path, script, kill_at, name=name)
+    assert found.result == ["28"] and [each.partition(",")[0] for each in found.warnings] == [
+        "locals/part can't be restored"
+    ]
 
 
 AFTERWARDS = {
@@ -221,7 +289,7 @@ def test_a_handle_that_the_loop_makes_is_left_out_and_fails_no_save(tmp_path, in
     assert f'ckpt.ignore("{path}")' in warning and launch(tmp_path, script).result == ["(14, 0, True)"]
 
 
-def test_what_is_only_printed_does_not_stand_in_the_way_of_other_ranks(tmp_path):
+def test_what_only_one_rank_has_made_does_not_stand_in_the_way_of_other_ranks(tmp_path):
     def body(group, total):
         t = 0
         with relume.Checkpointer(tmp_path, group=group) as ckpt:
@@ -231,7 +299,7 @@ def test_what_is_only_printed_does_not_stand_in_the_way_of_other_ranks(tmp_path)
                 if step == 1 and group.rank == 0:
                     first = t
                 if step == 3 and group.rank == 0:
-                    print(first)
+                    str(first)
         return t
 
     with heard() as warnings:

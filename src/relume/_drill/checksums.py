@@ -55,8 +55,7 @@ class Checksums:
         for number, job in enumerate(jobs):
             prefix = f"(checkpointer {number + 1})/" if number else ""
             # Not the job's snapshot, which keeps only this rank's share of a replicated array.
-            capture = job.tracking.new_capture(with_origins=False)
-            snapshot = capture.run()
+            capture, snapshot = job.tracking.capture([])
             for array, value in capture.arrays.values():
                 node, live = array.nodes[0], describe(value)
                 self._arrays[array.key] = _array_text(node["dtype"], node["shape"], (each for _, each in array.blocks))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import ast
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -118,6 +118,9 @@ class Flow:
         self._overwritten: set[str] = set()
         self._under: dict[str, set[str]] = {}
         """What has been overwritten under each condition, which counts where that is asked again."""
+        self._writes: Counter[str] = Counter()
+        self._moving: set[str] = set()
+        """What the outer loops may assign to."""
         self._counters: set[str] = set()
         self._outer_counters: set[str] = set()
         self._scope: dict[str, str] = {}
@@ -336,6 +339,7 @@ class Flow:
                 self.updated.add(key)
             self._sources[key] |= values
             self.written.add(key)
+            self._writes[key] += 1
             self._overwritten |= {key, _SURELY + key}
 
     def _update(self, keys: list[str], values: set[str]) -> None:
@@ -407,11 +411,41 @@ class Flow:
             self.driven |= items if is_outer else set()
             for key in targets:
                 self._holders[key] |= items
+        stores = (each for each in ast.walk(loop) if is_outer and type(getattr(each, "ctx", None)) is ast.Store)
+        self._moving.update(key for each in stores for key in self._chain(each))
         self._loops += 1
         self.run(loop.body, deciders)
         self._loops -= 1
-        self._forget_sure(before)
+        if is_outer or not self._is_alike_in_each_step(loop):
+            self._forget_sure(before)
         self._run_one_of([loop.orelse, []], deciders)
+
+    def _is_alike_in_each_step(self, loop: ast.For | ast.While) -> bool:
+        """Whether it goes through a constant range with no jump, as one that accumulates gradients does."""
+        items = getattr(loop, "iter", None)
+        if not (self._moving and isinstance(items, ast.Call) and ast.unparse(items.func) == "range"):
+            return False
+        parts = [each for argument in items.args for each in ast.walk(argument)]
+        keys = {key for each in parts for key in self._chain(each)}
+        has_jump = any(isinstance(each, (ast.Break, ast.Continue)) for each in ast.walk(loop))
+        is_computed = any(isinstance(each, ast.Call) for each in parts) or any(":" in each for each in keys)
+        return not (has_jump or is_computed or keys & (self._moving | self.altered | self._source.changeable))
+
+    def _run_if(self, part: ast.If, deciders: set[str]) -> None:
+        inner, before = deciders | _beside(self.read(part.test, deciders)), set(self._overwritten)
+        # What is sure under a condition holds only until that may have changed, and on paths that have asked it.
+        parts, condition = list(ast.walk(part.test)), ast.dump(part.test)
+        writes = [(key, self._writes[key]) for each in parts for key in self._chain(each)]
+        mark = f" if {condition} {writes} {id(part) * any(isinstance(each, ast.Call) for each in parts)}"
+        self._overwritten |= self._under.get(condition, set())
+        self._overwritten |= {each.removesuffix(mark) for each in before}
+        self.run(part.body, inner)
+        taken, self._overwritten = self._overwritten, set(before)
+        sure = {each for each in taken - before if each.startswith(_SURELY)}
+        self._under[condition] = taken - before - sure
+        self.run(part.orelse, inner)
+        if not isinstance(part.body[-1], _JUMPS):
+            self._overwritten = (self._overwritten & taken) | {each + mark for each in sure}
 
     def _run_one_of(self, blocks: Iterable[Sequence[ast.AST]], deciders: set[str]) -> None:
         """Afterwards, only what all of them overwrite is overwritten, leaving aside those that end in a jump."""
@@ -435,15 +469,8 @@ class Flow:
                     self._assign(target, value, deciders)
                 case ast.AugAssign(target=target, value=value):
                     self._write(target, self.read(value, deciders) | deciders, is_update=True)
-                case ast.If(test=test, body=body, orelse=orelse):
-                    inner, before = deciders | _beside(self.read(test, deciders)), set(self._overwritten)
-                    self._overwritten |= self._under.get(condition := ast.dump(test), set())
-                    self.run(body, inner)
-                    taken, self._overwritten = self._overwritten, before
-                    self._under[condition] = taken - before
-                    self.run(orelse, inner)
-                    is_exit = isinstance(body[-1], _JUMPS)
-                    self._overwritten &= self._overwritten if is_exit else taken
+                case ast.If():
+                    self._run_if(part, deciders)
                 case ast.Try(body=body, orelse=orelse, handlers=handlers, finalbody=last):
                     self._run_one_of([body + orelse, *(each.body for each in handlers)], deciders)
                     self.run(last, deciders)

@@ -46,7 +46,7 @@ class Selection:
     scopes: dict[str, list[str]] = field(default_factory=dict)
     """The names of those, by the scope that has them."""
     doubtful: list[str] = field(default_factory=list)
-    """The paths of those that are taken only in case. They must not keep a job from resuming on other ranks."""
+    """Those among both that most likely carry nothing, and are taken only in case."""
     around_shards: list[str] = field(default_factory=list)
     """The paths of arrays that are a `Shard`'s memory, perhaps with a rim. They fit only the layout that saved."""
     left_out: list[str] = field(default_factory=list)
@@ -85,6 +85,11 @@ def _prune(visit: Any) -> bool:
     """Keep a walk out of a dataset. Returns whether it is one."""
     visit.goes_in &= not (is_dataset := kinds.is_dataset(visit.value))
     return is_dataset
+
+
+def is_mere_output(value: Any) -> bool:
+    """For a variable that the loop rebinds. Which function it holds is state."""
+    return kinds.is_output(value) and not inspect.isroutine(value)
 
 
 def _has_more_than_output(value: Any, flow: Flow) -> bool:
@@ -143,7 +148,7 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
         is_stateful = hasattr(value, "state_dict")
         if is_rebound and not is_stateful:
             is_timer = flow.is_timer([name]) and is_plain(value)
-            is_handle = kinds.is_output(value) and not (inspect.isroutine(value) or _has_more_than_output(value, flow))
+            is_handle = is_mere_output(value) and not _has_more_than_output(value, flow)
             if name in flow.exposed and not is_timer and not is_handle:
                 found.rebound[name] = value
         elif name not in tracked and _is_wanted(name, value := kinds.file_behind(value) or value, flow):
@@ -151,6 +156,8 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
         if is_stateful and name in flow.rebound_in_loop & flow.exposed and not kinds.is_output(value):
             found.rebound[name] = value
     loaders = {id(each) for each in (*variables.values(), *tracked.values()) if hasattr(each, "state_dict")}
+    visits = (each for each in islice(walk({**tracked, **found.objects}), _MAX_VISITS) if not _prune(each))
+    loaders.update(id(each.value) for each in visits if hasattr(each.value, "state_dict"))
     _drop_parts(found.objects, tracked)
     found.rebound |= {
         name: found.objects.pop(name) for name, each in list(found.objects.items()) if not _is_fillable(each)
@@ -166,7 +173,7 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
     found.to_come = sorted(
         each for each in to_come if each.isidentifier() and not (flow.is_timer([each]) or ignored.match(each))
     )
-    found.doubtful = [f"{LOCALS}/{each}" for each in (*found.rebound, *found.to_come) if each not in flow.read_first]
+    found.doubtful = [each for each in (*found.rebound, *found.to_come) if each not in flow.read_first]
     for name in (*found.rebound, *found.to_come):
         found.scopes.setdefault(
             scope_of(frame, is_local=name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)), []

@@ -66,8 +66,8 @@ class Capture:
         self.snapshot = Snapshot()
         self.ignored: Patterns | None = None
         """The paths that are to start afresh, if there are any."""
-        self.refused_code: str | None = None
-        """The path of the function or handle that has failed the capture, if one has."""
+        self.refusal: Refusal | None = None
+        """What has failed it, if anything has."""
         self.name = ""
         """The tracked name under way."""
         self._rank = rank
@@ -116,7 +116,7 @@ class Capture:
             node = make()
             self._take_up()
         except Refusal as refusal:
-            self.refused_code = refusal.path if refusal.is_code else None
+            self.refusal = refusal
             raise SaveError(str(refusal)) from refusal.error.__cause__
         deep = [each.node for each, _, _ in self._deep]
         self.snapshot.trees[name] = {"type": "graph", "value": node, "deep": deep} if deep else node

@@ -94,7 +94,7 @@ class Terms:
     is_lenient: bool = False
     """Whether names that differ are left for a module's own loading code to judge."""
     torch_ranks: frozenset[int] = frozenset()
-    doubtful: Patterns = field(default_factory=Patterns)
+    dispensable: Patterns = field(default_factory=Patterns)
     """What may be no state at all, and so gets the first rank's value, with a warning, where the ranks' differ."""
 
 
@@ -467,7 +467,7 @@ class RestorePlan(ArrayPlan):
                     f"no rank is left for {some(sorted(gone))}, so the rows from after the checkpoint stay there."
                 )
             return self.bind(choose_mark(variants, live), live, path, place)
-        usual_rule = reducers.first if self.terms.doubtful.match(path) else self.usual_rule
+        usual_rule = reducers.first if self.terms.dispensable.match(path) else self.usual_rule
         if rule is None and usual_rule is reducers.first:
             self.warnings.append(
                 f"{path} differs between the saved ranks, so every rank has the first one's. To settle it otherwise, "

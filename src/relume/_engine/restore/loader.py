@@ -109,7 +109,8 @@ def _summary(plan: RestorePlan, request: RestoreRequest) -> tuple[list[str], lis
     grown, left, dropped = (list(filterfalse(request.ignored.match, each)) for each in plan.outcomes.values())
     loaded = [name for name in plan.tracked.objects if name not in left]
     around_shards = [each for each in left if each in request.around_shards]
-    left, dropped = ([each for each in paths if each not in around_shards] for paths in (left, dropped))
+    unfit = [each for each in left if request.dispensable.match(each) and not request.surgery.skip.match(each)]
+    left, dropped = ([each for each in paths if each not in around_shards + unfit] for paths in (left, dropped))
     parts = {
         "renamed": [f"{old} to {new}" for old, new in surgery.rename.items()],
         "did not rename, since the checkpoint fits as it is": [] if request.is_own else list(surgery.idle),
@@ -125,6 +126,11 @@ def _summary(plan: RestorePlan, request: RestoreRequest) -> tuple[list[str], lis
         for path, live in plan.left
         if path not in request.around_shards and (other := plan.targets.claimant(live))
     ][:5]
+    if unfit:
+        warnings.append(
+            f"{some(unfit)} can't be restored, and so stays as the script has it. If the script needs that value, give "
+            "the variable one of the same kind before track_all(); if not, name it in ckpt.ignore()."
+        )
     if changes is None:
         return lines, warnings
     warnings += filter(None, [changes.doubt()])

@@ -61,7 +61,8 @@ class RestoreRequest:
     """Whether that run began from another."""
     ignored: Patterns = field(default_factory=Patterns)
     """Like `skip`, but nothing is said of it."""
-    doubtful: Patterns = field(default_factory=Patterns)
+    dispensable: Patterns = field(default_factory=Patterns)
+    """What is left out, with a warning, if it does not fit."""
     around_shards: Collection[str] = ()
     """The paths of arrays that another number of ranks fills only through the shards that lie in them."""
     outputs: list[tuple[Output, int]] = field(default_factory=list)
@@ -124,6 +125,9 @@ class Matcher:
             found = self._attempt(asked.fitted(self._saved_paths, self._live_paths, self._on_any_rank, past))
         if found.complaint and surgery.idle:
             found = self._attempt(replace(surgery, rename={**surgery.rename, **surgery.idle}, idle={}))
+        if found.complaint and (unfit := self._dispensable(first.plan)):
+            surgery = replace(surgery, skip=Patterns([*surgery.skip.texts, *unfit]))
+            first = found = self._attempt(surgery)
         if found.complaint:
             self.advice = self._advice(first.plan)
             if self._on_any_rank([first.plan.may_be_lenient])[0]:
@@ -134,6 +138,12 @@ class Matcher:
                 f"{first.complaint}\n{self.advice}"
             )
         return found.plan
+
+    def _dispensable(self, plan: RestorePlan) -> list[str]:
+        """Those of the request's that are in any rank's way."""
+        paths = [*(each.path for each in plan.problems), *plan.unclaimed]
+        mine = [each for each in self._request.dispensable.texts if any(map(Patterns(each).match, paths))]
+        return sorted({each for theirs in self._group.all_gather("dispensable", mine) for each in theirs})
 
     def _past_renames(self) -> PastRenames:
         surgery, is_own = self._request.surgery, self._request.is_own
@@ -183,7 +193,7 @@ class Matcher:
     def _attempt(self, surgery: Surgery, *, is_lenient: bool = False) -> _Attempt:
         reader, request, group, own = self._reader, self._request, self._group, self._own
         terms = Terms(
-            request.rules, surgery, request.is_training, None, is_lenient, request.torch_ranks, request.doubtful
+            request.rules, surgery, request.is_training, None, is_lenient, request.torch_ranks, request.dispensable
         )
         first = None
         if own is not None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from itertools import takewhile
 from typing import Any
 
 from relume._engine import events
 from relume._script import kinds
-from relume._script.selection import LOCALS, UNSET, Selection, refusals
+from relume._script.selection import LOCALS, UNSET, Selection, is_mere_output, refusals
 from relume._state import variables
+from relume._state.appended import output_of
+from relume._state.capture import Refusal
 from relume._state.paths import Patterns
 
 
@@ -18,10 +21,11 @@ def _is_unset(table: Mapping[str, Any], name: str) -> bool:
 
 
 def _outline(value: Any) -> object:
-    """What a model or an optimizer must have in common with another to take its state."""
-    groups = [each["params"] for each in getattr(value, "param_groups", ())]
-    groups += [[*value.parameters()]] if kinds.kind_of(value) == "module" and hasattr(value, "parameters") else []
-    return type(value), [len(each) for each in groups]
+    """What an object must have in common with another for its state to mean the same there."""
+    kind = kinds.kind_of(value)
+    if kind == "optimizer":
+        return type(value), [[each.shape for each in group["params"]] for group in getattr(value, "param_groups", ())]
+    return type(value), repr(value) if kind == "module" else None if kind == "scheduler" else id(value)
 
 
 class Chosen:
@@ -31,20 +35,27 @@ class Chosen:
         """`on_new` hears of each object that takes the place of a tracked one."""
         self.names: set[str] = set()
         """Of the objects, some of which may be constants."""
-        self.doubtful: list[str] = []
+        self._doubtful: set[str] = set()
+        self._to_come: set[str] = set()
+        self._unchecked: set[str] = set()
+        self._weak: dict[str, weakref.ref[Any]] = {}
+        """The values of doubtful variables, which may be activations that the next step needs the memory of."""
         self.around_shards: list[str] = []
         self._scopes: dict[str, list[str]] = {}
         """The variables that `LOCALS` stands for."""
         self._followed: set[str] = set()
         """The tracked names that go with one of those."""
-        self._on_new, self._has_resumed = on_new, False
+        self._on_new, self._has_resumed, self._is_used = on_new, False, False
 
     def add(self, selection: Selection, objects: Mapping[str, Any]) -> dict[str, Any]:
         """Returns what is to be tracked besides those `objects`."""
         for scope, names in selection.scopes.items():
             self._scopes[scope] = list(dict.fromkeys([*self._scopes.get(scope, ()), *names]))
         self.names.update(selection.objects)
-        self.doubtful += selection.doubtful
+        self._doubtful.update(selection.doubtful)
+        self._to_come.update(selection.to_come)
+        self._unchecked.update(selection.to_come)
+        self._is_used = True
         self.around_shards += selection.around_shards
         self._followed |= selection.rebound.keys() & {*objects, *selection.objects}
         table = dict.fromkeys(selection.to_come, UNSET) | objects.get(LOCALS, {}) | selection.rebound
@@ -55,11 +66,20 @@ class Chosen:
             for name in list(filter(ignored.match, names)):
                 names.remove(name)
                 objects[LOCALS].pop(name, None)
+                self._weak.pop(name, None)
 
-    def part_around(self, path: str) -> str | None:
-        """What can be left out with the value at that path: a list goes whole. None if it is not among the chosen."""
-        parts = [*takewhile(lambda part: not part.startswith("["), path.split("/"))]
-        return "/".join(parts) if parts[0] in self.names or (parts[0] == LOCALS and self._scopes) else None
+    @property
+    def dispensable(self) -> Patterns:
+        """The paths that must not keep a job from resuming, since the script may have no use for them, or no place."""
+        paths = [f"{LOCALS}/{each}" for each in sorted(self._doubtful | self._to_come)]
+        return Patterns([LOCALS] if self._is_used and not self._scopes else paths)
+
+    def part_around(self, refusal: Refusal) -> str | None:
+        """What to leave out for a value that can't be saved: a list goes whole. None if the save has to fail."""
+        parts = [*takewhile(lambda part: not part.startswith("["), refusal.path.split("/"))]
+        if refusal.is_code and (parts[0] in self.names or (parts[0] == LOCALS and self._scopes)):
+            return "/".join(parts)
+        return "/".join(parts[:2]) if parts[0] == LOCALS and self._doubtful.intersection(parts[1:2]) else None
 
     @property
     def saved_variables(self) -> list[str]:
@@ -67,18 +87,29 @@ class Chosen:
         innermost = {key.partition(":")[2]: key for key in reversed(variables.read() if self._scopes else {})}
         return [name for at, names in self._scopes.items() for name in names if innermost.get(name) == f"{at}:{name}"]
 
-    def read(self, objects: dict[str, Any]) -> None:
-        """Bring the `objects` up to date with the variables."""
+    def read(self, objects: dict[str, Any], *, is_whole: bool) -> None:
+        """Bring the `objects` up to date with the variables. Unless that `is_whole`, the doubtful are held weakly."""
         if not self._scopes or (table := objects.get(LOCALS)) is None:
             return
-        now = variables.pick(self._scopes)
-        for name in [each for each in now if _is_unset(table, each)]:  # the loop has just made it
-            if refusals(name, now[name]):
-                events.say(f"can't save {name} (a {type(now.pop(name)).__name__})")
+        alive = {name: each() for name, each in self._weak.items()} if is_whole else {}
+        now = {name: each for name, each in alive.items() if each is not None} | variables.pick(self._scopes)
+        for name in self._unchecked.intersection(now):  # the loop has just made it
+            self._unchecked.remove(name)
+            value = now[name]
+            is_handle = is_mere_output(value) and not (kinds.is_own(value) or output_of(value))
+            if is_handle or refusals(name, value):
+                del now[name]
                 self._scopes = {at: [each for each in names if each != name] for at, names in self._scopes.items()}
+                if not is_handle:
+                    events.say(f"can't save {name} (a {type(value).__name__})")
         table.update(now)
         for name in self._followed.intersection(now):
             self._follow(objects, name, now[name])
+        for name in () if is_whole else self._doubtful.intersection(table):
+            if name in now:
+                self._weak.pop(name, None)
+            if type(table[name]).__weakrefoffset__:
+                self._weak[name], table[name] = weakref.ref(table[name]), UNSET
 
     def _follow(self, objects: dict[str, Any], name: str, value: Any) -> None:
         """The loop may have put a new model or optimizer in the place of a tracked one."""
@@ -88,12 +119,13 @@ class Chosen:
         old, objects[name] = objects[name], value
         if self._has_resumed and _outline(value) != _outline(old):
             events.warn(
-                f"`{name}` now holds an object of another class or size, which a restart can't follow. Make both "
-                "objects before track_all(), and let the loop only choose between them."
+                f"`{name}` now holds an object that is built otherwise, and a restart would put its state into the "
+                "first. Make both before track_all(), and let the loop only choose between them."
             )
 
-    def write(self, objects: Mapping[str, Any]) -> None:
+    def write(self, objects: dict[str, Any]) -> None:
         """After a resume: give the variables their values."""
         table, self._has_resumed = objects.get(LOCALS, {}), True
         pairs = ((at, name) for at, names in self._scopes.items() for name in names if not _is_unset(table, name))
         variables.write({f"{at}:{name}": table[name] for at, name in pairs})
+        self.read(objects, is_whole=False)

@@ -12,7 +12,7 @@ from relume._engine import events, frames
 from relume._engine.restore.matching import RestoreRequest
 from relume._engine.run.chosen import Chosen
 from relume._engine.runtime import Runtime, without_collection
-from relume._script.selection import Selection
+from relume._script.selection import LOCALS, Selection
 from relume._state import registry
 from relume._state.beside import capture_changes
 from relume._state.capture import Capture, Refusal
@@ -117,7 +117,8 @@ class Tracking:
         """A later resume only warns if its checkpoint lacks one of them."""
         self.ignore(selection.left_out)
         self.add(self._chosen.add(selection, self.objects), is_optional=True)
-        self._dropped.update(selection.objects)  # the script has not named them, and so may well let go of them
+        # The script has not named them, and so may well let go of them.
+        self._dropped.update(selection.objects, [LOCALS])
 
     def ignore(self, paths: Iterable[str]) -> None:
         self.ignored = Patterns([*self.ignored.texts, *Patterns(paths, "ignore").texts])
@@ -137,7 +138,7 @@ class Tracking:
         return self._given.origins
 
     def read_variables(self) -> None:
-        self._chosen.read(self.objects)
+        self._chosen.read(self.objects, is_whole=False)
 
     def release(self) -> None:
         """Take off whatever has been put on the objects and their libraries, and let go of them."""
@@ -147,7 +148,7 @@ class Tracking:
 
     def request(self, *, is_first: bool = False) -> RestoreRequest:
         """A first restore finds the objects as the script has set them up."""
-        self.read_variables()
+        self._chosen.read(self.objects, is_whole=True)
         if not is_first:
             self._given.is_first_restore = False
         elif self._notes_start and self.refusal is None:
@@ -160,7 +161,7 @@ class Tracking:
             call="resume(",
             optional=self._optional,
             ignored=self.ignored,
-            doubtful=Patterns(self._chosen.doubtful),
+            dispensable=self._chosen.dispensable,
             around_shards=self._chosen.around_shards,
             torch_ranks=frozenset(self._ranks),
             on_touch=self._refuse_saves,
@@ -183,9 +184,9 @@ class Tracking:
         is_hidden, is_mid_step = zip(*(each.readiness(tracked, may_wait) for each in registry.libraries()), strict=True)
         return any(is_hidden), any(is_mid_step)
 
-    def new_capture(self, *, with_origins: bool = True) -> Capture:
+    def _new_capture(self, *, with_origins: bool = True) -> Capture:
         origins = self._given.origins if self._notes_start and with_origins else None
-        self.read_variables()
+        self._chosen.read(self.objects, is_whole=True)
         capture = Capture(self.objects, self._rank, self._ranks, cache(frames.is_last_in_loop), origins)
         capture.ignored = self.ignored or None
         return capture
@@ -201,7 +202,7 @@ class Tracking:
             try:
                 Capture({}, 0, {}, origins=origins).encode(entry.get(), entry.label)
             except Refusal:
-                self.new_capture().run()  # which knows whom to blame
+                self._new_capture().run()  # which knows whom to blame
 
     def snapshot(self, *, is_ending: bool = False) -> Snapshot:
         """All that this rank has to save. A program that `is_ending` may well have dropped its objects."""
@@ -215,7 +216,8 @@ class Tracking:
             )
         try:
             warnings: list[str] = []
-            capture, snapshot = self._capture(warnings)
+            self.let_go()
+            capture, snapshot = self.capture(warnings, partial(capture_changes, self._given.origins, warnings))
             if self._given.is_reliable:
                 snapshot.trees[GIVEN] = self._given.record(capture)
             if not self.is_rehearsed:
@@ -229,23 +231,28 @@ class Tracking:
                 snapshot.trees[GLOBALS] = encode_globals(self.objects)
         except UnsupportedError as error:
             raise SaveError(f"cannot save: a tracked module {error}") from None
+        self.read_variables()
         return snapshot
 
-    def _capture(self, warnings: list[str]) -> tuple[Capture, Snapshot]:
-        """A handle that has got into what `track_all` chose is left out, as it would have been at the start."""
+    def capture(
+        self, warnings: list[str], beside: Callable[[Capture], object] | None = None
+    ) -> tuple[Capture, Snapshot]:
+        """A handle that has got into what `track_all` chose is left out, as it would have been at the start.
+
+        Only with `beside` does it know the objects' origins.
+        """
         while True:
-            capture = self.new_capture()
-            self.let_go()
+            capture = self._new_capture(with_origins=beside is not None)
             try:
-                return capture, capture.run(partial(capture_changes, self._given.origins, warnings))
+                return capture, capture.run(beside or id)
             except SaveError:
-                refused = capture.refused_code
-                if not refused or self.ignored.match(refused) or not (path := self._chosen.part_around(refused)):
+                refusal = capture.refusal
+                if not refusal or self.ignored.match(refusal.path) or not (path := self._chosen.part_around(refusal)):
                     raise
             self.ignored = Patterns([*self.ignored.texts, path])
             warnings.append(
-                f"{path} holds a handle or a function that only the run makes, so it is not saved, and a restart has "
-                f'it as the script sets it up. Make that before the loop, or add: ckpt.ignore("{path}")'
+                f"{refusal}. So {path} is left out, and a restart has it as the script sets it up. If that is meant, "
+                f'add: ckpt.ignore("{path}")'
             )
 
     def _mark_constants(self, capture: Capture) -> None:

@@ -31,7 +31,7 @@ _HANDLES = (
     *("threading", "_thread", "concurrent", "asyncio", "socket", "subprocess", "tempfile", "contextlib", "typing"),
     *(f"multiprocessing.{each}" for each in ("pool", "synchronize", "context", "process", "connection", "queues")),
     *("logging", "loguru", "tqdm", "rich", "wandb", "mlflow", "tensorboard", "tensorboardX", "torch.utils.tensorboard"),
-    *("mpi4py", "relume.checkpointer", "relume._engine", "relume.torch._loader", "torch.utils.hooks", "_abc"),
+    *("mpi4py", "relume.checkpointer", "relume._engine", "relume.torch._iterator", "torch.utils.hooks", "_abc"),
 )
 """The modules whose objects belong to the process."""
 _STREAMS = ("stdout", "stderr", "stdin")
