@@ -14,7 +14,7 @@ from relume._engine.job.loop import Loop
 from relume._engine.job.pending import PendingSaves
 from relume._engine.repair import encode
 from relume._engine.restore import run_reader
-from relume._engine.run import housekeeping, run
+from relume._engine.run import housekeeping, resuming, run
 from relume._engine.save.staged import Gate
 from relume._engine.save.writer import CheckpointWriter
 from relume._engine.tasks import Task
@@ -226,7 +226,7 @@ BUGS = {
         keeper, "check_claim", _nothing, _every("background", "rival"), ("wrong order",)
     ),
     "a rollback forgotten": Bug(
-        run, "_abandoned", lambda real, *arguments: (), _every("rollback", "ctrl-c"), ("wrong branch",)
+        resuming, "abandoned", lambda real, *arguments: (), _every("rollback", "ctrl-c"), ("wrong branch",)
     ),
     "a deletion that needs room": Bug(keeper, "write_notes", _no_room_no_deletion, _seeded("full"), ("no room made",)),
     "a file recycled while it has another name": Bug(

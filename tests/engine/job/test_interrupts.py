@@ -32,7 +32,8 @@ def _ctrl_c_interrupts():
 def _is_only_for_tracers(frame):
     """Python handles no signal at a bare `try:`, or just before a lock's release, and guards neither."""
     name = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    is_lock = re.match(r"\s*with self\._(writing|lock)\b", linecache.getline(frame.f_code.co_filename, frame.f_lineno))
+    entered = re.match(r"\s*with self\.(\w+)[:,]", linecache.getline(frame.f_code.co_filename, frame.f_lineno))
+    is_lock = entered and type(getattr(frame.f_locals["self"], entered[1], None)).__module__ == "_thread"
     return name == "NOP" or (is_lock and not name.startswith(("LOAD_FAST", "LOAD_DEREF")))
 
 
