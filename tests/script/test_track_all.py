@@ -221,7 +221,7 @@ def test_an_object_that_a_restart_would_not_make_is_named_at_once(tmp_path, name
 
 def test_what_is_saved_only_in_case_costs_no_memory_and_no_resume(tmp_path):
     script = """
-    import weakref
+    import gc, weakref
     class Opaque:
         def __init__(self): self.lines = (each for each in "")
     u, rounds, alive = 0, 2, []
@@ -231,6 +231,7 @@ def test_what_is_saved_only_in_case_costs_no_memory_and_no_resume(tmp_path):
         check(step)
         for _ in range(rounds): certain = torch.ones(2)
         for _ in [1]: scores, other = torch.ones(2), Opaque() if step > 5 else 0
+        gc.collect()  # a refusal's traceback is a cycle
         alive.append(step > 9 and last() is not None)
         last, u = weakref.ref(scores), u + certain.sum() + scores.sum() + bool(other)
     result = u.item(), any(alive)
