@@ -1,5 +1,6 @@
 """verify and repair."""
 
+import errno
 import itertools
 import json
 import shlex
@@ -266,10 +267,11 @@ def test_rotation_during_verify_is_not_damage(tmp_path, monkeypatch):
         assert states(verify(tmp_path, code=0)) == {2: "sound"}
 
 
-def test_nor_is_it_if_each_note_is_replaced_before_it_can_be_read(tmp_path, monkeypatch):
+@pytest.mark.parametrize("error", [FileNotFoundError(), OSError(errno.EIO, "Input/output error")])
+def test_nor_is_it_if_each_note_is_replaced_before_it_can_be_read(tmp_path, monkeypatch, error):
     def read_too_late(storage, name):
         if name.startswith("notes/"):
-            raise FileNotFoundError(name)
+            raise error
         return read(storage, name)
 
     def rotate_first(*arguments):

@@ -93,9 +93,8 @@ class Verifier:
                 deleted = later.notes.deleted
                 notes = {key: why for key, why in notes.items() if key[1] in later.note_names}
                 self.unreadable = {each: why for each, why in self.unreadable.items() if each not in deleted}
-                gone = {each for each in catalog.records if each in deleted}
-                if later.is_changing or later.stale:  # its notes may be unread, but a record goes before its files
-                    gone |= catalog.records.keys() - later.records.keys()
+                # Its notes may be unread, but a record goes before its files.
+                gone = {each for each in catalog.records if each in deleted or not later.knows(each)}
                 self.verdicts = [each for each in self.verdicts if each.record.id not in gone]
                 lost_notes = lost_notes and later.lost_notes
         self.faults = [Fault(volume, name, problem) for (volume, name), problem in sorted(notes.items())]
