@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from relume._script.source import Source, definitions, outer_names
+from relume._script.source import Source, definitions, outer_names, own_names
 
 CLOCK, CHANCE, RESTORED = "(clock)", "(chance)", "(restored)"
 """Sources that are no variables: the time, the system's entropy, and what `resume()` gives."""
@@ -184,10 +184,8 @@ class Flow:
             self._write(part.target, found := self.read(part.value, deciders))
             return found
         if isinstance(part, (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Lambda)):
-            own = {each.id for each in ast.walk(part) if isinstance(each, ast.Name) and type(each.ctx) is ast.Store}
-            own |= {each.arg for each in ast.walk(part) if isinstance(each, ast.arg)}
             self._known.add(part)
-            outer, self._scope = self._scope, self._scope | {name: f"(inner):{name}" for name in own}
+            outer, self._scope = self._scope, self._scope | {name: f"(inner):{name}" for name in own_names(part)}
             found = self._read_all(ast.iter_child_nodes(part), deciders, is_logged=is_logged)
             self._scope = outer
             return found
@@ -411,8 +409,9 @@ class Flow:
             self.driven |= items if is_outer else set()
             for key in targets:
                 self._holders[key] |= items
-        stores = (each for each in ast.walk(loop) if is_outer and type(getattr(each, "ctx", None)) is ast.Store)
-        self._moving.update(key for each in stores for key in self._chain(each))
+        if is_outer:
+            stores = (each for each in ast.walk(loop) if type(getattr(each, "ctx", None)) is ast.Store)
+            self._moving.update(key for each in stores for key in self._chain(each))
         self._loops += 1
         self.run(loop.body, deciders)
         self._loops -= 1

@@ -90,15 +90,19 @@ def definitions(part: ast.AST, running: Collection[ast.AST | None]) -> Iterator[
         yield from [each] if is_whole else definitions(each, running)
 
 
+def own_names(part: ast.AST) -> set[str]:
+    """The variables that belong to a function, a lambda or a comprehension."""
+    parts = list(ast.walk(part))
+    own = {each.id for each in parts if isinstance(each, ast.Name) and type(each.ctx) is ast.Store}
+    own |= {each.arg for each in parts if isinstance(each, ast.arg)}
+    return own - {name for each in parts if isinstance(each, (ast.Global, ast.Nonlocal)) for name in each.names}
+
+
 @functools.lru_cache(maxsize=1024)
 def outer_names(function: ast.AST) -> frozenset[str]:
     """The variables that a function or a lambda takes from around it."""
-    parts = list(ast.walk(function))
-    names = [each for each in parts if isinstance(each, ast.Name)]
-    own = {each.id for each in names if type(each.ctx) is ast.Store}
-    own |= {each.arg for each in parts if isinstance(each, ast.arg)}
-    own -= {name for each in parts if isinstance(each, (ast.Global, ast.Nonlocal)) for name in each.names}
-    return frozenset({each.id for each in names if type(each.ctx) is ast.Load} - own)
+    loaded = {each.id for each in ast.walk(function) if isinstance(each, ast.Name) and type(each.ctx) is ast.Load}
+    return frozenset(loaded - own_names(function))
 
 
 @functools.lru_cache(maxsize=256)
