@@ -1,9 +1,13 @@
 """What a script has forgotten is named in its first steps and at the first repeated one, and nothing else is."""
 
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+import relume
 from tests.support.scripts import launch
 
 TRAINING = """
@@ -209,3 +213,37 @@ def test_the_line_to_add_ends_the_warning(tmp_path):
     for number, pattern in enumerate((r"ckpt\.track\(.*\)", r"ckpt\.ignore\(.*\)")):
         mended = script("\n".join([*before, re.search(pattern, warning)[0]]), "; ".join(inside))
         assert launch(tmp_path / str(number), mended).warnings == []
+
+
+def test_a_job_stays_out_of_what_another_thread_is_training(tmp_path, recwarn):
+    """torch crashes if one thread reads a gradient while another frees it."""
+    readers = set()
+
+    class Model:
+        def __init__(self):
+            self.weights = np.zeros(4)
+
+        def __getattribute__(self, name):
+            readers.add((id(self), threading.get_ident()))
+            return super().__getattribute__(name)
+
+        def state_dict(self):
+            return {"weights": self.weights}
+
+        def load_state_dict(self, state):
+            self.weights = state["weights"]
+
+    in_step = threading.Barrier(2, timeout=60)
+
+    def train(name):
+        model = Model()
+        with relume.Checkpointer(tmp_path / name) as ckpt:
+            ckpt.track(model=model)
+            for _ in ckpt.steps(4):
+                model.weights += 1
+                in_step.wait()
+        return id(model), threading.get_ident()
+
+    with ThreadPoolExecutor(2) as pool:
+        owners = set(pool.map(train, "ab"))
+    assert readers == owners and not recwarn

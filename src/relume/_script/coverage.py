@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any
 
 from relume._script import kinds
@@ -44,15 +44,15 @@ class Coverage:
 
     @cached_property
     def _found(self) -> dict[int, Any]:
-        found = [each.get() for origins in self._origins for each in origins.owners.values()]
-        found += [random.getstate.__self__, *(each for _, _, each in global_generators())]  # type: ignore[attr-defined]
+        owners = [each.get() for origins in self._origins for each in list(origins.owners.values())]
+        found = [random.getstate.__self__, *(each for _, _, each in global_generators())]  # type: ignore[attr-defined]
         for visit in (each for objects in self._tracked for each in walk(objects, Reach.ARRAYS)):
             found.append(value := visit.value)
             if visit.handler.arrays:
                 found += (getattr(value, "local", None), getattr(value, "is_leaf", False) and value.grad)
             elif visit.handler.is_given:
                 found += classes.submodules(value) + list(_inside(value, 1))
-        return {id(each): each for each in map(_identity, found) if not is_plain(each)}
+        return {id(each): each for each in (*owners, *filterfalse(is_plain, map(_identity, found)))}
 
     def has(self, value: Any) -> bool:
         kind = classes.full_name(type(value))

@@ -138,9 +138,10 @@ class Job:
         return [each for each in jobs if each is not self and each._companion.thread == threading.get_ident()]
 
     def _coverage(self) -> Coverage:
-        """What the checkpoints of all open jobs have."""
-        everyone = [each.tracking for each in list(self.runtime.jobs.values())]
-        return Coverage((each.objects for each in everyone), (each.origins for each in everyone))
+        """What the checkpoints of all open jobs have. It goes into no object that another thread may be changing."""
+        jobs = list(self.runtime.jobs.values())
+        here = [each for each in jobs if (each._companion.thread or each._owner[1]) == threading.get_ident()]
+        return Coverage((each.tracking.objects for each in {self, *here}), (each.tracking.origins for each in jobs))
 
     def _check_open(self) -> None:
         if self.is_closed:
