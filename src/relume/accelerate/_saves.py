@@ -38,7 +38,7 @@ class Saves:
         self._way_out: WayOut | None = None
         self._left: tuple[dict[PreparedLoader, Any], Any] | None = None
         """The loaders and the global generators as they were when the script left that statement early."""
-        job.finish_held_save = self.finish
+        job.held.finish = self.finish
 
     def is_tracked(self, name: str, value: Any) -> bool:
         """Whether a variable of the script's is in the checkpoints."""
@@ -88,16 +88,16 @@ class Saves:
 
     def _make(self, point: Point, *, goes_on: bool) -> bool:
         with self._at(point):
-            return self._job.make_held_save(goes_on=goes_on)
+            return self._job.held.make(goes_on=goes_on)
 
     def _hold_second(self) -> None:
-        self._job.hold_again()
+        self._job.held.hold_again()
         self._is_second = True
 
     def step(self, step: int) -> bool:
         """Returns whether the step is saved, or is about to be."""
-        job, loop, was_held = self._job, self._job.loop, self._job.held is not None
-        if not job.step(step, holds_save=True) or (held := job.held) is None:
+        job, loop, was_held = self._job, self._job.loop, self._job.held.waiting is not None
+        if not job.step(step, holds_save=True) or (held := job.held.waiting) is None:
             return False
         self._find_loop()
         # A body may have any number of steps, and a job that is leaving can't wait for them all.
@@ -124,21 +124,21 @@ class Saves:
 
     def hurry(self) -> None:
         """The script is about to wait for its step's checkpoint."""
-        if self._job.held is None or self._is_second:
+        if self._job.held.waiting is None or self._is_second:
             return
         if self._statement in running_loops():
-            self.save(self._job.make_held_save)
+            self.save(self._job.held.make)
         elif not self._is_in_loop():
             self.finish()
 
     def begin(self, site: Site) -> None:
         """A pass over a loader begins."""
-        if self._job.held and site.statement == self._statement:
+        if self._job.held.waiting and site.statement == self._statement:
             self._make(Point.END, goes_on=True)
 
     def go_on(self, current: Pass) -> None:
         """That pass is asked for its next batch."""
-        held = self._job.held
+        held = self._job.held.waiting
         is_asked = held and current in self._passes and asking_statement() == self._statement
         if held and is_asked and (held.is_urgent or not self._is_spent):
             self._make(Point.REQUEST, goes_on=True)
@@ -146,7 +146,7 @@ class Saves:
     def leave(self, current: Pass, way_out: Callable[[], WayOut]) -> None:
         """That pass is being dropped before its end. Nothing may be raised from here."""
         job = self._job
-        if (held := job.held) is None or current not in self._passes or self._way_out is not None:
+        if (held := job.held.waiting) is None or current not in self._passes or self._way_out is not None:
             return
         self._way_out = way = way_out()
         job.tracking.read_variables()
@@ -165,17 +165,17 @@ class Saves:
 
     def finish(self, is_asked: bool = True) -> None:
         """The job ends. Unless it `is_asked` to by a call, the program is exiting."""
-        if self._job.held is None:
+        if self._job.held.waiting is None:
             return
         has_raised = self._way_out == WayOut.ERROR and is_asked and not isinstance(sys.exc_info()[1], SystemExit)
         if self._job.on_any_rank(has_raised) == [True]:
-            self._job.forget_held_save()  # the state may have half of the body
+            self._job.held.forget()  # the state may have half of the body
             return
         now = generators.encode_globals()
         states, then = self._left or ({}, now)
         generators.restore_globals(then)
         try:
             with self._at(Point.CLOSE, states):
-                self._job.make_held_save()
+                self._job.held.make()
         finally:
             generators.restore_globals(now)

@@ -21,7 +21,8 @@ from relume._engine.healing.guard import Guard, go_back
 from relume._engine.healing.watchdog import NoWatchdog, Watchdog
 from relume._engine.job import ending
 from relume._engine.job.companions import Companion, holder_of_generators
-from relume._engine.job.loop import BEST, DIVERGED, FAILED, FAULT, Decision, Held, Loop
+from relume._engine.job.held import HeldSave
+from relume._engine.job.loop import BEST, DIVERGED, FAILED, FAULT, Decision, Loop
 from relume._engine.job.recorder import Recorder
 from relume._engine.job.saving import Saving
 from relume._engine.options import DEFAULTS, Options, ResumeOptions
@@ -96,9 +97,8 @@ class Job:
             self._companion.is_joined_by(each._companion) for each in self._others()
         )
         self._last_error = 0
-        self._held: Held | None = None
-        self.finish_held_save: Callable[[bool], object] = bool
-        """Set by whoever holds saves. It is called as the job ends, with whether that is in a collective call."""
+        self.held = HeldSave(self.loop, self._saving, self._make_save)
+        self.on_close(self.held.forget)
         runtime.jobs[self._key] = self
         # Registered last, so that it runs before the libraries that it needs clean up.
         atexit.unregister(_end_all)
@@ -360,9 +360,9 @@ class Job:
         return metrics
 
     def step(self, step: int, *, is_last: bool = False, holds_save: bool = False) -> bool:
-        """End a step. Returns whether it has been saved. With `holds_save`, that is left to `make_held_save`."""
+        """End a step. Returns whether it has been saved. With `holds_save`, that is left to `held`."""
         self._hooks.on_step(step, is_last)
-        self._held = None  # it is still owed, and this step takes its place
+        self.held.forget()  # it is still owed, and this step takes its place
         if type(step) is not int or step < 0:
             step = amounts.count(step, "step", 0)
         loop, guard, metrics = self.loop, self.guard, self._reach_boundary(step)
@@ -385,33 +385,12 @@ class Job:
             return False
         request = self._saving.request(step, metrics, is_final=is_last)
         if holds_save:
-            loop.owed, is_urgent = loop.with_debts(request), bool(decision.must_wait or flags & (BEST | FAILED))
-            self._held = Held(loop.owed, decision, bool(flags & BEST), bool(flags & FAILED), is_urgent)
+            self.held.hold(request, decision, flags)
             return True
-        return self.call(partial(self._carry_out, decision, request, self.runtime.monotonic()))
+        return self._make_save(decision, request)
 
-    @property
-    def held(self) -> Held | None:
-        """The save that the last step has held back, unless another has taken its place."""
-        return self._held if self._held and self._held.request is self.loop.owed and not self.is_closed else None
-
-    def hold_again(self) -> None:
-        """The step that has just been saved is to be saved once more."""
-        if last := self._saving.last:
-            self.loop.owed, is_leaving = dataclasses.replace(last, tag=None, milestone=False), bool(self.loop.leaving)
-            self._held = Held(self.loop.owed, Decision(True, is_leaving, is_leaving, may_put_off=False))
-
-    def forget_held_save(self) -> None:
-        self._held = None
-
-    def make_held_save(self, *, goes_on: bool = False) -> bool:
-        """Only where the loop `goes_on` may the save be put off, or the job leave."""
-        held, self._held = self.held, None
-        if held is None:
-            return False
-        decision = held.decision._replace(may_put_off=held.decision.may_put_off and goes_on)
-        self.loop.owed = held.request if decision.is_wanted else None
-        return self.call(partial(self._carry_out, decision, held.request, self.runtime.monotonic(), may_leave=goes_on))
+    def _make_save(self, decision: Decision, request: SaveRequest, may_leave: bool = True) -> bool:
+        return self.call(partial(self._carry_out, decision, request, self.runtime.monotonic(), may_leave))
 
     def on_any_rank(self, *facts: bool) -> list[bool]:
         """Collective. It does not wait for the save in flight."""
@@ -443,7 +422,7 @@ class Job:
             return False
         return verdict or None
 
-    def _carry_out(self, decision: Decision, request: SaveRequest, start_s: float, *, may_leave: bool = True) -> bool:
+    def _carry_out(self, decision: Decision, request: SaveRequest, start_s: float, may_leave: bool) -> bool:
         self._check_open()
         failure = self._saver.wait(is_lenient=decision.is_kept)
         if decision.must_wait:
@@ -611,12 +590,12 @@ class Job:
         if not loop.begun:
             self.run.outputs.take_back()
         # A rank that waits for its peers at its exit must have reason to think that they are leaving too.
-        is_safe = loop.was_left_on_purpose or self.control.size == 1 or self.held
+        is_safe = loop.was_left_on_purpose or self.control.size == 1 or self.held.waiting
         if not is_collective and not (saves_rest and is_safe and not self.control.broken):
             self._saver.wait()
             return
         if saves_rest and not self.tracking.refusal:
-            self.finish_held_save(is_collective)
+            self.held.finish(is_collective)
         step = loop.unsaved_step if saves_rest and not self.tracking.refusal else None
         with self.calling(SaveError, "closing"):
             steps = set(self.control.all_gather("close", step))

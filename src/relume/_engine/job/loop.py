@@ -35,18 +35,6 @@ class Decision(NamedTuple):
     """Until the optimizer has stepped."""
 
 
-class Held(NamedTuple):
-    """A save that waits for the program to reach a better place for it."""
-
-    request: SaveRequest
-    decision: Decision
-    is_best: bool = False
-    has_failed: bool = False
-    """Whether the save before it has."""
-    is_urgent: bool = True
-    """False for one that is merely due."""
-
-
 class Loop:
     """The state of a job's loop: the last step that has ended, its metrics, and the saves that are owed."""
 
