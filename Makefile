@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo demo-heal docs test test-training test-usage test-stacks test-cluster quick lint bench soak minio
+SOAKS := soak-tests soak-signals soak-programs soak-rollbacks soak-simulator
+.PHONY: demo demo-heal docs test test-training test-usage test-stacks test-cluster quick lint bench soak $(SOAKS) minio
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -71,12 +72,24 @@ lint: .venv/ready
 bench: .venv/ready
 	$(BIN)/python -m benchmarks --chart docs/performance.png
 
+# Most parts keep only one core busy, so two run at a time.
 soak: .venv/ready .venv-stacks/ready minio
-	$(BIN)/python -m tests.simulator --schedules 100000 --flips 10000 --seed 1 --jobs 2
-	$(BIN)/python -m tests.simulator --deltas --schedules 100000 --seed 1 --jobs 2
-	$(BIN)/python -m tests.simulator.rollbacks
-	$(BIN)/python -m tests.state.programs --count 10000 --seed 1
-	$(BIN)/python -m tests.launch.kills --kills 300 --seed 1
-	$(BIN)/python -m tests.launch.interrupts --jobs 200 --seed 1
+	$(MAKE) --jobs=2 --output-sync --keep-going $(SOAKS)
+
+soak-tests:
 	$(BIN)/pytest -q -rs -m soak
 	PATH="$(CURDIR)/.venv-stacks/bin:$$PATH" tests/run.sh -q -rs -m soak tests/stacks
+
+soak-signals:
+	$(BIN)/python -m tests.launch.kills --kills 300 --seed 1
+	$(BIN)/python -m tests.launch.interrupts --jobs 200 --seed 1
+
+soak-programs:
+	$(BIN)/python -m tests.state.programs --count 10000 --seed 1
+
+soak-rollbacks:
+	$(BIN)/python -m tests.simulator.rollbacks
+
+soak-simulator:
+	$(BIN)/python -m tests.simulator --schedules 100000 --flips 10000 --seed 1 --jobs 2
+	$(BIN)/python -m tests.simulator --deltas --schedules 100000 --seed 1 --jobs 2
