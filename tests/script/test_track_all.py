@@ -1,4 +1,5 @@
 import argparse
+import re
 import threading
 
 import numpy as np
@@ -33,7 +34,8 @@ def test_variables_that_a_function_rebinds_come_back(tmp_path):
     resumed = launch(tmp_path, SIMULATION, speed=2)
     assert (resumed.result, resumed.warnings + whole.warnings) == (whole.result, [])
     assert relume.open(tmp_path / "run")["locals"]["t"] == pytest.approx(1.4)
-    assert "tracking grid, t, u, spare, particles" in whole.lines or "tracking grid, t, u, particles" in whole.lines
+    said = {each.partition(";")[0] for each in whole.lines}
+    assert said & {"tracking grid, t, u, spare, particles", "tracking grid, t, u, particles"}
 
 
 def test_constants_are_written_once_at_most(tmp_path):
@@ -370,3 +372,23 @@ def test_the_arguments_of_the_next_job_count(tmp_path):
         return u[0]
 
     assert [job(argparse.Namespace(total=total, rate=rate)) for total, rate in ((2, "1"), (3, "5"))] == [2, 7]
+
+
+@pytest.mark.parametrize(
+    ("before", "inside", "name"),
+    [
+        ("", "with open('rows', 'a') as file: print(step, file=file)", "'rows'"),
+        ("import pathlib; path = pathlib.Path('rows')", "with path.open(mode='a') as file: file.write('1')", "path"),
+        ("import gzip; log = gzip.open('rows', 'at')", "print(step, file=log)", "log"),
+        (
+            "import h5py; rows = h5py.File('rows', 'a').create_dataset('x', (0,), 'f', maxshape=(None,))",
+            "rows.resize(len(rows) + 1, 0)",
+            "rows",
+        ),
+        ("series = relume.Appended('rows')", "with open('rows', 'a') as file: print(step, file=file)", None),
+        ("open('rows', 'a').close()", "open('rows', 'w').close()", None),
+    ],
+)
+def test_an_output_whose_rows_would_come_twice_is_named(tmp_path, before, inside, name):
+    [line] = [each for each in launch(tmp_path, AROUND.format(before, inside, None)).lines if "tracking " in each]
+    assert re.findall("repeats rows in (.*), unless", line) == [name] * bool(name)

@@ -5,6 +5,7 @@ import logging
 import os
 import runpy
 import signal
+import sys
 import textwrap
 import warnings
 from typing import NamedTuple
@@ -31,6 +32,7 @@ class Launch(NamedTuple):
 
 def _main(folder, kill_at, options, given):
     os.chdir(folder)
+    sys.path.insert(0, os.getcwd())
 
     def note(kind, value):
         with open("heard", "a") as file:

@@ -8,12 +8,14 @@ and for choices that the script is told of.
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from relume._script.overwritten import Overwritten
 from relume._script.source import Source, definitions, outer_names, own_names
 
 CLOCK, CHANCE, RESTORED = "(clock)", "(chance)", "(restored)"
@@ -40,8 +42,6 @@ _JUMPS = (ast.Break, ast.Continue, ast.Raise)
 _MAX_CALLS = 500
 _BESIDE = "~"
 """Marks a source that a value is only a part of, holds among others, or is decided by."""
-_SURELY = "!"
-"""Marks a key that has been overwritten even if no loop has had a round."""
 _PICKING = re.compile(r"choices?|sample|get|max|min|next|sorted|reversed|list|tuple|values|items|zip|enumerate")
 
 
@@ -70,6 +70,15 @@ def _plain(keys: Iterable[str]) -> set[str]:
 
 def _name_of(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
+def _appended_to(call: ast.Call) -> list[str]:
+    """The path in a call such as `open(path, "a")` or `path.open(mode="a")`."""
+    given = [*call.args, *(each.value for each in call.keywords if each.arg == "mode")]
+    modes = [at for at, each in enumerate(given) if getattr(each, "value", None) in ("a", "a+", "ab", "at")]
+    if not modes or _name_of(call) not in ("open", "to_csv"):
+        return []
+    return [ast.unparse(given[0] if modes[0] else getattr(call.func, "value", call.func))]
 
 
 def last_words(part: ast.stmt) -> list[ast.stmt]:
@@ -108,6 +117,8 @@ class Flow:
         """Those whose methods are called, or that are advanced as iterators."""
         self.effects: set[str] = set()
         """Those that go straight into a call, a jump or another object."""
+        self.reopened: set[str] = set()
+        """The source of each path that a loop opens to append."""
         self.has_loop = self._has_steps = self._has_resumed = False
         self.set_late: set[str] = set()
         """What `run_ahead` has seen written before the loop, in code that calls `resume` and so may undo its work."""
@@ -115,8 +126,8 @@ class Flow:
         self._sources: defaultdict[str, set[str]] = defaultdict(set)
         self._holders: defaultdict[str, set[str]] = defaultdict(set)
         """For a variable that may be a part of others' objects: those."""
-        self._overwritten: set[str] = set()
-        self._under: dict[str, set[str]] = {}
+        self._overwritten = Overwritten()
+        self._under: dict[str, frozenset[str]] = {}
         """What has been overwritten under each condition, which counts where that is asked again."""
         self._writes: Counter[str] = Counter()
         self._moving: set[str] = set()
@@ -190,14 +201,14 @@ class Flow:
             self._scope = outer
             return found
         found = set(self._chain(part)[-1:])
-        self.read_first |= set() if is_logged else found - self._overwritten
+        self.read_first |= set() if is_logged else found - self._overwritten.likely
         self._expose(found)
         for function in self._source.functions.get(part.id, ()) if isinstance(part, ast.Name) else ():
             self._expose(outer_names(function))  # whoever is given a function may call it
-        before = set(self._overwritten) if isinstance(part, (ast.BoolOp, ast.IfExp)) else None
+        before = self._overwritten
         inner = self._read_all(ast.iter_child_nodes(part), deciders, is_logged=is_logged)
-        if before is not None:  # a `:=` in it may not be reached
-            self._forget_sure(before)
+        if isinstance(part, (ast.BoolOp, ast.IfExp)):  # a `:=` in it may not be reached
+            self._overwritten = self._overwritten.unsure_since(before)
         if isinstance(part, ast.Dict):
             for name, value in zip(part.keys, part.values, strict=True):
                 self._sources[f".{getattr(name, 'value', '')}"] |= self.read(value, deciders, is_logged=True)
@@ -207,11 +218,7 @@ class Flow:
         return found | (_beside(inner) if is_named or isinstance(part, (ast.Tuple, ast.List, ast.Dict)) else inner)
 
     def _expose(self, keys: Iterable[str]) -> None:
-        self.exposed.update(each for each in keys if _SURELY + each not in self._overwritten)
-
-    def _forget_sure(self, before: set[str]) -> None:
-        """What has been overwritten since is likely to be so, but not certain."""
-        self._overwritten -= {each for each in self._overwritten - before if each.startswith(_SURELY)}
+        self.exposed.update(itertools.filterfalse(self._overwritten.is_sure, keys))
 
     def _read_all(self, parts: Iterable[ast.AST], deciders: set[str], *, is_logged: bool = False) -> set[str]:
         return set[str]().union(*(self.read(each, deciders, is_logged=is_logged) for each in parts))
@@ -236,6 +243,7 @@ class Flow:
         for keyword in call.keywords if name == "report" else ():
             self._sources[metric_key(keyword.arg)] |= self.read(keyword.value, deciders, is_logged=True)
         self._has_resumed |= name == "resume"
+        self.reopened.update(_appended_to(call) if self._loops else ())
         found |= {CLOCK} if _CLOCKS.fullmatch(name) and name not in self._source.functions else set()
         if _ENTROPY.fullmatch(name) or (name in _SEEDED and not inputs):
             self.effects.add(CHANCE)
@@ -284,7 +292,7 @@ class Flow:
             self._holders[scope.get(name, "")].update(self._chain(argument))
         outer, self._scope, self._calls = self._scope, scope, self._calls + 1
         self._entered.append(function)
-        before = set(self._overwritten)
+        before = self._overwritten
         self.run(function.body, deciders)
         if any(isinstance(each, ast.Return) and each is not function.body[-1] for each in parts):
             self._overwritten = before  # it may have left early
@@ -296,7 +304,7 @@ class Flow:
         """Run statements in which any loop may be the one over the steps."""
         for part in parts:
             if isinstance(part, (ast.For, ast.While)):
-                self._overwritten = set()
+                self._overwritten = Overwritten()
                 self.set_late |= self.written if self._has_resumed and not self._has_steps else set()
                 self._has_steps |= _steps_in(part)
                 self.run_loop(part, set(), is_outer=True)
@@ -312,7 +320,7 @@ class Flow:
         aside._entered = [each for each in self._running if isinstance(each, ast.FunctionDef)]
         for function in self._source.changing(keys):
             if function not in self._running and function.name != "__init__":
-                aside._overwritten, aside._calls = set(), 0
+                aside._overwritten, aside._calls = Overwritten(), 0
                 aside._enter(function, None, None, set())
         changed = aside.written | aside.altered
         self.read_first |= aside.read_first & changed
@@ -333,17 +341,17 @@ class Flow:
 
     def _overwrite(self, keys: list[str], values: set[str]) -> None:
         for key in keys:
-            if key in _plain(values) and key not in self._overwritten:
+            if key in _plain(values) and key not in self._overwritten.likely:
                 self.updated.add(key)
             self._sources[key] |= values
             self.written.add(key)
             self._writes[key] += 1
-            self._overwritten |= {key, _SURELY + key}
+            self._overwritten = self._overwritten.plus(key)
 
     def _update(self, keys: list[str], values: set[str]) -> None:
-        self.read_first |= set(keys) - self._overwritten
+        self.read_first |= set(keys) - self._overwritten.likely
         self._expose(keys)
-        before = set(self._overwritten)
+        before = self._overwritten
         for key in keys:
             self._overwrite([key], values | {key})
         self._overwritten = before
@@ -366,7 +374,7 @@ class Flow:
                 self._write(each, values)
             return
         chain = self._chain(target)
-        self.read_first |= set(chain[:-1]) - self._overwritten
+        self.read_first |= set(chain[:-1]) - self._overwritten.likely
         self._expose(chain[:-1])
         self.effects |= set() if isinstance(target, ast.Name) else values
         if is_update or not isinstance(target, ast.Name):
@@ -397,7 +405,7 @@ class Flow:
 
     def run_loop(self, loop: ast.For | ast.While, deciders: set[str], *, is_outer: bool = False) -> None:
         """One round. An outer loop is one that goes on from step to step."""
-        self.has_loop, before = True, set(self._overwritten)
+        self.has_loop, before = True, self._overwritten
         if isinstance(loop, ast.While):
             self.effects |= self.read(loop.test, deciders)
         else:
@@ -416,7 +424,7 @@ class Flow:
         self.run(loop.body, deciders)
         self._loops -= 1
         if is_outer or not self._is_alike_in_each_step(loop):
-            self._forget_sure(before)
+            self._overwritten = self._overwritten.unsure_since(before)
         self._run_one_of([loop.orelse, []], deciders)
 
     def _is_alike_in_each_step(self, loop: ast.For | ast.While) -> bool:
@@ -431,29 +439,27 @@ class Flow:
         return not (has_jump or is_computed or keys & (self._moving | self.altered | self._source.changeable))
 
     def _run_if(self, part: ast.If, deciders: set[str]) -> None:
-        inner, before = deciders | _beside(self.read(part.test, deciders)), set(self._overwritten)
+        inner, before = deciders | _beside(self.read(part.test, deciders)), self._overwritten
         # What is sure under a condition holds only until that may have changed, and on paths that have asked it.
-        parts, condition = list(ast.walk(part.test)), ast.dump(part.test)
-        writes = [(key, self._writes[key]) for each in parts for key in self._chain(each)]
-        mark = f" if {condition} {writes} {id(part) * any(isinstance(each, ast.Call) for each in parts)}"
-        self._overwritten |= self._under.get(condition, set())
-        self._overwritten |= {each.removesuffix(mark) for each in before}
+        parts, text = list(ast.walk(part.test)), ast.dump(part.test)
+        writes = tuple((key, self._writes[key]) for each in parts for key in self._chain(each))
+        condition = text, writes, part if any(isinstance(each, ast.Call) for each in parts) else None
+        self._overwritten = before.given(condition, self._under.get(text, frozenset()))
         self.run(part.body, inner)
-        taken, self._overwritten = self._overwritten, set(before)
-        sure = {each for each in taken - before if each.startswith(_SURELY)}
-        self._under[condition] = taken - before - sure
+        taken, self._overwritten = self._overwritten, before
+        self._under[text] = taken.likely - before.likely
         self.run(part.orelse, inner)
         if not isinstance(part.body[-1], _JUMPS):
-            self._overwritten = (self._overwritten & taken) | {each + mark for each in sure}
+            self._overwritten = self._overwritten.common(taken).or_if(condition, taken.sure - before.sure)
 
     def _run_one_of(self, blocks: Iterable[Sequence[ast.AST]], deciders: set[str]) -> None:
         """Afterwards, only what all of them overwrite is overwritten, leaving aside those that end in a jump."""
         before, outcomes = self._overwritten, []
         for block in blocks:
-            self._overwritten = set(before)
+            self._overwritten = before
             self.run(block, deciders)
             outcomes += [] if block and isinstance(block[-1], _JUMPS) else [self._overwritten]
-        self._overwritten = set.intersection(*outcomes or [before])
+        self._overwritten = functools.reduce(Overwritten.common, outcomes or [before])
 
     def run(self, parts: Iterable[ast.AST], deciders: set[str]) -> None:
         """Run statements."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Collection, Sequence
-from types import GeneratorType
+from types import GeneratorType, ModuleType
 from typing import Any, NamedTuple
 
 from relume._script import kinds
@@ -13,7 +13,9 @@ from relume._script.flow import keys_of
 from relume._script.habits import Habits
 from relume._script.scan import Leaf, Scanner
 from relume._script.source import Position, place_of
-from relume._state import classes, registry, values
+from relume._state import classes, registry
+from relume._state.fingerprints import COUNTERS
+from relume._state.origins import is_plain
 from relume._state.paths import Patterns
 from relume._text import some
 
@@ -48,18 +50,34 @@ def _has_position(generator: GeneratorType[Any, Any, Any]) -> bool:
     return is_counting or any(isinstance(each, ast.For) for each in loops)
 
 
+def _without_watched(variables: dict[str, Any], coverage: Coverage) -> dict[str, Any]:
+    """A module that `track_all` watches has all its changes saved, but an iterator may move unseen."""
+    watched = {name for name, each in variables.items() if type(each) is ModuleType and coverage.has(each)}
+    return {
+        name: each
+        for name, each in variables.items()
+        if name.rpartition(".")[0] not in watched or (kinds.kind_of(each) == "loader" and type(each) not in COUNTERS)
+    }
+
+
+def _keys_of_variables(names: list[str], habits: Habits) -> list[str]:
+    """A helper module's variable is an attribute to the script, and a bare name to that module's functions."""
+    keys = [keys_of(name)[-1] for name in names]
+    return keys + [each[1:] for each in keys if each[0] == "." and each[1:] in habits.source.changeable]
+
+
 class Look:
     """The script's untracked values at one boundary."""
 
     def __init__(self, habits: Habits, coverage: Coverage, step: int) -> None:
-        variables, flow = habits.variables(), habits.loop
+        variables, flow = _without_watched(habits.variables(), coverage), habits.loop
         self.step = step
         self.tracked = {name for name, each in variables.items() if name in flow.read_first and coverage.has(each)}
         self.tracked |= {name for name in habits.start.read_first & variables.keys() if coverage.has(variables[name])}
         names: dict[int, list[str]] = {}
         for name, value in variables.items():
-            names.setdefault(id(name if type(value) in values.JSON_TYPES else value), []).append(name)
-        self.aliases = {each[0]: [keys_of(name)[-1] for name in each] for each in names.values()}
+            names.setdefault(id(name if is_plain(value) else value), []).append(name)
+        self.aliases = {each[0]: _keys_of_variables(each, habits) for each in names.values()}
         """The keys of all variables that refer to one object, under the name of the outermost."""
         lasting = {name: variables[name] for name in self.aliases if self._may_last(habits, name, variables[name])}
         self.leaves = Scanner(coverage.has, _MAX_VALUES).run(lasting)
@@ -172,7 +190,7 @@ def advice(found: Sequence[Forgotten], habits: Habits) -> str:
         is_called = any(
             getattr(each, "attr", "") == "track_all" for file in habits.source.files for each in ast.walk(file.tree)
         )
-        way = "add ckpt.track_all() before the loop, or " * (all(map(str.isidentifier, bare)) and not is_called)
+        way = "add ckpt.track_all() before the loop, or " * (variables.keys() >= {*bare} and not is_called)
         lines.append(f"For {some(bare)}, {way}keep the value in a dict and track that.")
     if plain:
         lines.append(f"In place of {some(plain)}, track a relume.torch.DataLoader or something else with a state_dict.")

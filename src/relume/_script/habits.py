@@ -12,8 +12,7 @@ from typing import Any
 
 from relume._format.document import digest
 from relume._script.flow import CHANCE, RESTORED, Arrival, Flow
-from relume._script.source import LOOPS, Place, Position, Source, place_of, script_frames
-from relume._state import classes
+from relume._script.source import LOOPS, Place, Position, Source, helper_modules, place_of, script_frames
 
 _MAX_KEPT = 16
 _latest: dict[tuple[Any, ...], tuple[Flow, Flow]] = {}
@@ -42,15 +41,19 @@ def visible(scope: dict[str, Any]) -> dict[str, Any]:
 
 
 def variables_of(frames: Sequence[FrameType]) -> dict[str, Any]:
-    """Those of the frames and their modules, the outermost first. An inner one hides an outer one of its name."""
+    """Those of the frames and their modules, the outermost first, and then those of the helper modules.
+
+    An inner one hides an outer one of its name.
+    """
     found: dict[str, Any] = {}
     for frame in reversed(frames):
         found |= visible(frame.f_globals)
     for frame in reversed(frames):
         found |= visible(locals_of(frame))
-    for name, module in [each for each in found.items() if inspect.ismodule(each[1])]:
-        if not classes.is_library(module.__name__):
-            found |= {f"{name}.{inner}": value for inner, value in visible(vars(module)).items()}
+    names = {id(each): name for name, each in found.items()}
+    for name, module in helper_modules(found.values()).items():
+        name = names.get(id(module)) or (f"{name}.py" if name in found else name)
+        found |= {name: module} | {f"{name}.{inner}": value for inner, value in visible(vars(module)).items()}
     return found
 
 

@@ -113,6 +113,16 @@ def file_behind(value: Any) -> Any:
     return next(filter(output_of, (getattr(each, "__self__", None) for each in methods)), None)
 
 
+def grows(value: Any) -> bool:
+    """Whether it is a compressed file that is being written, or an h5py dataset that can be made longer."""
+    if classes.descends(type(value), ("h5py._hl.dataset.",)):
+        return bool(value) and value.file.mode != "r" and None in value.maxshape
+    inner = value.buffer if type(value) is io.TextIOWrapper else value
+    return (
+        classes.descends(type(inner), ("gzip.", "bz2.", "lzma.")) and isinstance(inner, io.IOBase) and _is_outlet(inner)
+    )
+
+
 def bound_to(value: Any) -> list[Any]:
     """The objects that a bound method, a partial or a closure works on."""
     if isinstance(value, functools.partial):

@@ -7,16 +7,16 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from relume._script import kinds
 from relume._script.coverage import Coverage
 from relume._script.flow import Flow, last_words
 from relume._script.habits import locals_of, visible
-from relume._script.source import Position, Source, place_of
+from relume._script.source import Position, Source, helper_modules, place_of
 from relume._state import classes, registry
-from relume._state.appended import output_of
+from relume._state.appended import Appended, output_of
 from relume._state.capture import Capture, Refusal
 from relume._state.nodes import RESERVED, UnsupportedError
 from relume._state.origins import is_plain
@@ -54,11 +54,20 @@ class Selection:
     unsaved: list[str] = field(default_factory=list)
     restarting: list[str] = field(default_factory=list)
     """The iterators among the parts that are left out."""
+    modules: dict[str, ModuleType] = field(default_factory=dict)
+    """The helper modules. Whatever the run changes in their variables is saved."""
+    repeating: list[str] = field(default_factory=list)
+    """The outputs that only the script can have cut back."""
 
     @property
     def text(self) -> str:
         taken = some([*(self.objects | self.rebound), *self.to_come], 30) or "nothing"
-        return f"tracking {taken}" + (f"; can't save {some(self.unsaved)}" if self.unsaved else "")
+        clauses = {
+            "watching the variables of {}": list(self.modules),
+            "can't save {}": self.unsaved,
+            "a restart repeats rows in {}, unless relume.Appended tracks that": self.repeating,
+        }
+        return "; ".join([f"tracking {taken}", *(text.format(some(each)) for text, each in clauses.items() if each)])
 
 
 def _ahead(frame: FrameType, variables: Mapping[str, Any]) -> Flow:
@@ -136,13 +145,26 @@ def refusals(name: str, value: Any) -> dict[str, Any]:
     return found
 
 
+def _used_in(modules: Mapping[str, ModuleType], flow: Flow) -> dict[str, Any]:
+    """The helper modules' objects that watching would not do for, since they give their own state."""
+    found = {}
+    for home, module in modules.items():
+        for name, each in visible(vars(module)).items():
+            kind = kinds.kind_of(each)
+            is_used = kind == "loader" or not flow.exposed.isdisjoint((name, f".{name}"))  # an iterator may draw on it
+            if is_used and (output_of(each) or (kind and hasattr(each, "state_dict"))):
+                found[f"{home}.{name}"] = each
+    return found
+
+
 def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> Selection:
     """For the script's frame that has called `track_all`."""
     own, shared = visible(locals_of(frame)), visible(frame.f_globals)
-    flow, found = _ahead(frame, shared | own), Selection()
+    flow, found = _ahead(frame, shared | own), Selection(modules=helper_modules((shared | own).values()))
     if frame.f_code.co_name != "<module>":
         shared = {name: each for name, each in shared.items() if name in flow.exposed}
-    variables = {name: each for name, each in (shared | own).items() if not (name in RESERVED or ignored.match(name))}
+    variables = shared | own | _used_in(found.modules, flow)
+    variables = {name: each for name, each in variables.items() if not (name in RESERVED or ignored.match(name))}
     for name, value in variables.items():
         is_rebound = name in flow.rebound or (name in flow.written and registry.handler_of(value).is_immutable)
         is_stateful = hasattr(value, "state_dict")
@@ -168,6 +190,8 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
     found.restarting = [each for each in found.restarting if not ignored.match(each)]
     paths = found.objects | {f"{LOCALS}/{name}": each for name, each in found.rebound.items()}
     found.around_shards = _around_shards(paths, {**tracked, **paths})
+    if not any(isinstance(each, Appended) for each in (*tracked.values(), *found.objects.values())):
+        found.repeating = [*sorted(flow.reopened), *(name for name, each in variables.items() if kinds.grows(each))]
     code = frame.f_code
     to_come = (flow.rebound & flow.exposed) - flow.set_late - variables.keys()
     found.to_come = sorted(

@@ -180,20 +180,35 @@ class Position(NamedTuple):
         return found
 
 
-def _home(value: Any) -> str | None:
-    """The file of the script's own module, class or function that a value is or is made by."""
+def _home(value: Any) -> ModuleType | None:
+    """The script's own module that a value is, or that has its class or function."""
     if isinstance(value, ModuleType):
-        name = value.__name__
+        name = vars(value).get("__name__")
     else:
         name = (value if type(value) is FunctionType or isinstance(value, type) else type(value)).__module__
-    return None if classes.is_library(name) else vars(sys.modules.get(name, object)).get("__file__")
+    return None if classes.is_library(name) or type(found := sys.modules.get(str(name))) is not ModuleType else found
+
+
+def helper_modules(values: Iterable[Any]) -> dict[str, ModuleType]:
+    """The script's own modules that some values lead to, however indirectly, but for those that are running."""
+    running = [each.f_globals for each in script_frames()]
+    found: dict[str, ModuleType] = {}
+    waiting = list(values)
+    while waiting:
+        if not (module := _home(waiting.pop())) or module.__name__ in found or module.__name__ == "__main__":
+            continue
+        if not any(vars(module) is each for each in running):
+            found[module.__name__] = module
+            waiting += list(vars(module).values())
+    return dict(sorted(found.items()))
 
 
 class Source:
     """The files of the running frames, and those of the script's own that their variables lead to."""
 
     def __init__(self, places: Sequence[Place], values: Iterable[Any]) -> None:
-        paths = [*(each.path for each in places), *sorted(filter(None, set(map(_home, values))))]
+        homes = {vars(each).get("__file__") for each in map(_home, values) if each}
+        paths = [*(each.path for each in places), *sorted(filter(None, homes))]
         self.files = [read(path) for path in list(dict.fromkeys(paths))[:_MAX_FILES]]
         self.functions: dict[str, list[ast.FunctionDef]] = {}
         for function in (each for file in self.files for each in file.functions):

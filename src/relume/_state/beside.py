@@ -11,6 +11,7 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
+from types import ModuleType
 from typing import Any
 
 from relume._state import classes, reducers, registry
@@ -123,10 +124,11 @@ class _Collector:
             name: each
             for name, each in changed.items()
             if (name.isidentifier() or name.isdigit()) and not (callable(each) and callable(getattr(kind, name, None)))
+            if not self._capture.is_ignored(join(path, name))
         }
         groups = [dict([each]) for each in changed.items()] if classes.is_library(kind.__module__) else [changed]
         for group in filter(None, groups):
-            with self._trying(f"{path}/{some(list(group))}", is_quiet=group is not changed):
+            with self._trying(f"{path}/{some(list(group))}", is_quiet=group is not changed and kind is not ModuleType):
                 self.node["attributes"] |= {
                     join(path, name): _DELETED if each is ABSENT else self._capture.encode(each, join(inner, name))
                     for name, each in group.items()
@@ -218,7 +220,7 @@ def _try_bind(plan: RestorePlan, node: Node, live: Any, path: str, place: int) -
 def _set(owner: Any, items: dict[str, Any]) -> None:
     for name, each in resolved_items(items).items():
         # A class and a torch module keep these elsewhere than in a `__dict__` that can be written.
-        if isinstance(owner, type) or any(map(classes.submodules, (each, members(owner).get(name)))):
+        if isinstance(owner, (type, ModuleType)) or any(map(classes.submodules, (each, members(owner).get(name)))):
             with suppress(AttributeError):
                 delattr(owner, name) if each is ABSENT else setattr(owner, name, each)
         else:

@@ -6,7 +6,9 @@ import operator
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from inspect import ismodule
 from itertools import chain, count, cycle, islice
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -91,7 +93,9 @@ class OfItems(Fingerprint):
 
 
 def members(value: Any) -> dict[str, Any]:
-    """An object's attributes, with a torch module's direct submodules. Of a class, only its data."""
+    """An object's attributes, with a torch module's direct submodules. Of a class or a Python module, only its data."""
+    if isinstance(value, ModuleType):  # an import of a package's submodule adds to it
+        return {name: each for name, each in vars(value).copy().items() if name[:2] != "__" and not ismodule(each)}
     if isinstance(value, type):
         return {name: each for name, each in vars(value).items() if name[:2] != "__" and not hasattr(each, "__get__")}
     found = classes.attributes(value)
@@ -131,7 +135,7 @@ class OfAttributes(Fingerprint):
             self.hidden = {name: each for name, each in classes.attributes(value).items() if name not in found}
 
     def _all_of(self, value: Any) -> dict[str, Any]:
-        found = members(value) if self._is_saved or isinstance(value, type) else classes.attributes(value)
+        found = members(value) if self._is_saved or isinstance(value, (type, ModuleType)) else classes.attributes(value)
         if self._is_saved is not None or classes.layout(type(value)).getstate is None:
             return found
         shown = dict(registry.handler_of(value).children(value, Reach.CONTAINERS) or ())

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sized
 from contextlib import suppress
 from itertools import repeat
 from operator import itemgetter
+from types import ModuleType
 from typing import Any
 
 from relume._format.document import digest, dumps
@@ -118,12 +119,12 @@ class Given:
     @property
     def is_reliable(self) -> bool:
         """Whether it holds anything that a later start could go by."""
-        return bool(self.settings or self.in_force or self.origins.all)
+        return bool(self.settings or self.in_force or self.origins.all or self.origins.owners)
 
-    def take(self, objects: Mapping[str, Any], ignored: Patterns) -> None:
+    def take(self, objects: Mapping[str, Any], ignored: Patterns, modules: Mapping[str, ModuleType]) -> None:
         self._take(objects, ignored)  # whose variables must be gone before references are counted
         self._seen = {}
-        self.origins.finish()
+        self.origins.finish(modules)
 
     def _take(self, objects: Mapping[str, Any], ignored: Patterns) -> None:
         has_ignored = bool(ignored)

@@ -4,7 +4,7 @@ A fresh start of the script builds them again, in the same places. So the path a
 object across processes, wherever the run moves it. There are three kinds:
 
 - what the tracked state holds;
-- what lies beside it, in attributes that a `state_dict()` leaves out;
+- what lies beside it: in attributes that a `state_dict()` leaves out, in its classes, and in helper modules;
 - small things that only the script's variables hold, such as constants that the run may put into the state.
 
 No origin of the first or third kind keeps alive what the run has let go of, past the next `sweep`.
@@ -18,7 +18,7 @@ import math
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -34,6 +34,8 @@ from relume._state.walk import Member, Visit, walk
 
 VARIABLES = "(variables)"
 """What the label of the third kind starts with."""
+MODULES = "(modules)"
+"""What the path of a helper module starts with."""
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _FEW, _MANY = 64, 4096
 _MAX_NOTED = 20_000
@@ -187,7 +189,7 @@ class Origins:
         self.classes.update(map(type, found.values()))
         return entries
 
-    def finish(self) -> None:
+    def finish(self, modules: Mapping[str, ModuleType]) -> None:
         """Note what the new objects hold, what lies beside them, and which variables refer to them."""
         self.sweep()  # of the containers that handlers have made on the way
         count, watched, scripts = 0, [], []
@@ -211,6 +213,7 @@ class Origins:
                     self._note_beside(entry)
             else:
                 self._note_all(deque((join(entry.label, key), each, True) for key, each in _bound(entry.get())))
+        self._note_namespaces({f"{MODULES}/{name}": each for name, each in modules.items()})
         self._note_classes([*self.classes, *(each.get() for each in scripts if each.handler.is_code)])
         self._room = _MANY
         for name, value in variables.read().items():
@@ -257,11 +260,17 @@ class Origins:
         """The data that the program's classes hold themselves, such as a counter of their objects."""
         kinds = {base for each in found if isinstance(each, type) for base in each.__mro__}
         for kind in sorted(kinds, key=classes.full_name):
-            path = f"(classes)/{classes.full_name(kind)}"
-            if not (classes.is_library(kind.__module__) or issubclass(kind, Enum) or path in self.owners):
-                entry = self.owners[path] = Origin(kind, path, registry.handler_of(kind), is_kept=True)
-                entry.first, entry.is_beside = OfAttributes(kind), True
-                self._note_all(deque((join(path, name), each, True) for name, each in entry.first.first().items()))
+            if not (classes.is_library(kind.__module__) or issubclass(kind, Enum)):
+                self._note_namespaces({f"(classes)/{classes.full_name(kind)}": kind})
+
+    def _note_namespaces(self, found: Mapping[str, type | ModuleType]) -> None:
+        waiting: deque[tuple[str, Any, bool]] = deque()
+        for path, owner in found.items():
+            if path not in self.owners:
+                entry = self.owners[path] = Origin(owner, path, registry.handler_of(owner), is_kept=True)
+                entry.first, entry.is_beside = OfAttributes(owner), True
+                waiting += ((join(path, name), each, True) for name, each in entry.first.first().items())
+        self._note_all(waiting)
 
     def _note_all(self, waiting: deque[tuple[str, Any, bool]]) -> None:
         """Objects beside the state, each with its path and whether to watch it, and what lies in them."""

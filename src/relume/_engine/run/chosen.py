@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Mapping
 from itertools import takewhile
+from types import ModuleType
 from typing import Any
 
 from relume._engine import events
@@ -41,6 +42,7 @@ class Chosen:
         self._weak: dict[str, weakref.ref[Any]] = {}
         """The values of doubtful variables, which may be activations that the next step needs the memory of."""
         self.around_shards: list[str] = []
+        self.modules: dict[str, ModuleType] = {}
         self._scopes: dict[str, list[str]] = {}
         """The variables that `LOCALS` stands for."""
         self._followed: set[str] = set()
@@ -57,6 +59,7 @@ class Chosen:
         self._unchecked.update(selection.to_come)
         self._is_used = True
         self.around_shards += selection.around_shards
+        self.modules |= selection.modules
         self._followed |= selection.rebound.keys() & {*objects, *selection.objects}
         table = dict.fromkeys(selection.to_come, UNSET) | objects.get(LOCALS, {}) | selection.rebound
         return selection.objects | ({LOCALS: table} if selection.scopes else {})
