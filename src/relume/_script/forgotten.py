@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from relume._script import kinds
 from relume._script.coverage import Coverage
-from relume._script.flow import keys_of
+from relume._script.flow import Flow, keys_of
 from relume._script.habits import Habits
+from relume._script.process_state import lazy_set_up
 from relume._script.scan import Leaf, Scanner
 from relume._script.source import Position, place_of
 from relume._state import classes, registry
@@ -50,13 +51,15 @@ def _has_position(generator: GeneratorType[Any, Any, Any]) -> bool:
     return is_counting or any(isinstance(each, ast.For) for each in loops)
 
 
-def _without_watched(variables: dict[str, Any], coverage: Coverage) -> dict[str, Any]:
-    """A module that `track_all` watches has all its changes saved, but an iterator may move unseen."""
+def _without_watched(variables: dict[str, Any], coverage: Coverage, lazy: set[str]) -> dict[str, Any]:
+    """A module that `track_all` watches has its changes saved, but for `lazy` ones. An iterator may move unseen."""
     watched = {name for name, each in variables.items() if type(each) is ModuleType and coverage.has(each)}
     return {
         name: each
         for name, each in variables.items()
-        if name.rpartition(".")[0] not in watched or (kinds.kind_of(each) == "loader" and type(each) not in COUNTERS)
+        if name.rpartition(".")[0] not in watched
+        or name in lazy
+        or (kinds.kind_of(each) == "loader" and type(each) not in COUNTERS)
     }
 
 
@@ -70,7 +73,15 @@ class Look:
     """The script's untracked values at one boundary."""
 
     def __init__(self, habits: Habits, coverage: Coverage, step: int) -> None:
-        variables, flow = _without_watched(habits.variables(), coverage), habits.loop
+        variables, flow = habits.variables(), habits.loop
+        helpers = {
+            name: each
+            for name, each in variables.items()
+            if type(each) is ModuleType and not classes.is_library(each.__name__)
+        }
+        self.lazy = {f"{home}.{name}" for home, module in helpers.items() for name in lazy_set_up(module)}
+        """A restart sets these again, which is wrong only if they are made from something that has moved."""
+        variables = _without_watched(variables, coverage, self.lazy)
         self.step = step
         self.tracked = {name for name, each in variables.items() if name in flow.read_first and coverage.has(each)}
         self.tracked |= {name for name in habits.start.read_first & variables.keys() if coverage.has(variables[name])}
@@ -103,6 +114,11 @@ def _has_changed(leaf: Leaf, earlier: Look) -> bool:
     return before is None or before.text != leaf.text
 
 
+def _is_moving(keys: list[str], flow: Flow, now: Look) -> bool:
+    """Whether they are made from the tracked state, or from the count of steps."""
+    return bool(flow.behind(keys) & now.tracked) or any(map(flow.is_count, flow.behind(keys, is_direct=True)))
+
+
 def _is_lost(leaf: Leaf, habits: Habits, now: Look, earlier: Look) -> bool:
     flow, kind = habits.loop, leaf.owner.kind
     own, way = now.keys(leaf, leaf.owner.name)
@@ -116,6 +132,8 @@ def _is_lost(leaf: Leaf, habits: Habits, now: Look, earlier: Look) -> bool:
         return False
     if leaf.root in now.idle and not leaf.text.startswith("#"):
         return False
+    if leaf.root in now.lazy:
+        return kind == "value" and (_is_moving(own, flow, now) or own[0] in flow.rebound)
     is_driven, has_changed = not flow.driven.isdisjoint(own), _has_changed(leaf, earlier)
     if kind == "object":
         return has_changed and not flow.read_first.isdisjoint(own) and (is_driven or not flow.rebound.isdisjoint(own))
@@ -128,8 +146,7 @@ def _is_lost(leaf: Leaf, habits: Habits, now: Look, earlier: Look) -> bool:
     # It may change only now and then. An attribute's name alone does not say whose is meant.
     is_meant = len(way) == len(own) or not flow.altered.isdisjoint(now.aliases[leaf.root])
     if kind == "value" and not flow.rebound.isdisjoint(own):
-        is_moving = bool(flow.behind(own) & now.tracked) or any(map(flow.is_count, flow.behind(own, is_direct=True)))
-        return is_meant and (is_moving or (leaf.text != "None" and not flow.updated.isdisjoint(own)))
+        return is_meant and (_is_moving(own, flow, now) or (leaf.text != "None" and not flow.updated.isdisjoint(own)))
     return is_meant and flow.rebound.isdisjoint(own) and not flow.updated.isdisjoint(own)
 
 

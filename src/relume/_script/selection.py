@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,8 @@ from relume._script import kinds
 from relume._script.coverage import Coverage
 from relume._script.flow import Flow, last_words
 from relume._script.habits import locals_of, visible
-from relume._script.source import Position, Source, helper_modules, place_of
+from relume._script.process_state import signal_flags
+from relume._script.source import Position, Source, helper_modules, place_of, read
 from relume._state import classes, registry
 from relume._state.appended import Appended, output_of
 from relume._state.capture import Capture, Refusal
@@ -50,7 +52,7 @@ class Selection:
     around_shards: list[str] = field(default_factory=list)
     """The paths of arrays that are a `Shard`'s memory, perhaps with a rim. They fit only the layout that saved."""
     left_out: list[str] = field(default_factory=list)
-    """The paths of datasets, and of what can't be saved, inside the objects."""
+    """The paths of signals' flags, and inside the objects, of datasets and of what can't be saved."""
     unsaved: list[str] = field(default_factory=list)
     restarting: list[str] = field(default_factory=list)
     """The iterators among the parts that are left out."""
@@ -145,25 +147,23 @@ def refusals(name: str, value: Any) -> dict[str, Any]:
     return found
 
 
-def _used_in(modules: Mapping[str, ModuleType], flow: Flow) -> dict[str, Any]:
-    """The helper modules' objects that watching would not do for, since they give their own state."""
-    found = {}
-    for home, module in modules.items():
-        for name, each in visible(vars(module)).items():
-            kind = kinds.kind_of(each)
-            is_used = kind == "loader" or not flow.exposed.isdisjoint((name, f".{name}"))  # an iterator may draw on it
-            if is_used and (output_of(each) or (kind and hasattr(each, "state_dict"))):
-                found[f"{home}.{name}"] = each
-    return found
+def _needs_tracking(name: str, value: Any, flow: Flow) -> bool:
+    """For a helper module's variable. Watching does not do for an object that gives its own state."""
+    kind, key = kinds.kind_of(value), name.rpartition(".")[2]
+    is_used = kind == "loader" or not flow.exposed.isdisjoint((key, f".{key}"))  # an iterator may draw on a loader
+    return is_used and bool(output_of(value) or (kind and hasattr(value, "state_dict")))
 
 
 def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> Selection:
     """For the script's frame that has called `track_all`."""
     own, shared = visible(locals_of(frame)), visible(frame.f_globals)
     flow, found = _ahead(frame, shared | own), Selection(modules=helper_modules((shared | own).values()))
+    helpers = {f"{at}.{name}": each for at, home in found.modules.items() for name, each in visible(vars(home)).items()}
+    found.left_out += signal_flags(shared | own | helpers, str(frame.f_globals.get("__name__")))
+    ignored = Patterns([*ignored.texts, *found.left_out])
     if frame.f_code.co_name != "<module>":
         shared = {name: each for name, each in shared.items() if name in flow.exposed}
-    variables = shared | own | _used_in(found.modules, flow)
+    variables = shared | own | {name: each for name, each in helpers.items() if _needs_tracking(name, each, flow)}
     variables = {name: each for name, each in variables.items() if not (name in RESERVED or ignored.match(name))}
     for name, value in variables.items():
         is_rebound = name in flow.rebound or (name in flow.written and registry.handler_of(value).is_immutable)
@@ -193,7 +193,8 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
     if not any(isinstance(each, Appended) for each in (*tracked.values(), *found.objects.values())):
         found.repeating = [*sorted(flow.reopened), *(name for name, each in variables.items() if kinds.grows(each))]
     code = frame.f_code
-    to_come = (flow.rebound & flow.exposed) - flow.set_late - variables.keys()
+    here = {each.id for each in ast.walk(read(code.co_filename).tree) if isinstance(each, ast.Name)}
+    to_come = (flow.rebound & flow.exposed & here) - flow.set_late - variables.keys()
     found.to_come = sorted(
         each for each in to_come if each.isidentifier() and not (flow.is_timer([each]) or ignored.match(each))
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import itertools
 import linecache
 import sys
@@ -136,10 +137,11 @@ def lines_of(part: ast.stmt) -> range:
     return range(first, (part.end_lineno or first) + 1)
 
 
-def _blocks(part: ast.AST) -> Iterator[list[ast.stmt]]:
+def blocks(part: ast.AST) -> Iterator[list[ast.stmt]]:
+    """The lists of statements that lie directly in it."""
     for holder in (part, *getattr(part, "handlers", ()), *getattr(part, "cases", ())):
-        blocks = (getattr(holder, name, None) for name in ("body", "orelse", "finalbody"))
-        yield from (each for each in blocks if isinstance(each, list))
+        fields = (getattr(holder, name, None) for name in ("body", "orelse", "finalbody"))
+        yield from (each for each in fields if isinstance(each, list))
 
 
 def _is_at(part: ast.stmt, line: int, column: int | None) -> bool:
@@ -166,7 +168,7 @@ class Position(NamedTuple):
         found, part, column = cls(None, [], []), read(place.path).tree, _column(place)
         while inner := [
             (each, block[at + 1 :])
-            for block in _blocks(part)
+            for block in blocks(part)
             for at, each in enumerate(block)
             if _is_at(each, place.line, column)
         ]:
@@ -182,6 +184,8 @@ class Position(NamedTuple):
 
 def _home(value: Any) -> ModuleType | None:
     """The script's own module that a value is, or that has its class or function."""
+    if callable(value) and type(value) is not FunctionType:  # a cached or a compiled function
+        value = inspect.getattr_static(value, "__wrapped__", value)
     if isinstance(value, ModuleType):
         name = vars(value).get("__name__")
     else:

@@ -126,9 +126,10 @@ class _Collector:
             if (name.isidentifier() or name.isdigit()) and not (callable(each) and callable(getattr(kind, name, None)))
             if not self._capture.is_ignored(join(path, name))
         }
-        groups = [dict([each]) for each in changed.items()] if classes.is_library(kind.__module__) else [changed]
+        is_ours = kind is ModuleType or not classes.is_library(kind.__module__)
+        groups = [changed] if is_ours else [dict([each]) for each in changed.items()]
         for group in filter(None, groups):
-            with self._trying(f"{path}/{some(list(group))}", is_quiet=group is not changed and kind is not ModuleType):
+            with self._trying(f"{path}/{some(list(group))}", is_quiet=not is_ours):
                 self.node["attributes"] |= {
                     join(path, name): _DELETED if each is ABSENT else self._capture.encode(each, join(inner, name))
                     for name, each in group.items()
@@ -248,7 +249,11 @@ def _plan_undoing(plan: RestorePlan, identities: Identities, moved: dict[Origin,
             items = {
                 name: start.get(name, ABSENT) for name in first.changed(value).keys() - moved.get(entry, {}).keys()
             }
-            items = {name: each for name, each in items.items() if not callable(getattr(type(value), name, None))}
+            items = {
+                name: each
+                for name, each in items.items()
+                if not (callable(getattr(type(value), name, None)) or plan.surgery.leaves(join(path, name)))
+            }
             lost += [path] * (Origin in map(type, items.values()))
             plan.actions.append(
                 partial(_set, value, {key: each for key, each in items.items() if type(each) is not Origin})

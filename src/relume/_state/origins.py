@@ -368,6 +368,7 @@ def _bound(code: Any) -> Iterator[tuple[str, Any]]:
     elif type(code) is partial:
         yield from ((f"(argument {key})", each) for key, each in (*enumerate(code.args), *code.keywords.items()))
     elif type(code) is FunctionType and not classes.is_library(code.__module__):
+        yield from ((f"(default {at})", each) for at, each in enumerate(code.__defaults__ or ()))
         assigned = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF"}
         for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has no value yet

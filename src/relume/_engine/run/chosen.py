@@ -10,10 +10,12 @@ from typing import Any
 
 from relume._engine import events
 from relume._script import kinds
+from relume._script.process_state import lazy_set_up
 from relume._script.selection import LOCALS, UNSET, Selection, is_mere_output, refusals
 from relume._state import variables
 from relume._state.appended import output_of
 from relume._state.capture import Refusal
+from relume._state.origins import MODULES
 from relume._state.paths import Patterns
 
 
@@ -76,6 +78,11 @@ class Chosen:
         """The paths that must not keep a job from resuming, since the script may have no use for them, or no place."""
         paths = [f"{LOCALS}/{each}" for each in sorted(self._doubtful | self._to_come)]
         return Patterns([LOCALS] if self._is_used and not self._scopes else paths)
+
+    @property
+    def lazy_paths(self) -> list[str]:
+        """What the helper modules have set up for this process."""
+        return [f"{MODULES}/{home}/{name}" for home, each in self.modules.items() for name in lazy_set_up(each)]
 
     def part_around(self, refusal: Refusal) -> str | None:
         """What to leave out for a value that can't be saved: a list goes whole. None if the save has to fail."""

@@ -128,6 +128,11 @@ class Tracking:
         self._chosen.drop(self.ignored, self.objects)
 
     @property
+    def _left_alone(self) -> Patterns:
+        """What no save takes, and no rollback undoes."""
+        return Patterns([*self.ignored.texts, *lazy]) if (lazy := self._chosen.lazy_paths) else self.ignored
+
+    @property
     def accounted_for(self) -> Patterns:
         """The variables and paths that the script need not be warned of. What `on_event` fills is a log."""
         code = getattr((self._belongings() or Belongings()).on_event, "__code__", None)
@@ -161,7 +166,7 @@ class Tracking:
             self.rules,
             call="resume(",
             optional=self._optional,
-            ignored=self.ignored,
+            ignored=self.ignored if is_first else self._left_alone,
             dispensable=self._chosen.dispensable,
             around_shards=self._chosen.around_shards,
             torch_ranks=frozenset(self._ranks),
@@ -189,7 +194,7 @@ class Tracking:
         origins = self._given.origins if self._notes_start and with_origins else None
         self._chosen.read(self.objects, is_whole=True)
         capture = Capture(self.objects, self._rank, self._ranks, cache(frames.is_last_in_loop), origins)
-        capture.ignored = self.ignored or None
+        capture.ignored = self._left_alone or None
         return capture
 
     def let_go(self) -> None:
