@@ -234,3 +234,26 @@ def test_the_flag_of_a_signal_does_not_stop_the_next_job(tmp_path, code, flag, p
     first, second = run(tmp_path, before, inside), run(tmp_path, before, inside)
     assert (first.result, second.result) == ([f"[{sum(range(7))}]"], [f"[{sum(range(15))}]"])
     assert first.warnings + second.warnings == []
+
+
+TOUCHY = """
+class Config(dict): __getattr__ = dict.__getitem__
+class Settings:
+    def __getattr__(self, name): raise RuntimeError("not configured")
+class Missing(type):
+    def __getattribute__(cls, name):
+        if name.startswith("_"): return super().__getattribute__(name)
+        raise ImportError("install it first")
+class Backend(metaclass=Missing): pass
+class Registry(dict):
+    def __len__(self): return 100
+    def values(self): raise ImportError("install them all first")
+config, settings, registry = Config(rate=1), Settings(), Registry()
+"""
+
+
+@pytest.mark.parametrize("before", [TOUCHY, "import touchy as config"], ids=["in the script", "in a helper"])
+def test_a_variable_that_raises_when_it_is_asked_for_an_attribute(tmp_path, before):
+    (tmp_path / "touchy.py").write_text(TOUCHY + "rate = 1")
+    first, second = (run(tmp_path, before, "x = config.rate", kill_at=step) for step in (11, None))
+    assert (second.result, first.warnings + second.warnings) == ([f"[{sum(range(15))}]"], [])

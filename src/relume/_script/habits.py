@@ -7,12 +7,13 @@ import inspect
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from types import FrameType
+from itertools import islice
+from types import FrameType, ModuleType
 from typing import Any
 
 from relume._format.document import digest
 from relume._script.flow import CHANCE, RESTORED, Arrival, Flow
-from relume._script.source import LOOPS, Place, Position, Source, helper_modules, place_of, script_frames
+from relume._script.source import LOOPS, MAX_FILES, Place, Position, Source, helper_modules, place_of, script_frames
 
 _MAX_KEPT = 16
 _latest: dict[tuple[Any, ...], tuple[Flow, Flow]] = {}
@@ -40,7 +41,7 @@ def visible(scope: dict[str, Any]) -> dict[str, Any]:
     return {name: scope[name] for name in names if name.strip("_") and not name.startswith("__")}
 
 
-def variables_of(frames: Sequence[FrameType]) -> dict[str, Any]:
+def variables_of(frames: Sequence[FrameType], helpers: Iterable[ModuleType] = ()) -> dict[str, Any]:
     """Those of the frames and their modules, the outermost first, and then those of the helper modules.
 
     An inner one hides an outer one of its name.
@@ -51,8 +52,8 @@ def variables_of(frames: Sequence[FrameType]) -> dict[str, Any]:
     for frame in reversed(frames):
         found |= visible(locals_of(frame))
     names = {id(each): name for name, each in found.items()}
-    for name, module in helper_modules(found.values()).items():
-        name = names.get(id(module)) or (f"{name}.py" if name in found else name)
+    for module in helpers:
+        name = names.get(id(module)) or (f"{module.__name__}.py" if module.__name__ in found else module.__name__)
         found |= {name: module} | {f"{name}.{inner}": value for inner, value in visible(vars(module)).items()}
     return found
 
@@ -79,6 +80,8 @@ class Habits:
         """False if the loop is a library's, or the source is not to be had."""
         inside = (at for at, position in enumerate(positions) if loops and loops[0] in position.statements)
         self._frames_in_step = next(inside, 0)
+        values = variables_of(frames[self._frames_in_step :]).values()
+        self._helpers = list(islice(helper_modules(values), MAX_FILES))
         self.source = source = Source([*places, *resumed_at], self.variables().values())
         self.checksum = digest("".join(each.checksum for each in source.files).encode())[:16]
         """Of the source."""
@@ -119,7 +122,7 @@ class Habits:
 
     def variables(self) -> dict[str, Any]:
         """Those that outlive a step. Call it at a boundary."""
-        return variables_of(script_frames()[self._frames_in_step :])
+        return variables_of(script_frames()[self._frames_in_step :], self._helpers)
 
     def is_restored(self, keys: Iterable[str], tracked: Iterable[str] = ()) -> bool:
         """Whether the script makes it anew from what `resume()` has given, or from the `tracked` variables."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dis
 import functools
+import linecache
 import signal
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -58,7 +59,8 @@ def _is_reset(part: ast.AST) -> bool:
 def _set_together(path: str) -> list[set[str]]:
     """The module's variables that are assigned only in such a stretch, though another function may reset them."""
     groups, elsewhere = list[set[str]](), set[str]()
-    for function in read(path).functions:
+    is_worth_parsing = any(line.lstrip().startswith("global ") for line in linecache.getlines(path))
+    for function in read(path).functions if is_worth_parsing else ():
         parts = list(ast.walk(function))
         shared = {name for each in parts if isinstance(each, ast.Global) for name in each.names}
         stretches = list(_guarded(function)) if shared else []

@@ -20,6 +20,7 @@ from relume._script.source import Position, Source, helper_modules, place_of, re
 from relume._state import classes, registry
 from relume._state.appended import Appended, output_of
 from relume._state.capture import Capture, Refusal
+from relume._state.handlers.stateful import is_stateful
 from relume._state.nodes import RESERVED, UnsupportedError
 from relume._state.origins import is_plain
 from relume._state.paths import Patterns
@@ -151,13 +152,14 @@ def _needs_tracking(name: str, value: Any, flow: Flow) -> bool:
     """For a helper module's variable. Watching does not do for an object that gives its own state."""
     kind, key = kinds.kind_of(value), name.rpartition(".")[2]
     is_used = kind == "loader" or not flow.exposed.isdisjoint((key, f".{key}"))  # an iterator may draw on a loader
-    return is_used and bool(output_of(value) or (kind and hasattr(value, "state_dict")))
+    return is_used and bool(output_of(value) or (kind and is_stateful(value)))
 
 
 def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> Selection:
     """For the script's frame that has called `track_all`."""
     own, shared = visible(locals_of(frame)), visible(frame.f_globals)
-    flow, found = _ahead(frame, shared | own), Selection(modules=helper_modules((shared | own).values()))
+    flow, found = _ahead(frame, shared | own), Selection()
+    found.modules = {each.__name__: each for each in helper_modules((shared | own).values())}
     helpers = {f"{at}.{name}": each for at, home in found.modules.items() for name, each in visible(vars(home)).items()}
     found.left_out += signal_flags(shared | own | helpers, str(frame.f_globals.get("__name__")))
     ignored = Patterns([*ignored.texts, *found.left_out])
@@ -167,19 +169,19 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
     variables = {name: each for name, each in variables.items() if not (name in RESERVED or ignored.match(name))}
     for name, value in variables.items():
         is_rebound = name in flow.rebound or (name in flow.written and registry.handler_of(value).is_immutable)
-        is_stateful = hasattr(value, "state_dict")
-        if is_rebound and not is_stateful:
+        has_state = is_stateful(value)
+        if is_rebound and not has_state:
             is_timer = flow.is_timer([name]) and is_plain(value)
             is_handle = is_mere_output(value) and not _has_more_than_output(value, flow)
             if name in flow.exposed and not is_timer and not is_handle:
                 found.rebound[name] = value
         elif name not in tracked and _is_wanted(name, value := kinds.file_behind(value) or value, flow):
             found.objects[name] = value
-        if is_stateful and name in flow.rebound_in_loop & flow.exposed and not kinds.is_output(value):
+        if has_state and name in flow.rebound_in_loop & flow.exposed and not kinds.is_output(value):
             found.rebound[name] = value
-    loaders = {id(each) for each in (*variables.values(), *tracked.values()) if hasattr(each, "state_dict")}
+    loaders = {id(each) for each in (*variables.values(), *tracked.values()) if is_stateful(each)}
     visits = (each for each in islice(walk({**tracked, **found.objects}), _MAX_VISITS) if not _prune(each))
-    loaders.update(id(each.value) for each in visits if hasattr(each.value, "state_dict"))
+    loaders.update(id(each.value) for each in visits if is_stateful(each.value))
     _drop_parts(found.objects, tracked)
     found.rebound |= {
         name: found.objects.pop(name) for name, each in list(found.objects.items()) if not _is_fillable(each)

@@ -10,6 +10,7 @@ import linecache
 import sys
 import threading
 import traceback
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from relume._format.document import digest
 from relume._state import classes
 
 LOOPS = (ast.For, ast.While)
-_MAX_FILES = 40
+MAX_FILES = 40
 _OUR_CALLS = ("resume", "step", "steps", "save", "track_all")
 _parsing = threading.RLock()  # Python 3.11's parser fails if two threads meet in it
 
@@ -193,18 +194,15 @@ def _home(value: Any) -> ModuleType | None:
     return None if classes.is_library(name) or type(found := sys.modules.get(str(name))) is not ModuleType else found
 
 
-def helper_modules(values: Iterable[Any]) -> dict[str, ModuleType]:
-    """The script's own modules that some values lead to, however indirectly, but for those that are running."""
-    running = [each.f_globals for each in script_frames()]
-    found: dict[str, ModuleType] = {}
-    waiting = list(values)
+def helper_modules(values: Iterable[Any]) -> Iterator[ModuleType]:
+    """The script's own modules that some values lead to, the nearest first, but for those that are running."""
+    seen = {id(each.f_globals) for each in script_frames()}
+    waiting = deque(values)
     while waiting:
-        if not (module := _home(waiting.pop())) or module.__name__ in found or module.__name__ == "__main__":
-            continue
-        if not any(vars(module) is each for each in running):
-            found[module.__name__] = module
+        if (module := _home(waiting.popleft())) and id(vars(module)) not in seen and module.__name__ != "__main__":
+            seen.add(id(vars(module)))
             waiting += list(vars(module).values())
-    return dict(sorted(found.items()))
+            yield module
 
 
 class Source:
@@ -213,7 +211,7 @@ class Source:
     def __init__(self, places: Sequence[Place], values: Iterable[Any]) -> None:
         homes = {vars(each).get("__file__") for each in map(_home, values) if each}
         paths = [*(each.path for each in places), *sorted(filter(None, homes))]
-        self.files = [read(path) for path in list(dict.fromkeys(paths))[:_MAX_FILES]]
+        self.files = [read(path) for path in list(dict.fromkeys(paths))[:MAX_FILES]]
         self.functions: dict[str, list[ast.FunctionDef]] = {}
         for function in (each for file in self.files for each in file.functions):
             self.functions.setdefault(function.name, []).append(function)

@@ -408,5 +408,5 @@ def _is_worth_entering(container: Any) -> bool:
     """A long one holds samples, unless its items are generators or the program's own objects."""
     if not _FEW < len(container) <= _MANY:
         return len(container) <= _FEW
-    first = next(iter(container.values() if isinstance(container, dict) else container))
+    first = next(iter(dict.values(container) if isinstance(container, dict) else container), None)  # it may be lazy
     return is_generator(registry.handler_of(first)) or not classes.is_library(type(first).__module__)

@@ -23,8 +23,10 @@ Lent = list[tuple[Filled, list[ArrayRead]]]
 
 def is_stateful(value: Any) -> bool:
     """Whether it can give its state and take it back."""
-    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
-    return all(map(callable, methods)) and not isinstance(value, type)
+    try:
+        return not isinstance(value, type) and callable(value.state_dict) and callable(value.load_state_dict)
+    except Exception:  # a `__getattr__` may raise anything, as that of a dict of settings does
+        return False
 
 
 def capture_state(capture: Capture, value: Any, path: str) -> Node:
