@@ -40,6 +40,9 @@ step=$!
 while kill -0 $step 2>/dev/null; do wait $step; done # a signal ends a wait
 wait $step
 status=$?
+# Slurm's SIGTERM may come after the tasks have ended, and more than once. It must not end the commands below.
+trap '' TERM
+state=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format='%T %r')
 
 finish() {
   echo "requeue.sh: $1" >&2
@@ -50,7 +53,7 @@ if ((status == 0)); then
   finish "the command has finished"
 elif [[ -e $STOP_FILE ]] || grep -q 'the stop file' "$farewell"; then
   finish "not requeued, because of the stop file"
-elif [[ -n $terminated && $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%r) != *TimeLimit* ]]; then
+elif [[ (-n $terminated || $state == COMPLETING*) && $state != *TimeLimit* ]]; then
   finish "cancelled or preempted; Slurm decides whether the job runs again"
 elif [[ $status == 75 || -s $farewell ]]; then
   rm -f "$failures"

@@ -118,6 +118,18 @@ def test_jobs_go_through_a_time_limit_a_killed_rank_and_an_erased_disk(slurm, tm
     assert trained == [each["digest"] for each in uninterrupted] and len(trained) == 3
 
 
+@pytest.mark.parametrize(("state", "is_requeued"), [("COMPLETING TimeLimit", True), ("COMPLETING None", False)])
+def test_sigterm_may_reach_the_script_after_its_tasks_have_ended(tmp_path, state, is_requeued):
+    """Slurm signals each step in turn, and more than once. These stand-ins get it at the worst moment."""
+    late = "kill -TERM $$"
+    for name, body in {"srun": "exit 143", "squeue": f"{late}; echo {state}", "scontrol": f"{late}; touch $1"}.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    command = ["bash", "-c", f"cd {furnish(tmp_path)}; PATH=$PWD:$PATH bash requeue.sh job"]
+    assert processes.run(command, check=False, SLURM_JOB_ID=1)[0] == 143
+    assert (tmp_path / "requeue").exists() == is_requeued
+
+
 def test_a_rank_that_raises_ends_the_job_which_is_requeued_only_so_often(slurm, tmp_path):
     with submitted(slurm, furnish(tmp_path), MPI, RETRIES=1) as job:
         for verdict in ("failure 1", "not requeued after 2 failures"):
