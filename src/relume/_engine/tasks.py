@@ -29,6 +29,10 @@ class _Thread(threading.Thread):
     def is_alive(self) -> bool:
         return self in threading.enumerate()
 
+    def join(self, timeout: float | None = POLL_S) -> None:
+        """For one whose work is done. A Ctrl-C in Python's own wait at exit can leave its lock held for good."""
+        super().join(timeout)
+
 
 class Threads:
     """The source of the threads, bells, queues and time that tasks use."""

@@ -15,6 +15,7 @@ from contextlib import suppress
 import pytest
 
 import relume
+from relume._engine.tasks import Task, Threads
 from tests.support.counting import checked_steps, run_steps, start
 from tests.support.faults import Faulty
 from tests.support.ranks import outcomes
@@ -236,3 +237,15 @@ def test_an_archive_call_that_wakes_after_its_timeout_changes_nothing(tmp_path, 
         assert checked_steps(tmp_path / "far")[-1] == 2
         ckpt.save(state.at(3))
     assert checked_steps(tmp_path / "far") == [3] and len(os.listdir(tmp_path / "far/data")) == 1
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="a thread has no such lock any more")
+def test_no_wait_hangs_after_a_ctrl_c_in_pythons_own_wait_at_exit():
+    """That takes each thread's lock and lets go of it, and may be interrupted in between."""
+    task = Task(Threads(), lambda: None)
+    task.start("saving", is_daemon=False)
+    with task._thread._tstate_lock:
+        waiter = threading.Thread(target=task.wait, daemon=True)
+        waiter.start()
+        waiter.join(30)
+        assert not waiter.is_alive()
