@@ -16,6 +16,7 @@ from relume._script.scan import Leaf, Scanner
 from relume._script.source import Position, place_of
 from relume._state import classes, registry
 from relume._state.fingerprints import COUNTERS
+from relume._state.handlers.stateful import is_stateful
 from relume._state.origins import is_plain
 from relume._state.paths import Patterns
 from relume._text import some
@@ -192,7 +193,7 @@ def advice(found: Sequence[Forgotten], habits: Habits) -> str:
     for name, kind, _, _ in found:
         root = name if kind in kinds.BY_NATURE or "." not in name else name.rpartition(".")[0]
         is_rebound = name in variables and (kind == "value" or name in rebound)
-        if kind == "loader" and not hasattr(variables.get(name), "state_dict"):
+        if kind == "loader" and not is_stateful(variables.get(name)):
             plain.append(name)
         elif is_rebound or registry.handler_of(variables.get(root)).is_code:
             bare.append(name)

@@ -155,18 +155,8 @@ def _needs_tracking(name: str, value: Any, flow: Flow) -> bool:
     return is_used and bool(output_of(value) or (kind and is_stateful(value)))
 
 
-def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> Selection:
-    """For the script's frame that has called `track_all`."""
-    own, shared = visible(locals_of(frame)), visible(frame.f_globals)
-    flow, found = _ahead(frame, shared | own), Selection()
-    found.modules = {each.__name__: each for each in helper_modules((shared | own).values())}
-    helpers = {f"{at}.{name}": each for at, home in found.modules.items() for name, each in visible(vars(home)).items()}
-    found.left_out += signal_flags(shared | own | helpers, str(frame.f_globals.get("__name__")))
-    ignored = Patterns([*ignored.texts, *found.left_out])
-    if frame.f_code.co_name != "<module>":
-        shared = {name: each for name, each in shared.items() if name in flow.exposed}
-    variables = shared | own | {name: each for name, each in helpers.items() if _needs_tracking(name, each, flow)}
-    variables = {name: each for name, each in variables.items() if not (name in RESERVED or ignored.match(name))}
+def _sort(found: Selection, variables: Mapping[str, Any], flow: Flow, tracked: Mapping[str, Any]) -> None:
+    """Decide of each variable whether it is saved itself, or its object is, or neither."""
     for name, value in variables.items():
         is_rebound = name in flow.rebound or (name in flow.written and registry.handler_of(value).is_immutable)
         has_state = is_stateful(value)
@@ -179,6 +169,29 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
             found.objects[name] = value
         if has_state and name in flow.rebound_in_loop & flow.exposed and not kinds.is_output(value):
             found.rebound[name] = value
+
+
+def _made_later(frame: FrameType, flow: Flow, variables: Mapping[str, Any], ignored: Patterns) -> list[str]:
+    """The variables that may carry over, and that only the loop makes."""
+    here = {each.id for each in ast.walk(read(frame.f_code.co_filename).tree) if isinstance(each, ast.Name)}
+    names = (flow.rebound & flow.exposed & here) - flow.set_late - variables.keys()
+    return sorted(each for each in names if each.isidentifier() and not (flow.is_timer([each]) or ignored.match(each)))
+
+
+def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> Selection:
+    """For the script's frame that has called `track_all`."""
+    own, shared, code = visible(locals_of(frame)), visible(frame.f_globals), frame.f_code
+    flow, found = _ahead(frame, shared | own), Selection()
+    found.modules = {each.__name__: each for each in helper_modules((shared | own).values())}
+    helpers = {f"{at}.{name}": each for at, home in found.modules.items() for name, each in visible(vars(home)).items()}
+    found.left_out += signal_flags(shared | own | helpers, str(frame.f_globals.get("__name__")))
+    ignored = Patterns([*ignored.texts, *found.left_out])
+    if code.co_name != "<module>":
+        shared = {name: each for name, each in shared.items() if name in flow.exposed}
+    variables = shared | own | {name: each for name, each in helpers.items() if _needs_tracking(name, each, flow)}
+    variables = {name: each for name, each in variables.items() if not (name in RESERVED or ignored.match(name))}
+    _sort(found, variables, flow, tracked)
+
     loaders = {id(each) for each in (*variables.values(), *tracked.values()) if is_stateful(each)}
     visits = (each for each in islice(walk({**tracked, **found.objects}), _MAX_VISITS) if not _prune(each))
     loaders.update(id(each.value) for each in visits if is_stateful(each.value))
@@ -189,22 +202,17 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
     for table in (found.objects, found.rebound):
         for name in list(table):
             _vet(found, table, name, loaders)
+
     found.restarting = [each for each in found.restarting if not ignored.match(each)]
     paths = found.objects | {f"{LOCALS}/{name}": each for name, each in found.rebound.items()}
     found.around_shards = _around_shards(paths, {**tracked, **paths})
     if not any(isinstance(each, Appended) for each in (*tracked.values(), *found.objects.values())):
         found.repeating = [*sorted(flow.reopened), *(name for name, each in variables.items() if kinds.grows(each))]
-    code = frame.f_code
-    here = {each.id for each in ast.walk(read(code.co_filename).tree) if isinstance(each, ast.Name)}
-    to_come = (flow.rebound & flow.exposed & here) - flow.set_late - variables.keys()
-    found.to_come = sorted(
-        each for each in to_come if each.isidentifier() and not (flow.is_timer([each]) or ignored.match(each))
-    )
+    found.to_come = _made_later(frame, flow, variables, ignored)
     found.doubtful = [each for each in (*found.rebound, *found.to_come) if each not in flow.read_first]
     for name in (*found.rebound, *found.to_come):
-        found.scopes.setdefault(
-            scope_of(frame, is_local=name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)), []
-        ).append(name)
+        is_local = name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+        found.scopes.setdefault(scope_of(frame, is_local=is_local), []).append(name)
     return found
 
 

@@ -15,6 +15,7 @@ from relume._script.selection import LOCALS, UNSET, Selection, is_mere_output, r
 from relume._state import variables
 from relume._state.appended import output_of
 from relume._state.capture import Refusal
+from relume._state.handlers.stateful import is_stateful
 from relume._state.origins import MODULES
 from relume._state.paths import Patterns
 
@@ -123,7 +124,7 @@ class Chosen:
 
     def _follow(self, objects: dict[str, Any], name: str, value: Any) -> None:
         """The loop may have put a new model or optimizer in the place of a tracked one."""
-        if name not in objects or not hasattr(value, "state_dict") or any(value is each for each in objects.values()):
+        if name not in objects or not is_stateful(value) or any(value is each for each in objects.values()):
             return
         self._on_new(value)
         old, objects[name] = objects[name], value
