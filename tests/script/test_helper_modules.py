@@ -1,5 +1,7 @@
 """State in the variables of the script's other modules."""
 
+import textwrap
+
 import pytest
 
 import relume
@@ -49,6 +51,10 @@ def in_pairs(x):
         return x
     spare = x
     return 0
+def count_calls():
+    count_calls.calls += 1
+    return count_calls.calls
+count_calls.calls = 0
 def noise(): return rng.random()
 cached_noise = functools.cache(lambda step: rng.random())
 def remember(step): seen.append(step); return len(seen)
@@ -81,6 +87,7 @@ CARRIED = {  # the import, the loop's body, and the variable
     "a counter": ("import helper", "x = next(helper.ids)", "helper.ids"),
     "in a helper's helper": ("from helper import noisy", "x = noisy()", "deeper.source"),
     "made by the run": ("from helper import make_late", "x = make_late()", None),
+    "a function's attribute": ("from helper import count_calls", "x = count_calls()", None),
     "a default argument": ("from helper import by_default", "x = by_default()", None),
     "a generator that is made at its first use": ("from helper import lazy_noise", "x = lazy_noise()", "helper.made"),
     "set at its first use, and then moved": ("from helper import smooth", "x = smooth(step)", "helper.mean"),
@@ -110,6 +117,96 @@ def test_without_that_it_is_named(tmp_path, case):
     *script, variable = CARRIED[case]
     [warning] = run(tmp_path, *script, "track(totals=totals)").warnings
     assert f"`{variable}`" in warning
+
+
+SIZED = {  # how `data` is made for a size `n`, and a part of it
+    "dict of arrays": ("{at: np.zeros(2) for at in range(n)}", "data[n - 7][1]"),
+    "list of dicts": ("[{'wealth': 0} for _ in range(n)]", "data[n - 7]['wealth']"),
+    "list of lists": ("[[0, 0] for _ in range(n)]", "data[n - 7][1]"),
+    "tuple of lists": ("tuple([0] for _ in range(n))", "data[n - 7][0]"),
+    "list of objects": ("[Agent() for _ in range(n)]", "data[n - 7].wealth"),
+    "deque of tuples": ("collections.deque((at, [0]) for at in range(n))", "data[n - 7][1][0]"),
+    "defaultdict": ("collections.defaultdict(list, {at: [0] for at in range(n)})", "data[n - 7][0]"),
+    "three levels": ("[[[0] for _ in range(n // 20)] for _ in range(100)]", "data[-1][-1][0]"),
+    "list of numbers": ("[0] * (n * 30)", "data[-7]"),
+    "array": ("np.zeros(n * 500)", "data[-7]"),
+    "array in a list": ("[np.zeros(n * 500), *([] for _ in range(n))]", "data[0][-7]"),
+    "tensor's memory": ("torch.zeros(n * 1000)", "data.numpy()[-7]"),
+    "bytearray": ("bytearray(n)", "data[-7]"),
+    "array.array": ("array.array('d', [0] * n)", "data[-7]"),
+    "array of objects": ("np.array([{'a': 0} for _ in range(n)])", "data[-7]['a']"),
+    "subclass of dict": ("Table({at: [0] for at in range(n)})", "data[n - 7][0]"),
+    "a library's graph": ("networkx.Graph([(at, 0, {'w': 0}) for at in range(n)])", "data.edges[n - 7, 0]['w']"),
+    "in a class": ("None; Agent.all = [[0] for _ in range(n)]", "Agent.all[-7][0]"),
+}
+WORLD = """
+import array, collections, networkx, numpy as np, torch
+class Agent:
+    def __init__(self): self.wealth = 0
+class Table(dict): pass
+n = {0}
+data = {1}
+constant = [[str(at), Agent()] for at in range(5000)]
+def advance():
+    {2} += 1
+    return float({2})
+"""
+
+
+@pytest.mark.parametrize("size", [100, 5000])
+@pytest.mark.parametrize("case", SIZED)
+def test_one_change_is_found_at_any_size(tmp_path, case, size):
+    (tmp_path / "world.py").write_text(WORLD.format(size, *SIZED[case]))
+    first, second = (run(tmp_path, "import world", "x = world.advance()", kill_at=step) for step in (11, None))
+    assert (second.result, first.warnings + second.warnings) == ([f"[{sum(each**2 for each in range(15))}.0]"], [])
+    assert not any(b"world/constant" in each.read_bytes() for each in tmp_path.rglob("*.safetensors"))
+
+
+def test_a_view_that_a_library_caches_in_the_run_does_not_fail_the_save(tmp_path):
+    before = "import networkx; graph = networkx.Graph([(0, 1, {'w': 0})])"
+    inside = "graph.edges[0, 1]['w'] += 1; x = graph.edges[0, 1]['w']"
+    first, second = (run(tmp_path, before, inside, kill_at=step) for step in (11, None))
+    assert (second.result, first.warnings + second.warnings) == ([f"[{sum(each**2 for each in range(15))}]"], [])
+
+
+def test_a_constant_that_is_slow_to_check_is_named_and_can_be_ignored(tmp_path):
+    for folder in (tmp_path, other := tmp_path / "ignored"):
+        folder.mkdir(exist_ok=True)
+        (folder / "samples.py").write_text("rows = [[at] for at in range(5000)]")
+    before = "import samples, relume._state.beside; relume._state.beside._SLOW_S = -1"
+    [advice] = (each for each in run(tmp_path, before, "x = 1").warnings if "samples" in each)
+    again = run(other, f"{before}; {advice.rpartition(': ')[2]}", "x = 1")
+    assert advice.endswith('("samples.rows")') and not any("samples" in each for each in again.warnings)
+
+
+FAR = {
+    "ops.py": "import random\nrng = random.Random(0)\ndef draw(): return rng.random()\nTABLE = {'draw': draw}",
+    "factory.py": "import functools\ndef build():\n    from ops import draw\n    return [functools.partial(draw)]",
+    "settings.py": "class Config:\n    rate = 1\n    @classmethod\n    def grow(cls): cls.rate += 1; return cls.rate",
+    "plugins/__init__.py": "import importlib\nall_of = [importlib.import_module('plugins.' + 'on' + 'e')]",
+    "plugins/one.py": "count = 0\ndef tick():\n    global count\n    count += 1\n    return count",
+}
+
+
+@pytest.mark.parametrize(
+    ("before", "inside"),
+    [
+        ("from ops import TABLE", "x = TABLE['draw']()"),
+        ("from factory import build; steps = build()", "x = steps[0]()"),
+        ("def draw():\n    import ops\n    return ops.draw()\ndraw()", "x = draw()"),
+        ("import plugins", "x = plugins.all_of[0].tick()"),
+        ("import settings", "x = settings.Config.grow()"),
+        ("from settings import Config", "Config.rate *= 2; x = Config.rate"),
+        (FAR["settings.py"], "x = Config.grow()"),
+    ],
+)
+def test_however_the_script_reaches_it(tmp_path, before, inside):
+    for folder in (tmp_path / "whole", tmp_path):
+        (folder / "plugins").mkdir(parents=True)
+        for name, text in FAR.items():
+            (folder / name).write_text(text)
+    first, second = (run(tmp_path, before, inside, kill_at=step) for step in (11, None))
+    assert (second.result, first.warnings + second.warnings) == (run(tmp_path / "whole", before, inside).result, [])
 
 
 def test_a_rollback_takes_it_back(tmp_path):
@@ -150,8 +247,8 @@ def test_an_ignored_module_starts_afresh(tmp_path):
 
 
 LAZY = """
-import os, concurrent.futures
-pid = log = pool = first = early = None
+import os, concurrent.futures, sqlite3
+pid = log = pool = first = early = database = share = None
 is_open = False
 def process():
     global pid
@@ -178,13 +275,24 @@ def submit():
     global pool
     pool = pool or concurrent.futures.ThreadPoolExecutor(1)
     return pool.submit(int).result()
+def query():
+    global database
+    if database is None:
+        database = sqlite3.connect(":memory:")
+    return database.execute("select 0").fetchone()[0]
+def weight(part):
+    global share
+    if share is None:
+        share = 0.5 * len(part)
+    return int(2 * share) - len(part)
 def relative(x):
     global first
     if first is None:
-        first = x
+        first = int(x)
     return x / first
 """
 SETS_UP = "x = lazy.process() + lazy.process_early() - 2 * os.getpid() + lazy.write('log') + lazy.submit() + 1"
+SETS_UP += " + lazy.query() + lazy.weight(range(os.getpid()))"
 
 
 @pytest.mark.parametrize("call", ["track_all()", "track(totals=totals)"])
@@ -209,6 +317,31 @@ def test_lazy_set_up_from_the_state_is_named(tmp_path):
     assert "`lazy.first`" in warning
 
 
+ONCE = {  # the first value of `once`, and the body of a function of `x`
+    "a countdown": ("5", "if once: once -= 1\nreturn once"),
+    "a countdown by assignment": ("5", "if once: once = max(once - 1, 0)\nreturn once"),
+    "a seed": ("False", "if not once: np.random.seed(1); once = True\nreturn np.random.rand()"),
+    "a decay": ("False", "if once: return rate\nrate *= 0.5; once = True\nreturn rate"),
+    "a threshold": ("False", "if once: return 1\nif 3 <= x < 5: once = True\nreturn 0"),
+    "a first step": ("None", "if once is None: once = x\nreturn once"),
+    "a first measure": ("None", "if once is None: once = np.sqrt(x)\nreturn once"),
+    "a header": ("False", "if not once: log.write('#'); once = True\nlog.write('.'); return log.tell()"),
+    "a printed header": ("False", "if not once: print(file=log); once = True\nreturn log.tell()"),
+}
+
+
+@pytest.mark.parametrize("case", ONCE)
+def test_what_happens_once_in_a_run_is_no_set_up(tmp_path, case):
+    first, body = ONCE[case]
+    text = f"import numpy as np\nonce, rate, log = {first}, 1, open('log', 'a')\ndef use(x):\n    global once, rate\n"
+    for folder in (tmp_path / "whole", tmp_path):
+        folder.mkdir(exist_ok=True)
+        (folder / "events.py").write_text(text + textwrap.indent(body, "    "))
+    script = "import events", "x = events.use(step)"
+    first, second = (run(tmp_path, *script, kill_at=step) for step in (11, None))
+    assert (second.result, first.warnings + second.warnings) == (run(tmp_path / "whole", *script).result, [])
+
+
 KILLER = """
 import signal
 class Killer:
@@ -225,6 +358,9 @@ FLAG = "import signal\nflag = {}\ndef handle(*_):\n    {}\nsignal.signal(signal.
         (FLAG.format("False", "global flag; flag = True"), "flag"),
         (FLAG.format("{'stop': False}", "flag['stop'] = True"), "flag['stop']"),
         (KILLER + "killer = Killer()", "killer.now"),
+        (FLAG.format("True", "global flag; flag = False"), "flag is False"),
+        (KILLER.replace("self.now = False; ", "") + "    now = False\nkiller = Killer()", "killer.now"),
+        (FLAG.format("None\nclass Stop: now = False", "Stop.now = True"), "Stop.now"),
     ],
 )
 def test_the_flag_of_a_signal_does_not_stop_the_next_job(tmp_path, code, flag, prefix):

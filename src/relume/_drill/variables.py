@@ -18,6 +18,7 @@ from relume._script.flow import Flow, keys_of
 from relume._script.habits import Habits, locals_of, running_places, visible
 from relume._script.selection import LOCALS
 from relume._script.source import Place, Source, script_frames
+from relume._state import classes
 from relume._state.classes import NAMESPACES, is_library
 
 _MACHINERY = {"relume", "torch", "lightning", "pytorch_lightning", "transformers", "accelerate"}
@@ -67,7 +68,7 @@ class _Scanner(scan.Scanner):
             kind, package = "object", type(value).__module__.partition(".")[0]
             # What lies in a library's tracked object, such as an engine's timers, is that library's affair.
             is_covered = id(value) in saved or (path.root[0] == ":" and not kinds.is_own(objects[path.root[1:]]))
-            if is_covered or package in _MACHINERY or kinds.is_output(value) or kinds.is_dataset(value):
+            if is_covered or package in _MACHINERY or kinds.is_output(value) or classes.is_dataset(value):
                 return
         is_part = path.owner is not None and (path.owner.kind != "attribute" or kind in ("stateful", "module"))
         if kind and not is_part and id(value) not in saved:

@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import filterfalse, islice
+from types import FunctionType
 from typing import Any
 
 from relume._script import kinds
@@ -59,6 +60,8 @@ class Coverage:
         if kind == "accelerate.accelerator.Accelerator":  # its count goes with its optimizers
             return any(map(self.has, (*getattr(value, "_optimizers", ()), *getattr(value, "_models", ()))))
         if kind == "accelerate.utils.deepspeed.DeepSpeedOptimizerWrapper" and self.has(value.optimizer):
+            return True
+        if type(value) is FunctionType and vars(value) and self.has(vars(value)):
             return True
         for entry in filter(None, (each.of(value) for each in self._origins)):
             if entry.is_watched or not (entry.is_beside or entry.label.startswith(VARIABLES)):

@@ -20,10 +20,6 @@ from relume._state.values import JSON_TYPES
 BY_NATURE = ("optimizer", "scheduler", "generator", "module", "loader", "stateful")
 """The kinds that are state whatever the script does with them."""
 CONTAINERS = (dict, list, tuple, deque, set, frozenset)
-_DATA = (
-    *("torch.utils.data.dataset.Dataset", "datasets.", "tokenizers.", "tiktoken.", "sentencepiece."),
-    "transformers.tokenization_utils_base.",
-)
 _OUTPUT = (
     "logging.Handler",
     "matplotlib.",
@@ -47,11 +43,6 @@ def is_foreign(value: Any) -> bool:
     """Whether it is a library's object, of no kind that is known here."""
     is_known = isinstance(value, (*CONTAINERS, *classes.NAMESPACES, type, FunctionType, MethodType)) or is_plain(value)
     return not (is_known or is_own(value) or kind_of(value) or registry.handler_of(value).arrays)
-
-
-def is_dataset(value: Any) -> bool:
-    """Tokenizers count too, since they change only in their caches."""
-    return classes.descends(type(value), _DATA)
 
 
 def kind_of(value: Any) -> str | None:
@@ -140,6 +131,6 @@ def draws_on(iterator: Any, is_wanted: Callable[[Any], bool]) -> bool:
             break
         if classes.descends(type(each := waiting.popleft()), _OURS) or (kind_of(each) == "loader" and is_wanted(each)):
             return True
-        if not isinstance(each, (type, ModuleType, FunctionType, FrameType)) and not is_dataset(each):
+        if not isinstance(each, (type, ModuleType, FunctionType, FrameType)) and not classes.is_dataset(each):
             waiting += gc.get_referents(each)[:64]
     return False

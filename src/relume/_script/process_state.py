@@ -6,49 +6,84 @@ import ast
 import dis
 import functools
 import linecache
+import re
 import signal
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral, Real
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from relume._script import kinds
-from relume._script.source import blocks, read
+from relume._script.source import blocks, own_names, read
 from relume._state import classes
+from relume._state.fingerprints import members
 from relume._state.origins import is_plain
 
+_LASTING = re.compile(r"\w*seed\w*|write\w*|to_csv|savetxt")
+"""The calls whose effect a restart finds again, since it is on the global generators or on a file."""
+_LAYOUT = re.compile(r"size|rank|shape|\blen\(")
+_CONNECTION = re.compile("Connection|Client|Session")
 
-def _asked(test: ast.expr) -> str | None:
-    """The variable in a test of whether that has been set."""
+
+class _Guarded(NamedTuple):
+    """The variables that a stretch assigns, which runs only until it has set the one that it asks about."""
+
+    names: set[str]
+    reads_data: bool
+    """Whether it reads what the function was given, and nothing of how that is spread over the ranks."""
+    is_event: bool
+    """Whether it notes or does something that happens once in a run, and not once in each process."""
+
+
+def _asked(test: ast.expr, is_set: bool) -> str | None:
+    """The variable in a test of whether that `is_set`, or else of whether it is not."""
     match test:
         case ast.Name(id=name):
-            return name
+            return name if is_set else None
         case ast.UnaryOp(op=ast.Not(), operand=inner):
-            return _asked(inner)
-        case ast.Compare(left=inner, comparators=[ast.Constant(value=None | False | True)]):
-            return _asked(inner)
+            return _asked(inner, not is_set)
+        case ast.Compare(left=inner, ops=[op], comparators=[ast.Constant(value=None | False | True as value)]):
+            return _asked(inner, is_set == (bool(value) == isinstance(op, (ast.Is, ast.Eq))))
     return None
 
 
-def _stores(parts: Sequence[ast.AST]) -> list[str]:
+def _names(parts: Sequence[ast.AST], context: type = ast.Store) -> list[str]:
     names = (each for part in parts for each in ast.walk(part) if isinstance(each, ast.Name))
-    return [each.id for each in names if type(each.ctx) is ast.Store]
+    return [each.id for each in names if type(each.ctx) is context]
 
 
-def _guarded(function: ast.FunctionDef) -> Iterator[list[str]]:
-    """What each stretch assigns that runs only until it has set the variable which it asks about."""
+def _stretches(function: ast.FunctionDef) -> Iterator[list[ast.stmt]]:
     for block in (block for part in ast.walk(function) for block in blocks(part)):
         for at, part in enumerate(block):
             match part:
                 case ast.If(test=test, body=[ast.Return()]):
-                    stretch = block[at + 1 :]
+                    stretch, asked = block[at + 1 :], _asked(test, is_set=True)
                 case ast.If(test=test, body=stretch):
-                    pass
+                    asked = _asked(test, is_set=False)
                 case ast.Assign(value=ast.BoolOp(op=ast.Or(), values=[test, *_])):
-                    stretch = [part]
+                    stretch, asked = [part], _asked(test, is_set=True)
                 case _:
                     continue
-            yield from [names] if _asked(test) in (names := _stores(stretch)) else ()
+            yield from [stretch] if asked in _names(stretch) else ()
+
+
+def _is_event(part: ast.AST, shared: set[str], given: set[str]) -> bool:
+    """For a part of a stretch. `given` are the function's variables that were set before that."""
+    match part:
+        case ast.AugAssign(target=ast.Name(id=name)):
+            return name in shared
+        case ast.Assign(targets=[ast.Name(id=name)], value=ast.Name() | ast.BinOp() as value):
+            is_arithmetic = not any(isinstance(each, (ast.Call, ast.Attribute)) for each in ast.walk(value))
+            return name in shared and is_arithmetic and not {name, *given}.isdisjoint(_names([value], ast.Load))
+        case ast.Compare(left=left, ops=[ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE(), *_], comparators=others):
+            return not given.isdisjoint(_names([left, *others], ast.Load))
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), keywords=keywords):
+            targets = (ast.unparse(each.value) for each in keywords if each.arg == "file")
+            return bool(_LASTING.fullmatch(name)) or any(not each.startswith("sys.") for each in targets)
+    return False
 
 
 def _is_reset(part: ast.AST) -> bool:
@@ -56,37 +91,49 @@ def _is_reset(part: ast.AST) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _set_together(path: str) -> list[set[str]]:
+def _set_together(path: str) -> list[_Guarded]:
     """The module's variables that are assigned only in such a stretch, though another function may reset them."""
-    groups, elsewhere = list[set[str]](), set[str]()
+    groups, elsewhere = list[_Guarded](), set[str]()
     is_worth_parsing = any(line.lstrip().startswith("global ") for line in linecache.getlines(path))
     for function in read(path).functions if is_worth_parsing else ():
         parts = list(ast.walk(function))
         shared = {name for each in parts if isinstance(each, ast.Global) for name in each.names}
-        stretches = list(_guarded(function)) if shared else []
+        stretches = list(_stretches(function)) if shared else []
         resets = [] if stretches else list(filter(_is_reset, parts))
-        rest = Counter(_stores([function])) - Counter(_stores(resets)) - sum(map(Counter, stretches), Counter[str]())
-        groups += (shared.intersection(each) for each in stretches)
+        rest = Counter(_names([function])) - Counter(_names(resets))
+        for stretch in stretches:
+            rest -= Counter(assigned := _names(stretch))
+            given = set(own_names(function)).difference(assigned, shared)
+            is_event = any(_is_event(each, shared, given) for part in stretch for each in ast.walk(part))
+            is_of_layout = any(_LAYOUT.search(ast.unparse(each)) for each in stretch)
+            reads_data = not (given.isdisjoint(_names(stretch, ast.Load)) or is_of_layout)
+            groups.append(_Guarded(shared.intersection(assigned), reads_data, is_event))
         elsewhere |= shared.intersection(rest)
-    return [each for each in groups if each.isdisjoint(elsewhere)]
+    return [each for each in groups if each.names.isdisjoint(elsewhere)]
+
+
+def _is_set_up(group: _Guarded, table: Mapping[str, Any]) -> bool:
+    """A flag goes with all that it guards, and so none of them counts if one is an object that may change later."""
+    found = [each for each in map(table.get, group.names) if each is not None]
+    if all(isinstance(each, (Real, np.bool_)) for each in found):
+        is_measured = group.reads_data and not all(isinstance(each, (Integral, np.bool_)) for each in found)
+        return not (group.is_event or is_measured)
+    return all(
+        is_plain(each)
+        or (not kinds.is_own(each) and (kinds.is_output(each) or _CONNECTION.search(type(each).__name__)))
+        for each in found
+    )
 
 
 def lazy_set_up(module: ModuleType) -> set[str]:
-    """What a first call sets for good, as `if size is None: size = ...` does, so that a restart sets it again.
-
-    A flag goes with all that it guards, and so none of them counts if one is an object that may change later.
-    """
+    """What a first call sets for good, as `if size is None: size = ...` does, so that a restart sets it again."""
     table = vars(module)
-    return {
-        name
-        for group in _set_together(table.get("__file__") or "")
-        if all(is_plain(each) or (kinds.is_output(each) and not kinds.is_own(each)) for each in map(table.get, group))
-        for name in group
-    }
+    groups = _set_together(table.get("__file__") or "")
+    return {name for group in groups if _is_set_up(group, table) for name in group.names}
 
 
 def signal_flags(variables: Mapping[str, Any], script: str) -> Iterator[str]:
-    """The paths of the flags that the program's signal handlers raise. Those of the `script` module have no prefix."""
+    """The paths of the flags that the program's signal handlers set. Those of the `script` module have no prefix."""
     for handler in map(signal.getsignal, signal.valid_signals()):
         function = getattr(handler, "__func__", handler)
         if type(function) is not FunctionType or classes.is_library(function.__module__):
@@ -95,11 +142,14 @@ def signal_flags(variables: Mapping[str, Any], script: str) -> Iterator[str]:
         assigned = (
             each.argval for each in dis.get_instructions(code) if each.opname in ("STORE_GLOBAL", "STORE_DEREF")
         )
-        found = {prefix + name: variables.get(prefix + name, True) for name in assigned}
+        found = {prefix + name: variables.get(prefix + name, ()) for name in assigned}
         owners = {*map(id, kinds.bound_to(handler)), *(id(function.__globals__.get(each)) for each in code.co_names)}
         stored = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"}
         for name, owner in variables.items():
             if id(owner) in owners and not is_plain(owner):
-                parts, keys = (owner, code.co_consts) if type(owner) is dict else (classes.attributes(owner), stored)
+                if type(owner) is dict:
+                    parts, keys = owner, set(code.co_consts)
+                else:  # its class may hold the flag until that is set
+                    parts, keys = members(type(owner)) | members(owner), stored
                 found |= {f"{name}/{key}": parts[key] for key in keys if type(key) is str and key in parts}
-        yield from (path for path, each in found.items() if each is False or each is None)
+        yield from (path for path, each in found.items() if each is None or type(each) is bool)

@@ -144,7 +144,7 @@ class Scanner:
 
     def _object(self, value: Any, path: Path) -> None:
         kind = kinds.kind_of(value)
-        if kinds.is_dataset(value) and not kinds.is_own(value):
+        if classes.is_dataset(value) and not kinds.is_own(value):
             return
         if not isinstance(value, _CODE):
             if kinds.is_output(value) or (hasattr(type(value), "__next__") and kinds.draws_on(value, self._is_saved)):

@@ -59,6 +59,8 @@ class Selection:
     """The iterators among the parts that are left out."""
     modules: dict[str, ModuleType] = field(default_factory=dict)
     """The helper modules. Whatever the run changes in their variables is saved."""
+    classes: list[type] = field(default_factory=list)
+    """Those that the script's and the helpers' variables name. The same goes for their attributes."""
     repeating: list[str] = field(default_factory=list)
     """The outputs that only the script can have cut back."""
 
@@ -95,7 +97,7 @@ def _holds_state(value: Any) -> bool:
 
 def _prune(visit: Any) -> bool:
     """Keep a walk out of a dataset. Returns whether it is one."""
-    visit.goes_in &= not (is_dataset := kinds.is_dataset(visit.value))
+    visit.goes_in &= not (is_dataset := classes.is_dataset(visit.value))
     return is_dataset
 
 
@@ -115,7 +117,7 @@ def _is_wanted(name: str, value: Any, flow: Flow) -> bool:
     """Whether an object may be state. Nothing but the source tells a constant, so without it there are none."""
     if output_of(value):
         return not getattr(value, "closed", False)
-    if is_plain(value) or kinds.is_dataset(value):
+    if is_plain(value) or classes.is_dataset(value):
         return False
     if kinds.is_output(value):
         return _has_more_than_output(value, flow)
@@ -184,6 +186,7 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
     flow, found = _ahead(frame, shared | own), Selection()
     found.modules = {each.__name__: each for each in helper_modules((shared | own).values())}
     helpers = {f"{at}.{name}": each for at, home in found.modules.items() for name, each in visible(vars(home)).items()}
+    found.classes = [each for each in (shared | own | helpers).values() if issubclass(type(each), type)]
     found.left_out += signal_flags(shared | own | helpers, str(frame.f_globals.get("__name__")))
     ignored = Patterns([*ignored.texts, *found.left_out])
     if code.co_name != "<module>":

@@ -7,11 +7,12 @@ import functools
 import inspect
 import itertools
 import linecache
+import re
 import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -194,14 +195,33 @@ def _home(value: Any) -> ModuleType | None:
     return None if classes.is_library(name) or type(found := sys.modules.get(str(name))) is not ModuleType else found
 
 
+def _words(scope: Mapping[str, Any]) -> set[str]:
+    return set(re.findall(r"\w+", "".join(linecache.getlines(str(scope.get("__file__"))))))
+
+
 def helper_modules(values: Iterable[Any]) -> Iterator[ModuleType]:
-    """The script's own modules that some values lead to, the nearest first, but for those that are running."""
-    seen = {id(each.f_globals) for each in script_frames()}
-    waiting = deque(values)
-    while waiting:
-        if (module := _home(waiting.popleft())) and id(vars(module)) not in seen and module.__name__ != "__main__":
+    """The script's own imported modules, the nearest first, but for those that are running.
+
+    A module counts if one of some `values` leads to it, or if the source of one that counts has its name. So a
+    debugger's modules do not.
+    """
+    running = {id(each.f_globals): each.f_globals for each in script_frames()}
+    own = {name: each for name, each in sys.modules.copy().items() if type(each) is ModuleType and _home(each)}
+    seen, waiting, words = set(running), deque(values), set[str]().union(*map(_words, running.values()))
+    while True:
+        is_reached = bool(waiting)
+        if is_reached:
+            module = _home(waiting.popleft())
+        elif named := [name for name in own if name.rpartition(".")[2] in words]:
+            module = own.pop(min(named))
+        else:
+            return
+        if module and id(vars(module)) not in seen and module.__name__ != "__main__":
             seen.add(id(vars(module)))
-            waiting += list(vars(module).values())
+            # A package holds each of its modules that anything has imported.
+            is_whole = is_reached or "__path__" not in vars(module)
+            waiting += (each for each in list(vars(module).values()) if is_whole or type(each) is not ModuleType)
+            words |= _words(vars(module))
             yield module
 
 

@@ -7,6 +7,7 @@ samples cost nothing. A rollback undoes the changes that came after its checkpoi
 
 from __future__ import annotations
 
+import time
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -17,15 +18,17 @@ from typing import Any
 from relume._state import classes, reducers, registry
 from relume._state.capture import Capture, Met, Refusal
 from relume._state.decode import Problem
-from relume._state.fingerprints import OfAttributes, members
+from relume._state.fingerprints import Fingerprint, OfAttributes, members
 from relume._state.identity import Identities
 from relume._state.nodes import ABSENT, CHANGED, CONTAINER, DIRECT, Node, join
-from relume._state.origins import Origin, Origins
+from relume._state.origins import MODULES, Origin, Origins
+from relume._state.paths import dotted
 from relume._state.restore_plan import Later, RestorePlan, resolved_items
 from relume._state.tree import TABLES
 from relume._text import some
 
 _DELETED = {"type": "deleted"}
+_SLOW_S = 0.5
 
 
 def _watched(origins: Origins, but: Container[int] = (), or_else: Container[int] = ()) -> list[tuple[str, Origin]]:
@@ -93,10 +96,20 @@ class _Collector:
             self._add_attributes(value, changed, path, _inner(entry, path))
         elif entry.handler.is_given and not (entry.handler.changes_unseen and entry.is_beside):
             return
-        elif moved is not None or first is None or first.has_changed(value) or self._is_viewed(entry):
+        elif moved is not None or first is None or self._has_changed(first, value, path) or self._is_viewed(entry):
             with self._trying(path):
                 encode = self._capture.plainly if entry.handler.arrays else self._capture.once
                 self.node["contents"][path] = encode(entry.handler, value, _inner(entry, path))
+
+    def _has_changed(self, first: Fingerprint, value: Any, path: str) -> bool:
+        start_s = time.thread_time()
+        has_changed = first.has_changed(value)
+        if not has_changed and time.thread_time() - start_s > _SLOW_S and path.startswith(MODULES):
+            name = dotted(path.partition("/")[2])
+            self._warnings.append(
+                f'each save is slow to find that {name} has not changed. If it never does, add: ckpt.ignore("{name}")'
+            )
+        return has_changed
 
     def _tied(self, attributes: dict[str, Any], watched: dict[str, Any]) -> dict[str, Any]:
         """The containers that a `load_state_dict` would replace, and that the tracked state holds too."""

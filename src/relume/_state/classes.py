@@ -16,6 +16,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 NAMESPACES = (SimpleNamespace, argparse.Namespace)
+_DATASETS = (
+    *("torch.utils.data.dataset.Dataset", "datasets.", "tokenizers.", "tiktoken.", "sentencepiece."),
+    "transformers.tokenization_utils_base.",
+)
 _HEAP_TYPE = 1 << 9
 _MERE_PLUMBING = ("dataclasses", "random", "numpy", "attr", "pydantic")
 """The packages whose `__getstate__` says nothing about what is state."""
@@ -61,6 +65,11 @@ def _installed_in(folder: Path) -> set[str]:
             names = (line.partition(",")[0] for line in record.read_text("utf-8", "replace").splitlines())
             files.update(name for name in names if name.count("/") < 2)
     return files
+
+
+def is_dataset(value: Any) -> bool:
+    """Tokenizers count too, since they change only in their caches."""
+    return descends(type(value), _DATASETS)
 
 
 def is_python(kind: type) -> bool:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import operator
+import pickle
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from inspect import ismodule
 from itertools import chain, count, cycle, islice
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ from relume._state.nodes import ABSENT, UnsupportedError
 from relume._state.registry import Reach
 
 WHOLE_BYTES = 16 << 20
-"""A larger array is judged by samples of it."""
+"""By default, a larger array is judged by samples of it."""
 _SAMPLES, _SAMPLE_BYTES = 256, 256
 _WHOLE_ITEMS = 100_000
 COUNTERS = (count, cycle)
@@ -182,8 +184,8 @@ class OfAttributes(Fingerprint):
 class OfArray(Fingerprint):
     """An array's bytes if they are few, and else their checksum. Of a device's array, only its count of writes."""
 
-    def __init__(self, value: Any, is_sampled: bool) -> None:
-        self._is_sampled = is_sampled
+    def __init__(self, value: Any, whole_bytes: float = WHOLE_BYTES) -> None:
+        self._whole_bytes = whole_bytes
         self.size_bytes = 0
         self.content = self._content_of(value)
 
@@ -199,7 +201,7 @@ class OfArray(Fingerprint):
             gather([memory], [0], copy := np.empty(size_bytes, np.uint8))
             return form, copy.tobytes()
         checksum, scratch = xxhash.xxh3_128(), np.empty(_SAMPLE_BYTES, np.uint8)
-        if memory.device is None and size_bytes <= WHOLE_BYTES and not self._is_sampled:
+        if memory.device is None and size_bytes <= self._whole_bytes:
             for data in read_blocks(memory.view, size_bytes):
                 checksum.update(data.data)
             return form, checksum.digest()
@@ -239,14 +241,87 @@ class OfGenerator(Fingerprint):
         self._handler.restore(value, self._node)
 
 
+def _has_objects(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.hasobject
+
+
+class _Outliner(pickle.Pickler):
+    """Writes all that lies in a value, for a checksum alone. Pickle goes through plain containers far faster."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is list:
+            return NotImplemented
+        return list, (), [id(type(value)), _outline(value)]
+
+
+def _outline(value: Any) -> Any:
+    handler = registry.handler_of(value)
+    if _has_objects(value):
+        return value.tolist()
+    if handler.arrays:
+        return OfArray(value, whole_bytes_of(value)).content
+    if is_generator(handler):
+        return handler.encode(value)  # type: ignore[attr-defined]
+    if (node := values.encode(value)) is not ABSENT:
+        return node
+    if handler.is_code or handler.is_given or classes.is_dataset(value):
+        return id(value)
+    if "reduced" in handler.names:
+        return reduced_state(value) or id(value)
+    return [*(handler.children(value, Reach.CONTAINERS) or ())]
+
+
+def reduced_state(value: Any) -> Any:
+    """What pickle would make an object from. None for one that it refuses, and for an iterator."""
+    with suppress(Exception):
+        return None if hasattr(type(value), "__next__") else value.__reduce_ex__(5)[1:3]  # 5 copies no buffers
+    return None
+
+
+def _checksum(value: Any) -> bytes | None:
+    checksum = xxhash.xxh3_128()
+    try:
+        _Outliner(SimpleNamespace(write=checksum.update), pickle.HIGHEST_PROTOCOL).dump(value)
+    except (RuntimeError, UnsupportedError, pickle.PicklingError):  # it is too deep, or a thread is changing it
+        return None
+    return checksum.digest()
+
+
+class OfContents(Fingerprint):
+    """A checksum of all that lies in an object whose parts have no fingerprints of their own."""
+
+    def __init__(self, value: Any) -> None:
+        self._checksum = _checksum(value)
+
+    def has_changed(self, value: Any) -> bool:
+        return self._checksum is None or _checksum(value) != self._checksum
+
+    def can_undo(self, value: Any) -> bool:
+        return False
+
+
+def whole_bytes_of(value: Any) -> float:
+    """Up to what size an array is read whole where no change may be missed. A file's may exceed all memory."""
+    is_constant = isinstance(value, np.ndarray) and not value.flags.writeable
+    return WHOLE_BYTES if is_constant or isinstance(value, np.memmap) else math.inf
+
+
+def exactly(value: Any, handler: registry.TypeHandler, *, with_contents: bool) -> Fingerprint | None:
+    """As `of`, but with no samples. `with_contents`, it also tells of changes inside a container's items."""
+    first = of(value, handler, whole_bytes_of(value))
+    if type(first) is OfItems and first.can_undo(value):
+        with_contents = with_contents and not values.JSON_TYPES.issuperset(map(type, first.items))
+    return OfContents(value) if with_contents or _has_objects(value) else first
+
+
 def is_generator(handler: registry.TypeHandler) -> bool:
     return hasattr(handler, "reseed")
 
 
-def of(value: Any, handler: registry.TypeHandler, *, is_sampled: bool = False) -> Fingerprint | None:
+def of(value: Any, handler: registry.TypeHandler, whole_bytes: float = WHOLE_BYTES) -> Fingerprint | None:
     """None for an object whose changes can't be told."""
     if handler.arrays:
-        return OfArray(value, is_sampled)
+        return OfArray(value, whole_bytes)
     if "fields" in handler.names:
         return OfAttributes(value)
     if type(value) in handler.types and isinstance(value, (dict, list, set, deque)):

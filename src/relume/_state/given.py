@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Mapping, Sized
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from contextlib import suppress
 from itertools import repeat
 from operator import itemgetter
@@ -121,10 +121,10 @@ class Given:
         """Whether it holds anything that a later start could go by."""
         return bool(self.settings or self.in_force or self.origins.all or self.origins.owners)
 
-    def take(self, objects: Mapping[str, Any], ignored: Patterns, modules: Mapping[str, ModuleType]) -> None:
+    def take(self, objects: Mapping[str, Any], ignored: Patterns, namespaces: Sequence[ModuleType | type]) -> None:
         self._take(objects, ignored)  # whose variables must be gone before references are counted
         self._seen = {}
-        self.origins.finish(modules)
+        self.origins.finish(namespaces)
 
     def _take(self, objects: Mapping[str, Any], ignored: Patterns) -> None:
         has_ignored = bool(ignored)

@@ -18,10 +18,11 @@ import math
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import partial
+from itertools import islice
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -36,6 +37,8 @@ VARIABLES = "(variables)"
 """What the label of the third kind starts with."""
 MODULES = "(modules)"
 """What the path of a helper module starts with."""
+CLASSES = "(classes)"
+"""What that of a class starts with."""
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _FEW, _MANY = 64, 4096
 _MAX_NOTED = 20_000
@@ -189,8 +192,8 @@ class Origins:
         self.classes.update(map(type, found.values()))
         return entries
 
-    def finish(self, modules: Mapping[str, ModuleType]) -> None:
-        """Note what the new objects hold, what lies beside them, and which variables refer to them."""
+    def finish(self, namespaces: Sequence[ModuleType | type]) -> None:
+        """Note what the new objects and some `namespaces` hold, what lies beside them, and the variables."""
         self.sweep()  # of the containers that handlers have made on the way
         count, watched, scripts = 0, [], []
         for entry in self._new:
@@ -213,8 +216,10 @@ class Origins:
                     self._note_beside(entry)
             else:
                 self._note_all(deque((join(entry.label, key), each, True) for key, each in _bound(entry.get())))
-        self._note_namespaces({f"{MODULES}/{name}": each for name, each in modules.items()})
-        self._note_classes([*self.classes, *(each.get() for each in scripts if each.handler.is_code)])
+        modules = {f"{MODULES}/{each.__name__}": each for each in namespaces if type(each) is ModuleType}
+        self._note_namespaces(modules, is_exact=True)
+        self._note_classes(namespaces, is_exact=True)
+        self._note_classes([*self.classes, *(each.get() for each in scripts if each.handler.is_code)], is_exact=False)
         self._room = _MANY
         for name, value in variables.read().items():
             if self.of(value) is None and not is_plain(value):
@@ -231,7 +236,8 @@ class Origins:
         """What it holds stands by its origin, so as not to be kept alive."""
         self._arrays += bool(entry.handler.arrays)
         if not entry.handler.arrays or self._arrays <= _MAX_ARRAYS:
-            entry.first = fingerprints.of(value, entry.handler, is_sampled=self._checked_bytes > _MAX_CHECKED_BYTES)
+            has_room = self._checked_bytes <= _MAX_CHECKED_BYTES
+            entry.first = fingerprints.of(value, entry.handler, fingerprints.WHOLE_BYTES if has_room else 0)
         if type(entry.first) is OfArray:
             self._checked_bytes += min(entry.first.size_bytes, fingerprints.WHOLE_BYTES)
         elif (items := entry.first and entry.first.items) and not values.JSON_TYPES.issuperset(map(type, items)):
@@ -256,35 +262,66 @@ class Origins:
                 waiting += ((join(path, name), found[name], name in watched) for name in names if name not in inside)
         self._note_all(waiting)
 
-    def _note_classes(self, found: list[Any]) -> None:
+    def _note_classes(self, found: Iterable[Any], *, is_exact: bool) -> None:
         """The data that the program's classes hold themselves, such as a counter of their objects."""
-        kinds = {base for each in found if isinstance(each, type) for base in each.__mro__}
+        kinds = {base for each in found if issubclass(type(each), type) for base in each.__mro__}
         for kind in sorted(kinds, key=classes.full_name):
             if not (classes.is_library(kind.__module__) or issubclass(kind, Enum)):
-                self._note_namespaces({f"(classes)/{classes.full_name(kind)}": kind})
+                self._note_namespaces({f"{CLASSES}/{classes.full_name(kind)}": kind}, is_exact=is_exact)
 
-    def _note_namespaces(self, found: Mapping[str, type | ModuleType]) -> None:
+    def _note_namespaces(self, found: Mapping[str, type | ModuleType], *, is_exact: bool) -> None:
         waiting: deque[tuple[str, Any, bool]] = deque()
         for path, owner in found.items():
             if path not in self.owners:
                 entry = self.owners[path] = Origin(owner, path, registry.handler_of(owner), is_kept=True)
                 entry.first, entry.is_beside = OfAttributes(owner), True
                 waiting += ((join(path, name), each, True) for name, each in entry.first.first().items())
+        if is_exact:
+            waiting = self._note_exactly(waiting)
         self._note_all(waiting)
+
+    def _is_new(self, value: Any) -> bool:
+        return not is_plain(value) and self.of(value) is None and type(value) not in fingerprints.COUNTERS
+
+    def _add_beside(self, value: Any, path: str) -> Origin:
+        entry = self._add(value, path, registry.handler_of(value), is_kept=True)
+        entry.is_beside = True
+        self.classes.add(type(value))
+        return entry
 
     def _note_all(self, waiting: deque[tuple[str, Any, bool]]) -> None:
         """Objects beside the state, each with its path and whether to watch it, and what lies in them."""
         limit = len(self.all) + _MAX_NOTED
         while waiting and len(self.all) < limit:
             path, value, is_watched = waiting.popleft()
-            if not is_plain(value) and self.of(value) is None and type(value) not in fingerprints.COUNTERS:
-                entry = self._add(value, path, registry.handler_of(value), is_kept=True)
-                entry.is_beside = True
-                self.classes.add(type(value))
-                waiting += (
-                    (join(path, str(key) if type(key) is Member else key), each, is_so)
-                    for key, each, is_so in _watch(entry, value, is_watched)
-                )
+            if self._is_new(value):
+                waiting += _under(path, _watch(self._add_beside(value, path), value, is_watched))
+
+    def _note_exactly(self, waiting: deque[tuple[str, Any, bool]]) -> deque[tuple[str, Any, bool]]:
+        """As `_note_all`, whatever their size. Returns the datasets and the models, which would cost too much."""
+        limit, rest = len(self.all) + _MAX_NOTED, deque[tuple[str, Any, bool]]()
+        while waiting:
+            path, value, is_watched = item = waiting.popleft()
+            if not self._is_new(value):
+                continue
+            handler = registry.handler_of(value)
+            if not is_watched or handler.is_given or classes.is_dataset(value):
+                rest.append(item)
+            elif handler.arrays or (isinstance(value, _CONTAINERS) and "fields" not in handler.names):
+                room = min(_MANY, limit - len(self.all) - len(waiting))
+                is_long = not handler.arrays and len(value) > room
+                entry = self._add_beside(value, path)
+                entry.first = fingerprints.exactly(value, handler, with_contents=is_long)
+                entry.is_watched = entry.first is not None
+                inner = None if is_long or handler.arrays else handler.children(value, Reach.CONTAINERS)
+                waiting += _under(path, ((*each, True) for each in inner or () if not is_plain(each[1])))
+            elif _is_table(value, handler):
+                entry = self._add_beside(value, path)
+                entry.first, entry.is_watched = fingerprints.OfContents(value), True
+                self.classes.update(map(type, classes.attributes(value).values()))
+            else:
+                waiting += _under(path, _watch(self._add_beside(value, path), value, is_watched))
+        return rest
 
     def _note_constant(self, value: Any, path: str, depth: int) -> tuple[float, str]:
         """Returns its size and a text of what it holds. That is part of its label, so an edited one is another."""
@@ -333,10 +370,14 @@ class Origins:
         return [each.label for each in self.all if each.is_gone and not each.label.startswith(VARIABLES)]
 
 
+def _under(path: str, parts: Iterable[tuple[Any, Any, bool]]) -> Iterator[tuple[str, Any, bool]]:
+    return ((join(path, str(key) if type(key) is Member else key), each, is_so) for key, each, is_so in parts)
+
+
 def _small_array(value: Any) -> OfArray | None:
     with suppress(RuntimeError, ValueError):  # a lazy or sparse tensor has no such size
         if getattr(value, "nbytes", math.inf) <= _CONSTANT_BYTES and getattr(value, "is_cpu", True):
-            return first if (first := OfArray(value, is_sampled=False)).content else None
+            return first if (first := OfArray(value)).content else None
     return None
 
 
@@ -351,14 +392,26 @@ def _few_children(value: Any, handler: TypeHandler) -> list[tuple[Any, Any]] | N
     return found if len(found := list(classes.attributes(value).items())) <= _FEW else None
 
 
+def _is_machinery(visit: Visit) -> bool:
+    return visit.handler.is_given or (visit.handler.is_code and not isinstance(visit.value, (type, FunctionType)))
+
+
 def _is_data(value: Any) -> bool:
     """Whether a library's object is a small heap of values, with no handle and no way to anything larger."""
-    for count, visit in enumerate(walk({"": value})):
-        handler = visit.handler
-        is_handle = handler.is_code and not isinstance(visit.value, (type, FunctionType))
-        if count > _MANY or handler.is_given or is_handle or "reduced" in handler.names:
-            return False
-    return True
+    visits = enumerate(walk({"": value}))
+    return not any(count > _MANY or _is_machinery(each) or "reduced" in each.handler.names for count, each in visits)
+
+
+def _is_table(value: Any, handler: TypeHandler) -> bool:
+    """Whether it is a library's data that `_watch` would pass over, such as a data frame or a large graph."""
+    if handler.is_code or handler.is_immutable or handler.changes_unseen or is_generator(handler):
+        return False
+    if not classes.is_library(type(value).__module__) or ("fields" in handler.names and _is_data(value)):
+        return False
+    return not any(
+        _is_machinery(each) or ("reduced" in each.handler.names and not fingerprints.reduced_state(each.value))
+        for each in islice(walk({"": value}), _MANY)
+    )
 
 
 def _bound(code: Any) -> Iterator[tuple[str, Any]]:
@@ -369,6 +422,7 @@ def _bound(code: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"(argument {key})", each) for key, each in (*enumerate(code.args), *code.keywords.items()))
     elif type(code) is FunctionType and not classes.is_library(code.__module__):
         yield from ((f"(default {at})", each) for at, each in enumerate(code.__defaults__ or ()))
+        yield from [("(attributes)", vars(code))] if vars(code) else ()
         assigned = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF"}
         for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has no value yet

@@ -19,7 +19,7 @@ def _contents(objects: Mapping[str, Any], reach: Reach = Reach.ARRAYS) -> dict[s
     found: dict[str, Any] = {}
     for visit in walk(objects, reach, passes_over=()):
         if visit.handler.arrays:
-            found[visit.path] = OfArray(visit.value, is_sampled=True).content
+            found[visit.path] = OfArray(visit.value, whole_bytes=0).content
         elif type(visit.value) in values.JSON_TYPES:
             found[visit.path] = repr(visit.value)
         elif reach == Reach.ARRAYS and not visit.is_container and not hasattr(visit.value, "_relume_place"):

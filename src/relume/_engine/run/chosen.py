@@ -45,7 +45,8 @@ class Chosen:
         self._weak: dict[str, weakref.ref[Any]] = {}
         """The values of doubtful variables, which may be activations that the next step needs the memory of."""
         self.around_shards: list[str] = []
-        self.modules: dict[str, ModuleType] = {}
+        self.namespaces: list[ModuleType | type] = []
+        """The modules and classes whose variables are watched."""
         self._scopes: dict[str, list[str]] = {}
         """The variables that `LOCALS` stands for."""
         self._followed: set[str] = set()
@@ -62,7 +63,7 @@ class Chosen:
         self._unchecked.update(selection.to_come)
         self._is_used = True
         self.around_shards += selection.around_shards
-        self.modules |= selection.modules
+        self.namespaces += [*selection.modules.values(), *selection.classes]
         self._followed |= selection.rebound.keys() & {*objects, *selection.objects}
         table = dict.fromkeys(selection.to_come, UNSET) | objects.get(LOCALS, {}) | selection.rebound
         return selection.objects | ({LOCALS: table} if selection.scopes else {})
@@ -83,7 +84,8 @@ class Chosen:
     @property
     def lazy_paths(self) -> list[str]:
         """What the helper modules have set up for this process."""
-        return [f"{MODULES}/{home}/{name}" for home, each in self.modules.items() for name in lazy_set_up(each)]
+        modules = (each for each in self.namespaces if type(each) is ModuleType)
+        return [f"{MODULES}/{each.__name__}/{name}" for each in modules for name in lazy_set_up(each)]
 
     def part_around(self, refusal: Refusal) -> str | None:
         """What to leave out for a value that can't be saved: a list goes whole. None if the save has to fail."""

@@ -19,7 +19,7 @@ from relume._state.capture import Capture, Refusal
 from relume._state.generators import encode_globals
 from relume._state.given import Given
 from relume._state.nodes import GIVEN, GLOBALS, UnsupportedError
-from relume._state.origins import MODULES, Origins
+from relume._state.origins import CLASSES, MODULES, Origins
 from relume._state.paths import Patterns
 from relume._state.reducers import Reducers
 from relume._state.rehearsal import rehearse
@@ -107,7 +107,7 @@ class Tracking:
         self._optional.update(objects if is_optional else ())
         if self._notes_start:
             with without_collection():
-                self._given.take(objects, self.ignored, self._chosen.modules)
+                self._given.take(objects, self.ignored, self._chosen.namespaces)
 
     def _hook(self, values: Collection[Any]) -> None:
         for library in registry.libraries():
@@ -122,7 +122,8 @@ class Tracking:
 
     def ignore(self, paths: Iterable[str]) -> None:
         new = Patterns(paths, "ignore").texts
-        self.ignored = Patterns([*self.ignored.texts, *new, *(f"{MODULES}/{each}" for each in new)])
+        homes = (f"{MODULES}/", f"{CLASSES}/", f"{CLASSES}/__main__.")
+        self.ignored = Patterns([*self.ignored.texts, *new, *(home + each for home in homes for each in new)])
         for name in list(filter(self.ignored.match, self.objects)):
             del self.objects[name]
         self._chosen.drop(self.ignored, self.objects)
@@ -160,7 +161,7 @@ class Tracking:
         elif self._notes_start and self.refusal is None:
             self._given = Given(is_settled=True)  # and the one before lets go of the objects
             with without_collection():
-                self._given.take(self.objects, self.ignored, self._chosen.modules)
+                self._given.take(self.objects, self.ignored, self._chosen.namespaces)
         return RestoreRequest(
             self.objects,
             self.rules,

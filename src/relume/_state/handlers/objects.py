@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterable
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 from relume._format.document import FormatError
 from relume._state import classes, fingerprints, origins, registry, trust, values
-from relume._state.capture import Capture
+from relume._state.capture import Capture, Refusal
 from relume._state.classes import attributes, set_attributes
 from relume._state.decode import Decoder
 from relume._state.given import Given
@@ -78,12 +79,25 @@ def capture_fields(capture: Capture, value: Any, path: str) -> Node:
             state = attributes(value)
     if layout.getstate and (stale := _stale(capture, value, state)):
         node["reset"] = stale
-    plain, encode = values.JSON_TYPES, values.encode
-    node["fields"] = {  # type: ignore[assignment]
+    plain, encode, cached = values.JSON_TYPES, values.encode, _cached_properties(kind)
+    fields = node["fields"] = {  # type: ignore[assignment]
         name: encode(item) if type(item) in plain else capture.encode(item, join(path, name))
         for name, item in list(state.items())
+        if name not in cached
     }
+    for name in cached and filter(state.__contains__, cached):
+        with suppress(Refusal):  # its next use makes it again
+            with capture.all_or_nothing():
+                found = capture.encode(state[name], join(path, name))
+            fields[name] = found
     return node
+
+
+@classes.by_class
+def _cached_properties(kind: type) -> tuple[str, ...]:
+    """Those that a library has given the class, such as the views of a graph."""
+    tables = (vars(each) for each in kind.__mro__ if classes.is_library(each.__module__))
+    return tuple({name: None for table in tables for name, each in table.items() if type(each) is cached_property})
 
 
 def note_attributes(given: Given, value: Any, path: str, names: Collection[str]) -> None:
