@@ -249,7 +249,7 @@ def test_an_ignored_module_starts_afresh(tmp_path):
 LAZY = """
 import os, concurrent.futures, sqlite3
 pid = log = pool = first = early = database = share = None
-is_open = False
+is_open = is_announced = False
 def process():
     global pid
     if pid is None:
@@ -280,19 +280,26 @@ def query():
     if database is None:
         database = sqlite3.connect(":memory:")
     return database.execute("select 0").fetchone()[0]
-def weight(part):
+def weight(ranks):
     global share
     if share is None:
-        share = 0.5 * len(part)
-    return int(2 * share) - len(part)
+        share = ranks / 2
+    return int(2 * share) - ranks
+def announce(threads):
+    global is_announced
+    if not is_announced:
+        print("starting")
+        if threads > 0: os.environ.setdefault("THREADS", "0")
+        is_announced = True
+    return int(os.environ["THREADS"])
 def relative(x):
     global first
     if first is None:
-        first = int(x)
+        first = x
     return x / first
 """
 SETS_UP = "x = lazy.process() + lazy.process_early() - 2 * os.getpid() + lazy.write('log') + lazy.submit() + 1"
-SETS_UP += " + lazy.query() + lazy.weight(range(os.getpid()))"
+SETS_UP += " + lazy.query() + lazy.weight(os.getpid()) + lazy.announce(1)"
 
 
 @pytest.mark.parametrize("call", ["track_all()", "track(totals=totals)"])
@@ -317,14 +324,47 @@ def test_lazy_set_up_from_the_state_is_named(tmp_path):
     assert "`lazy.first`" in warning
 
 
+IN_CLASS = """
+import functools, os
+class Process:
+    pid, is_ready, start, cache, calls = None, False, 0, {}, 0
+    @classmethod
+    def set_up(cls):
+        cls.pid = cls.pid or os.getpid()
+        if not cls.is_ready: cls.is_ready, os.environ["READY"] = True, "0"
+        if not cls.start: job = slice(os.getpid(), 0); cls.start = job.start
+        cls.calls += 1
+        return cls.calls + cls.pid + cls.start + cls.cache.setdefault(0, os.getpid()) - 3 * os.getpid()
+def once():
+    if not once.has_run: once.has_run, os.environ["ONCE"] = True, "0"
+    return int(os.environ["ONCE"]) + int(os.environ["READY"])
+once.has_run = False
+"""
+
+
+@pytest.mark.parametrize("before", [IN_CLASS, "from lazy import Process, once"], ids=["in the script", "in a helper"])
+def test_a_class_keeps_its_count_and_does_its_own_set_up(tmp_path, before):
+    (tmp_path / "lazy.py").write_text(IN_CLASS)
+    first, second = (run(tmp_path, before, "x = Process.set_up() + once()", kill_at=step) for step in (11, None))
+    assert second.result == [f"[{sum(each**2 for each in range(15))}]"]
+    assert not any("calls" in each for each in first.warnings)
+
+
+def test_what_a_class_is_merely_given_is_named(tmp_path):
+    (tmp_path / "settings.py").write_text(
+        "class Config: best = None\ndef note(x):\n    if Config.best is None or x > Config.best: Config.best = x\n"
+        "    return Config.best"
+    )
+    [warning] = run(tmp_path, "from settings import note", "x = note(totals[0] % 7 + step)").warnings
+    assert "Config.best" in warning
+
+
 ONCE = {  # the first value of `once`, and the body of a function of `x`
     "a countdown": ("5", "if once: once -= 1\nreturn once"),
     "a countdown by assignment": ("5", "if once: once = max(once - 1, 0)\nreturn once"),
     "a seed": ("False", "if not once: np.random.seed(1); once = True\nreturn np.random.rand()"),
-    "a decay": ("False", "if once: return rate\nrate *= 0.5; once = True\nreturn rate"),
+    "a decay": ("False", "if not once: rate *= 0.5; once = True\nglobals()['rate'] += 1; return rate"),
     "a threshold": ("False", "if once: return 1\nif 3 <= x < 5: once = True\nreturn 0"),
-    "a first step": ("None", "if once is None: once = x\nreturn once"),
-    "a first measure": ("None", "if once is None: once = np.sqrt(x)\nreturn once"),
     "a header": ("False", "if not once: log.write('#'); once = True\nlog.write('.'); return log.tell()"),
     "a printed header": ("False", "if not once: print(file=log); once = True\nreturn log.tell()"),
 }
@@ -361,6 +401,7 @@ FLAG = "import signal\nflag = {}\ndef handle(*_):\n    {}\nsignal.signal(signal.
         (FLAG.format("True", "global flag; flag = False"), "flag is False"),
         (KILLER.replace("self.now = False; ", "") + "    now = False\nkiller = Killer()", "killer.now"),
         (FLAG.format("None\nclass Stop: now = False", "Stop.now = True"), "Stop.now"),
+        (FLAG.format("0", "global flag; flag += 1"), "flag"),
     ],
 )
 def test_the_flag_of_a_signal_does_not_stop_the_next_job(tmp_path, code, flag, prefix):

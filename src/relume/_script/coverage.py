@@ -45,7 +45,8 @@ class Coverage:
 
     @cached_property
     def _found(self) -> dict[int, Any]:
-        owners = [each.get() for origins in self._origins for each in list(origins.owners.values())]
+        entries = (each for origins in self._origins for each in list(origins.owners.values()))
+        owners = [each.get() for each in entries if getattr(each.first, "only", None) is None]
         found = [random.getstate.__self__, *(each for _, _, each in global_generators())]  # type: ignore[attr-defined]
         for visit in (each for objects in self._tracked for each in walk(objects, Reach.ARRAYS)):
             found.append(value := visit.value)

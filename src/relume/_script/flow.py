@@ -68,7 +68,7 @@ def _plain(keys: Iterable[str]) -> set[str]:
     return {each.lstrip(_BESIDE) for each in keys}
 
 
-def _name_of(call: ast.Call) -> str:
+def name_of(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
@@ -76,7 +76,7 @@ def _appended_to(call: ast.Call) -> list[str]:
     """The path in a call such as `open(path, "a")` or `path.open(mode="a")`."""
     given = [*call.args, *(each.value for each in call.keywords if each.arg == "mode")]
     modes = [at for at, each in enumerate(given) if getattr(each, "value", None) in ("a", "a+", "ab", "at")]
-    if not modes or _name_of(call) not in ("open", "to_csv"):
+    if not modes or name_of(call) not in ("open", "to_csv"):
         return []
     return [ast.unparse(given[0] if modes[0] else getattr(call.func, "value", call.func))]
 
@@ -182,7 +182,7 @@ class Flow:
         """Its `_chain`, and the collections that a call on the way picks items from."""
         if isinstance(part, (ast.Attribute, ast.Subscript)):
             return [*self._chain(part), *self._owners(part.value)]
-        if isinstance(part, ast.Call) and _PICKING.fullmatch(_name_of(part)):
+        if isinstance(part, ast.Call) and _PICKING.fullmatch(name_of(part)):
             sources = (getattr(part.func, "value", part.func), *part.args[:1])
             return [key for each in sources for key in self._owners(each)]
         return self._chain(part)
@@ -225,7 +225,7 @@ class Flow:
 
     def _call(self, call: ast.Call, deciders: set[str], *, is_logged: bool) -> set[str]:
         owner = call.func.value if isinstance(call.func, ast.Attribute) else None
-        name = _name_of(call)
+        name = name_of(call)
         functions = [each for each in self._source.functions.get(name, ()) if each not in self._entered]
         if functions and owner is None and self._calls < _MAX_CALLS:
             return set[str]().union(*(self._enter(each, call, None, deciders) for each in functions))

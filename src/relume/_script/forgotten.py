@@ -53,13 +53,14 @@ def _has_position(generator: GeneratorType[Any, Any, Any]) -> bool:
 
 
 def _without_watched(variables: dict[str, Any], coverage: Coverage, lazy: set[str]) -> dict[str, Any]:
-    """A module that `track_all` watches has its changes saved, but for `lazy` ones. An iterator may move unseen."""
+    """A module that `track_all` watches has its changes saved, but for `lazy` ones, some in classes, and iterators'."""
     watched = {name for name, each in variables.items() if type(each) is ModuleType and coverage.has(each)}
     return {
         name: each
         for name, each in variables.items()
         if name.rpartition(".")[0] not in watched
         or name in lazy
+        or issubclass(type(each), type)
         or (kinds.kind_of(each) == "loader" and type(each) not in COUNTERS)
     }
 

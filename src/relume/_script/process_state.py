@@ -10,21 +10,20 @@ import re
 import signal
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from relume._script import kinds
-from relume._script.source import blocks, own_names, read
+from relume._script.flow import PURE, name_of
+from relume._script.source import blocks, read
 from relume._state import classes
 from relume._state.fingerprints import members
 from relume._state.origins import is_plain
 
-_LASTING = re.compile(r"\w*seed\w*|write\w*|to_csv|savetxt")
-"""The calls whose effect a restart finds again, since it is on the global generators or on a file."""
-_LAYOUT = re.compile(r"size|rank|shape|\blen\(")
+_SEEDING, _WRITING = re.compile(r"\w*seed\w*"), re.compile(r"write\w*|print|open|flush|to_csv|savetxt")
 _CONNECTION = re.compile("Connection|Client|Session")
 
 
@@ -32,8 +31,6 @@ class _Guarded(NamedTuple):
     """The variables that a stretch assigns, which runs only until it has set the one that it asks about."""
 
     names: set[str]
-    reads_data: bool
-    """Whether it reads what the function was given, and nothing of how that is spread over the ranks."""
     is_event: bool
     """Whether it notes or does something that happens once in a run, and not once in each process."""
 
@@ -70,20 +67,33 @@ def _stretches(function: ast.FunctionDef) -> Iterator[list[ast.stmt]]:
             yield from [stretch] if asked in _names(stretch) else ()
 
 
-def _is_event(part: ast.AST, shared: set[str], given: set[str]) -> bool:
-    """For a part of a stretch. `given` are the function's variables that were set before that."""
+def _is_update(part: ast.AST, shared: set[str]) -> bool:
     match part:
         case ast.AugAssign(target=ast.Name(id=name)):
             return name in shared
-        case ast.Assign(targets=[ast.Name(id=name)], value=ast.Name() | ast.BinOp() as value):
-            is_arithmetic = not any(isinstance(each, (ast.Call, ast.Attribute)) for each in ast.walk(value))
-            return name in shared and is_arithmetic and not {name, *given}.isdisjoint(_names([value], ast.Load))
-        case ast.Compare(left=left, ops=[ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE(), *_], comparators=others):
-            return not given.isdisjoint(_names([left, *others], ast.Load))
-        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), keywords=keywords):
-            targets = (ast.unparse(each.value) for each in keywords if each.arg == "file")
-            return bool(_LASTING.fullmatch(name)) or any(not each.startswith("sys.") for each in targets)
+        case ast.Assign(targets=[ast.Name(id=name)], value=ast.BinOp() as value):
+            return name in shared and name in _names([value], ast.Load)
     return False
+
+
+def _is_threshold(part: ast.stmt) -> bool:
+    match part:
+        case ast.If(test=ast.Compare(ops=[ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE(), *_]), orelse=[]):
+            return True
+    return False
+
+
+def _is_event(stretch: list[ast.stmt], shared: set[str]) -> bool:
+    """Whether it updates a variable, waits for a threshold, seeds, or does nothing but write a file's header."""
+    parts = [each for part in stretch for each in ast.walk(part)]
+    if any(_is_update(each, shared) for each in parts):
+        return True
+    if shared.isdisjoint(_names([each for each in stretch if not _is_threshold(each)])):
+        return True
+    calls = [name for each in parts if isinstance(each, ast.Call) and not PURE.fullmatch(name := name_of(each))]
+    assignments = (each for each in parts if isinstance(each, ast.Assign))
+    is_flag = all(type(each.targets[0]) is ast.Name and type(each.value) is ast.Constant for each in assignments)
+    return any(map(_SEEDING.fullmatch, calls)) or (is_flag and bool(calls) and all(map(_WRITING.fullmatch, calls)))
 
 
 def _is_reset(part: ast.AST) -> bool:
@@ -103,11 +113,7 @@ def _set_together(path: str) -> list[_Guarded]:
         rest = Counter(_names([function])) - Counter(_names(resets))
         for stretch in stretches:
             rest -= Counter(assigned := _names(stretch))
-            given = set(own_names(function)).difference(assigned, shared)
-            is_event = any(_is_event(each, shared, given) for part in stretch for each in ast.walk(part))
-            is_of_layout = any(_LAYOUT.search(ast.unparse(each)) for each in stretch)
-            reads_data = not (given.isdisjoint(_names(stretch, ast.Load)) or is_of_layout)
-            groups.append(_Guarded(shared.intersection(assigned), reads_data, is_event))
+            groups.append(_Guarded(shared.intersection(assigned), _is_event(stretch, shared)))
         elsewhere |= shared.intersection(rest)
     return [each for each in groups if each.names.isdisjoint(elsewhere)]
 
@@ -116,8 +122,7 @@ def _is_set_up(group: _Guarded, table: Mapping[str, Any]) -> bool:
     """A flag goes with all that it guards, and so none of them counts if one is an object that may change later."""
     found = [each for each in map(table.get, group.names) if each is not None]
     if all(isinstance(each, (Real, np.bool_)) for each in found):
-        is_measured = group.reads_data and not all(isinstance(each, (Integral, np.bool_)) for each in found)
-        return not (group.is_event or is_measured)
+        return not group.is_event
     return all(
         is_plain(each)
         or (not kinds.is_own(each) and (kinds.is_output(each) or _CONNECTION.search(type(each).__name__)))
@@ -152,4 +157,8 @@ def signal_flags(variables: Mapping[str, Any], script: str) -> Iterator[str]:
                 else:  # its class may hold the flag until that is set
                     parts, keys = members(type(owner)) | members(owner), stored
                 found |= {f"{name}/{key}": parts[key] for key in keys if type(key) is str and key in parts}
-        yield from (path for path, each in found.items() if each is None or type(each) is bool)
+        yield from (
+            path
+            for path, each in found.items()
+            if each is None or type(each) is bool or (type(each) is int and not each)
+        )

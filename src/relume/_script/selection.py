@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 from relume._script import kinds
@@ -16,7 +16,7 @@ from relume._script.coverage import Coverage
 from relume._script.flow import Flow, last_words
 from relume._script.habits import locals_of, visible
 from relume._script.process_state import signal_flags
-from relume._script.source import Position, Source, helper_modules, place_of, read
+from relume._script.source import Position, Source, helper_modules, place_of, read, updated_attributes
 from relume._state import classes, registry
 from relume._state.appended import Appended, output_of
 from relume._state.capture import Capture, Refusal
@@ -27,6 +27,7 @@ from relume._state.paths import Patterns
 from relume._state.shard import Shard
 from relume._state.variables import scope_of
 from relume._state.walk import walk
+from relume._state.watching import Namespaces
 from relume._text import some
 from relume.errors import CheckpointError
 
@@ -57,10 +58,7 @@ class Selection:
     unsaved: list[str] = field(default_factory=list)
     restarting: list[str] = field(default_factory=list)
     """The iterators among the parts that are left out."""
-    modules: dict[str, ModuleType] = field(default_factory=dict)
-    """The helper modules. Whatever the run changes in their variables is saved."""
-    classes: list[type] = field(default_factory=list)
-    """Those that the script's and the helpers' variables name. The same goes for their attributes."""
+    namespaces: Namespaces = field(default_factory=Namespaces)
     repeating: list[str] = field(default_factory=list)
     """The outputs that only the script can have cut back."""
 
@@ -68,7 +66,7 @@ class Selection:
     def text(self) -> str:
         taken = some([*(self.objects | self.rebound), *self.to_come], 30) or "nothing"
         clauses = {
-            "watching the variables of {}": list(self.modules),
+            "watching the variables of {}": [each.__name__ for each in self.namespaces.modules],
             "can't save {}": self.unsaved,
             "a restart repeats rows in {}, unless relume.Appended tracks that": self.repeating,
         }
@@ -184,9 +182,11 @@ def select(frame: FrameType, tracked: Mapping[str, Any], ignored: Patterns) -> S
     """For the script's frame that has called `track_all`."""
     own, shared, code = visible(locals_of(frame)), visible(frame.f_globals), frame.f_code
     flow, found = _ahead(frame, shared | own), Selection()
-    found.modules = {each.__name__: each for each in helper_modules((shared | own).values())}
-    helpers = {f"{at}.{name}": each for at, home in found.modules.items() for name, each in visible(vars(home)).items()}
-    found.classes = [each for each in (shared | own | helpers).values() if issubclass(type(each), type)]
+    modules = list(helper_modules((shared | own).values()))
+    helpers = {f"{home.__name__}.{name}": each for home in modules for name, each in visible(vars(home)).items()}
+    named = (each for each in (shared | own | helpers).values() if issubclass(type(each), type))
+    own_classes = [each for each in named if not classes.is_library(each.__module__)]
+    found.namespaces = Namespaces(modules, own_classes, updated_attributes([frame.f_globals, *map(vars, modules)]))
     found.left_out += signal_flags(shared | own | helpers, str(frame.f_globals.get("__name__")))
     ignored = Patterns([*ignored.texts, *found.left_out])
     if code.co_name != "<module>":

@@ -22,6 +22,7 @@ from relume._state import classes
 LOOPS = (ast.For, ast.While)
 MAX_FILES = 40
 _OUR_CALLS = ("resume", "step", "steps", "save", "track_all")
+_UPDATE = re.compile(r"((?:\b\w+|\))\.(\w+)) *(?:[-+*/%|&^@]+=|=(?!=)(?=.*(?<!\w)\1\b(?! or | is | if | else )))")
 _parsing = threading.RLock()  # Python 3.11's parser fails if two threads meet in it
 
 
@@ -195,8 +196,18 @@ def _home(value: Any) -> ModuleType | None:
     return None if classes.is_library(name) or type(found := sys.modules.get(str(name))) is not ModuleType else found
 
 
+def _text_of(scope: Mapping[str, Any]) -> str:
+    """The source of the module that has those variables. Parsing all of a large package would take seconds."""
+    return "".join(linecache.getlines(str(scope.get("__file__"))))
+
+
 def _words(scope: Mapping[str, Any]) -> set[str]:
-    return set(re.findall(r"\w+", "".join(linecache.getlines(str(scope.get("__file__"))))))
+    return set(re.findall(r"\w+", _text_of(scope)))
+
+
+def updated_attributes(scopes: Iterable[Mapping[str, Any]]) -> frozenset[str]:
+    """Those to which some modules give a new value from the old one, as `a.n += 1` and `a.u = f(a.u)` do."""
+    return frozenset(name for scope in scopes for _, name in _UPDATE.findall(_text_of(scope)))
 
 
 def helper_modules(values: Iterable[Any]) -> Iterator[ModuleType]:

@@ -6,7 +6,7 @@ import math
 import operator
 import pickle
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from inspect import ismodule
 from itertools import chain, count, cycle, islice
@@ -126,9 +126,9 @@ class OfAttributes(Fingerprint):
 
     items: list[Any]
 
-    def __init__(self, value: Any, *, is_saved: bool | None = None) -> None:
+    def __init__(self, value: Any, *, is_saved: bool | None = None, only: Container[str] | None = None) -> None:
         """For an object with a `state_dict`, `is_saved` says whether a checkpoint has what that gives."""
-        self._is_saved = is_saved
+        self._is_saved, self.only = is_saved, only
         found = self._all_of(value)
         self.names, self.items = tuple(found), list(found.values())
         self.hidden: dict[str, Any] | None = None
@@ -149,7 +149,7 @@ class OfAttributes(Fingerprint):
     def watched(self, value: Any, found: Mapping[str, Any]) -> dict[str, Any]:
         """Of some attributes: those that neither a `state_dict` nor a library sees to."""
         if self._is_saved is None:
-            return dict(found)
+            return {name: each for name, each in found.items() if self.only is None or name in self.only}
         kind: type = type(value)
         covered, ours = classes.mentioned(kind, *LOADING) if self._is_saved else (), classes.mentioned_by_program(kind)
         if "__dict__" in covered and not hasattr(kind, "_load_from_state_dict"):
@@ -259,16 +259,17 @@ def _outline(value: Any) -> Any:
     if _has_objects(value):
         return value.tolist()
     if handler.arrays:
-        return OfArray(value, whole_bytes_of(value)).content
+        content = OfArray(value, whole_bytes_of(value)).content
+        return content and (content[0], xxhash.xxh3_128_digest(content[1]))  # since pickle holds on to it
     if is_generator(handler):
         return handler.encode(value)  # type: ignore[attr-defined]
-    if (node := values.encode(value)) is not ABSENT:
+    if handler.is_immutable and (node := values.encode(value)) is not ABSENT:
         return node
     if handler.is_code or handler.is_given or classes.is_dataset(value):
         return id(value)
     if "reduced" in handler.names:
         return reduced_state(value) or id(value)
-    return [*(handler.children(value, Reach.CONTAINERS) or ())]
+    return [*chain.from_iterable(handler.children(value, Reach.CONTAINERS) or ())]
 
 
 def reduced_state(value: Any) -> Any:
@@ -302,7 +303,7 @@ class OfContents(Fingerprint):
 
 def whole_bytes_of(value: Any) -> float:
     """Up to what size an array is read whole where no change may be missed. A file's may exceed all memory."""
-    is_constant = isinstance(value, np.ndarray) and not value.flags.writeable
+    is_constant = isinstance(value, np.ndarray) and (0 in value.strides or not value.flags.writeable)
     return WHOLE_BYTES if is_constant or isinstance(value, np.memmap) else math.inf
 
 

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Mapping, Sized
 from contextlib import suppress
 from itertools import repeat
 from operator import itemgetter
-from types import ModuleType
 from typing import Any
 
 from relume._format.document import digest, dumps
@@ -24,6 +23,7 @@ from relume._state.paths import Patterns
 from relume._state.registry import Reach, TypeHandler
 from relume._state.tracked import Tracked
 from relume._state.walk import Visit, walk
+from relume._state.watching import Namespaces
 
 _MAX_ENTRIES, _MAX_ITEMS, _MAX_PATHS = 1024, 4096, 10_000
 """A longer table, a longer list, and whatever comes after so many paths, is data and holds no settings."""
@@ -121,7 +121,7 @@ class Given:
         """Whether it holds anything that a later start could go by."""
         return bool(self.settings or self.in_force or self.origins.all or self.origins.owners)
 
-    def take(self, objects: Mapping[str, Any], ignored: Patterns, namespaces: Sequence[ModuleType | type]) -> None:
+    def take(self, objects: Mapping[str, Any], ignored: Patterns, namespaces: Namespaces) -> None:
         self._take(objects, ignored)  # whose variables must be gone before references are counted
         self._seen = {}
         self.origins.finish(namespaces)

@@ -12,38 +12,34 @@ No origin of the first or third kind keeps alive what the run has let go of, pas
 
 from __future__ import annotations
 
-import dis
 import inspect
 import math
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from enum import Enum
-from functools import partial
-from itertools import islice
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from relume._format.document import digest
-from relume._state import classes, fingerprints, registry, values, variables
+from relume._state import classes, fingerprints, registry, values, variables, watching
 from relume._state.fingerprints import Fingerprint, OfArray, OfAttributes, is_generator
 from relume._state.nodes import ABSENT, UnsupportedError, join
 from relume._state.registry import Reach, TypeHandler
-from relume._state.walk import Member, Visit, walk
+from relume._state.walk import Member, Visit
+from relume._state.watching import FEW, MANY, MAX_ARRAYS, Namespaces
 
 VARIABLES = "(variables)"
 """What the label of the third kind starts with."""
 MODULES = "(modules)"
 """What the path of a helper module starts with."""
-CLASSES = "(classes)"
-"""What that of a class starts with."""
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
-_FEW, _MANY = 64, 4096
 _MAX_NOTED = 20_000
-_MAX_ARRAYS, _MAX_CHECKED_BYTES = 256, 32 << 20
+_MAX_CHECKED_BYTES = 32 << 20
 _CONSTANT_BYTES = 1 << 20
+_Waiting = deque[tuple[str, Any, bool]]
+"""Objects beside the state, each with its path and whether to watch it."""
 
 
 class Origin:
@@ -192,7 +188,7 @@ class Origins:
         self.classes.update(map(type, found.values()))
         return entries
 
-    def finish(self, namespaces: Sequence[ModuleType | type]) -> None:
+    def finish(self, namespaces: Namespaces) -> None:
         """Note what the new objects and some `namespaces` hold, what lies beside them, and the variables."""
         self.sweep()  # of the containers that handlers have made on the way
         count, watched, scripts = 0, [], []
@@ -208,19 +204,16 @@ class Origins:
                 watched.append(entry)
         self._new = []
         for entry in watched:
-            if self._arrays < _MAX_ARRAYS or not entry.handler.arrays:
+            if self._arrays < MAX_ARRAYS or not entry.handler.arrays:
                 self._take_first(entry, entry.get())
         for entry in scripts:
             if entry.handler.is_given:
                 with suppress(UnsupportedError):  # a save will tell
                     self._note_beside(entry)
             else:
-                self._note_all(deque((join(entry.label, key), each, True) for key, each in _bound(entry.get())))
-        modules = {f"{MODULES}/{each.__name__}": each for each in namespaces if type(each) is ModuleType}
-        self._note_namespaces(modules, is_exact=True)
-        self._note_classes(namespaces, is_exact=True)
-        self._note_classes([*self.classes, *(each.get() for each in scripts if each.handler.is_code)], is_exact=False)
-        self._room = _MANY
+                self._note_all(deque((join(entry.label, key), each, True) for key, each in watching.bound(entry.get())))
+        self._note_homes(namespaces, [each.get() for each in scripts if each.handler.is_code])
+        self._room = MANY
         for name, value in variables.read().items():
             if self.of(value) is None and not is_plain(value):
                 self._note_constant(value, f"{VARIABLES}/{name}", 3)
@@ -235,7 +228,7 @@ class Origins:
     def _take_first(self, entry: Origin, value: Any) -> None:
         """What it holds stands by its origin, so as not to be kept alive."""
         self._arrays += bool(entry.handler.arrays)
-        if not entry.handler.arrays or self._arrays <= _MAX_ARRAYS:
+        if not entry.handler.arrays or self._arrays <= MAX_ARRAYS:
             has_room = self._checked_bytes <= _MAX_CHECKED_BYTES
             entry.first = fingerprints.of(value, entry.handler, fingerprints.WHOLE_BYTES if has_room else 0)
         if type(entry.first) is OfArray:
@@ -246,7 +239,7 @@ class Origins:
 
     def _note_beside(self, root: Origin) -> None:
         """Walk what a `state_dict()` may leave out."""
-        waiting: deque[tuple[str, Any, bool]] = deque()
+        waiting: _Waiting = deque()
         for key, owner in root.handler.children(root.get(), Reach.BESIDE) or ():
             path, handler = root.label if key is None else f"{root.label}/{key}", registry.handler_of(owner)
             if handler is not root.handler:
@@ -262,23 +255,28 @@ class Origins:
                 waiting += ((join(path, name), found[name], name in watched) for name in names if name not in inside)
         self._note_all(waiting)
 
-    def _note_classes(self, found: Iterable[Any], *, is_exact: bool) -> None:
-        """The data that the program's classes hold themselves, such as a counter of their objects."""
-        kinds = {base for each in found if issubclass(type(each), type) for base in each.__mro__}
-        for kind in sorted(kinds, key=classes.full_name):
-            if not (classes.is_library(kind.__module__) or issubclass(kind, Enum)):
-                self._note_namespaces({f"{CLASSES}/{classes.full_name(kind)}": kind}, is_exact=is_exact)
+    def _note_homes(self, namespaces: Namespaces, code: list[Any]) -> None:
+        """The data that the program's modules and classes hold themselves, such as a counter of their objects."""
+        modules = {f"{MODULES}/{each.__name__}": each for each in namespaces.modules}
+        self._note_all(self._note_exactly(self._note_namespaces(modules)))
+        named = watching.own_classes(namespaces.classes)
+        for path, kind in watching.own_classes([*self.classes, *code]).items():
+            waiting = self._note_namespaces({path: kind})
+            self._note_all(self._note_exactly(waiting) if path in named else waiting)
+        self._note_all(self._note_exactly(self._note_namespaces(named, only=namespaces.updated)))
 
-    def _note_namespaces(self, found: Mapping[str, type | ModuleType], *, is_exact: bool) -> None:
-        waiting: deque[tuple[str, Any, bool]] = deque()
+    def _note_namespaces(self, found: Mapping[str, type | ModuleType], only: frozenset[str] | None = None) -> _Waiting:
+        """Returns what they hold. With `only`, no other attribute's new value counts, nor an empty dict's cache."""
+        waiting: _Waiting = deque()
         for path, owner in found.items():
             if path not in self.owners:
                 entry = self.owners[path] = Origin(owner, path, registry.handler_of(owner), is_kept=True)
-                entry.first, entry.is_beside = OfAttributes(owner), True
-                waiting += ((join(path, name), each, True) for name, each in entry.first.first().items())
-        if is_exact:
-            waiting = self._note_exactly(waiting)
-        self._note_all(waiting)
+                entry.first, entry.is_beside = OfAttributes(owner, only=only), True
+                waiting += (
+                    (join(path, name), each, only is None or type(each) is not dict or bool(each))
+                    for name, each in entry.first.first().items()
+                )
+        return waiting
 
     def _is_new(self, value: Any) -> bool:
         return not is_plain(value) and self.of(value) is None and type(value) not in fingerprints.COUNTERS
@@ -289,17 +287,17 @@ class Origins:
         self.classes.add(type(value))
         return entry
 
-    def _note_all(self, waiting: deque[tuple[str, Any, bool]]) -> None:
-        """Objects beside the state, each with its path and whether to watch it, and what lies in them."""
+    def _note_all(self, waiting: _Waiting) -> None:
+        """Those objects, and what lies in them."""
         limit = len(self.all) + _MAX_NOTED
         while waiting and len(self.all) < limit:
             path, value, is_watched = waiting.popleft()
             if self._is_new(value):
                 waiting += _under(path, _watch(self._add_beside(value, path), value, is_watched))
 
-    def _note_exactly(self, waiting: deque[tuple[str, Any, bool]]) -> deque[tuple[str, Any, bool]]:
+    def _note_exactly(self, waiting: _Waiting) -> _Waiting:
         """As `_note_all`, whatever their size. Returns the datasets and the models, which would cost too much."""
-        limit, rest = len(self.all) + _MAX_NOTED, deque[tuple[str, Any, bool]]()
+        limit, rest = len(self.all) + _MAX_NOTED, _Waiting()
         while waiting:
             path, value, is_watched = item = waiting.popleft()
             if not self._is_new(value):
@@ -308,14 +306,14 @@ class Origins:
             if not is_watched or handler.is_given or classes.is_dataset(value):
                 rest.append(item)
             elif handler.arrays or (isinstance(value, _CONTAINERS) and "fields" not in handler.names):
-                room = min(_MANY, limit - len(self.all) - len(waiting))
-                is_long = not handler.arrays and len(value) > room
+                room = min(MANY, limit - len(self.all) - len(waiting))
+                is_long = not handler.arrays and (len(value) > room or watching.has_many_arrays(value))
                 entry = self._add_beside(value, path)
                 entry.first = fingerprints.exactly(value, handler, with_contents=is_long)
                 entry.is_watched = entry.first is not None
                 inner = None if is_long or handler.arrays else handler.children(value, Reach.CONTAINERS)
                 waiting += _under(path, ((*each, True) for each in inner or () if not is_plain(each[1])))
-            elif _is_table(value, handler):
+            elif watching.is_table(value, handler):
                 entry = self._add_beside(value, path)
                 entry.first, entry.is_watched = fingerprints.OfContents(value), True
                 self.classes.update(map(type, classes.attributes(value).values()))
@@ -384,49 +382,12 @@ def _small_array(value: Any) -> OfArray | None:
 def _few_children(value: Any, handler: TypeHandler) -> list[tuple[Any, Any]] | None:
     """What lies in a short container, or in an object of the program's own."""
     if type(value) in (dict, list, tuple):
-        return list(handler.children(value, Reach.CONTAINERS) or ()) if len(value) <= _FEW else None
+        return list(handler.children(value, Reach.CONTAINERS) or ()) if len(value) <= FEW else None
     kind: type = type(value)
     is_ours = kind in classes.NAMESPACES or not classes.is_library(kind.__module__)
     if "fields" not in handler.names or not is_ours or classes.layout(kind).getstate:
         return None
-    return found if len(found := list(classes.attributes(value).items())) <= _FEW else None
-
-
-def _is_machinery(visit: Visit) -> bool:
-    return visit.handler.is_given or (visit.handler.is_code and not isinstance(visit.value, (type, FunctionType)))
-
-
-def _is_data(value: Any) -> bool:
-    """Whether a library's object is a small heap of values, with no handle and no way to anything larger."""
-    visits = enumerate(walk({"": value}))
-    return not any(count > _MANY or _is_machinery(each) or "reduced" in each.handler.names for count, each in visits)
-
-
-def _is_table(value: Any, handler: TypeHandler) -> bool:
-    """Whether it is a library's data that `_watch` would pass over, such as a data frame or a large graph."""
-    if handler.is_code or handler.is_immutable or handler.changes_unseen or is_generator(handler):
-        return False
-    if not classes.is_library(type(value).__module__) or ("fields" in handler.names and _is_data(value)):
-        return False
-    return not any(
-        _is_machinery(each) or ("reduced" in each.handler.names and not fingerprints.reduced_state(each.value))
-        for each in islice(walk({"": value}), _MANY)
-    )
-
-
-def _bound(code: Any) -> Iterator[tuple[str, Any]]:
-    """The state that a method, a closure or a partial of the program's carries with it."""
-    if type(code) is MethodType and not classes.is_library(type(code.__self__).__module__):
-        yield "(self)", code.__self__
-    elif type(code) is partial:
-        yield from ((f"(argument {key})", each) for key, each in (*enumerate(code.args), *code.keywords.items()))
-    elif type(code) is FunctionType and not classes.is_library(code.__module__):
-        yield from ((f"(default {at})", each) for at, each in enumerate(code.__defaults__ or ()))
-        yield from [("(attributes)", vars(code))] if vars(code) else ()
-        assigned = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF"}
-        for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
-            with suppress(ValueError):  # it has no value yet
-                yield f"({name})", cell if name in assigned else cell.cell_contents
+    return found if len(found := list(classes.attributes(value).items())) <= FEW else None
 
 
 def _watch(entry: Origin, value: Any, is_watched: bool) -> Iterator[tuple[Any, Any, bool]]:
@@ -436,7 +397,7 @@ def _watch(entry: Origin, value: Any, is_watched: bool) -> Iterator[tuple[Any, A
     """
     handler, is_ours = entry.handler, not classes.is_library(type(value).__module__)
     if handler.is_code:
-        yield from ((*each, True) for each in _bound(value) if is_watched)
+        yield from ((*each, True) for each in watching.bound(value) if is_watched)
     elif handler.changes_unseen:
         entry.is_watched = is_watched
     elif handler.is_given:
@@ -446,7 +407,7 @@ def _watch(entry: Origin, value: Any, is_watched: bool) -> Iterator[tuple[Any, A
             yield from ((*each, True) for each in (first.watched(value, first.first()) | arrays).items())
     elif "fields" in handler.names:
         first = entry.first = OfAttributes(value)
-        entry.is_watched = is_ours or (is_watched and _is_data(value))
+        entry.is_watched = is_ours or (is_watched and watching.is_data(value))
         for name, each in first.first().items():
             if entry.is_watched or name[0] != "_" or is_generator(registry.handler_of(each)):
                 yield name, each, entry.is_watched
@@ -454,13 +415,5 @@ def _watch(entry: Origin, value: Any, is_watched: bool) -> Iterator[tuple[Any, A
     else:
         entry.first = fingerprints.of(value, handler) if is_watched or is_generator(handler) else None
         entry.is_watched = entry.first is not None and not handler.is_immutable
-        if isinstance(value, _CONTAINERS) and _is_worth_entering(value):
+        if isinstance(value, _CONTAINERS) and watching.is_worth_entering(value):
             yield from ((*each, is_watched) for each in handler.children(value, Reach.CONTAINERS) or ())
-
-
-def _is_worth_entering(container: Any) -> bool:
-    """A long one holds samples, unless its items are generators or the program's own objects."""
-    if not _FEW < len(container) <= _MANY:
-        return len(container) <= _FEW
-    first = next(iter(dict.values(container) if isinstance(container, dict) else container), None)  # it may be lazy
-    return is_generator(registry.handler_of(first)) or not classes.is_library(type(first).__module__)

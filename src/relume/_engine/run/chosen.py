@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Mapping
 from itertools import takewhile
-from types import ModuleType
 from typing import Any
 
 from relume._engine import events
@@ -18,6 +17,7 @@ from relume._state.capture import Refusal
 from relume._state.handlers.stateful import is_stateful
 from relume._state.origins import MODULES
 from relume._state.paths import Patterns
+from relume._state.watching import Namespaces
 
 
 def _is_unset(table: Mapping[str, Any], name: str) -> bool:
@@ -45,8 +45,7 @@ class Chosen:
         self._weak: dict[str, weakref.ref[Any]] = {}
         """The values of doubtful variables, which may be activations that the next step needs the memory of."""
         self.around_shards: list[str] = []
-        self.namespaces: list[ModuleType | type] = []
-        """The modules and classes whose variables are watched."""
+        self.namespaces = Namespaces()
         self._scopes: dict[str, list[str]] = {}
         """The variables that `LOCALS` stands for."""
         self._followed: set[str] = set()
@@ -63,7 +62,8 @@ class Chosen:
         self._unchecked.update(selection.to_come)
         self._is_used = True
         self.around_shards += selection.around_shards
-        self.namespaces += [*selection.modules.values(), *selection.classes]
+        (modules, classes, updated), new = self.namespaces, selection.namespaces
+        self.namespaces = Namespaces([*modules, *new.modules], [*classes, *new.classes], updated | new.updated)
         self._followed |= selection.rebound.keys() & {*objects, *selection.objects}
         table = dict.fromkeys(selection.to_come, UNSET) | objects.get(LOCALS, {}) | selection.rebound
         return selection.objects | ({LOCALS: table} if selection.scopes else {})
@@ -84,7 +84,7 @@ class Chosen:
     @property
     def lazy_paths(self) -> list[str]:
         """What the helper modules have set up for this process."""
-        modules = (each for each in self.namespaces if type(each) is ModuleType)
+        modules = self.namespaces.modules
         return [f"{MODULES}/{each.__name__}/{name}" for each in modules for name in lazy_set_up(each)]
 
     def part_around(self, refusal: Refusal) -> str | None:
@@ -99,6 +99,17 @@ class Chosen:
         """Those that no inner function's variable hides at this point."""
         innermost = {key.partition(":")[2]: key for key in reversed(variables.read() if self._scopes else {})}
         return [name for at, names in self._scopes.items() for name in names if innermost.get(name) == f"{at}:{name}"]
+
+    @property
+    def saved_attributes(self) -> list[str]:
+        """Those of classes, by whatever way the script reaches them."""
+        _, classes, updated = self.namespaces
+        return [
+            f"*{kind.__name__}.{name}"
+            for kind in classes
+            for base in kind.__mro__
+            for name in updated.intersection(vars(base))
+        ]
 
     def read(self, objects: dict[str, Any], *, is_whole: bool) -> None:
         """Bring the `objects` up to date with the variables. Unless that `is_whole`, the doubtful are held weakly."""

@@ -19,12 +19,13 @@ from relume._state.capture import Capture, Refusal
 from relume._state.generators import encode_globals
 from relume._state.given import Given
 from relume._state.nodes import GIVEN, GLOBALS, UnsupportedError
-from relume._state.origins import CLASSES, MODULES, Origins
+from relume._state.origins import MODULES, Origins
 from relume._state.paths import Patterns
 from relume._state.reducers import Reducers
 from relume._state.rehearsal import rehearse
 from relume._state.snapshot import Snapshot
 from relume._state.tracked import Tracked, check_trackable, dropped
+from relume._state.watching import CLASSES
 from relume.errors import SaveError
 
 
@@ -138,7 +139,7 @@ class Tracking:
         """The variables and paths that the script need not be warned of. What `on_event` fills is a log."""
         code = getattr((self._belongings() or Belongings()).on_event, "__code__", None)
         logs = (*code.co_freevars, *code.co_names) if code else ()
-        return Patterns([*self.ignored.texts, *logs, *self._chosen.saved_variables])
+        return Patterns([*self.ignored.texts, *logs, *self._chosen.saved_variables, *self._chosen.saved_attributes])
 
     @property
     def origins(self) -> Origins:
