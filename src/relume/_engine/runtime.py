@@ -171,10 +171,11 @@ class Runtime(Threads):
 @contextmanager
 def without_collection() -> Iterator[None]:
     """Making objects for every tensor would set off full collections, which walk the job's whole heap."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():  # another thread may be about to turn it on again
+        yield
+        return
     try:
         gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()

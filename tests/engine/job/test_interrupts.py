@@ -1,6 +1,7 @@
 """Ctrl-C, and any other exception that can come at any line, on any thread."""
 
 import dis
+import gc
 import linecache
 import os
 import random
@@ -15,6 +16,7 @@ from contextlib import suppress
 import pytest
 
 import relume
+from relume._engine.runtime import without_collection
 from relume._engine.tasks import Task, Threads
 from tests.support.counting import checked_steps, run_steps, start
 from tests.support.faults import Faulty
@@ -107,6 +109,8 @@ def check_interrupts(folder, is_main, count):
         assert run_steps(trial / "run", [], frozen_items=530_000, timeout=1) == last, place
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler or "signals.py" in place[0], place
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        assert gc.isenabled() or "gc.enable()" in linecache.getline(*place[:2]), place  # where only a tracer gets in
+        gc.enable()
         shutil.rmtree(trial)
     assert tripped > min(count, len(places)) / 2
 
@@ -119,6 +123,23 @@ def check_interrupts(folder, is_main, count):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_an_interrupt_at_any_line_leaves_right_checkpoints_and_a_working_checkpointer(tmp_path, is_main, count):
     check_interrupts(tmp_path, is_main, count)
+
+
+def test_two_calls_that_cross_leave_the_garbage_collector_on(monkeypatch):
+    first, is_enabled = without_collection(), gc.isenabled
+
+    def as_the_first_ends():
+        answer = is_enabled()
+        first.__exit__(None, None, None)
+        return answer
+
+    first.__enter__()
+    monkeypatch.setattr(gc, "isenabled", as_the_first_ends)
+    with without_collection():
+        monkeypatch.undo()
+    is_on = gc.isenabled()
+    gc.enable()
+    assert is_on
 
 
 def interrupt_at(disk, call, part, times=1):
