@@ -363,6 +363,11 @@ ONCE = {  # the first value of `once`, and the body of a function of `x`
     "a countdown": ("5", "if once: once -= 1\nreturn once"),
     "a countdown by assignment": ("5", "if once: once = max(once - 1, 0)\nreturn once"),
     "a seed": ("False", "if not once: np.random.seed(1); once = True\nreturn np.random.rand()"),
+    "a seed with what goes with that": (
+        "False",
+        "import os\nif not once: np.random.seed(1); os.environ['PYTHONHASHSEED'] = '1'; os.mkdir('out'); once = True\n"
+        "return np.random.rand()",
+    ),
     "a decay": ("False", "if not once: rate *= 0.5; once = True\nglobals()['rate'] += 1; return rate"),
     "a threshold": ("False", "if once: return 1\nif 3 <= x < 5: once = True\nreturn 0"),
     "a header": ("False", "if not once: log.write('#'); once = True\nlog.write('.'); return log.tell()"),
@@ -380,6 +385,64 @@ def test_what_happens_once_in_a_run_is_no_set_up(tmp_path, case):
     script = "import events", "x = events.use(step)"
     first, second = (run(tmp_path, *script, kill_at=step) for step in (11, None))
     assert (second.result, first.warnings + second.warnings) == (run(tmp_path / "whole", *script).result, [])
+
+
+@pytest.mark.parametrize("set_up", ["os.environ['SCALE'] = '2'", "os.environ.setdefault('SCALE', '2')"])
+def test_set_up_that_also_seeds_is_named_and_the_way_out_works(tmp_path, set_up):
+    text = "import os, numpy as np\nis_ready = False\ndef prepare():\n    global is_ready\n"
+    text += f"    if not is_ready: np.random.seed(1); {set_up}; is_ready = True"
+    for folder in (tmp_path / "lazy", tmp_path / "whole", tmp_path):
+        folder.mkdir(exist_ok=True)
+        (folder / "mixed.py").write_text(text)
+    inside = "mixed.prepare(); x = np.random.rand() * int(os.environ['SCALE'])"
+    [warning] = run(tmp_path / "lazy", "import mixed", inside, kill_at=6).warnings
+    assert "`mixed.is_ready`" in warning and "before track_all()" in warning
+    first, second = (run(tmp_path, "import mixed; mixed.prepare()", inside, kill_at=step) for step in (11, None))
+    whole = run(tmp_path / "whole", "import mixed", inside)
+    assert (second.result, first.warnings + second.warnings) == (whole.result, [])
+
+
+SERVICE = """
+import concurrent.futures
+class Service:
+    only = None
+    def __init__(self): self.handle, self.calls = {}, 0
+    def ask(self): self.calls += 1; return self.calls
+    def push(self, into): self.calls += 1; into += [self.calls]
+class Single:
+    one = None
+    def __new__(cls):
+        if cls.one is None: cls.one = super().__new__(cls)
+        vars(cls.one).setdefault('n', 0)
+        return cls.one
+early, late = Service(), None
+def in_module():
+    global late
+    late = late or Service()
+    return late.ask()
+def in_class():
+    Service.only = Service.only or Service()
+    return Service.only.ask()
+"""
+
+
+@pytest.mark.parametrize("handle", ["concurrent.futures.ThreadPoolExecutor(1)", "open('log', 'a')"])
+@pytest.mark.parametrize(
+    ("use", "call", "name"),
+    [
+        ("early.ask()", "track(totals=totals)", "service.early.calls"),
+        ("early.push(totals) or 0", "track(totals=totals)", "service.early.calls"),
+        ("Single(); x.n += 1; x = x.n", "track_all()", "Single.one.n"),
+        ("in_module()", "track(totals=totals)", "service.late.calls"),
+        ("in_class()", "track(totals=totals)", "Service.only.calls"),
+        ("in_class()", "track_all()", "Service/only"),
+    ],
+)
+def test_a_handle_does_not_hide_the_state_beside_it(tmp_path, handle, use, call, name):
+    (tmp_path / "service.py").write_text(SERVICE.format(handle))
+    [warning] = run(tmp_path, "import service", f"x = service.{use}", call).warnings
+    assert name in warning
+    assert ("make it before that line" in warning) == ("early" not in name and "/" not in name)
 
 
 KILLER = """

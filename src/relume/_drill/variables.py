@@ -88,7 +88,7 @@ def find_variables(checksums: Checksums) -> dict[str, Variable]:
     # The tracked objects come first, so that their parts go by the names that the checkpoint has.
     leaves = scanner.run({f":{name}": each for name, each in checksums.objects.items()}) | scanner.run(roots)
     found = {}
-    for key, (root, _, owner, text) in leaves.items():
+    for key, (root, _, owner, text, _) in leaves.items():
         at, kind = root.index(":") + 1, owner.kind.replace("container", "value")
         if not checksums.ignores(key, kind):
             found[key] = Variable(key[at:], key[: at - 1], root, kind, owner.name[at:], owner.type, text)

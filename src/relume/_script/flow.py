@@ -155,6 +155,11 @@ class Flow:
             waiting.pop()
         return found
 
+    def feeding(self, keys: set[str]) -> set[str]:
+        """As `behind`, with what goes into them under another name, such as a parameter that is changed in place."""
+        names = {key for key in self.altered - keys if not keys.isdisjoint(self._holders.get(key, ()))}
+        return self.feeding(keys | names) if names else self.behind(keys)
+
     def is_timer(self, keys: Iterable[str]) -> bool:
         """Whether any of them is made from a reading of the clock."""
         return CLOCK in self.behind(keys, is_direct=True)

@@ -102,7 +102,10 @@ class Look:
         flow, keys = habits.loop, self.aliases[root]
         if flow.read_first.isdisjoint(keys):
             is_changeable = not habits.source.changeable.isdisjoint(keys) and not kinds.is_foreign(value)
-            return not any(map(flow.is_fresh, keys)) and (is_changeable or kinds.kind_of(value) is not None)
+            is_state = (
+                issubclass(type(value), type) or kinds.kind_of(value) is not None
+            )  # a class may hand out a singleton
+            return not any(map(flow.is_fresh, keys)) and (is_changeable or is_state)
         return not (kinds.is_foreign(value) and (flow.altered | flow.rebound).isdisjoint(keys))
 
     def keys(self, leaf: Leaf, name: str) -> tuple[list[str], list[str]]:
@@ -164,10 +167,13 @@ def find(habits: Habits, now: Look, earlier: Look, ignored: Patterns, *, counts_
     keys = {key for each in changed for key in keys_of(each.name)}
     habits.loop.run_callbacks(keys - habits.loop.written - habits.loop.read_first)
     found: dict[str, Forgotten] = {}
-    used = habits.loop.behind(habits.loop.effects | now.tracked | set(filter(ignored.match, now.aliases)))
+    state = now.tracked | set(filter(ignored.match, now.aliases))
+    used, feeds_state = habits.loop.behind(habits.loop.effects | state), habits.loop.feeding(state)
     for leaf in dict.fromkeys([*changed, *now.leaves.values()]):
         names = (alias.lstrip(".") + leaf.name[len(leaf.root) :] for alias in now.aliases[leaf.root])
         if any(ignored.match(as_path(each)) for each in (leaf.name, *names)):
+            continue
+        if leaf.is_in_output and feeds_state.isdisjoint(now.keys(leaf, leaf.name.partition("[")[0])[0]):
             continue
         if _is_lost(leaf, habits, now, earlier) and not (counts_itself and _follows_steps(leaf, now, earlier)):
             owner = leaf.owner
@@ -185,6 +191,12 @@ def texts_of(habits: Habits, leaves: Collection[str]) -> dict[str, str]:
     variables = {name: each for name, each in habits.variables().items() if name in ways}
     found = Scanner(lambda value: False, whole_bytes=64 << 10).run(variables, ways)
     return {name: found[name].text for name in leaves if name in found}
+
+
+def _may_be_lazy(name: str, variables: dict[str, Any], rebound: set[str]) -> bool:
+    home, _, key = name.rpartition(".")
+    kind = type(variables.get(home))
+    return issubclass(kind, type) or (kind is ModuleType and key in rebound)
 
 
 def advice(found: Sequence[Forgotten], habits: Habits) -> str:
@@ -205,6 +217,8 @@ def advice(found: Sequence[Forgotten], habits: Habits) -> str:
     if roots:
         arguments = ", ".join(f"{keys_of(name)[-1].lstrip('.')}={name}" for name in roots)
         lines.append(f"Before the loop, add: ckpt.track({arguments})")
+        if late := [each for each in roots if _may_be_lazy(each, variables, rebound)]:
+            lines.append(f"If {some(late)} is made only at its first use, make it before that line.")
     if bare:
         is_called = any(
             getattr(each, "attr", "") == "track_all" for file in habits.source.files for each in ast.walk(file.tree)

@@ -24,6 +24,7 @@ from relume._state.fingerprints import members
 from relume._state.origins import is_plain
 
 _SEEDING, _WRITING = re.compile(r"\w*seed\w*"), re.compile(r"write\w*|print|open|flush|to_csv|savetxt")
+_OUTSIDE = re.compile("debug|info|warn|warning|log|mkdir|makedirs")
 _CONNECTION = re.compile("Connection|Client|Session")
 
 
@@ -33,6 +34,8 @@ class _Guarded(NamedTuple):
     names: set[str]
     is_event: bool
     """Whether it notes or does something that happens once in a run, and not once in each process."""
+    is_both: bool
+    """Whether it seeds and also sets up the process, so that a restart may neither repeat nor skip it."""
 
 
 def _asked(test: ast.expr, is_set: bool) -> str | None:
@@ -96,6 +99,17 @@ def _is_event(stretch: list[ast.stmt], shared: set[str]) -> bool:
     return any(map(_SEEDING.fullmatch, calls)) or (is_flag and bool(calls) and all(map(_WRITING.fullmatch, calls)))
 
 
+def _seeds_and_sets_up(stretch: list[ast.stmt]) -> bool:
+    parts = [each for part in stretch for each in ast.walk(part)]
+    calls = [name_of(each.value) for each in parts if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call)]
+    stores = (
+        each for each in parts if isinstance(each, (ast.Attribute, ast.Subscript)) and type(each.ctx) is ast.Store
+    )
+    options = [each for each in stores if "seed" not in ast.unparse(each).lower()]
+    others = [each for each in calls if not any(kind.fullmatch(each) for kind in (_SEEDING, _WRITING, _OUTSIDE))]
+    return any(map(_SEEDING.fullmatch, calls)) and bool(options or others)
+
+
 def _is_reset(part: ast.AST) -> bool:
     return isinstance(part, ast.Assign) and isinstance(part.value, ast.Constant) and not part.value.value
 
@@ -113,7 +127,8 @@ def _set_together(path: str) -> list[_Guarded]:
         rest = Counter(_names([function])) - Counter(_names(resets))
         for stretch in stretches:
             rest -= Counter(assigned := _names(stretch))
-            groups.append(_Guarded(shared.intersection(assigned), _is_event(stretch, shared)))
+            names = shared.intersection(assigned)
+            groups.append(_Guarded(names, _is_event(stretch, shared), _seeds_and_sets_up(stretch)))
         elsewhere |= shared.intersection(rest)
     return [each for each in groups if each.names.isdisjoint(elsewhere)]
 
@@ -135,6 +150,13 @@ def lazy_set_up(module: ModuleType) -> set[str]:
     table = vars(module)
     groups = _set_together(table.get("__file__") or "")
     return {name for group in groups if _is_set_up(group, table) for name in group.names}
+
+
+def unset_mixed_flags(module: ModuleType) -> set[str]:
+    """The variables that guard code which has yet to run, and which both seeds and sets up the process."""
+    table = vars(module)
+    names = (name for group in _set_together(table.get("__file__") or "") if group.is_both for name in group.names)
+    return {name for name in names if any(table.get(name) is each for each in (None, False))}
 
 
 def signal_flags(variables: Mapping[str, Any], script: str) -> Iterator[str]:

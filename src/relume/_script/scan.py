@@ -49,6 +49,8 @@ class Leaf(NamedTuple):
     owner: Owner
     text: str
     """Equal in two processes if the value is."""
+    is_in_output: bool = False
+    """Whether it lies in an object of the script's that looks like a log, since that holds a file or another handle."""
 
 
 class Path(NamedTuple):
@@ -58,6 +60,7 @@ class Path(NamedTuple):
     name: str
     depth: int = 0
     owner: Owner | None = None
+    is_in_output: bool = False
 
     def inner(self, suffix: str) -> Path:
         return self._replace(name=self.name + suffix, depth=self.depth + 1)
@@ -106,7 +109,7 @@ class Scanner:
 
     def _note(self, path: Path, kind: str, value: Any, text: str) -> None:
         owner = path.owner or Owner(kind, path.name, type(value).__name__)
-        self._found[path.name] = Leaf(path.root, path.name, owner, text)
+        self._found[path.name] = Leaf(path.root, path.name, owner, text, path.is_in_output)
 
     def _visit(self, value: Any, path: Path) -> None:
         if isinstance(value, _PLAIN):
@@ -147,8 +150,12 @@ class Scanner:
         if classes.is_dataset(value) and not kinds.is_own(value):
             return
         if not isinstance(value, _CODE):
-            if kinds.is_output(value) or (hasattr(type(value), "__next__") and kinds.draws_on(value, self._is_saved)):
+            if hasattr(type(value), "__next__") and kinds.draws_on(value, self._is_saved):
                 return
+            if kinds.is_output(value):
+                if kinds.is_handle(value) or not kinds.is_own(value):
+                    return
+                path = path._replace(is_in_output=True)
             if path.owner is None and (kind or not (kinds.is_own(value) or type(value) in classes.NAMESPACES)):
                 path = path.owned_by(value, kind or "object")
                 path = path if kind else path._replace(depth=max(path.depth, _MAX_DEPTH - _LIBRARY_DEPTH))

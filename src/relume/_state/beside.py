@@ -142,7 +142,11 @@ class _Collector:
         is_ours = kind is ModuleType or not classes.is_library(kind.__module__)
         groups = [changed] if is_ours else [dict([each]) for each in changed.items()]
         for group in filter(None, groups):
-            with self._trying(f"{path}/{some(list(group))}", is_quiet=not is_ours):
+            # A library's object in a class is that class's lazy set-up. One of the program's may hold state.
+            has_ours = isinstance(owner, type) and not all(
+                classes.is_library(type(each).__module__) for each in group.values()
+            )
+            with self._trying(f"{path}/{some(list(group))}", is_quiet=not (is_ours or has_ours)):
                 self.node["attributes"] |= {
                     join(path, name): _DELETED if each is ABSENT else self._capture.encode(each, join(inner, name))
                     for name, each in group.items()

@@ -5,11 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Mapping
 from itertools import takewhile
+from types import ModuleType
 from typing import Any
 
 from relume._engine import events
 from relume._script import kinds
-from relume._script.process_state import lazy_set_up
+from relume._script.process_state import lazy_set_up, unset_mixed_flags
 from relume._script.selection import LOCALS, UNSET, Selection, is_mere_output, refusals
 from relume._state import variables
 from relume._state.appended import output_of
@@ -50,6 +51,7 @@ class Chosen:
         """The variables that `LOCALS` stands for."""
         self._followed: set[str] = set()
         """The tracked names that go with one of those."""
+        self._mixed_flags: dict[ModuleType, set[str]] = {}
         self._on_new, self._has_resumed, self._is_used = on_new, False, False
 
     def add(self, selection: Selection, objects: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,6 +66,7 @@ class Chosen:
         self.around_shards += selection.around_shards
         (modules, classes, updated), new = self.namespaces, selection.namespaces
         self.namespaces = Namespaces([*modules, *new.modules], [*classes, *new.classes], updated | new.updated)
+        self._mixed_flags |= {each: flags for each in new.modules if (flags := unset_mixed_flags(each))}
         self._followed |= selection.rebound.keys() & {*objects, *selection.objects}
         table = dict.fromkeys(selection.to_come, UNSET) | objects.get(LOCALS, {}) | selection.rebound
         return selection.objects | ({LOCALS: table} if selection.scopes else {})
@@ -86,6 +89,20 @@ class Chosen:
         """What the helper modules have set up for this process."""
         modules = self.namespaces.modules
         return [f"{MODULES}/{each.__name__}/{name}" for each in modules for name in lazy_set_up(each)]
+
+    def mixed_set_up(self, ignored: Patterns) -> list[str]:
+        """A warning for each flag that the run has set, and whose code a restart may neither repeat nor skip."""
+        flags = (
+            f"{module.__name__}.{name}"
+            for module, names in self._mixed_flags.items()
+            for name in sorted(names - unset_mixed_flags(module))
+            if not ignored.match(f"{MODULES}/{module.__name__}/{name}")
+        )
+        return [
+            f"`{each}` guards code that both seeds and sets up the process, and the loop has run it. A restart must "
+            "repeat the set-up and not the seed, which it can't. Run that code before track_all()."
+            for each in flags
+        ]
 
     def part_around(self, refusal: Refusal) -> str | None:
         """What to leave out for a value that can't be saved: a list goes whole. None if the save has to fail."""

@@ -223,7 +223,7 @@ class Tracking:
                 "If the loop rebinds it, keep it in a dict that the loop updates, and track that."
             )
         try:
-            warnings: list[str] = []
+            warnings = self._chosen.mixed_set_up(self.ignored)
             self.let_go()
             capture, snapshot = self.capture(warnings, partial(capture_changes, self._given.origins, warnings))
             if self._given.is_reliable:
