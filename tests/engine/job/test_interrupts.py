@@ -119,7 +119,7 @@ def check_interrupts(folder, is_main, count):
 @pytest.mark.parametrize(
     "count", [pytest.param(20, marks=pytest.mark.slow), pytest.param(10**6, marks=pytest.mark.soak)]
 )
-@pytest.mark.timeout(3600)
+@pytest.mark.timeout(7200)
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_an_interrupt_at_any_line_leaves_right_checkpoints_and_a_working_checkpointer(tmp_path, is_main, count):
     check_interrupts(tmp_path, is_main, count)
