@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Collection, Sequence
-from types import GeneratorType, ModuleType
+from types import FunctionType, GeneratorType, ModuleType
 from typing import Any, NamedTuple
 
 from relume._script import kinds
@@ -13,6 +13,7 @@ from relume._script.flow import Flow, keys_of
 from relume._script.habits import Habits
 from relume._script.process_state import lazy_set_up
 from relume._script.scan import Leaf, Scanner
+from relume._script.seeding import SeedFlags
 from relume._script.source import Position, place_of
 from relume._state import classes, registry
 from relume._state.fingerprints import COUNTERS
@@ -33,6 +34,7 @@ class Forgotten(NamedTuple):
     type: str
     leaves: list[str]
     """The names of some values in it that tell its state. None for a log or a count that no step depends on."""
+    guards_seed: bool = False
 
 
 def as_path(name: str) -> str:
@@ -52,8 +54,8 @@ def _has_position(generator: GeneratorType[Any, Any, Any]) -> bool:
     return is_counting or any(isinstance(each, ast.For) for each in loops)
 
 
-def _without_watched(variables: dict[str, Any], coverage: Coverage, lazy: set[str]) -> dict[str, Any]:
-    """A module that `track_all` watches has its changes saved, but for `lazy` ones, some in classes, and iterators'."""
+def _without_watched(variables: dict[str, Any], coverage: Coverage, lazy: set[str], flags: set[str]) -> dict[str, Any]:
+    """A module that `track_all` watches has its changes saved, but for `lazy` ones, some on code, and iterators'."""
     watched = {name for name, each in variables.items() if type(each) is ModuleType and coverage.has(each)}
     return {
         name: each
@@ -61,6 +63,7 @@ def _without_watched(variables: dict[str, Any], coverage: Coverage, lazy: set[st
         if name.rpartition(".")[0] not in watched
         or name in lazy
         or issubclass(type(each), type)
+        or (type(each) is FunctionType and not flags.isdisjoint(vars(each)))
         or (kinds.kind_of(each) == "loader" and type(each) not in COUNTERS)
     }
 
@@ -74,7 +77,7 @@ def _keys_of_variables(names: list[str], habits: Habits) -> list[str]:
 class Look:
     """The script's untracked values at one boundary."""
 
-    def __init__(self, habits: Habits, coverage: Coverage, step: int) -> None:
+    def __init__(self, habits: Habits, coverage: Coverage, step: int, seeds: SeedFlags | None) -> None:
         variables, flow = habits.variables(), habits.loop
         helpers = {
             name: each
@@ -83,7 +86,7 @@ class Look:
         }
         self.lazy = {f"{home}.{name}" for home, module in helpers.items() for name in lazy_set_up(module)}
         """A restart sets these again, which is wrong only if they are made from something that has moved."""
-        variables = _without_watched(variables, coverage, self.lazy)
+        variables = _without_watched(variables, coverage, self.lazy, seeds.names if seeds else set())
         self.step = step
         self.tracked = {name for name, each in variables.items() if name in flow.read_first and coverage.has(each)}
         self.tracked |= {name for name in habits.start.read_first & variables.keys() if coverage.has(variables[name])}
@@ -94,6 +97,7 @@ class Look:
         """The keys of all variables that refer to one object, under the name of the outermost."""
         lasting = {name: variables[name] for name in self.aliases if self._may_last(habits, name, variables[name])}
         self.leaves = Scanner(coverage.has, _MAX_VALUES).run(lasting)
+        self.seed_flags = {name for name, leaf in self.leaves.items() if seeds and seeds.has_flipped(leaf)}
         self.idle = {
             name for name, each in lasting.items() if isinstance(each, GeneratorType) and not _has_position(each)
         }
@@ -155,6 +159,10 @@ def _is_lost(leaf: Leaf, habits: Habits, now: Look, earlier: Look) -> bool:
     return is_meant and flow.rebound.isdisjoint(own) and not flow.updated.isdisjoint(own)
 
 
+def _guards_seed(leaf: Leaf, habits: Habits, now: Look) -> bool:
+    return leaf.name in now.seed_flags and not habits.is_restored(now.keys(leaf, leaf.name)[0], now.tracked)
+
+
 def _follows_steps(leaf: Leaf, now: Look, earlier: Look) -> bool:
     before = earlier.leaves.get(leaf.name, leaf).text
     is_count = leaf.text.isdigit() and before.isdigit() and abs(int(leaf.text) - now.step) <= 1
@@ -175,12 +183,15 @@ def find(habits: Habits, now: Look, earlier: Look, ignored: Patterns, *, counts_
             continue
         if leaf.is_in_output and feeds_state.isdisjoint(now.keys(leaf, leaf.name.partition("[")[0])[0]):
             continue
-        if _is_lost(leaf, habits, now, earlier) and not (counts_itself and _follows_steps(leaf, now, earlier)):
+        is_lost = _is_lost(leaf, habits, now, earlier)
+        guards_seed = not is_lost and _guards_seed(leaf, habits, now)
+        if (is_lost or guards_seed) and not (counts_itself and _follows_steps(leaf, now, earlier)):
             owner = leaf.owner
             name = owner.name if owner.kind in kinds.BY_NATURE else owner.name.partition("[")[0]
             kind = owner.kind if name == owner.name else "container"
             entry = found.setdefault(name, Forgotten(name, kind, owner.type if name == owner.name else "", []))
-            is_log = kind in ("container", "value") and used.isdisjoint(now.keys(leaf, name)[0])
+            found[name] = entry._replace(guards_seed=entry.guards_seed or guards_seed)
+            is_log = kind in ("container", "value") and not guards_seed and used.isdisjoint(now.keys(leaf, name)[0])
             entry.leaves.extend([] if is_log else [leaf.name][: _MAX_LEAVES - len(entry.leaves)])
     return list(found.values())
 
@@ -203,7 +214,7 @@ def advice(found: Sequence[Forgotten], habits: Habits) -> str:
     """The warning, with the lines to add."""
     rebound, variables = habits.loop.rebound, habits.variables()
     plain, bare, roots = list[str](), list[str](), dict[str, None]()
-    for name, kind, _, _ in found:
+    for name, kind, *_ in (each for each in found if not each.guards_seed):
         root = name if kind in kinds.BY_NATURE or "." not in name else name.rpartition(".")[0]
         is_rebound = name in variables and (kind == "value" or name in rebound)
         if kind == "loader" and not is_stateful(variables.get(name)):
@@ -227,5 +238,9 @@ def advice(found: Sequence[Forgotten], habits: Habits) -> str:
         lines.append(f"For {some(bare)}, {way}keep the value in a dict and track that.")
     if plain:
         lines.append(f"In place of {some(plain)}, track a relume.torch.DataLoader or something else with a state_dict.")
+    if flags := [each.name for each in found if each.guards_seed]:
+        lines.append(
+            f"Without {some(flags)}, a restart would seed again. Seed before the loop, and before any resume()."
+        )
     ignore = ", ".join(f'"{as_path(each.name)}"' for each in found[:12])
     return "\n  ".join([*lines, f"For what is meant to start afresh, add: ckpt.ignore({ignore})"])

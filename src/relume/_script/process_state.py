@@ -18,12 +18,13 @@ import numpy as np
 
 from relume._script import kinds
 from relume._script.flow import PURE, name_of
+from relume._script.seeding import SEEDING
 from relume._script.source import blocks, read
 from relume._state import classes
 from relume._state.fingerprints import members
 from relume._state.origins import is_plain
 
-_SEEDING, _WRITING = re.compile(r"\w*seed\w*"), re.compile(r"write\w*|print|open|flush|to_csv|savetxt")
+_WRITING = re.compile(r"write\w*|print|open|flush|to_csv|savetxt")
 _OUTSIDE = re.compile("debug|info|warn|warning|log|mkdir|makedirs")
 _CONNECTION = re.compile("Connection|Client|Session")
 
@@ -96,7 +97,7 @@ def _is_event(stretch: list[ast.stmt], shared: set[str]) -> bool:
     calls = [name for each in parts if isinstance(each, ast.Call) and not PURE.fullmatch(name := name_of(each))]
     assignments = (each for each in parts if isinstance(each, ast.Assign))
     is_flag = all(type(each.targets[0]) is ast.Name and type(each.value) is ast.Constant for each in assignments)
-    return any(map(_SEEDING.fullmatch, calls)) or (is_flag and bool(calls) and all(map(_WRITING.fullmatch, calls)))
+    return any(map(SEEDING.fullmatch, calls)) or (is_flag and bool(calls) and all(map(_WRITING.fullmatch, calls)))
 
 
 def _seeds_and_sets_up(stretch: list[ast.stmt]) -> bool:
@@ -106,8 +107,8 @@ def _seeds_and_sets_up(stretch: list[ast.stmt]) -> bool:
         each for each in parts if isinstance(each, (ast.Attribute, ast.Subscript)) and type(each.ctx) is ast.Store
     )
     options = [each for each in stores if "seed" not in ast.unparse(each).lower()]
-    others = [each for each in calls if not any(kind.fullmatch(each) for kind in (_SEEDING, _WRITING, _OUTSIDE))]
-    return any(map(_SEEDING.fullmatch, calls)) and bool(options or others)
+    others = [each for each in calls if not any(kind.fullmatch(each) for kind in (SEEDING, _WRITING, _OUTSIDE))]
+    return any(map(SEEDING.fullmatch, calls)) and bool(options or others)
 
 
 def _is_reset(part: ast.AST) -> bool:

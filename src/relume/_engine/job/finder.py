@@ -9,6 +9,7 @@ from relume._script import forgotten
 from relume._script.coverage import Coverage
 from relume._script.forgotten import Forgotten, Look
 from relume._script.habits import Habits, running_places
+from relume._script.seeding import SeedFlags
 from relume._state.paths import Patterns
 
 _LOOKS = (1, 3, 10)
@@ -25,11 +26,13 @@ class Finder:
         self._coverage, self._warn = coverage, warn
         self._resumed_at, self._counts_itself = running_places(), False
         self._earlier: Look | None = None
+        self._seeds: SeedFlags | None = None
         self._steps = 0
 
-    def resumed(self, *, by_script: bool) -> None:
+    def resumed(self, *, by_script: bool, is_fresh: bool) -> None:
         if not self._steps:
             self._resumed_at, self._counts_itself = running_places(), by_script
+            self._seeds = SeedFlags() if is_fresh else None  # parsing the source would lengthen a restart's pause
 
     def end_step(self, step: int, ignored: Callable[[], Patterns], *, is_last: bool) -> None:
         self._steps += 1
@@ -39,7 +42,7 @@ class Finder:
         habits = self.habits = self.habits or Habits(self._resumed_at)
         if not habits.has_loop:
             return
-        now = Look(habits, self._coverage(), step)
+        now = Look(habits, self._coverage(), step, self._seeds)
         if self._earlier or is_last:
             self.found = forgotten.find(habits, now, self._earlier or now, ignored(), counts_itself=self._counts_itself)
         if self.found:

@@ -234,7 +234,7 @@ class Job:
             self._restart(continued)
             if self._has_history:  # now, so that the first step does not have to find room for a thread
                 self.run.journal.start()
-            self.recorder.finder.resumed(by_script=not leads)
+            self.recorder.resumed(by_script=not leads, is_fresh=continued is None)
             if continued and is_first:
                 is_altered = bool(request.told or asked.choice.text)
                 self.recorder.compare_with(continued.record, job_info, is_altered=is_altered)

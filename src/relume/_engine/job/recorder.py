@@ -78,6 +78,10 @@ class Recorder:
         yield
         self._replay, self.last_repeated = kept
 
+    def resumed(self, *, by_script: bool, is_fresh: bool) -> None:
+        with _advising(), self._run.runtime.busy():
+            self.finder.resumed(by_script=by_script, is_fresh=is_fresh and not self._is_off)
+
     def compare_with(self, restored: Record, info: Mapping[str, Any], *, is_altered: bool) -> None:
         """Collective. Name what has changed since that checkpoint, and compare the steps that the journal has after it.
 
