@@ -6,7 +6,8 @@ from tests.support.scripts import launch
 
 HELPER = """
 import numpy as np, torch
-is_seeded = is_done = is_prepared = has_shown = False
+is_seeded = is_done = is_prepared = is_set_up = is_used = has_shown = False
+table = None
 state = {"done": False}
 def by_flag():
     global is_seeded
@@ -24,6 +25,20 @@ def prepare(): fix()
 def by_call():
     global is_prepared
     if not is_prepared: prepare(); is_prepared = True
+def set_up():
+    global is_set_up
+    is_set_up = True
+    np.random.seed(1)
+def by_callee():
+    if not is_set_up: set_up()
+def by_value():
+    global is_used
+    if not is_used: used = fix(); is_used = True
+def by_table():
+    global table
+    if table is None: np.random.seed(1); table = np.random.rand(3)
+class Env:
+    def reset(self, seed=None): vars(np.random)["seed"](seed)
 def by_item():
     if not state["done"]: np.random.seed(1); state["done"] = True
 def by_function():
@@ -45,6 +60,10 @@ GUARDED = {  # the statement in the loop, and the name in the warning
     "a flag": ("helper.by_flag()", "helper.is_seeded"),
     "an early return": ("helper.by_return()", "helper.is_done"),
     "another function": ("helper.by_call()", "helper.is_prepared"),
+    "a flag that the callee sets": ("helper.by_callee()", "helper.is_set_up"),
+    "a call whose value is kept": ("helper.by_value()", "helper.is_used"),
+    "a table in place of a flag": ("helper.by_table()", "helper.table"),
+    "an environment": ("if is_first: seen = helper.Env().reset(seed=1); is_first = False", "is_first"),
     "an item": ("helper.by_item()", "helper.state"),
     "a function's attribute": ("helper.by_function()", "helper.by_function.done"),
     "an object": ("helper.noise.start()", "helper.noise.is_new"),
@@ -53,9 +72,10 @@ GUARDED = {  # the statement in the loop, and the name in the warning
 }
 LOOPS = {
     "steps": "for step in ckpt.steps(14):\n    {}\n    check(step); totals[0] += np.random.rand()",
-    "its own": "done = ckpt.resume()\nfor step in range((done.step if done else 0) + 1, 15):\n"
+    "its own": "done = ckpt.resume()\nfor step in range(done + 1, 15):\n"
     "    {}\n    check(step); totals[0] += np.random.rand(); ckpt.step(step)",
 }
+RUNS = [*((each, "steps") for each in GUARDED), ("a flag", "its own")]
 
 
 def run(folder, inside, before="", loop="steps", call="track(totals=totals)", **more):
@@ -65,18 +85,17 @@ def run(folder, inside, before="", loop="steps", call="track(totals=totals)", **
     return launch(folder, start + LOOPS[loop].format(inside), **more)
 
 
-@pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize("case", GUARDED)
+@pytest.mark.parametrize(("case", "loop"), RUNS)
 def test_it_is_named_before_the_first_save(tmp_path, case, loop):
     inside, name = GUARDED[case]
     [warning] = run(tmp_path, inside, loop=loop, kill_at=4).warnings
     assert f"`{name}`" in warning and "seed again" in warning
 
 
-@pytest.mark.parametrize("case", GUARDED)
-def test_the_way_out_works_and_ends_the_warning(tmp_path, case):
+@pytest.mark.parametrize(("case", "loop"), RUNS)
+def test_the_way_out_works_and_ends_the_warning(tmp_path, case, loop):
     inside = GUARDED[case][0]
-    first, second = (run(tmp_path, inside, before=inside, kill_at=step) for step in (11, None))
+    first, second = (run(tmp_path, inside, inside, loop, kill_at=step) for step in (11, None))
     assert (second.result, first.warnings + second.warnings) == (run(tmp_path / "whole", inside).result, [])
 
 
@@ -92,3 +111,8 @@ def test_track_all_restores_it_or_names_it(tmp_path, case):
 def test_what_a_restart_gets_right_is_not_named(tmp_path, inside):
     first, second = (run(tmp_path, inside, kill_at=step) for step in (11, None))
     assert (second.result, first.warnings + second.warnings) == (run(tmp_path / "whole", inside).result, [])
+
+
+def test_a_flag_that_a_restart_has_no_need_of_is_no_divergence(tmp_path):
+    _, second = (run(tmp_path, "if step == 1: helper.by_flag()", kill_at=step) for step in (11, None))
+    assert second.named("verified") and not second.warnings

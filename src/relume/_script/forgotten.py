@@ -35,6 +35,7 @@ class Forgotten(NamedTuple):
     leaves: list[str]
     """The names of some values in it that tell its state. None for a log or a count that no step depends on."""
     guards_seed: bool = False
+    """Such a flag is not among the `leaves`: a right resume may leave it unset, and a wrong one shows in the draws."""
 
 
 def as_path(name: str) -> str:
@@ -191,8 +192,8 @@ def find(habits: Habits, now: Look, earlier: Look, ignored: Patterns, *, counts_
             kind = owner.kind if name == owner.name else "container"
             entry = found.setdefault(name, Forgotten(name, kind, owner.type if name == owner.name else "", []))
             found[name] = entry._replace(guards_seed=entry.guards_seed or guards_seed)
-            is_log = kind in ("container", "value") and not guards_seed and used.isdisjoint(now.keys(leaf, name)[0])
-            entry.leaves.extend([] if is_log else [leaf.name][: _MAX_LEAVES - len(entry.leaves)])
+            is_log = kind in ("container", "value") and used.isdisjoint(now.keys(leaf, name)[0])
+            entry.leaves.extend([] if is_log or guards_seed else [leaf.name][: _MAX_LEAVES - len(entry.leaves)])
     return list(found.values())
 
 
@@ -240,7 +241,8 @@ def advice(found: Sequence[Forgotten], habits: Habits) -> str:
         lines.append(f"In place of {some(plain)}, track a relume.torch.DataLoader or something else with a state_dict.")
     if flags := [each.name for each in found if each.guards_seed]:
         lines.append(
-            f"Without {some(flags)}, a restart would seed again. Seed before the loop, and before any resume()."
+            f"Without {some(flags)}, a restart may seed again. If the code that it guards runs only once, run that "
+            "before the loop and any resume(). If it runs again later, keep the flag in a tracked dict."
         )
     ignore = ", ".join(f'"{as_path(each.name)}"' for each in found[:12])
     return "\n  ".join([*lines, f"For what is meant to start afresh, add: ckpt.ignore({ignore})"])

@@ -10,6 +10,7 @@ import functools
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import NamedTuple
 
 from relume._script.flow import keys_of, name_of
 from relume._script.habits import variables_of
@@ -31,10 +32,28 @@ def _key(part: ast.AST) -> str | None:
     return None
 
 
-def _calls(parts: Iterable[ast.AST]) -> frozenset[str]:
-    """The names of what is called for its effect alone."""
-    statements = (each for part in parts for each in ast.walk(part) if isinstance(each, ast.Expr))
-    return frozenset(name_of(each.value) for each in statements if isinstance(each.value, ast.Call))
+def _seeds(part: ast.AST) -> bool:
+    match part:
+        case ast.Expr(value=ast.Call() as call):  # a call whose value is kept may only read a seed
+            return bool(SEEDING.fullmatch(name_of(call)))
+        case ast.Call(keywords=keywords):  # as a Gymnasium environment is seeded
+            return name_of(part) == "reset" and any(each.arg == "seed" for each in keywords)
+    return False
+
+
+class _Effects(NamedTuple):
+    """What some statements do themselves."""
+
+    seeds: bool
+    calls: set[str]
+    stores: set[str | None]
+
+    @classmethod
+    def of(cls, statements: Iterable[ast.stmt]) -> _Effects:
+        parts = [each for part in statements for each in ast.walk(part)]
+        calls = {name_of(each) for each in parts if isinstance(each, ast.Call)}
+        stores = {_key(each) for each in parts if type(getattr(each, "ctx", None)) is ast.Store}
+        return cls(any(map(_seeds, parts)), calls, stores)
 
 
 def _branches(tree: ast.Module) -> Iterator[tuple[ast.expr, list[ast.stmt]]]:
@@ -47,24 +66,24 @@ def _branches(tree: ast.Module) -> Iterator[tuple[ast.expr, list[ast.stmt]]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _calls_in(tree: ast.Module) -> tuple[list[tuple[str, frozenset[str]]], list[tuple[str, frozenset[str]]]]:
-    """The calls in each function, and those behind each flag which is set along with them."""
-    functions = [(each.name, _calls(each.body)) for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)]
-    flags = list[tuple[str, frozenset[str]]]()
-    for test, stretch in _branches(tree):
-        parts = (each for part in stretch for each in ast.walk(part))
-        stored = {_key(each) for each in parts if type(getattr(each, "ctx", None)) is ast.Store}
-        flags += [(key, _calls(stretch)) for key in stored.intersection(map(_key, ast.walk(test))) if key]
-    return functions, flags
+def _outline(tree: ast.Module) -> tuple[list[tuple[str, _Effects]], list[tuple[set[str | None], _Effects]]]:
+    """A file's functions by their names, and its branches by what their tests ask about."""
+    functions = [(each.name, _Effects.of(each.body)) for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)]
+    return functions, [({*map(_key, ast.walk(test))}, _Effects.of(stretch)) for test, stretch in _branches(tree)]
 
 
 def _flags(source: Source) -> set[str]:
-    found = [_calls_in(each.tree) for each in source.files]
-    functions, flags = ([each for pair in found for each in pair[at]] for at in (0, 1))
-    seeding = {name for _, calls in functions + flags for name in calls if SEEDING.fullmatch(name)}
-    while more := {name for name, calls in functions if calls & seeding} - seeding:
+    """What is asked about before code that seeds, and is set by that code."""
+    outlines = [_outline(each.tree) for each in source.files]
+    functions = [each for found, _ in outlines for each in found]
+    seeding, flags = set[str](), set[str]()
+    while more := {name for name, does in functions if does.seeds or does.calls & seeding} - seeding:
         seeding |= more
-    return {name for name, calls in flags if calls & seeding}
+    for asked, does in (each for _, branches in outlines for each in branches):
+        if does.seeds or (does.calls & seeding):
+            inner = (each.stores for name, each in functions if name in does.calls & seeding)
+            flags.update(filter(None, asked & does.stores.union(*inner)))
+    return flags
 
 
 def _flag_of(leaf: Leaf) -> str:
@@ -83,7 +102,7 @@ class SeedFlags:
         self._before = {each.name: each for each in leaves if _flag_of(each) in self.names}
 
     def has_flipped(self, leaf: Leaf) -> bool:
-        if _flag_of(leaf) not in self.names or leaf.owner.kind != "value":
+        if _flag_of(leaf) not in self.names:
             return False
         if leaf.name in self._before:
             return self._before[leaf.name].text != leaf.text
